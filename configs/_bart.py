@@ -1,0 +1,24 @@
+"""Asada and Miwa's settings for fine-tuning BART, which are the package's defaults, and a preset for two CPU cores."""
+
+from ml_collections import ConfigDict
+
+from jaxdiff.config import from_words
+
+
+def fine_tuning(words: str, *, steps: int, canvas: int, questions: bool = False) -> tuple[ConfigDict, bool]:
+    config, small = from_words(words, method="two_step")
+    config.model.pretrained = "facebook/bart-base"
+    config.data.max_target_len = canvas
+    config.train.steps = steps
+    config.eval.rouge_l = "coco" if questions else "rouge-score"
+    config.eval.meteor = questions
+    if small:
+        config.data.max_source_len = 128
+        config.model.attention_dropout = 0.0
+        config.train.update(steps=260, batch_size=16, microbatch_size=8, length_buckets=2, learning_rate=2e-4)
+        config.train.update(freeze_embeddings=True, log_every=10, checkpoint_every=50)
+        config.eval.max_examples = 200
+        if config.method.name == "two_step":
+            config.method.objective = "cross_entropy"
+            config.sample.steps = 20
+    return config, small

@@ -1,0 +1,14 @@
+"""Your own pairs or plain text: set data.train, and data.source and data.target if the columns have other names."""
+
+from ml_collections import ConfigDict
+
+from jaxdiff.configs._bart import fine_tuning
+
+
+def get_config(words: str = "") -> ConfigDict:
+    config, small = fine_tuning(words, steps=5_000, canvas=64)
+    if small:
+        config.data.max_target_len = 32
+    else:
+        config.train.batch_size = 64
+    return config

@@ -1,0 +1,16 @@
+"""Questions from an answer and its passage, on SQuAD v1.1 (Rajpurkar et al., 2016)."""
+
+from ml_collections import ConfigDict
+
+from jaxdiff.configs._bart import fine_tuning
+
+
+def get_config(words: str = "") -> ConfigDict:
+    config, small = fine_tuning(words, steps=10_000, canvas=48, questions=True)
+    config.data.update(train="hf:rajpurkar/squad:train", eval="hf:rajpurkar/squad:validation")
+    config.data.update(source="{answer} [SEP] {context}", target="{question}")
+    config.data.window.update(column="context", around="answer")
+    if small:
+        config.data.max_target_len = 24
+        config.data.window.words = 30
+    return config

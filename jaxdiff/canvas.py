@@ -1,0 +1,66 @@
+"""Operations on rows of tokens in a buffer of fixed width."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from jaxdiff.types import Tokens, Vocabulary
+
+
+def in_use(tokens: Tokens) -> Bool[Array, "batch length"]:
+    return jnp.arange(tokens.ids.shape[1]) < tokens.length[:, None]
+
+
+def whole(ids: Int[Array, "batch length"]) -> Tokens:
+    """A canvas on which pads count as tokens."""
+    return Tokens(ids, jnp.full(ids.shape[0], ids.shape[1]))
+
+
+def trim(tokens: Tokens, width: int) -> Tokens:
+    return Tokens(tokens.ids[:, :width], tokens.length)
+
+
+def prepend(token: int, tokens: Tokens) -> Tokens:
+    return Tokens(jnp.pad(tokens.ids, ((0, 0), (1, 0)), constant_values=token), tokens.length + 1)
+
+
+def terminate(tokens: Tokens, vocabulary: Vocabulary) -> Tokens:
+    """`y </s> <pad>…`, one column wider."""
+    ids = jnp.pad(tokens.ids, ((0, 0), (0, 1)))
+    position, length = jnp.arange(ids.shape[1]), tokens.length[:, None]
+    tail = jnp.where(position == length, vocabulary.eos, vocabulary.pad)
+    return Tokens(jnp.where(position < length, ids, tail), tokens.length + 1)
+
+
+def frame(tokens: Tokens, vocabulary: Vocabulary) -> Tokens:
+    """`<s> y </s> <pad>…`, two columns wider."""
+    return prepend(vocabulary.bos, terminate(tokens, vocabulary))
+
+
+def compact(ids: Int[Array, "batch length"], keep: Bool[Array, "batch length"], pad: int) -> Tokens:
+    """The kept tokens, moved to the left in their order."""
+    rows, width = ids.shape
+    place = jnp.where(keep, jnp.cumsum(keep, axis=1) - 1, width)
+    packed = jnp.full_like(ids, pad).at[jnp.arange(rows)[:, None], place].set(ids, mode="drop")
+    return Tokens(packed, keep.sum(axis=1))
+
+
+def repeats(ids: Int[Array, "batch length"]) -> Bool[Array, "batch length"]:
+    """Where a token equals the one before it."""
+    return jnp.pad(ids[:, 1:] == ids[:, :-1], ((0, 0), (1, 0)))
+
+
+def is_text(ids: Int[Array, "batch length"], vocabulary: Vocabulary) -> Bool[Array, "batch length"]:
+    return ~jnp.isin(ids, jnp.array(vocabulary.control))
+
+
+def before_end(ids: Int[Array, "batch length"], vocabulary: Vocabulary) -> Bool[Array, "batch length"]:
+    return jnp.cumsum(ids == vocabulary.eos, axis=1) == 0
+
+
+def has_end(ids: Int[Array, "batch length"], vocabulary: Vocabulary) -> Bool[Array, "batch"]:
+    return ((ids == vocabulary.eos) | (ids == vocabulary.pad)).any(axis=1)
+
+
+def read_text(ids: Int[Array, "batch length"], vocabulary: Vocabulary) -> Tokens:
+    """The text tokens before the first `</s>`."""
+    return compact(ids, before_end(ids, vocabulary) & is_text(ids, vocabulary), vocabulary.pad)

@@ -1,0 +1,97 @@
+"""What each mode of the command line does."""
+
+import itertools
+import logging
+import textwrap
+from argparse import Namespace
+from pathlib import Path
+
+import jax
+
+from jaxdiff import config as configs
+from jaxdiff import sharding, workdir
+from jaxdiff.data.examples import read_examples
+from jaxdiff.errors import require
+from jaxdiff.evaluate import Evaluation, eval_set, evaluate
+from jaxdiff.files import atomic_text, cache_folder, json_line
+from jaxdiff.model import Model, load
+from jaxdiff.progress import tracked
+from jaxdiff.train import train
+
+log = logging.getLogger(__name__)
+
+Flags = dict[str, str]
+_EXAMPLES_SHOWN = 5
+
+
+def run(args: Namespace, overrides: Flags, options: Flags) -> None:
+    if not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
+    log.info("Devices: %s.", sharding.describe(sharding.make_mesh()))
+    if args.mode == "train":
+        _train(args, overrides)
+    else:
+        {"generate": _generate, "eval": _eval}[args.mode](args, _load(args.model, overrides), options)
+
+
+def _train(args: Namespace, overrides: Flags) -> None:
+    config, name = configs.load_file(args.config)
+    configs.override(config, overrides)
+    config = configs.finalize(config)
+    data = eval_set(config)  # A fault in it should show before the training, not after.
+    folder = Path(args.workdir or f"runs/{name}").expanduser()
+    with workdir.exclusive(folder):
+        train(config, folder)
+        evaluation = evaluate(load(folder), data)
+        evaluation.write(folder)
+    _show(evaluation, folder)
+
+
+def _load(path: str, overrides: Flags) -> Model:
+    for key in overrides:
+        require(
+            key.startswith(("sample.", "eval.")) or key in ("data.eval", "data.test", "data.source", "data.target"),
+            f"--config.{key} cannot be changed in a trained model.",
+        )
+    model = load(path)
+    has_source = bool(model.config.data.source)
+    configs.override(model.config, overrides)
+    require(bool(model.config.data.source) == has_source, "A trained model cannot gain or lose its data.source.")
+    configs.check(model.config)
+    return model
+
+
+def _generate(args: Namespace, model: Model, options: Flags) -> None:
+    output, template = Path(args.output), model.config.data.source
+    require(not output.is_dir(), f"--output must be a file, and {output} is a folder.")
+    require(not args.input or Path(args.input).resolve() != output.resolve(), "--output would overwrite --input.")
+    require(args.input or not template, "This model needs sources: give it --input=FILE.")
+    texts = (example.source for example in read_examples(args.input, template, "")) if args.input else None
+    sources, echoed = itertools.tee(model.sources(texts, args.num_samples))
+    predictions = model.predict(sources, seed=args.seed, batch_size=args.batch_size, **options)
+    with atomic_text(output) as file:
+        for (text, unfinished), source in zip(tracked(predictions, "Generating", args.num_samples), echoed, strict=True):
+            file.write(json_line({"source": source, "prediction": text, "unfinished": unfinished}))
+    log.info("Wrote %s.", output)
+
+
+def _eval(args: Namespace, model: Model, options: Flags) -> None:
+    folder = Path(args.output or args.model).expanduser()
+    folder.mkdir(parents=True, exist_ok=True)
+    evaluation = evaluate(model, eval_set(model.config, args.input), args.seed, args.batch_size, **options)
+    evaluation.write(folder)
+    _show(evaluation, folder)
+
+
+def _show(evaluation: Evaluation, folder: Path) -> None:
+    for row in evaluation.rows[:_EXAMPLES_SHOWN]:
+        print()
+        for name in ("source", "reference", "prediction"):
+            if row.get(name) or name == "prediction":
+                printable = "".join(character if character.isprintable() else " " for character in row[name])
+                print(f"{name:>10}: {textwrap.shorten(printable, 240, placeholder=' ...')}")
+    results = evaluation.results
+    print(f"\n{results['examples']:,} examples, {results['data']}")
+    for name, scorer in results["scorers"].items():
+        print(f"{name:>18}: {results[name]:6.2f}  ({scorer})" if name in results else f"{name:>18}: {scorer}")
+    print(f"Wrote results.json and predictions.jsonl in {folder}.")

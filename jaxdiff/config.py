@@ -1,0 +1,215 @@
+"""The config's keys and defaults, config files, overrides and checks. docs/configuration.md explains each key."""
+
+import dataclasses
+import importlib.util
+import math
+import numbers
+import runpy
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from jaxdiff.data import examples, readers
+from jaxdiff.errors import UserError, require, require_choice, suggestion
+from jaxdiff.methods import METHODS
+from jaxdiff.types import Method
+
+_POSITIVE = (
+    "data.vocabulary_size",
+    "train.batch_size",
+    "train.learning_rate",
+    "train.length_buckets",
+    "train.log_every",
+    "train.checkpoint_every",
+    "train.keep_checkpoints",
+    "eval.batch_size",
+)
+_FRACTIONS = ("model.dropout", "model.attention_dropout", "train.warmup_fraction", "train.final_rate_fraction")
+_CHOICES = {
+    "model.network": ("bart",),
+    "model.dtype": ("auto", "float32", "bfloat16"),
+    "train.optimizer": ("adamw", "muon"),
+    "eval.rouge_l": ("rouge-score", "coco"),
+}
+
+
+def defaults(method: str) -> ConfigDict:
+    """A workdir that lacks a key gets its default, so a new key's default must keep the old behaviour."""
+    require_choice("The method", method, METHODS)
+    settings: Any = METHODS[method]()
+    return ConfigDict(
+        {
+            "seed": 0,
+            "data": {
+                "train": "",
+                "eval": "",
+                "test": "",
+                "source": "{source}",
+                "target": "{target}",
+                "max_source_len": 512,
+                "max_target_len": 128,
+                "split_documents": True,
+                "tokenizer": "",
+                "vocabulary_size": 8192,
+                "window": {"words": 0, "column": "", "around": ""},
+            },
+            "model": {
+                "pretrained": "",
+                "network": "bart",
+                "layers": 0,
+                "width": 0,
+                "heads": 0,
+                "causal_decoder": settings.needs.causal is not False,
+                "dropout": 0.1,
+                "attention_dropout": 0.1,
+                "dtype": "auto",
+            },
+            "method": {"name": method, **dataclasses.asdict(settings)},
+            "train": {
+                "steps": 10_000,
+                "batch_size": 512,
+                "microbatch_size": 0,
+                "length_buckets": 4,
+                "optimizer": "adamw",
+                "learning_rate": 5e-5,
+                "warmup_fraction": 0.1,
+                "final_rate_fraction": 0.0,
+                "weight_decay": 0.001,
+                "clip_norm": 1.0,
+                "freeze_embeddings": False,
+                "log_every": 50,
+                "checkpoint_every": 1000,
+                "keep_checkpoints": 2,
+            },
+            "sample": dataclasses.asdict(settings.Options()),
+            "eval": {"max_examples": 0, "batch_size": 16, "rouge_l": "rouge-score", "meteor": False},
+        }
+    )
+
+
+def from_words(words: str, method: str) -> tuple[ConfigDict, bool]:
+    """The start of a config file: the defaults for the method among `words`, or else `method`, and whether `small` is."""
+    given = [word.strip() for word in words.split(",") if word.strip()]
+    for word in given:
+        require_choice("A word after the colon in --config", word, [*METHODS, "small"])
+    methods = [word for word in given if word in METHODS] or [method]
+    require(len(methods) == 1, f"--config names several methods: {', '.join(methods)}.")
+    return defaults(methods[0]), "small" in given
+
+
+def load_file(argument: str) -> tuple[ConfigDict, str]:
+    """The config for `FILE[:WORDS]`, and a name for its run."""
+    name, colon, words = argument.partition(".py:")
+    path = Path(name + ".py" if colon else name)
+    if not path.is_file():
+        package = importlib.util.find_spec("jaxdiff.configs")
+        folder = Path(package.origin).parent if package and package.origin else Path("configs")
+        shipped = {f"configs/{file.name}": file for file in sorted(folder.glob("[!_]*.py"))}
+        require(path.as_posix() in shipped, f"{path} does not exist. The shipped configs are: {', '.join(shipped)}.")
+        path = shipped[path.as_posix()]
+    require(path.suffix == ".py", f"{path} is not a Python file. --config takes one that defines get_config(words).")
+    namespace = runpy.run_path(str(path))
+    require("get_config" in namespace, f"{path} must define get_config(words).")
+    return namespace["get_config"](words), "-".join([path.stem, *sorted(words.replace(",", " ").split())])
+
+
+def flatten(values: Mapping[str, Any] | ConfigDict, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        if isinstance(value, Mapping | ConfigDict):
+            yield from flatten(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+def override(config: ConfigDict, changes: Mapping[str, Any]) -> None:
+    """A value may be text from the command line, which is read as the type of the one that it replaces."""
+    current = dict(flatten(config))
+    for key, value in changes.items():
+        require(key in current, f"There is no config key {key} for {config.method.name}.{suggestion(key, current)}")
+        require(
+            key != "method.name" or value == current[key],
+            f"Choose the method with a word after the config's name, as in --config=FILE.py:{value}.",
+        )
+        config.update_from_flattened_dict({key: convert(key, value, type(current[key]))})
+
+
+def convert(name: str, value: Any, kind: type) -> Any:
+    if kind is bool and str(value).lower() in ("true", "false", "1", "0"):
+        return str(value).lower() in ("true", "1")
+    if kind is str and isinstance(value, str | Path):
+        return str(value)
+    if kind in (int, float) and isinstance(value, str | numbers.Real) and not isinstance(value, bool):
+        try:
+            number = float(value)
+        except ValueError:
+            number = math.nan
+        if math.isfinite(number) and (kind is float or number.is_integer()):
+            return kind(number)
+    wanted = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}[kind]
+    raise UserError(f"{name} must be {wanted}, not {value!r}.")
+
+
+def from_dict(values: Mapping[str, Any]) -> ConfigDict:
+    config = defaults(values["method"]["name"])
+    override(config, dict(flatten(values)))
+    return config
+
+
+def make_method(config: ConfigDict) -> Method:
+    settings = config.method.to_dict()
+    return METHODS[settings.pop("name")](**settings)
+
+
+def make_options(config: ConfigDict, changes: Mapping[str, Any]) -> Any:
+    """The sampler's options: the config's, then `changes`."""
+    options = config.sample.to_dict()
+    for name, value in changes.items():
+        require(
+            name in options,
+            f"The option {name} does not apply to {config.method.name}, whose options are: {', '.join(options)}.",
+        )
+        options[name] = convert(name, value, type(options[name]))
+    return METHODS[config.method.name].Options(**options)
+
+
+def finalize(unchecked: ConfigDict) -> ConfigDict:
+    """A checked copy, with the values that follow from others filled in."""
+    config = from_dict(unchecked.to_dict())
+    check(config)
+    data = config.data
+    for split in ("train", "eval", "test"):
+        if data[split] and examples.is_file(data[split]):
+            data[split] = str(Path(data[split]).expanduser().absolute())
+            examples.check_exists(data[split])
+    if readers.is_plain_text(data.train) and data.source == "{source}":
+        data.source = ""
+    data.tokenizer = data.tokenizer or config.model.pretrained or "bpe"
+    return config
+
+
+def check(config: ConfigDict) -> None:
+    values = dict(flatten(config))
+    for key, value in values.items():
+        if isinstance(value, int | float) and not key.startswith(("method.", "sample.")):
+            require(value >= 0, f"{key} must not be negative.")
+            require(value > 0 or key not in _POSITIVE, f"{key} must be above 0.")
+            require(value < 1 or key not in _FRACTIONS, f"{key} must be below 1.")
+    for key, choices in _CHOICES.items():
+        require_choice(key, values[key], choices)
+    require(config.seed < 2**32, "seed must be below 2^32.")
+    require(config.data.train, "Name the training data with --config.data.train=FILE.")
+    require(config.data.target, "data.target must name a column.")
+    for key in ("data.max_source_len", "data.max_target_len"):
+        require(values[key] >= 3, f"{key} must be at least 3: it counts the start and end tokens.")
+
+    model, causal = config.model, make_method(config).needs.causal
+    make_options(config, {})
+    require(causal in (None, model.causal_decoder), f"{config.method.name} needs model.causal_decoder={causal}.")
+    sizes = (model.layers, model.width, model.heads)
+    if model.pretrained:
+        require(not any(sizes), 'A pretrained model has its own size: set model.pretrained="" to choose one.')
+    else:
+        require(all(sizes), "With no model.pretrained, set model.layers, model.width and model.heads.")
+        require(model.width % (2 * model.heads) == 0, "model.width must be a multiple of twice model.heads.")

@@ -1,0 +1,71 @@
+"""Texts to token ids within the configured limits, counting whatever is cut."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from jaxdiff.data.templates import Template, Window, column_key
+from jaxdiff.data.tokenizer import Tokenizer
+from jaxdiff.types import Tokens
+
+T = TypeVar("T")
+
+_REMARKS = {
+    "truncated_sources": "sources were cut to data.max_source_len",
+    "truncated_targets": "targets were cut to data.max_target_len",
+    "split_targets": "texts were split at data.max_target_len",
+    "empty_targets": "rows were skipped for an empty target",
+    "windows_not_found": "sources were left whole, since data.window found nothing to centre on",
+    "unfinished": "outputs ran out of steps or room",
+}
+
+
+class Encoder:
+    def __init__(self, data: ConfigDict, tokenizer: Tokenizer) -> None:
+        self._data, self._tokenizer = data, tokenizer
+        self._window = None
+        if data.window.words:
+            names = column_key(data.window.column), column_key(data.window.around)
+            self._window = Window(Template(data.source), *names, data.window.words)
+        self.counts: Counter[str] = Counter()
+
+    def sources(self, texts: Sequence[str]) -> list[list[int]]:
+        if not self._data.source:
+            return [[] for _ in texts]
+        if self._window:
+            cut = [self._window.cut(text) for text in texts]
+            self.counts["windows_not_found"] += cut.count(None)
+            texts = [short or text for short, text in zip(cut, texts, strict=True)]
+        room, vocabulary = self._data.max_source_len - 2, self._tokenizer.vocabulary
+        rows = self._tokenizer.encode([text.strip() for text in texts])
+        self.counts["truncated_sources"] += sum(len(row) > room for row in rows)
+        return [[vocabulary.bos, *row[:room], vocabulary.eos] for row in rows]
+
+    def targets(self, texts: Sequence[str]) -> list[list[list[int]]]:
+        """The pieces of each text: none for an empty one, several for a document that is split."""
+        room = self._data.max_target_len - 2
+        split = self._data.split_documents and not self._data.source
+        rows = self._tokenizer.encode([text.strip() for text in texts])
+        self.counts["empty_targets"] += rows.count([])
+        self.counts["split_targets" if split else "truncated_targets"] += sum(len(row) > room for row in rows)
+        return [list(chunks(row if split else row[:room], room)) for row in rows]
+
+
+def remarks(counts: dict[str, int]) -> list[str]:
+    return [f"{count:,} {_REMARKS[name]}." for name, count in counts.items() if count and name in _REMARKS]
+
+
+def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    iterator = iter(items)
+    return iter(lambda: list(itertools.islice(iterator, size)), [])
+
+
+def pad_rows(rows: Sequence[Sequence[int] | np.ndarray], width: int, pad: int) -> Tokens:
+    ids = np.full((len(rows), width), pad, np.int32)
+    for index, row in enumerate(rows):
+        ids[index, : len(row)] = row
+    return Tokens(ids, np.array([len(row) for row in rows], np.int32))  # type: ignore[arg-type]

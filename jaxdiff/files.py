@@ -1,0 +1,40 @@
+"""Writing files so that a partial one never looks complete."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("JAXDIFF_CACHE") or Path.home() / ".cache" / "jaxdiff")
+
+
+@contextlib.contextmanager
+def atomic_text(path: Path) -> Iterator[TextIO]:
+    """Writes to NAME.partial, which takes the real name only when the block ends without an error."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(path.name + ".partial")
+    with partial.open("w", encoding="utf-8") as file:
+        yield file
+    partial.replace(path)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_text(path) as file:
+        file.write(text)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+
+
+def read_json(path: Path) -> Any:
+    return json.loads(path.read_text(encoding="utf-8"))
+
+
+def json_line(value: Any) -> str:
+    # ASCII only: readers that split at U+2028 or U+0085 would otherwise cut a row in two.
+    return json.dumps(value) + "\n"

@@ -1,0 +1,91 @@
+"""Runs a sampler over a stream of requests, in batches of like length, and answers in their order."""
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array, Int, Key
+
+from jaxdiff import sampling, sharding
+from jaxdiff.blueprint import Blueprint
+from jaxdiff.data.encoding import chunks, pad_rows
+from jaxdiff.networks import Params
+from jaxdiff.randomness import root_key, row_keys
+from jaxdiff.types import Output, Prompt
+
+_BATCHES_SORTED_TOGETHER = 32
+
+
+class Request(NamedTuple):
+    """One row of a Prompt."""
+
+    source: Sequence[int]
+    given: Sequence[int] = ()
+    open_gaps: Sequence[int] = (0,)
+    expected: float = 0.0
+
+
+class Answer(NamedTuple):
+    ids: list[int]
+    unfinished: bool
+
+
+@functools.partial(jax.jit, static_argnames=("blueprint", "options", "mesh"))
+def sample_batch(
+    blueprint: Blueprint,
+    options: Any,
+    mesh: Mesh,
+    params: Params,
+    prompt: Prompt,
+    key: Key[Array, ""],
+    numbers: Int[Array, "batch"],
+) -> Output:
+    sampler = blueprint.method.sampler(blueprint.task, blueprint.network(params), prompt, options)
+    return jax.lax.with_sharding_constraint(sampling.run(sampler, row_keys(key, numbers)), sharding.replicated(mesh))
+
+
+def padded_width(length: int, limit: int) -> int:
+    """16, 32, 48, 64, 96, 128, 192…: few compilations, and from 32 on at most a third of padding."""
+    power = max(16, 1 << (length - 1).bit_length())
+    return min(limit, power * 3 // 4 if 32 < length <= power * 3 // 4 else power) if length else 0
+
+
+@dataclass(frozen=True)
+class Generator:
+    blueprint: Blueprint
+    params: Params
+    mesh: Mesh
+    options: Any
+    seed: int
+    batch_size: int
+    max_source_len: int
+
+    def __call__(self, requests: Iterable[Request]) -> Iterator[Answer]:
+        rows = 0
+        for group in chunks(enumerate(requests), self.batch_size * _BATCHES_SORTED_TOGETHER):
+            # A few requests get a smaller batch; a last batch is filled up, to save a compilation.
+            rows = rows or min(self.batch_size, 1 << (len(group) - 1).bit_length())
+            answers: dict[int, Answer] = {}
+            for batch in chunks(sorted(group, key=lambda item: -len(item[1].source)), rows):
+                answers |= self._answer(batch, sharding.round_up(rows, self.mesh.size))
+            yield from (answers[number] for number, _ in group)
+
+    def _answer(self, batch: list[tuple[int, Request]], rows: int) -> dict[int, Answer]:
+        numbers, requests = zip(*batch, *[batch[-1]] * (rows - len(batch)), strict=True)
+        inputs = sharding.place((self._prompt(requests), np.array(numbers)), sharding.by_rows(self.mesh))
+        key = root_key(self.seed, "sample")
+        output = sample_batch(self.blueprint, self.options, self.mesh, self.params, inputs[0], key, inputs[1])
+        (ids, lengths), unfinished = sharding.to_host(output)
+        return {n: Answer(ids[row, : lengths[row]].tolist(), bool(unfinished[row])) for row, n in enumerate(numbers)}
+
+    def _prompt(self, requests: Sequence[Request]) -> Prompt:
+        room, pad = self.blueprint.task.room, self.blueprint.task.vocabulary.pad
+        sources, given, gaps, expected = zip(*requests, strict=True)
+        open_gaps: Any = np.stack([np.isin(np.arange(room + 1), row) for row in gaps])
+        width = padded_width(max(map(len, sources)), self.max_source_len)
+        counts: Any = np.array(expected, np.float32)
+        return Prompt(pad_rows(sources, width, pad), pad_rows(given, room, pad), open_gaps, counts)

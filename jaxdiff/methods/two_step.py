@@ -1,0 +1,123 @@
+"""Two-step mask diffusion (Asada and Miwa, 2025)."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxdiff import canvas, noising, schedules
+from jaxdiff.errors import require, require_choice
+from jaxdiff.ops import vocabulary_head
+from jaxdiff.ops.ctc import ctc_loss
+from jaxdiff.randomness import fold, uniform
+from jaxdiff.types import Batch, Head, Hidden, Keys, Loss, Needs, Network, Output, Prompt, Sampler, Task, Vocabulary
+
+Canvas = Int[Array, "batch canvas"]
+Kept = Bool[Array, "batch canvas"]
+
+
+@dataclass(frozen=True)
+class TwoStepOptions:
+    steps: int = 200
+    merge_repeats: bool = False
+
+    def __post_init__(self) -> None:
+        require(self.steps >= 1, "steps must be at least 1.")
+
+
+@dataclass(frozen=True)
+class TwoStep:
+    Options: ClassVar[type] = TwoStepOptions
+
+    objective: str = "ctc"
+    own_prediction: str = "linear"  # how p_k, the chance of training on the first pass's output, grows
+    second_mask: str = "same"
+    timesteps: int = 1000
+    final_mask_rate: float = 0.005
+    replace_probability: float = 0.1
+
+    def __post_init__(self) -> None:
+        require_choice("method.objective", self.objective, ("ctc", "cross_entropy"))
+        require_choice("method.own_prediction", self.own_prediction, ("linear", "always", "never"))
+        require_choice("method.second_mask", self.second_mask, ("same", "fresh"))
+        require(self.timesteps >= 1, "method.timesteps must be at least 1.")
+        require(0 < self.final_mask_rate <= 1, "method.final_mask_rate must be above 0 and at most 1.")
+        require(0 <= self.replace_probability <= 1, "method.replace_probability must be from 0 to 1.")
+
+    @property
+    def needs(self) -> Needs:
+        extra_tokens = ("mask", "blank") if self.objective == "ctc" else ("mask",)
+        return Needs(causal=None, extra_tokens=extra_tokens, full_canvas=True)
+
+    def loss(self, task: Task, net: Network, batch: Batch, keys: Keys, progress: Float[Array, ""]) -> Loss:
+        vocabulary, head = task.vocabulary, net.head()
+        gold = canvas.frame(batch.target, vocabulary)
+        memory = net.encode(batch.source, fold(keys, "encoder"))
+
+        def denoise(text: Canvas, kept: Kept, keys: Keys) -> Hidden:
+            masked = _mask(text, kept, vocabulary)
+            noisy = noising.replace_randomly(fold(keys, "replace"), masked, self.replace_probability, vocabulary)
+            return net.decode(memory, canvas.whole(noisy), dropout=fold(keys, "dropout"))
+
+        keep_probability = schedules.keep_probabilities(self.timesteps, self.final_mask_rate)
+        t = jax.vmap(lambda key: jax.random.randint(key, (), 1, self.timesteps + 1))(fold(keys, "time"))
+        first_kept = kept = noising.survivors(fold(keys, "mask"), keep_probability[t], gold.ids.shape[1])
+        if self.second_mask == "fresh":
+            kept = noising.survivors(fold(keys, "second mask"), keep_probability[t - 1], gold.ids.shape[1])
+
+        text, p_k = gold.ids, {"linear": progress, "always": 1.0, "never": 0.0}[self.own_prediction]
+        if self.own_prediction != "never":
+            own = (uniform(fold(keys, "own")) < p_k)[:, None]
+            first_pass = denoise(gold.ids, first_kept, fold(keys, "first pass"))
+            text = jnp.where(own, _guess(own & kept, *jax.lax.stop_gradient((first_pass, head))), gold.ids)
+        hidden = denoise(text, kept, fold(keys, "second pass"))
+
+        weight = jnp.ones(len(text))
+        if vocabulary.blank is None:
+            total, counts = vocabulary_head.cross_entropy(hidden, head, gold.ids).mean(axis=1), {}
+        else:
+            total, fits = ctc_loss(hidden, head, gold, vocabulary.blank)
+            total, counts = total / gold.length, {"ctc_impossible_rows": ~fits}
+        return Loss(total, weight, {"p_k": p_k * weight}, counts)
+
+    def sampler(self, task: Task, net: Network, prompt: Prompt, options: TwoStepOptions) -> Sampler:
+        vocabulary, width = task.vocabulary, task.room + 2
+        assert vocabulary.mask is not None
+        ctc = vocabulary.blank is not None
+        require(not (ctc and options.merge_repeats), "merge_repeats does not apply to CTC, which always merges them.")
+        memory, head = net.encode(prompt.source), vocabulary_head.forbid(net.head(), [vocabulary.mask])
+        keep_probability = schedules.keep_probabilities(self.timesteps, self.final_mask_rate)
+        # A step draws the next one's mask, so that it need not predict the tokens about to be hidden.
+        keep_next = jnp.append(keep_probability[schedules.strided_times(self.timesteps, options.steps)[1:]], 1.0)
+
+        def init() -> Canvas:
+            return jnp.full((len(prompt.source.ids), width), vocabulary.mask, jnp.int32)
+
+        def step(guess: Canvas, index: Int[Array, ""], keys: Keys) -> Canvas:
+            hidden = net.decode(memory, canvas.whole(_mask(guess, jnp.array(True), vocabulary)))
+            kept = noising.survivors(keys, keep_next[index], width)
+            return jnp.where(kept, _guess(kept, hidden, head), vocabulary.mask)
+
+        def finish(guess: Canvas) -> Output:
+            keep = canvas.is_text(guess, vocabulary)
+            if ctc or options.merge_repeats:
+                keep &= ~canvas.repeats(guess)
+            if not ctc:
+                keep &= canvas.before_end(guess, vocabulary)
+            return Output(canvas.compact(guess, keep, vocabulary.pad), ~canvas.has_end(guess, vocabulary))
+
+        return Sampler(options.steps, init, step, finish)
+
+
+def _mask(text: Canvas, kept: Kept, vocabulary: Vocabulary) -> Canvas:
+    """A predicted blank is always fed back as a mask."""
+    assert vocabulary.mask is not None
+    if vocabulary.blank is not None:
+        kept = kept & (text != vocabulary.blank)
+    return jnp.where(kept, text, vocabulary.mask)
+
+
+def _guess(wanted: Kept, hidden: Hidden, head: Head) -> Canvas:
+    return vocabulary_head.choose_where(wanted, hidden, lambda few, _: vocabulary_head.argmax(few, head))

@@ -1,0 +1,52 @@
+"""Flax networks. Outside this package a network is a spec and a flat dictionary of weights."""
+
+import dataclasses
+from typing import Any
+
+import jax
+from flax import nnx
+from jaxtyping import Array
+
+from jaxdiff.networks.bart import Bart, BartSpec
+from jaxdiff.networks.layers import Runtime
+
+Params = dict[str, Array]
+Spec = BartSpec
+
+_KINDS: dict[str, tuple[type, type]] = {"bart": (BartSpec, Bart)}
+
+
+def spec_to_json(spec: Spec) -> dict[str, Any]:
+    return {"kind": _kind(spec), **dataclasses.asdict(spec)}
+
+
+def spec_from_json(fields: dict[str, Any]) -> Spec:
+    return _KINDS[fields["kind"]][0](**{name: value for name, value in fields.items() if name != "kind"})
+
+
+def initial_params(spec: Spec, key: Array) -> Params:
+    state = nnx.state(_KINDS[_kind(spec)][1](spec, Runtime(), nnx.Rngs(key)))
+    return {_name(path): variable[...] for path, variable in nnx.to_flat_state(state)}
+
+
+def param_shapes(spec: Spec) -> dict[str, jax.ShapeDtypeStruct]:
+    return jax.eval_shape(lambda: initial_params(spec, jax.random.key(0)))
+
+
+def bind(spec: Spec, runtime: Runtime, params: Params) -> Any:
+    """The network with these weights."""
+    graph, state = nnx.split(nnx.eval_shape(lambda: _KINDS[_kind(spec)][1](spec, runtime, nnx.Rngs(0))))
+    filled = {path: variable.replace(params[_name(path)]) for path, variable in nnx.to_flat_state(state)}
+    return nnx.merge(graph, nnx.from_flat_state(filled))
+
+
+def is_embedding(name: str) -> bool:
+    return name.endswith((".embedding", "logits_bias"))
+
+
+def _kind(spec: Spec) -> str:
+    return next(kind for kind, (spec_class, _) in _KINDS.items() if isinstance(spec, spec_class))
+
+
+def _name(path: tuple[Any, ...]) -> str:
+    return ".".join(map(str, path))

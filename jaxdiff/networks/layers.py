@@ -1,0 +1,29 @@
+"""What the networks have in common."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """Settings that may change while the weights stay the same."""
+
+    dtype: str = "float32"  # of matrix products; weights, norms and the residual stream stay in float32
+    dropout: float = 0.0
+    attention_dropout: float = 0.0
+
+
+def linear(inputs: int, outputs: int, runtime: Runtime, rngs: nnx.Rngs, scale: float = 1.0) -> nnx.Linear:
+    init = jax.nn.initializers.normal(scale * inputs**-0.5)
+    return nnx.Linear(inputs, outputs, dtype=jnp.dtype(runtime.dtype), kernel_init=init, rngs=rngs)
+
+
+def layer_norm(width: int, rngs: nnx.Rngs) -> nnx.LayerNorm:
+    return nnx.LayerNorm(width, epsilon=1e-5, use_fast_variance=False, rngs=rngs)
+
+
+def embedding(rows: int, width: int, rngs: nnx.Rngs) -> nnx.Embed:
+    return nnx.Embed(rows, width, embedding_init=jax.nn.initializers.normal(width**-0.5), rngs=rngs)

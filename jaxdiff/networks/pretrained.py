@@ -1,0 +1,98 @@
+"""Hugging Face safetensors as this package's weights."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from jaxdiff.errors import UserError, require
+from jaxdiff.files import read_json
+from jaxdiff.networks import Params, Spec, param_shapes
+from jaxdiff.networks.bart import BartSpec
+
+_TIED_COPIES = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight", "lm_head.weight")
+
+
+def bart_spec(folder: Path, causal: bool) -> BartSpec:
+    config = _read_config(folder, "bart", activation_function="gelu", tie_word_embeddings=True)
+    for size in ("attention_heads", "ffn_dim"):
+        require(
+            config[f"encoder_{size}"] == config[f"decoder_{size}"],
+            f"{folder}: encoder_{size} and decoder_{size} differ, which is not supported.",
+        )
+    return BartSpec(
+        vocabulary=config["vocab_size"],
+        width=config["d_model"],
+        heads=config["encoder_attention_heads"],
+        hidden_width=config["encoder_ffn_dim"],
+        encoder_layers=config["encoder_layers"],
+        decoder_layers=config["decoder_layers"],
+        positions=config["max_position_embeddings"],
+        causal=causal,
+        scale_embedding=config.get("scale_embedding", False),
+    )
+
+
+def bart_params(folder: Path, spec: BartSpec) -> Params:
+    """Where `spec` has a larger vocabulary than the file, each new token starts as the mean of the others."""
+    stored = bart_spec(folder, spec.causal)
+    tensors = {name.removeprefix("model."): tensor for name, tensor in _read_tensors(folder)}
+    for name in _TIED_COPIES:
+        if name in tensors:
+            copy = tensors.pop(name)
+            table = tensors.setdefault("shared.weight", copy)
+            require(np.array_equal(copy, table), f"{folder}: {name} differs from the embedding that it is tied to.")
+    tensors["final_logits_bias"] = tensors.get("final_logits_bias", np.zeros(stored.vocabulary, np.float32)).ravel()
+
+    params = _match(folder, tensors, stored, transposed=True)
+    for name in ("shared.embedding", "final_logits_bias"):
+        added = np.repeat(params[name].mean(axis=0, keepdims=True), spec.vocabulary - stored.vocabulary, axis=0)
+        params[name] = np.concatenate([params[name], added])
+    return params
+
+
+def _read_config(folder: Path, model_type: str, **supported: Any) -> dict[str, Any]:
+    require((folder / "config.json").is_file(), f"{folder} has no config.json.")
+    config = read_json(folder / "config.json")
+    found = config.get("model_type")
+    require(found == model_type, f"{folder} holds a model of type {found!r}; a {model_type} model is needed here.")
+    for name, value in supported.items():
+        require(config.get(name, value) == value, f"{folder}: only {name}={value} is supported.")
+    return config
+
+
+def _read_tensors(folder: Path) -> Iterable[tuple[str, np.ndarray]]:
+    paths = sorted(folder.glob("model*.safetensors"))
+    require(
+        paths,
+        f"{folder} has no model.safetensors. Name a revision that has one (NAME@REVISION), "
+        "or save the model to a folder with transformers' save_pretrained.",
+    )
+    for path in paths:
+        try:
+            with safe_open(path, framework="numpy") as file:
+                for name in file.keys():  # noqa: SIM118 (not iterable)
+                    yield name, file.get_tensor(name).astype(np.float32, copy=False)
+        except SafetensorError as error:
+            raise UserError(f"{path} is damaged: {error}") from error
+
+
+def _match(folder: Path, tensors: dict[str, np.ndarray], spec: Spec, transposed: bool) -> dict[str, Any]:
+    """Every weight must find exactly one tensor of its shape, and every tensor a weight."""
+    shapes = param_shapes(spec)
+    stored_name = {name: re.sub(r"\.(kernel|scale|embedding)$", ".weight", name) for name in shapes}
+    wanted = set(stored_name.values())
+    for fault, names in (("lacks", wanted - tensors.keys()), ("has unexpected", tensors.keys() - wanted)):
+        require(not names, f"{folder} {fault} tensors ({len(names)}): {', '.join(sorted(names)[:5])}.")
+    params = {}
+    for name, shape in shapes.items():
+        tensor = tensors[stored_name[name]]
+        params[name] = tensor.T if transposed and name.endswith(".kernel") else tensor
+        require(
+            params[name].shape == shape.shape,
+            f"{folder}: {stored_name[name]} has shape {tensor.shape}, which does not fit config.json.",
+        )
+    return params

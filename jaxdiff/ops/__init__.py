@@ -1,0 +1,1 @@
+"""Array operations whose memory or speed matters."""

@@ -1,0 +1,27 @@
+"""Connectionist temporal classification over a large vocabulary."""
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Bool, Float
+
+from jaxdiff import canvas
+from jaxdiff.ops import vocabulary_head
+from jaxdiff.types import Head, Hidden, Tokens
+
+
+def ctc_loss(
+    hidden: Hidden, head: Head, labels: Tokens, blank: int
+) -> tuple[Float[Array, "batch"], Bool[Array, "batch"]]:
+    """Each row's negative log-likelihood, and whether its labels fit the frames. The loss is 0 where they do not."""
+    used = canvas.in_use(labels)
+    fits = labels.length + (canvas.repeats(labels.ids) & used).sum(axis=1) <= hidden.shape[1]
+
+    # Only the columns of the blank and of the row's labels are needed. Equal labels must share one.
+    scores = vocabulary_head.logits_among(hidden, head, canvas.prepend(blank, labels).ids)
+    columns = 1 + (labels.ids[:, :, None] == labels.ids[:, None, :]).argmax(axis=-1)
+    loss = optax.ctc_loss(scores, jnp.zeros(hidden.shape[:2]), columns, (~used).astype(jnp.float32))
+
+    # optax normalised over those columns. Every alignment takes one symbol a frame, so the fix is additive.
+    correction = vocabulary_head.log_normalizer(hidden, head) - jax.nn.logsumexp(scores, axis=-1)
+    return jnp.where(fits, loss + correction.sum(axis=1), 0.0), fits

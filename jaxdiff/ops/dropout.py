@@ -1,0 +1,34 @@
+"""Dropout whose mask depends only on the row's key, the call's place in the network and the element's index.
+
+`jax.random` draws by flat index, so its mask would change with the padding; it is also slow on a CPU.
+"""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, UInt32
+
+from jaxdiff.types import Keys
+
+
+def _mix(bits: UInt32[Array, "..."]) -> UInt32[Array, "..."]:
+    """MurmurHash3's finaliser."""
+    bits = (bits ^ (bits >> 16)) * jnp.uint32(0x85EBCA6B)
+    bits = (bits ^ (bits >> 13)) * jnp.uint32(0xC2B2AE35)
+    return bits ^ (bits >> 16)
+
+
+class Dropout:
+    """Lives for one pass through a network; each call draws a new mask. Without keys it does nothing."""
+
+    def __init__(self, keys: Keys | None) -> None:
+        self._seeds = None if keys is None else jax.vmap(jax.random.bits)(keys)
+        self._calls = 0
+
+    def __call__(self, x: Float[Array, "batch ..."], rate: float) -> Float[Array, "batch ..."]:
+        if self._seeds is None or rate == 0:
+            return x
+        self._calls += 1
+        bits = _mix(self._seeds + self._calls)
+        for size in x.shape[1:]:
+            bits = _mix(bits[..., None] + jnp.arange(size, dtype=jnp.uint32))
+        return jnp.where(bits >= jnp.uint32(rate * 2**32), x / (1 - rate), 0)

@@ -1,0 +1,145 @@
+"""The vocabulary projection fused with what follows, so that no [batch, length, vocabulary] array exists.
+
+The work is cut along the vocabulary, or along the length, never along the batch, which is split over devices.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxdiff import sharding
+from jaxdiff.types import Head, Hidden
+
+CHUNK = 4096  # vocabulary entries at a time
+
+
+def logits(hidden: Float[Array, "*rows width"], head: Head) -> Float[Array, "*rows vocabulary"]:
+    """The plain projection, for a few positions."""
+    return _product("...d,vd->...v", hidden, head.table, head) + head.bias
+
+
+def forbid(head: Head, ids: Sequence[int]) -> Head:
+    return Head(head.table, head.bias.at[jnp.array(ids)].set(-jnp.inf))
+
+
+def logits_at(hidden: Hidden, head: Head, ids: Int[Array, "batch length"]) -> Float[Array, "batch length"]:
+    """Each position's logit for its own token."""
+    return _product("bld,bld->bl", hidden, head.table[ids], head) + head.bias[ids]
+
+
+def logits_among(hidden: Hidden, head: Head, ids: Int[Array, "batch labels"]) -> Float[Array, "batch length labels"]:
+    """Every position's logits for the row's tokens."""
+    return _product("bld,bkd->blk", hidden, head.table[ids], head) + head.bias[ids][:, None]
+
+
+def cross_entropy(hidden: Hidden, head: Head, ids: Int[Array, "batch length"]) -> Float[Array, "batch length"]:
+    return log_normalizer(hidden, head) - logits_at(hidden, head, ids)
+
+
+def log_normalizer(hidden: Hidden, head: Head) -> Float[Array, "batch length"]:
+    """The log-sum-exp of the logits."""
+    if head.bias.size <= CHUNK:
+        return jax.nn.logsumexp(logits(hidden, head), axis=-1)
+    return _chunked_log_normalizer(hidden, head)
+
+
+def argmax(hidden: Hidden, head: Head) -> Int[Array, "batch length"]:
+    def visit(carry: tuple[Array, Array], start: Array, part: Head) -> tuple[Array, Array]:
+        best, index = carry
+        scores = logits(hidden, part)
+        top = scores.max(axis=-1)
+        return jnp.maximum(top, best), jnp.where(top > best, start + scores.argmax(axis=-1), index)
+
+    shape = hidden.shape[:-1]
+    return _fold_chunks(visit, (jnp.full(shape, -jnp.inf), jnp.zeros(shape, jnp.int32)), head)[1]
+
+
+def choose_where(
+    wanted: Bool[Array, "batch length"],
+    hidden: Hidden,
+    choose: Callable[[Hidden, Int[Array, "batch few"]], Int[Array, "batch few"]],
+) -> Int[Array, "batch length"]:
+    """Calls `choose(hidden, positions)` on a few columns at a time, until every wanted position has its token.
+
+    The result means nothing at the other positions.
+    """
+    rows, width = wanted.shape
+    # Enough positions at a time to keep the matrix product busy.
+    columns = max(1, min(width, (128 if sharding.on_cpu() else 1024) * jax.device_count() // rows))
+    order = jnp.argsort(~wanted, axis=1, stable=True)
+
+    def visit(index: Array, chosen: Array) -> Array:
+        positions = jax.lax.dynamic_slice_in_dim(order, index * columns, columns, axis=1)
+        tokens = choose(jnp.take_along_axis(hidden, positions[..., None], axis=1), positions)
+        return jnp.put_along_axis(chosen, positions, tokens, axis=1, inplace=False)
+
+    rounds = -(-wanted.sum(axis=1).max() // columns)
+    return jax.lax.fori_loop(0, rounds, visit, jnp.zeros(wanted.shape, jnp.int32))
+
+
+def _product(pattern: str, left: Array, right: Array, head: Head) -> Array:
+    dtype = head.table.dtype
+    return jnp.einsum(pattern, left.astype(dtype), right.astype(dtype), preferred_element_type=jnp.float32)
+
+
+def _fold_chunks(visit: Callable[[Any, Array, Head], Any], carry: Any, head: Head) -> Any:
+    size = head.bias.size
+    count = -(-size // CHUNK)
+    chunk = min(size, sharding.round_up(-(-size // count), min(CHUNK, 128)))
+
+    def body(index: Array, carry: Any) -> Any:
+        # The last chunk is moved back to fit; the entries that it repeats are switched off.
+        start = jnp.minimum(index * chunk, size - chunk)
+        table, bias = (jax.lax.dynamic_slice_in_dim(array, start, chunk) for array in head)
+        return visit(carry, start, Head(table, jnp.where(start + jnp.arange(chunk) < index * chunk, -jnp.inf, bias)))
+
+    return jax.lax.fori_loop(0, count, body, carry)
+
+
+def _normalizer_and_slope(hidden: Hidden, head: Head) -> tuple[Float[Array, "batch length"], Hidden]:
+    """The slope, softmax @ table, comes with the forward pass, so that a frozen table needs no second one."""
+
+    def visit(carry: tuple[Array, Array, Array], _: Array, part: Head) -> tuple[Array, Array, Array]:
+        top, mass, slope = carry
+        scores = logits(hidden, part)
+        new_top = jnp.maximum(top, scores.max(axis=-1, keepdims=True))
+        weights, decay = jnp.exp(scores - new_top), jnp.exp(top - new_top)
+        slope = slope * decay + _product("...v,vd->...d", weights, part.table, head)
+        return new_top, mass * decay + weights.sum(axis=-1, keepdims=True), slope
+
+    column = (*hidden.shape[:-1], 1)
+    start = jnp.full(column, jnp.finfo(jnp.float32).min), jnp.zeros(column), jnp.zeros(hidden.shape)
+    top, mass, slope = _fold_chunks(visit, start, head)
+    return (top + jnp.log(mass))[..., 0], slope / mass
+
+
+@jax.custom_vjp
+def _chunked_log_normalizer(hidden: Hidden, head: Head) -> Float[Array, "batch length"]:
+    return _normalizer_and_slope(hidden, head)[0]
+
+
+def _forward(hidden: Hidden, head: Head) -> tuple[Array, tuple[Hidden, Head, Array, Hidden]]:
+    normalizer, slope = _normalizer_and_slope(hidden, head)
+    return normalizer, (hidden, head, normalizer, slope)
+
+
+def _backward(saved: tuple[Hidden, Head, Array, Hidden], cotangent: Array) -> tuple[Hidden, Head]:
+    hidden, head, normalizer, slope = saved
+
+    def visit(gradient: Head, start: Array, part: Head) -> Head:
+        def add(total: Array, piece: Array) -> Array:
+            before = jax.lax.dynamic_slice_in_dim(total, start, len(piece))
+            return jax.lax.dynamic_update_slice_in_dim(total, before + piece.astype(total.dtype), start, axis=0)
+
+        weights = jnp.exp(logits(hidden, part) - normalizer[..., None]) * cotangent[..., None]
+        pieces = Head(_product("blv,bld->vd", weights, hidden, head), weights.sum(axis=(0, 1)))
+        return jax.tree.map(add, gradient, pieces)
+
+    head_gradient = _fold_chunks(visit, jax.tree.map(jnp.zeros_like, head), head)
+    return (slope * cotangent[..., None]).astype(hidden.dtype), head_gradient
+
+
+_chunked_log_normalizer.defvjp(_forward, _backward)

@@ -1,0 +1,30 @@
+"""One key for each row, so that no draw depends on the devices, the microbatches or the padding."""
+
+import zlib
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, Int, Key
+
+from jaxdiff.types import Keys
+
+
+def _number(label: str | ArrayLike) -> ArrayLike:
+    return jnp.uint32(zlib.crc32(label.encode())) if isinstance(label, str) else label
+
+
+def root_key(seed: ArrayLike, purpose: str) -> Key[Array, ""]:
+    return jax.random.fold_in(jax.random.key(seed), _number(purpose))
+
+
+def row_keys(key: Key[Array, ""], rows: Int[Array, "batch"]) -> Keys:
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, rows)
+
+
+def fold(keys: Keys, label: str | ArrayLike) -> Keys:
+    return jax.vmap(jax.random.fold_in, (0, None))(keys, _number(label))
+
+
+def uniform(keys: Keys, *shape: int) -> Float[Array, "batch ..."]:
+    """A longer last axis extends the draws of a shorter one."""
+    return jax.vmap(lambda key: jax.random.uniform(key, shape))(keys)

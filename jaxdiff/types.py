@@ -1,0 +1,134 @@
+"""What the trainer, the methods and the networks hand to one another."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+from jaxtyping import Array, Bool, Float, Int, Key
+
+Keys = Key[Array, "batch"]
+Hidden = Float[Array, "batch length width"]
+Memory = Any  # A network's encoding of the source. Like Cache, a tree of arrays with the batch axis first.
+Cache = Any
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    size: int
+    pad: int
+    bos: int
+    eos: int
+    mask: int | None = None
+    blank: int | None = None
+
+    @property
+    def control(self) -> tuple[int, ...]:
+        """The ids that are never part of a text."""
+        return tuple(i for i in (self.pad, self.bos, self.eos, self.mask, self.blank) if i is not None)
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a method knows of the data. Lengths are in tokens, without the start and end tokens."""
+
+    vocabulary: Vocabulary
+    room: int
+    longest_target: int
+    mean_target: float
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a method asks of the network and the batches."""
+
+    causal: bool | None = False  # None leaves it to model.causal_decoder
+    timed: bool = False
+    scalar_head: bool = False
+    extra_tokens: tuple[str, ...] = ()
+    full_canvas: bool = False  # the loss depends on the width of the target, which may then not be trimmed
+    infills: bool = False
+
+
+class Tokens(NamedTuple):
+    """Rows of different lengths, padded on the right."""
+
+    ids: Int[Array, "batch length"]
+    length: Int[Array, "batch"]
+
+
+class Batch(NamedTuple):
+    source: Tokens  # with its start and end tokens; zero columns wide where there is no source
+    target: Tokens  # clean, without them
+
+
+class Prompt(NamedTuple):
+    """The source, and any tokens that the output must keep."""
+
+    source: Tokens
+    given: Tokens
+    open_gaps: Bool[Array, "batch room+1"]  # gap i lies before given token i
+    expected: Float[Array, "batch"]  # about how many tokens to add; 0 if the user did not say
+
+
+class Output(NamedTuple):
+    tokens: Tokens
+    unfinished: Bool[Array, "batch"]  # ran out of steps or room
+
+
+class Loss(NamedTuple):
+    """Per example. The trainer divides the summed total by the summed weight, once a step."""
+
+    total: Float[Array, "batch"]
+    weight: Float[Array, "batch"]
+    terms: dict[str, Float[Array, "batch"]]  # logged like the total
+    counts: dict[str, Bool[Array, "batch"]]  # logged as a number of rows
+
+
+class Head(NamedTuple):
+    """The vocabulary projection, left unapplied so that it can be fused with what follows."""
+
+    table: Float[Array, "vocabulary width"]
+    bias: Float[Array, "vocabulary"]
+
+
+class Network(Protocol):
+    """`dropout` holds a key for each row in training; None turns dropout off."""
+
+    def encode(self, source: Tokens, dropout: Keys | None = None) -> Memory: ...
+
+    def decode(
+        self, memory: Memory, tokens: Tokens, time: Float[Array, "batch"] | None = None, dropout: Keys | None = None
+    ) -> Hidden: ...
+
+    def head(self) -> Head: ...
+
+    def scalar(self, hidden: Hidden) -> Float[Array, "batch length"]: ...
+
+    def start_cache(self, memory: Memory, length: int) -> Cache: ...
+
+    def extend(
+        self, memory: Memory, cache: Cache, token: Int[Array, "batch"], position: Int[Array, ""]
+    ) -> tuple[Float[Array, "batch width"], Cache]: ...
+
+
+class Sampler(NamedTuple):
+    """`step` takes the state, the step's index and that step's keys; `done` lets the driver skip the rest."""
+
+    steps: int
+    init: Callable[[], Any]
+    step: Callable[[Any, Int[Array, ""], Keys], Any]
+    finish: Callable[[Any], Output]
+    done: Callable[[Any], Bool[Array, "batch"]] | None = None
+
+
+class Method(Protocol):
+    """A frozen dataclass whose fields are the config's `method` section. `Options` is the `sample` section."""
+
+    Options: ClassVar[type]
+
+    @property
+    def needs(self) -> Needs: ...
+
+    def loss(self, task: Task, net: Network, batch: Batch, keys: Keys, progress: Float[Array, ""]) -> Loss: ...
+
+    def sampler(self, task: Task, net: Network, prompt: Prompt, options: Any) -> Sampler: ...

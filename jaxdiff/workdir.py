@@ -1,0 +1,97 @@
+"""A run's folder, and the files in it that describe the model."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import filelock
+from ml_collections import ConfigDict
+
+from jaxdiff import config as configs
+from jaxdiff import networks
+from jaxdiff.data.tokenizer import Tokenizer, read_backend
+from jaxdiff.errors import UserError, first_line, require
+from jaxdiff.files import read_json, write_json, write_text
+from jaxdiff.types import Task
+
+FORMAT_VERSION = 1
+
+# What may differ when a run is resumed. The training data is compared by its tokens, not by its name.
+_MAY_CHANGE = (
+    "sample.",
+    "eval.",
+    "data.train",
+    "data.eval",
+    "data.test",
+    "train.steps",
+    "train.microbatch_size",
+    "train.length_buckets",
+    "train.log_every",
+    "train.checkpoint_every",
+    "train.keep_checkpoints",
+)
+
+
+class Description(NamedTuple):
+    config: ConfigDict
+    tokenizer: Tokenizer
+    spec: networks.Spec
+    task: Task
+    data_digest: str
+
+
+def write_description(folder: Path, description: Description) -> None:
+    config, tokenizer, spec, task, data_digest = description
+    write_text(folder / "tokenizer.json", tokenizer.to_json())
+    write_json(folder / "config.json", config.to_dict())
+    model = {
+        "format_version": FORMAT_VERSION,
+        "network": networks.spec_to_json(spec),
+        "targets": {"longest": task.longest_target, "mean": task.mean_target},
+        "data_digest": data_digest,
+    }
+    write_json(folder / "model.json", model)
+
+
+def read_description(folder: Path) -> Description:
+    require((folder / "model.json").is_file(), f"{folder} is not a jaxdiff workdir: there is no model.json in it.")
+    try:
+        model = read_json(folder / "model.json")
+        require(
+            model["format_version"] <= FORMAT_VERSION,
+            f"it has format version {model['format_version']}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade jaxdiff.",
+        )
+        config = configs.from_dict(read_json(folder / "config.json"))
+        tokenizer = Tokenizer(read_backend(folder), configs.make_method(config).needs.extra_tokens)
+        targets = model["targets"]
+        task = Task(tokenizer.vocabulary, config.data.max_target_len - 2, targets["longest"], targets["mean"])
+        return Description(config, tokenizer, networks.spec_from_json(model["network"]), task, model["data_digest"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{folder} cannot be opened: {first_line(error)}") from error
+
+
+def check_resumable(folder: Path, saved: ConfigDict, config: ConfigDict) -> None:
+    before, after = dict(configs.flatten(saved)), dict(configs.flatten(config))
+    changes = [
+        f"{key} ({before[key]!r} -> {value!r})"
+        for key, value in after.items()
+        if before.get(key, value) != value and not key.startswith(_MAY_CHANGE)
+    ]
+    require(
+        not changes,
+        f"{folder} holds a run with other settings: {', '.join(changes)}. Put them back, or choose a new --workdir.",
+    )
+
+
+@contextlib.contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    """The system lets go of the lock when the process dies, however it does."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(folder / ".lock").acquire(timeout=0)
+    except filelock.Timeout as error:
+        raise UserError(f"Another run is writing to {folder}. Wait for it, or choose a new --workdir.") from error
+    with lock:
+        yield

@@ -1,0 +1,13 @@
+import os
+import tempfile
+
+# Before JAX and the data libraries are imported: keep the tests on the CPU, off the user's cache and off the cloud.
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAXDIFF_CACHE"] = (_cache := tempfile.TemporaryDirectory(prefix="jaxdiff-tests-")).name
+os.environ["HF_DATASETS_CACHE"] = _cache.name + "/datasets"
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# The tests' networks are tiny, so their time goes into compiling. Many compile the same step.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+os.environ["JAX_COMPILATION_CACHE_DIR"] = _cache.name + "/compiled"
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
