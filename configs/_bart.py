@@ -12,6 +12,8 @@ def fine_tuning(words: str, *, steps: int, canvas: int, questions: bool = False)
     config.train.steps = steps
     config.eval.rouge_l = "coco" if questions else "rouge-score"
     config.eval.meteor = questions
+    if config.method.name == "arm":
+        config.sample.greedy = True
     if small:
         config.data.max_source_len = 128
         config.model.attention_dropout = 0.0

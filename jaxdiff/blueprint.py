@@ -14,6 +14,7 @@ from jaxdiff.errors import require
 from jaxdiff.networks import Params, Spec, pretrained
 from jaxdiff.networks.bart import BartSpec
 from jaxdiff.networks.layers import Runtime
+from jaxdiff.networks.rotary import RotarySpec
 from jaxdiff.randomness import root_key
 from jaxdiff.types import Method, Network, Task, Vocabulary
 
@@ -52,6 +53,19 @@ def new_spec(config: ConfigDict, vocabulary: Vocabulary) -> Spec:
     model, data = config.model, config.data
     if model.pretrained:
         return _pretrained_spec(config, vocabulary)
+    if model.network == "rotary":
+        needs = make_method(config).needs
+        return RotarySpec(
+            vocabulary=vocabulary.size,
+            width=model.width,
+            heads=model.heads,
+            layers=model.layers,
+            causal=model.causal_decoder,
+            timed=needs.timed,
+            scalar_head=needs.scalar_head,
+            neighbours=model.neighbour_embeddings,
+            source_positions=data.max_source_len if model.source_positions else 0,
+        )
     return BartSpec(
         vocabulary=vocabulary.size,
         width=model.width,
@@ -66,6 +80,7 @@ def new_spec(config: ConfigDict, vocabulary: Vocabulary) -> Spec:
 
 def new_params(config: ConfigDict, spec: Spec) -> Params:
     if config.model.pretrained:
+        assert isinstance(spec, BartSpec)
         return pretrained.bart_params(hub.fetch(config.model.pretrained, hub.MODEL_FILES), spec)
     return networks.initial_params(spec, root_key(config.seed, "weights"))
 
@@ -74,7 +89,9 @@ def _pretrained_spec(config: ConfigDict, vocabulary: Vocabulary) -> Spec:
     name = config.model.pretrained
     spec = pretrained.bart_spec(hub.fetch(name, hub.MODEL_FILES), config.model.causal_decoder)
     for key in ("max_source_len", "max_target_len"):
-        require(config.data[key] <= spec.positions, f"data.{key} must be at most {spec.positions}, the positions of {name}.")
+        require(
+            config.data[key] <= spec.positions, f"data.{key} must be at most {spec.positions}, the positions of {name}."
+        )
     require(
         set(range(spec.vocabulary, vocabulary.size)) <= set(vocabulary.control),
         f"The tokenizer has {vocabulary.size:,} tokens, but {name} has embeddings for {spec.vocabulary:,}. "

@@ -1,7 +1,8 @@
 """Operations on rows of tokens in a buffer of fixed width."""
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Int, Shaped
 
 from jaxdiff.types import Tokens, Vocabulary
 
@@ -64,3 +65,10 @@ def has_end(ids: Int[Array, "batch length"], vocabulary: Vocabulary) -> Bool[Arr
 def read_text(ids: Int[Array, "batch length"], vocabulary: Vocabulary) -> Tokens:
     """The text tokens before the first `</s>`."""
     return compact(ids, before_end(ids, vocabulary) & is_text(ids, vocabulary), vocabulary.pad)
+
+
+def interleave(
+    gaps: Shaped[Array, "batch length+1"], tokens: Shaped[Array, "batch length"]
+) -> Shaped[Array, "batch 2*length+1"]:
+    """Gap 0, token 0, gap 1, … and the last gap."""
+    return jax.lax.collapse(jnp.stack([gaps, jnp.pad(tokens, ((0, 0), (0, 1)))], axis=2), 1)[:, :-1]

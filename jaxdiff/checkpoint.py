@@ -23,12 +23,11 @@ class Checkpoints:
     """Saves run in the background, and leaving the `with` block waits for them. Without `keep` it only reads."""
 
     def __init__(self, workdir: Path, keep: int | None = None) -> None:
-        self._workdir, self._writes = workdir, keep is not None
+        self._workdir, writes = workdir, keep is not None
         options = ocp.CheckpointManagerOptions(
             preservation_policy=ocp.checkpoint_managers.LatestN(keep),
-            read_only=not self._writes,
-            create=self._writes,
-            cleanup_tmp_directories=self._writes,
+            create=writes,
+            cleanup_tmp_directories=writes,
         )
         self._manager = ocp.CheckpointManager((workdir / "checkpoints").absolute(), options=options)
 

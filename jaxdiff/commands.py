@@ -4,6 +4,8 @@ import itertools
 import logging
 import textwrap
 from argparse import Namespace
+from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 
 import jax
@@ -14,7 +16,7 @@ from jaxdiff.data.examples import read_examples
 from jaxdiff.errors import require
 from jaxdiff.evaluate import Evaluation, eval_set, evaluate
 from jaxdiff.files import atomic_text, cache_folder, json_line
-from jaxdiff.model import Model, load
+from jaxdiff.model import Job, Model, load
 from jaxdiff.progress import tracked
 from jaxdiff.train import train
 
@@ -31,7 +33,9 @@ def run(args: Namespace, overrides: Flags, options: Flags) -> None:
     if args.mode == "train":
         _train(args, overrides)
     else:
-        {"generate": _generate, "eval": _eval}[args.mode](args, _load(args.model, overrides), options)
+        {"generate": _generate, "infill": _infill, "eval": _eval}[args.mode](
+            args, _load(args.model, overrides), options
+        )
 
 
 def _train(args: Namespace, overrides: Flags) -> None:
@@ -42,7 +46,7 @@ def _train(args: Namespace, overrides: Flags) -> None:
     folder = Path(args.workdir or f"runs/{name}").expanduser()
     with workdir.exclusive(folder):
         train(config, folder)
-        evaluation = evaluate(load(folder), data)
+        evaluation = evaluate(load(folder), data, None, None, {})
         evaluation.write(folder)
     _show(evaluation, folder)
 
@@ -62,23 +66,37 @@ def _load(path: str, overrides: Flags) -> Model:
 
 
 def _generate(args: Namespace, model: Model, options: Flags) -> None:
-    output, template = Path(args.output), model.config.data.source
-    require(not output.is_dir(), f"--output must be a file, and {output} is a folder.")
-    require(not args.input or Path(args.input).resolve() != output.resolve(), "--output would overwrite --input.")
+    template = model.config.data.source
     require(args.input or not template, "This model needs sources: give it --input=FILE.")
     texts = (example.source for example in read_examples(args.input, template, "")) if args.input else None
-    sources, echoed = itertools.tee(model.sources(texts, args.num_samples))
-    predictions = model.predict(sources, seed=args.seed, batch_size=args.batch_size, **options)
+    _write_predictions(args, model, options, map(Job, model.sources(texts, args.num_samples)))
+
+
+def _infill(args: Namespace, model: Model, options: Flags) -> None:
+    rows = read_examples(args.input, model.config.data.source, "{draft}")
+    jobs = (Job(source, draft.split() if args.keywords else draft, args.tokens) for source, draft in rows)
+    _write_predictions(args, model, options, jobs)
+
+
+def _write_predictions(args: Namespace, model: Model, options: Flags, jobs: Iterable[Job]) -> None:
+    output = Path(args.output).expanduser()
+    require(not output.is_dir(), f"--output must be a file, and {output} is a folder.")
+    require(not args.input or Path(args.input).resolve() != output.resolve(), "--output would overwrite --input.")
+    jobs, echoed = itertools.tee(jobs)
+    predictions = tracked(
+        model.predict(jobs, Counter(), args.seed, args.batch_size, options), "Generating", args.num_samples
+    )
     with atomic_text(output) as file:
-        for (text, unfinished), source in zip(tracked(predictions, "Generating", args.num_samples), echoed, strict=True):
-            file.write(json_line({"source": source, "prediction": text, "unfinished": unfinished}))
+        for (text, unfinished), job in zip(predictions, echoed, strict=True):
+            draft = {} if job.draft is None else {"draft": job.draft}
+            file.write(json_line({"source": job.source, **draft, "prediction": text, "unfinished": unfinished}))
     log.info("Wrote %s.", output)
 
 
 def _eval(args: Namespace, model: Model, options: Flags) -> None:
     folder = Path(args.output or args.model).expanduser()
     folder.mkdir(parents=True, exist_ok=True)
-    evaluation = evaluate(model, eval_set(model.config, args.input), args.seed, args.batch_size, **options)
+    evaluation = evaluate(model, eval_set(model.config, args.input), args.seed, args.batch_size, options)
     evaluation.write(folder)
     _show(evaluation, folder)
 

@@ -28,7 +28,7 @@ _POSITIVE = (
 )
 _FRACTIONS = ("model.dropout", "model.attention_dropout", "train.warmup_fraction", "train.final_rate_fraction")
 _CHOICES = {
-    "model.network": ("bart",),
+    "model.network": ("bart", "rotary"),
     "model.dtype": ("auto", "float32", "bfloat16"),
     "train.optimizer": ("adamw", "muon"),
     "eval.rouge_l": ("rouge-score", "coco"),
@@ -61,6 +61,8 @@ def defaults(method: str) -> ConfigDict:
                 "layers": 0,
                 "width": 0,
                 "heads": 0,
+                "neighbour_embeddings": False,
+                "source_positions": False,
                 "causal_decoder": settings.needs.causal is not False,
                 "dropout": 0.1,
                 "attention_dropout": 0.1,
@@ -84,7 +86,13 @@ def defaults(method: str) -> ConfigDict:
                 "keep_checkpoints": 2,
             },
             "sample": dataclasses.asdict(settings.Options()),
-            "eval": {"max_examples": 0, "batch_size": 16, "rouge_l": "rouge-score", "meteor": False},
+            "eval": {
+                "max_examples": 0,
+                "batch_size": 16,
+                "rouge_l": "rouge-score",
+                "meteor": False,
+                "judge": "openai-community/gpt2",
+            },
         }
     )
 
@@ -204,9 +212,16 @@ def check(config: ConfigDict) -> None:
     for key in ("data.max_source_len", "data.max_target_len"):
         require(values[key] >= 3, f"{key} must be at least 3: it counts the start and end tokens.")
 
-    model, causal = config.model, make_method(config).needs.causal
+    model, needs = config.model, make_method(config).needs
+    causal = needs.causal
     make_options(config, {})
     require(causal in (None, model.causal_decoder), f"{config.method.name} needs model.causal_decoder={causal}.")
+    if model.network == "bart":
+        require(not (needs.timed or needs.scalar_head), f"{config.method.name} needs model.network=rotary.")
+        for key in ("neighbour_embeddings", "source_positions"):
+            require(not model[key], f"model.{key} applies only to model.network=rotary.")
+    else:
+        require(not model.pretrained, "model.pretrained applies only to model.network=bart.")
     sizes = (model.layers, model.width, model.heads)
     if model.pretrained:
         require(not any(sizes), 'A pretrained model has its own size: set model.pretrained="" to choose one.')

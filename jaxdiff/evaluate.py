@@ -1,8 +1,9 @@
-"""Scores a model on held-out data."""
+"""Scores a model on held-out data: against references if it takes a source, and under a judge if not."""
 
 import dataclasses
 import itertools
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,17 +11,20 @@ from ml_collections import ConfigDict
 
 from jaxdiff.config import make_options
 from jaxdiff.data.corpus import held_out_examples
+from jaxdiff.data.encoding import Encoder
 from jaxdiff.data.examples import Example, read_examples
 from jaxdiff.errors import require
 from jaxdiff.files import atomic_text, json_line, write_json
-from jaxdiff.metrics import overlap
-from jaxdiff.model import Model
+from jaxdiff.judge import Judge
+from jaxdiff.metrics import fluency, overlap
+from jaxdiff.model import Job, Model
 from jaxdiff.progress import tracked
 
 
 class EvalSet(NamedTuple):
     name: str
     examples: list[Example]
+    judge: Judge | None
 
 
 class Evaluation(NamedTuple):
@@ -38,20 +42,26 @@ def eval_set(config: ConfigDict, location: str | None = None) -> EvalSet:
     data = config.data
     location = location or data.test or data.eval
     rows = read_examples(location, data.source, data.target) if location else held_out_examples(data)
-    chosen = EvalSet(location or f"held out of {data.train}", list(itertools.islice(rows, config.eval.max_examples or None)))
-    require(chosen.examples, f"{location or data.train} has no rows to score.")
-    return chosen
+    usable = (row for row in rows if data.source or row.target.strip())
+    examples = list(itertools.islice(usable, config.eval.max_examples or None))
+    require(examples, f"{location or data.train} has no rows to score.")
+    judge = Judge(config.eval.judge) if config.eval.judge and not data.source else None
+    return EvalSet(location or f"held out of {data.train}", examples, judge)
 
 
 def evaluate(
-    model: Model, data: EvalSet, seed: int | None = None, batch_size: int | None = None, **options: Any
+    model: Model, data: EvalSet, seed: int | None, batch_size: int | None, options: Mapping[str, Any]
 ) -> Evaluation:
     config, counts = model.config, Counter[str]()
     sources, references = zip(*data.examples, strict=True)
-    stream = model.predict(sources, counts, seed=seed, batch_size=batch_size, **options)
+    stream = model.predict(map(Job, sources), counts, seed, batch_size, options)
     predictions = list(tracked(stream, "Generating", len(sources)))
     texts = [prediction.text for prediction in predictions]
-    results = overlap.score(texts, references, config.eval.rouge_l, config.eval.meteor)
+    if config.data.source:
+        results = overlap.score(texts, references, config.eval.rouge_l, config.eval.meteor)
+    else:
+        results = _fluency(model, data.judge, texts, references)
+        references = ("",) * len(texts)
     results |= {
         "examples": len(texts),
         "empty": texts.count(""),
@@ -67,3 +77,12 @@ def evaluate(
         for source, reference, (text, unfinished) in zip(sources, references, predictions, strict=True)
     ]
     return Evaluation(results, rows)
+
+
+def _fluency(model: Model, judge: Judge | None, samples: Sequence[str], real: Sequence[str]) -> dict[str, Any]:
+    # Real text as the model would have to write it: within its room, and lower-cased if its tokenizer does that.
+    encoded = Encoder(model.config.data, model.tokenizer).targets(real)
+    real = [model.tokenizer.decode(pieces[0]) if pieces else "" for pieces in encoded]
+    if judge is None:
+        return fluency.score(model.tokenizer.encode(samples), model.tokenizer.encode(real), "the model", None)
+    return fluency.score(judge.tokenizer.encode(samples), judge.tokenizer.encode(real), judge.name, judge.nll)

@@ -5,12 +5,14 @@ import logging
 import sys
 from collections.abc import Sequence
 
+from jaxdiff.allocator import reuse_freed_memory
 from jaxdiff.errors import UserError, first_line, require
 
 # For each mode, the flags that it needs and those that it also takes.
 _FLAGS = {
     "train": (["config"], ["workdir"]),
     "generate": (["model", "output"], ["input", "num_samples", "seed", "batch_size"]),
+    "infill": (["model", "input", "output"], ["tokens", "keywords", "seed", "batch_size"]),
     "eval": (["model"], ["input", "output", "seed", "batch_size"]),
 }
 _EPILOG = """\
@@ -38,9 +40,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--config", metavar="FILE[:WORDS]", help="a config file; the words are a method and small")
     add("--workdir", metavar="DIR", help="where the run is kept (default: runs/NAME)")
     add("--model", metavar="PATH", help="the workdir of a run")
-    add("--input", metavar="FILE", help="the rows to generate for, or to score")
-    add("--output", metavar="PATH", help="generate: a JSON Lines file; eval: a folder for the results")
+    add("--input", metavar="FILE", help="the rows to generate for, to fill in or to score")
+    add("--output", metavar="PATH", help="a JSON Lines file, or for eval a folder for the results")
     add("--num_samples", type=int, metavar="N", help="how many texts a model without a source writes")
+    add("--tokens", type=int, metavar="N", help="infill: about how many tokens to add to each draft")
+    add("--keywords", action="store_true", default=None, help="infill: a draft is keywords, not text with ___ for gaps")
     add("--seed", type=int, metavar="N", help="of the sampler (default: the run's)")
     add("--batch_size", type=int, metavar="N", help="rows generated at a time")
     return parser
@@ -69,6 +73,7 @@ def _run(argv: Sequence[str] | None) -> None:
     for name in given if "model" in needed else [*given, *options]:
         require(name in needed + optional, f"--{name} does not apply to --mode={args.mode}. See --help.")
 
+    reuse_freed_memory()
     from jaxdiff import commands
 
     commands.run(args, overrides, options)

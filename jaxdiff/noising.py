@@ -1,11 +1,14 @@
 """Corruption of clean tokens, drawn on the device."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxdiff import canvas
 from jaxdiff.randomness import fold, uniform
-from jaxdiff.types import Keys, Vocabulary
+from jaxdiff.types import Keys, Tokens, Vocabulary
 
 
 def survivors(keys: Keys, keep_probability: Float[Array, "#batch"], width: int) -> Bool[Array, "batch length"]:
@@ -21,3 +24,48 @@ def replace_randomly(
     random = jax.vmap(lambda key: jax.random.randint(key, ids.shape[1:], 0, limit))(fold(keys, "token"))
     chosen = uniform(fold(keys, "where"), ids.shape[1]) < probability
     return jnp.where(chosen & (ids != vocabulary.mask), random, ids)
+
+
+class Deletion(NamedTuple):
+    """Sparse targets: each deleted position of the clean text names its gap. Gap i lies before remaining token i."""
+
+    remaining: Tokens
+    deleted: Bool[Array, "batch length"]
+    gap: Int[Array, "batch length"]
+
+    def gap_counts(self) -> Float[Array, "batch length+1"]:
+        rows, width = self.gap.shape
+        return jnp.zeros((rows, width + 1)).at[jnp.arange(rows)[:, None], self.gap].add(self.deleted.astype(float))
+
+
+def delete(clean: Tokens, chosen: Bool[Array, "batch length"], pad: int) -> Deletion:
+    used = canvas.in_use(clean)
+    kept = used & ~chosen
+    return Deletion(canvas.compact(clean.ids, kept, pad), used & chosen, jnp.cumsum(kept, axis=1))
+
+
+def delete_some(keys: Keys, clean: Tokens, count: Int[Array, "batch"], pad: int) -> Deletion:
+    """`count` uniformly chosen tokens, or all if there are fewer."""
+    draws = jnp.where(canvas.in_use(clean), uniform(keys, clean.ids.shape[1]), jnp.inf)
+    return delete(clean, draws.argsort(axis=1).argsort(axis=1) < count[:, None], pad)
+
+
+def poisson_deletion(keys: Keys, clean: Tokens, total_noise: Float[Array, "batch"], pad: int) -> Deletion:
+    count = jax.vmap(jax.random.poisson)(fold(keys, "count"), total_noise)
+    return delete_some(fold(keys, "where"), clean, count, pad)
+
+
+def binomial_deletion(keys: Keys, clean: Tokens, keep_probability: Float[Array, "batch"], pad: int) -> Deletion:
+    return delete(clean, ~survivors(keys, keep_probability, clean.ids.shape[1]), pad)
+
+
+def log_empty_factor(
+    length: Int[Array, "batch"], total_noise: Float[Array, "batch"], most_noise: float
+) -> Float[Array, "batch"]:
+    """log of Poisson(n; σ̄) / P(Poisson(σ̄) ≥ n), which is -log ₁F₁(1; n + 1; σ̄).
+
+    The series peaks at term σ̄ - n, so `most_noise`, a bound on σ̄, sets how many terms are summed.
+    """
+    k = jnp.arange(1, int(most_noise + 8 * most_noise**0.5) + 20)
+    log_terms = jnp.cumsum(jnp.log(total_noise[:, None] / (length[:, None] + k)), axis=1)
+    return -jnp.logaddexp(0.0, jax.nn.logsumexp(log_terms, axis=1))

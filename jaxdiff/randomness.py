@@ -28,3 +28,14 @@ def fold(keys: Keys, label: str | ArrayLike) -> Keys:
 def uniform(keys: Keys, *shape: int) -> Float[Array, "batch ..."]:
     """A longer last axis extends the draws of a shorter one."""
     return jax.vmap(lambda key: jax.random.uniform(key, shape))(keys)
+
+
+def categorical(keys: Keys, logits: Float[Array, "batch choices"]) -> Int[Array, "batch"]:
+    # The default mode cannot draw a choice whose probability is under 1e-7. The high one draws two rows of bits,
+    # so unlike `uniform` its result depends on the number of choices.
+    return jax.vmap(lambda key, row: jax.random.categorical(key, row, mode="high"))(keys, logits)
+
+
+def position(keys: Keys, logits: Float[Array, "batch length"]) -> Int[Array, "batch"]:
+    """A categorical draw that positions of -inf added on the right leave unchanged."""
+    return (logits + jax.vmap(lambda key: jax.random.gumbel(key, logits.shape[1:], mode="low"))(keys)).argmax(axis=1)

@@ -78,7 +78,9 @@ def _prepare(config: ConfigDict, folder: Path) -> tuple[Description, Corpus]:
     )
     size = sum(shape.size for shape in networks.param_shapes(spec).values())
     log.info(" ".join([f"{len(corpus):,} training rows, {size / 1e6:.1f}M parameters.", *remarks(corpus.counts)]))
-    task = Task(tokenizer.vocabulary, config.data.max_target_len - 2, corpus.longest["target"], corpus.target.mean_length)
+    task = Task(
+        tokenizer.vocabulary, config.data.max_target_len - 2, corpus.longest["target"], corpus.target.mean_length
+    )
     return Description(config, tokenizer, spec, task, corpus.digest), corpus
 
 
@@ -91,7 +93,9 @@ def _starting_point(
         return 0, jax.jit(lambda p: initial_state(config, p), out_shardings=layout, donate_argnums=0)(params), {}
     shapes = jax.eval_shape(lambda p: initial_state(config, p), networks.param_shapes(spec))
     step, state, notes = checkpoints.restore(jax.tree.map(lambda x: x.update(sharding=layout), shapes))
-    require(step <= config.train.steps, f"The run in {folder} is at step {step}, past train.steps={config.train.steps}.")
+    require(
+        step <= config.train.steps, f"The run in {folder} is at step {step}, past train.steps={config.train.steps}."
+    )
     log.info("Resuming from step %d.", step)
     return step, state, notes
 

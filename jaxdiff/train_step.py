@@ -71,7 +71,9 @@ def _accumulate(
 
     total = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: compute(shapes[0], first)))
     for position, shape in enumerate(shapes):
-        total = jax.lax.fori_loop(data.bounds[position], data.bounds[position + 1], functools.partial(add, shape), total)
+        total = jax.lax.fori_loop(
+            data.bounds[position], data.bounds[position + 1], functools.partial(add, shape), total
+        )
     return total
 
 

@@ -60,7 +60,9 @@ def test_bart_base_gives_pytorchs_logits(causal, record_property):
 def save_tiny(folder, dtype=torch.float32, **saving):
     """With what bart-base's file lacks: the `model.` prefix, a logits bias, scaled embeddings, unequal depths."""
     torch.manual_seed(0)
-    sizes = {f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in (("attention_heads", 2), ("ffn_dim", 24))}
+    sizes = {
+        f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in (("attention_heads", 2), ("ffn_dim", 24))
+    }
     settings = transformers.BartConfig(
         vocab_size=30, d_model=16, encoder_layers=2, decoder_layers=1, init_std=0.3, scale_embedding=True, **sizes
     )
@@ -72,7 +74,12 @@ def save_tiny(folder, dtype=torch.float32, **saving):
 
 @pytest.mark.parametrize("saving", [{}, {"dtype": torch.bfloat16}, {"max_shard_size": "20KB"}])
 def test_a_saved_folder_gives_pytorchs_logits(tmp_path, saving):
-    inputs = save_tiny(tmp_path, **saving), True, pad_rows([[0, 5, 6, 7, 2], [0, 9, 2]], 6, 1), np.array([[0, 4, 8]] * 2)
+    inputs = (
+        save_tiny(tmp_path, **saving),
+        True,
+        pad_rows([[0, 5, 6, 7, 2], [0, 9, 2]], 6, 1),
+        np.array([[0, 4, 8]] * 2),
+    )
     np.testing.assert_allclose(our_logits(*inputs), torch_logits(*inputs), atol=1e-4)
 
 

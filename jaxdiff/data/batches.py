@@ -76,7 +76,9 @@ class Batcher:
         def place(column: Column, width: int) -> Tokens:
             def read(index: tuple[slice, ...] | None) -> np.ndarray:  # called for this host's devices only
                 share = rows[index[:2]] if index else rows
-                return np.reshape(pad_rows([column[i] for i in share.flat], width, self._pad).ids, (*share.shape, width))
+                return np.reshape(
+                    pad_rows([column[i] for i in share.flat], width, self._pad).ids, (*share.shape, width)
+                )
 
             ids = jax.make_array_from_callback((*rows.shape, width), layout, read)
             return Tokens(ids, sharding.place(column.lengths(rows).astype(np.int32), layout))

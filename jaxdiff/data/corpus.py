@@ -79,7 +79,9 @@ def training_corpus(data: ConfigDict, tokenizer: Tokenizer) -> Corpus:
         _write(folder, training_examples(data), Encoder(data, tokenizer), data.train)
 
     settings = {name: value for name, value in data.to_dict().items() if name not in ("eval", "test", "tokenizer")}
-    return Corpus(_cached(["tokens", examples.version(data.train), settings, not data.eval, tokenizer.to_json()], build))
+    return Corpus(
+        _cached(["tokens", examples.version(data.train), settings, not data.eval, tokenizer.to_json()], build)
+    )
 
 
 def _cached(key: Any, build: Callable[[Path], None]) -> Path:

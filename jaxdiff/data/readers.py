@@ -145,7 +145,9 @@ def _is_quoted(path: Path, separator: str) -> bool:
 
 def _parse_delimited(path: Path, separator: str, quoted: bool) -> Rows:
     quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    reader = csv.reader(lines(path), delimiter=separator, quoting=quoting, strict=True, skipinitialspace=separator != "\t")
+    reader = csv.reader(
+        lines(path), delimiter=separator, quoting=quoting, strict=True, skipinitialspace=separator != "\t"
+    )
     header: list[str] = []
     while True:
         where = f"{path}, line {reader.line_num + 1}"

@@ -6,6 +6,7 @@ import random
 from collections.abc import Callable, Hashable
 
 from jaxdiff.data.readers import Rows
+from jaxdiff.data.star_graphs import LEVELS
 from jaxdiff.errors import require_choice
 
 SPLITS = {"test": range(5_000), "validation": range(5_000, 10_000), "train": range(10_000, 60_000)}
@@ -54,7 +55,9 @@ def _draw_date(rng: random.Random) -> Drawn:
     return date, date.isoformat(), date_in_words(date)
 
 
-_TASKS: dict[str, Callable[[random.Random], Drawn]] = {"dates": _draw_date}
+_TASKS: dict[str, Callable[[random.Random], Drawn]] = {"dates": _draw_date} | {
+    name: level.draw for name, level in LEVELS.items()
+}
 
 
 @functools.cache

@@ -14,7 +14,9 @@ _COCO_BETA = 1.2
 def split_punctuation(text: str) -> str:
     """Lower case with the punctuation apart, as in the GLGE files. Text that is already so stays as it is."""
     # Full stops and commas inside numbers, and hyphens inside words, stay attached; 's and n't come off whole.
-    return " ".join(re.findall(r"\w+(?=n't\b)|n't\b|'(?:s|d|m|ll|re|ve)\b|\w+(?:(?:-|(?<=\d)[.,](?=\d))\w+)*|\S", text.lower()))
+    return " ".join(
+        re.findall(r"\w+(?=n't\b)|n't\b|'(?:s|d|m|ll|re|ve)\b|\w+(?:(?:-|(?<=\d)[.,](?=\d))\w+)*|\S", text.lower())
+    )
 
 
 def score(predictions: Sequence[str], references: Sequence[str], rouge_l: str, meteor: bool) -> dict[str, Any]:

@@ -8,12 +8,18 @@ from flax import nnx
 from jaxtyping import Array
 
 from jaxdiff.networks.bart import Bart, BartSpec
+from jaxdiff.networks.gpt2 import Gpt2, Gpt2Spec
 from jaxdiff.networks.layers import Runtime
+from jaxdiff.networks.rotary import Rotary, RotarySpec
 
 Params = dict[str, Array]
-Spec = BartSpec
+Spec = BartSpec | RotarySpec
 
-_KINDS: dict[str, tuple[type, type]] = {"bart": (BartSpec, Bart)}
+_KINDS: dict[str, tuple[type, type]] = {
+    "bart": (BartSpec, Bart),
+    "rotary": (RotarySpec, Rotary),
+    "gpt2": (Gpt2Spec, Gpt2),
+}
 
 
 def spec_to_json(spec: Spec) -> dict[str, Any]:
@@ -24,16 +30,16 @@ def spec_from_json(fields: dict[str, Any]) -> Spec:
     return _KINDS[fields["kind"]][0](**{name: value for name, value in fields.items() if name != "kind"})
 
 
-def initial_params(spec: Spec, key: Array) -> Params:
+def initial_params(spec: Spec | Gpt2Spec, key: Array) -> Params:
     state = nnx.state(_KINDS[_kind(spec)][1](spec, Runtime(), nnx.Rngs(key)))
     return {_name(path): variable[...] for path, variable in nnx.to_flat_state(state)}
 
 
-def param_shapes(spec: Spec) -> dict[str, jax.ShapeDtypeStruct]:
+def param_shapes(spec: Spec | Gpt2Spec) -> dict[str, jax.ShapeDtypeStruct]:
     return jax.eval_shape(lambda: initial_params(spec, jax.random.key(0)))
 
 
-def bind(spec: Spec, runtime: Runtime, params: Params) -> Any:
+def bind(spec: Spec | Gpt2Spec, runtime: Runtime, params: Params) -> Any:
     """The network with these weights."""
     graph, state = nnx.split(nnx.eval_shape(lambda: _KINDS[_kind(spec)][1](spec, runtime, nnx.Rngs(0))))
     filled = {path: variable.replace(params[_name(path)]) for path, variable in nnx.to_flat_state(state)}
@@ -44,7 +50,7 @@ def is_embedding(name: str) -> bool:
     return name.endswith((".embedding", "logits_bias"))
 
 
-def _kind(spec: Spec) -> str:
+def _kind(spec: Spec | Gpt2Spec) -> str:
     return next(kind for kind, (spec_class, _) in _KINDS.items() if isinstance(spec, spec_class))
 
 

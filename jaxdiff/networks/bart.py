@@ -34,7 +34,9 @@ class BartSpec:
         """Of the matrix products, for one example of these lengths."""
         width, feed_forward = self.width, 2 * self.hidden_width
         encoder = self.encoder_layers * source * (4 * width + feed_forward + 2 * source)
-        decoder = self.decoder_layers * (target * (6 * width + feed_forward + 2 * (target + source)) + source * 2 * width)
+        decoder = self.decoder_layers * (
+            target * (6 * width + feed_forward + 2 * (target + source)) + source * 2 * width
+        )
         return 2 * width * (encoder + decoder + target * self.vocabulary)
 
 

@@ -10,8 +10,9 @@ from safetensors import SafetensorError, safe_open
 
 from jaxdiff.errors import UserError, require
 from jaxdiff.files import read_json
-from jaxdiff.networks import Params, Spec, param_shapes
+from jaxdiff.networks import Params, param_shapes
 from jaxdiff.networks.bart import BartSpec
+from jaxdiff.networks.gpt2 import Gpt2Spec
 
 _TIED_COPIES = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight", "lm_head.weight")
 
@@ -40,11 +41,7 @@ def bart_params(folder: Path, spec: BartSpec) -> Params:
     """Where `spec` has a larger vocabulary than the file, each new token starts as the mean of the others."""
     stored = bart_spec(folder, spec.causal)
     tensors = {name.removeprefix("model."): tensor for name, tensor in _read_tensors(folder)}
-    for name in _TIED_COPIES:
-        if name in tensors:
-            copy = tensors.pop(name)
-            table = tensors.setdefault("shared.weight", copy)
-            require(np.array_equal(copy, table), f"{folder}: {name} differs from the embedding that it is tied to.")
+    _drop_tied_copies(folder, tensors, "shared.weight")
     tensors["final_logits_bias"] = tensors.get("final_logits_bias", np.zeros(stored.vocabulary, np.float32)).ravel()
 
     params = _match(folder, tensors, stored, transposed=True)
@@ -52,6 +49,31 @@ def bart_params(folder: Path, spec: BartSpec) -> Params:
         added = np.repeat(params[name].mean(axis=0, keepdims=True), spec.vocabulary - stored.vocabulary, axis=0)
         params[name] = np.concatenate([params[name], added])
     return params
+
+
+def gpt2(folder: Path) -> tuple[Gpt2Spec, Params]:
+    supported = {
+        "activation_function": "gelu_new",
+        "layer_norm_epsilon": 1e-5,
+        "scale_attn_by_inverse_layer_idx": False,
+    }
+    config = _read_config(folder, "gpt2", **supported)
+    spec = Gpt2Spec(*(config[name] for name in ("vocab_size", "n_embd", "n_head", "n_layer", "n_positions")))
+    tensors = {
+        name.removeprefix("transformer."): tensor
+        for name, tensor in _read_tensors(folder)
+        if not name.endswith((".attn.bias", ".attn.masked_bias"))  # the causal mask, in older files
+    }
+    _drop_tied_copies(folder, tensors, "wte.weight")
+    return spec, _match(folder, tensors, spec, transposed=False)
+
+
+def _drop_tied_copies(folder: Path, tensors: dict[str, np.ndarray], original: str) -> None:
+    for name in _TIED_COPIES:
+        if name in tensors:
+            copy = tensors.pop(name)
+            same = np.array_equal(copy, tensors.setdefault(original, copy))
+            require(same, f"{folder}: {name} differs from the embedding that it is tied to.")
 
 
 def _read_config(folder: Path, model_type: str, **supported: Any) -> dict[str, Any]:
@@ -80,7 +102,7 @@ def _read_tensors(folder: Path) -> Iterable[tuple[str, np.ndarray]]:
             raise UserError(f"{path} is damaged: {error}") from error
 
 
-def _match(folder: Path, tensors: dict[str, np.ndarray], spec: Spec, transposed: bool) -> dict[str, Any]:
+def _match(folder: Path, tensors: dict[str, np.ndarray], spec: BartSpec | Gpt2Spec, transposed: bool) -> dict[str, Any]:
     """Every weight must find exactly one tensor of its shape, and every tensor a weight."""
     shapes = param_shapes(spec)
     stored_name = {name: re.sub(r"\.(kernel|scale|embedding)$", ".weight", name) for name in shapes}

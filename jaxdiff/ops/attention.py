@@ -17,7 +17,9 @@ class KeysValues(NamedTuple):
     values: Heads
 
     def write(self, new: "KeysValues", position: Int[Array, ""]) -> "KeysValues":
-        return jax.tree.map(functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=position, axis=2), self, new)
+        return jax.tree.map(
+            functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=position, axis=2), self, new
+        )
 
 
 def split_heads(x: Float[Array, "batch length width"], heads: int) -> Heads:

@@ -61,14 +61,15 @@ def choose_where(
     wanted: Bool[Array, "batch length"],
     hidden: Hidden,
     choose: Callable[[Hidden, Int[Array, "batch few"]], Int[Array, "batch few"]],
+    columns: int | None = None,
 ) -> Int[Array, "batch length"]:
     """Calls `choose(hidden, positions)` on a few columns at a time, until every wanted position has its token.
 
     The result means nothing at the other positions.
     """
     rows, width = wanted.shape
-    # Enough positions at a time to keep the matrix product busy.
-    columns = max(1, min(width, (128 if sharding.on_cpu() else 1024) * jax.device_count() // rows))
+    # By default, enough positions at a time to keep the matrix product busy.
+    columns = columns or max(1, min(width, (128 if sharding.on_cpu() else 1024) * jax.device_count() // rows))
     order = jnp.argsort(~wanted, axis=1, stable=True)
 
     def visit(index: Array, chosen: Array) -> Array:

@@ -1,0 +1,24 @@
+"""Patel et al.'s settings for star graphs, and a preset for two CPU cores."""
+
+from jaxdiff.configs._rotary import from_scratch
+from ml_collections import ConfigDict
+
+from jaxdiff.data.star_graphs import LEVELS
+
+
+def star_graphs(words: str, level: str, *, small_steps: int, sigmas: tuple[float, float]) -> ConfigDict:
+    config, small = from_scratch(words, sigmas)
+    edges = LEVELS[level].most_nodes - 1
+    config.data.update(train=f"task:{level}:train", eval=f"task:{level}:validation", test=f"task:{level}:test")
+    config.data.update(
+        tokenizer="words", max_source_len=2 * edges * LEVELS[level].chains + 4, max_target_len=2 * edges + 4
+    )
+    config.train.update(steps=80_000, batch_size=64, microbatch_size=64, learning_rate=1e-4)
+    config.sample.greedy = True
+    config.sample.steps = config.sample.steps and 200
+    config.eval.batch_size = 128
+    if small:
+        config.model.update(layers=3, width=64, heads=2, source_positions=True)
+        config.train.update(steps=small_steps, batch_size=32, learning_rate=1e-2, length_buckets=1)
+        config.eval.max_examples = 1000
+    return config

@@ -1,0 +1,8 @@
+"""Paths in star graphs of 3 chains of 5 nodes, which start at the centre."""
+
+from jaxdiff.configs._stars import star_graphs
+from ml_collections import ConfigDict
+
+
+def get_config(words: str = "") -> ConfigDict:
+    return star_graphs(words, "star_easy", small_steps=4000, sigmas=(3.0, 30.0))

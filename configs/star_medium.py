@@ -1,0 +1,8 @@
+"""Paths in star graphs of 3 chains of 3 to 6 nodes."""
+
+from jaxdiff.configs._stars import star_graphs
+from ml_collections import ConfigDict
+
+
+def get_config(words: str = "") -> ConfigDict:
+    return star_graphs(words, "star_medium", small_steps=6000, sigmas=(3.0, 30.0))

@@ -1,0 +1,39 @@
+"""Star graphs: directed chains that share one centre node. The task is the path from a start to a goal."""
+
+import itertools
+import random
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Level:
+    chains: int
+    fewest_nodes: int
+    most_nodes: int
+    after_centre: int  # the fewest nodes that follow the centre in a chain
+    labels: int
+
+    def draw(self, rng: random.Random) -> tuple[Hashable, str, str]:
+        """The graph, the source `u v u v … start goal`, and the first chain as edges, `a b b c c d`."""
+        centre, *free = rng.sample(range(self.labels), self.labels)
+        chains = []
+        for _ in range(self.chains):
+            chain = [free.pop() for _ in range(rng.randint(self.fewest_nodes, self.most_nodes) - 1)]
+            chain.insert(rng.randint(0, len(chain) - self.after_centre), centre)
+            chains.append(chain)
+        edges = [edge for chain in chains for edge in itertools.pairwise(chain)]
+        rng.shuffle(edges)
+        path = chains[0]
+        return tuple(sorted(edges)), _spell([*edges, (path[0], path[-1])]), _spell(list(itertools.pairwise(path)))
+
+
+def _spell(pairs: list[tuple[int, int]]) -> str:
+    return " ".join(f"{first} {second}" for first, second in pairs)
+
+
+LEVELS = {
+    "star_easy": Level(chains=3, fewest_nodes=5, most_nodes=5, after_centre=4, labels=20),
+    "star_medium": Level(chains=3, fewest_nodes=3, most_nodes=6, after_centre=2, labels=20),
+    "star_hard": Level(chains=5, fewest_nodes=6, most_nodes=12, after_centre=5, labels=56),
+}

@@ -1,0 +1,50 @@
+"""A pretrained GPT-2 that scores generated text."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxdiff import canvas, hub, networks
+from jaxdiff.data.encoding import chunks, pad_rows
+from jaxdiff.data.tokenizer import Tokenizer, read_backend
+from jaxdiff.generation import padded_width
+from jaxdiff.networks import Params, pretrained
+from jaxdiff.networks.gpt2 import Gpt2Spec
+from jaxdiff.networks.layers import Runtime
+from jaxdiff.ops.vocabulary_head import cross_entropy
+from jaxdiff.types import Tokens
+
+_BATCH = 8
+
+
+@functools.partial(jax.jit, static_argnames=("spec", "start"))
+def _summed_nll(spec: Gpt2Spec, start: int, params: Params, tokens: Tokens) -> Float[Array, ""]:
+    net = networks.bind(spec, Runtime(), params)
+    hidden = net(canvas.prepend(start, tokens).ids[:, :-1])
+    return jnp.where(canvas.in_use(tokens), cross_entropy(hidden, net.head(), tokens.ids), 0.0).sum()
+
+
+class Judge:
+    """Fetches the files at once, so that a wrong name shows early, and reads the weights only when it scores."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self._folder = name, hub.fetch(name, hub.MODEL_FILES + hub.TOKENIZER_FILES)
+        self.tokenizer = Tokenizer(read_backend(self._folder))
+
+    @functools.cached_property
+    def _network(self) -> tuple[Gpt2Spec, Params]:
+        spec, params = pretrained.gpt2(self._folder)
+        return spec, jax.device_put(params)
+
+    def nll(self, texts: Sequence[Sequence[int]]) -> float:
+        """Summed over all tokens. Each text follows <|endoftext|>, and one past the judge's positions is split."""
+        (spec, params), start = self._network, self.tokenizer.vocabulary.eos
+        pieces = sorted((piece for text in texts for piece in chunks(text, spec.positions)), key=len, reverse=True)
+        total = 0.0
+        for batch in chunks(pieces, _BATCH):
+            tokens = pad_rows(batch + [[]] * (_BATCH - len(batch)), padded_width(len(batch[0]), spec.positions), start)
+            total += float(_summed_nll(spec, start, params, tokens))
+        return total

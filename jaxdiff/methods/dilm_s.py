@@ -1,0 +1,89 @@
+"""DILM-S (Patel et al., 2026): Poisson deletion, and at most one insertion a step."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxdiff import noising, schedules
+from jaxdiff.errors import require, require_choice
+from jaxdiff.methods import insertion
+from jaxdiff.methods.insertion import Gaps, Proposal, State
+from jaxdiff.ops.vocabulary_head import forbid
+from jaxdiff.randomness import fold, uniform
+from jaxdiff.types import Batch, Keys, Loss, Needs, Network, Prompt, Sampler, Task, Tokens
+
+
+@dataclass(frozen=True)
+class DilmSOptions(insertion.JointChoice):
+    steps: int = 1024
+    rate_multiplier: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.steps >= 1, "steps must be at least 1.")
+        require(self.rate_multiplier > 0, "rate_multiplier must be above 0.")
+
+
+@dataclass(frozen=True)
+class DilmS:
+    Options: ClassVar[type] = DilmSOptions
+    needs: ClassVar[Needs] = Needs(timed=True, scalar_head=True, infills=True)
+
+    schedule: str = "power"
+    total_noise: float = 0.0  # of the power schedule at t = 1; 0 derives it from the longest target
+    power: float = 2.0
+    sigma_min: float = 5.0  # of the geometric schedule
+    sigma_max: float = 500.0
+    weight_offset: float = 0.0
+
+    def __post_init__(self) -> None:
+        require_choice("method.schedule", self.schedule, ("power", "geometric"))
+        require(self.total_noise >= 0, "method.total_noise must not be negative.")
+        require(1 <= self.power <= 8, "method.power must be from 1 to 8.")
+        require(0 < self.sigma_min < self.sigma_max, "method.sigma_min must be above 0 and below method.sigma_max.")
+        require(self.weight_offset >= 0, "method.weight_offset must not be negative.")
+
+    def noise(self, task: Task) -> schedules.PowerNoise | schedules.GeometricNoise:
+        if self.schedule == "geometric":
+            return schedules.GeometricNoise(self.sigma_min, self.sigma_max)
+        return schedules.PowerNoise(self.total_noise or schedules.noise_to_empty(task.longest_target), self.power)
+
+    def loss(self, task: Task, net: Network, batch: Batch, keys: Keys, progress: Float[Array, ""]) -> Loss:
+        noise, clean, t = self.noise(task), batch.target, schedules.training_time(fold(keys, "time"))
+        deletion = noising.poisson_deletion(fold(keys, "delete"), clean, noise.total(t), task.vocabulary.pad)
+        memory = net.encode(batch.source, fold(keys, "encoder"))
+        gaps = insertion.read_gaps(task, net, memory, deletion.remaining, t, fold(keys, "dropout"))
+
+        # The empty state also holds all the draws that would have deleted more tokens than there are.
+        empty_factor = jnp.exp(noising.log_empty_factor(clean.length, noise.total(t), noise.final))
+        factor = jnp.where(deletion.remaining.length == 0, empty_factor, 1.0)
+        weight = noise.rate(t) / noise.total(t) * t / (t + self.weight_offset)
+        log_count = jax.nn.logsumexp(gaps.scalars, axis=1)
+        count = weight * (jnp.exp(log_count) - factor * deletion.deleted.sum(axis=1) * log_count)
+        token = weight * factor * insertion.joint_cross_entropy(gaps, net.head(), clean, deletion)
+        return Loss(count + token, clean.length + 1.0, {"count_loss": count, "token_loss": token}, {})
+
+    def sampler(self, task: Task, net: Network, prompt: Prompt, options: DilmSOptions) -> Sampler:
+        noise, memory, head = self.noise(task), net.encode(prompt.source), forbid(net.head(), task.vocabulary.control)
+        infill_time = jnp.minimum(noise.time_of(insertion.expected_tokens(task, prompt)), 1.0)
+        start_time = jnp.where(prompt.given.length > 0, infill_time, 1.0)
+
+        def step(state: State, index: Int[Array, ""], keys: Keys) -> State:
+            t, s = schedules.step_times(start_time, index, options.steps)
+
+            def compute(tokens: Tokens, open_gaps: Gaps) -> Proposal:
+                gaps = insertion.read_gaps(task, net, memory, tokens, t)
+                missing = jnp.exp(gaps.scalars).sum(axis=1)
+                chance = options.rate_multiplier * missing * (1 - noise.total(s) / noise.total(t))
+                wanted = uniform(fold(keys, "insert")) < chance
+                return Proposal(
+                    *options.choose_pair(keys, wanted, gaps.hidden, head, open_gaps), jnp.maximum(chance - 1, 0)
+                )
+
+            proposal = insertion.propose(state, compute)
+            return insertion.insert(task, state._replace(owed=state.owed + proposal.note), proposal)
+
+        return Sampler(options.steps, lambda: insertion.start(prompt), step, insertion.finish)

@@ -1,0 +1,204 @@
+"""A transformer with rotary positions that reads the source and the target as one sequence.
+
+Time enters through adaptive layer norm. In the causal form the source sees itself, and a target token sees the
+source and the tokens before it.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from jaxdiff import canvas
+from jaxdiff.networks.layers import Runtime, embedding, layer_norm, linear
+from jaxdiff.ops.attention import Heads, KeysValues, Visible, attend, split_heads, visibility
+from jaxdiff.ops.dropout import Dropout
+from jaxdiff.types import Head, Hidden, Keys, Tokens
+
+Positions = Int[Array, "batch length"]
+Condition = Float[Array, "batch condition"] | None
+
+_TIME_FREQUENCIES = 16
+
+
+@dataclass(frozen=True)
+class RotarySpec:
+    vocabulary: int
+    width: int
+    heads: int
+    layers: int
+    causal: bool
+    timed: bool
+    scalar_head: bool
+    neighbours: bool
+    source_positions: int  # rows of a learned position table for the source; 0 for none
+
+    @property
+    def condition_width(self) -> int:
+        return min(self.width, 128)
+
+    def forward_flops(self, source: float, target: float) -> float:
+        """Of the matrix products, for one example of these lengths."""
+        length = source + target
+        return 2 * self.width * (self.layers * length * (12 * self.width + 2 * length) + target * self.vocabulary)
+
+
+class RotaryMemory(NamedTuple):
+    source: Tokens
+    embedded: Hidden
+
+
+class RotaryCache(NamedTuple):
+    layers: list[KeysValues]
+    previous: Int[Array, "batch"]
+
+
+def _rotate(x: Heads, positions: Positions) -> Heads:
+    half = x.shape[-1] // 2
+    angles = positions[:, None, :, None] * 10_000.0 ** (-jnp.arange(half) / half)
+    cos, sin, first, second = jnp.cos(angles), jnp.sin(angles), x[..., :half], x[..., half:]
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+
+
+class AdaptiveNorm(nnx.Module):
+    def __init__(self, spec: RotarySpec, runtime: Runtime, rngs: nnx.Rngs) -> None:
+        self.norm = layer_norm(spec.width, rngs)
+        if spec.timed:
+            self.modulation = linear(spec.condition_width, 2 * spec.width, runtime, rngs, scale=0.0)
+
+    def __call__(self, x: Hidden, condition: Condition) -> Hidden:
+        if condition is None:
+            return self.norm(x)
+        scale, shift = jnp.split(self.modulation(condition)[:, None].astype(jnp.float32), 2, axis=-1)
+        return self.norm(x) * (1 + scale) + shift
+
+
+class Block(nnx.Module):
+    def __init__(self, spec: RotarySpec, runtime: Runtime, rngs: nnx.Rngs) -> None:
+        self.heads, self.runtime = spec.heads, runtime
+        output_scale = (2 * spec.layers) ** -0.5
+        self.attention_norm, self.feed_forward_norm = (AdaptiveNorm(spec, runtime, rngs) for _ in range(2))
+        self.query, self.key, self.value = (linear(spec.width, spec.width, runtime, rngs) for _ in range(3))
+        self.output = linear(spec.width, spec.width, runtime, rngs, output_scale)
+        self.up = linear(spec.width, 4 * spec.width, runtime, rngs)
+        self.down = linear(4 * spec.width, spec.width, runtime, rngs, output_scale)
+
+    def __call__(
+        self,
+        x: Hidden,
+        positions: Positions,
+        visible: Visible,
+        condition: Condition,
+        drop: Dropout,
+        skip: int = 0,
+        cached: tuple[KeysValues, Int[Array, ""]] | None = None,
+    ) -> tuple[Hidden, KeysValues]:
+        """The first `skip` positions are only attended to. `cached` gives earlier keys and where the new ones go."""
+        normed = self.attention_norm(x, condition)
+        keys, values = (split_heads(project(normed), self.heads) for project in (self.key, self.value))
+        context = KeysValues(_rotate(keys, positions), values)
+        if cached is not None:
+            context = cached[0].write(context, cached[1])
+        queries = _rotate(split_heads(self.query(normed[:, skip:]), self.heads), positions[:, skip:])
+        drop_weights = functools.partial(drop, rate=self.runtime.attention_dropout)
+        mixed = attend(queries, context, visible[:, -queries.shape[2] :], drop_weights)
+        x = x[:, skip:] + drop(self.output(mixed), self.runtime.dropout)
+        inner = jax.nn.gelu(self.up(self.feed_forward_norm(x, condition)))
+        return x + drop(self.down(inner), self.runtime.dropout), context
+
+
+class Rotary(nnx.Module):
+    def __init__(self, spec: RotarySpec, runtime: Runtime, rngs: nnx.Rngs) -> None:
+        self.spec, self.runtime = spec, runtime
+        self.tokens = embedding(spec.vocabulary, spec.width, rngs)
+        if spec.neighbours:  # The extra row stands for "no neighbour".
+            self.left, self.right = (embedding(spec.vocabulary + 1, spec.width, rngs) for _ in range(2))
+        if spec.source_positions:
+            self.source_positions = embedding(spec.source_positions, spec.width, rngs)
+        if spec.timed:
+            self.time_in = linear(2 * _TIME_FREQUENCIES, spec.condition_width, runtime, rngs)
+            self.time_out = linear(spec.condition_width, spec.condition_width, runtime, rngs)
+        self.layers = nnx.List([Block(spec, runtime, rngs) for _ in range(spec.layers)])
+        self.final_norm = AdaptiveNorm(spec, runtime, rngs)
+        self.output_tokens = embedding(spec.vocabulary, spec.width, rngs)
+        self.logits_bias = nnx.Param(jnp.zeros(spec.vocabulary))
+        if spec.scalar_head:
+            self.scalar_in = linear(spec.width, spec.width, runtime, rngs)
+            self.scalar_out = linear(spec.width, 1, Runtime(), rngs, scale=0.0)
+
+    def encode(self, source: Tokens, dropout: Keys | None = None) -> RotaryMemory:
+        embedded = self._embed(source, look_right=True)
+        if self.spec.source_positions:
+            embedded += self.source_positions(jnp.arange(source.ids.shape[1])) * self.spec.width**0.5
+        return RotaryMemory(source, embedded)
+
+    def decode(
+        self,
+        memory: RotaryMemory,
+        tokens: Tokens,
+        time: Float[Array, "batch"] | None = None,
+        dropout: Keys | None = None,
+    ) -> Hidden:
+        source, drop, condition = memory.source, Dropout(dropout), self._condition(time)
+        start, width = source.ids.shape[1], tokens.ids.shape[1]
+        x = jnp.concatenate([memory.embedded, self._embed(tokens, look_right=not self.spec.causal)], axis=1)
+        positions = _source_positions(source)
+        positions = jnp.concatenate([positions, source.length[:, None] + jnp.arange(width)], axis=1)
+        used = jnp.concatenate([canvas.in_use(source), canvas.in_use(tokens)], axis=1)
+        visible = visibility(used, self.spec.causal) | (used & (jnp.arange(start + width) < start))[:, None]
+        for number, block in enumerate(self.layers, 1):
+            x, _ = block(x, positions, visible, condition, drop, skip=start if number == self.spec.layers else 0)
+        return self.final_norm(x, condition)
+
+    def head(self) -> Head:
+        return Head(self.output_tokens.embedding[...].astype(self.runtime.dtype), self.logits_bias[...])
+
+    def scalar(self, hidden: Hidden) -> Float[Array, "batch length"]:
+        return self.scalar_out(jax.nn.gelu(self.scalar_in(hidden)))[..., 0]
+
+    def start_cache(self, memory: RotaryMemory, length: int) -> RotaryCache:
+        x, source, contexts = memory.embedded, memory.source, []
+        for block in self.layers:
+            x, context = block(x, _source_positions(source), canvas.in_use(source)[:, None], None, Dropout(None))
+            contexts.append(context)
+        layers = jax.tree.map(lambda array: jnp.pad(array, ((0, 0), (0, 0), (0, length), (0, 0))), contexts)
+        return RotaryCache(layers, jnp.full(len(x), self.spec.vocabulary, jnp.int32))
+
+    def extend(
+        self, memory: RotaryMemory, cache: RotaryCache, token: Int[Array, "batch"], position: Int[Array, ""]
+    ) -> tuple[Float[Array, "batch width"], RotaryCache]:
+        source, start = memory.source, memory.source.ids.shape[1]
+        x = self._embed(canvas.whole(jnp.stack([cache.previous, token], axis=1)), look_right=False)[:, 1:]
+        slot = jnp.arange(cache.layers[0].keys.shape[2])
+        visible = ((slot < source.length[:, None]) | ((slot >= start) & (slot <= start + position)))[:, None]
+        positions, layers = source.length[:, None] + position, []
+        for block, past in zip(self.layers, cache.layers, strict=True):
+            x, context = block(x, positions, visible, None, Dropout(None), cached=(past, start + position))
+            layers.append(context)
+        return self.final_norm(x, None)[:, 0], RotaryCache(layers, token)
+
+    def _embed(self, tokens: Tokens, look_right: bool) -> Hidden:
+        x = self.tokens(tokens.ids)
+        if self.spec.neighbours:
+            nobody = self.spec.vocabulary
+            ids = jnp.pad(
+                jnp.where(canvas.in_use(tokens), tokens.ids, nobody), ((0, 0), (1, 1)), constant_values=nobody
+            )
+            x += self.left(ids[:, :-2]) + (self.right(ids[:, 2:]) if look_right else 0)
+        return x * self.spec.width**0.5
+
+    def _condition(self, time: Float[Array, "batch"] | None) -> Condition:
+        if time is None:
+            return None
+        # Counts follow powers of t, so the features are of log t.
+        angles = jnp.log(time)[:, None] * jnp.geomspace(0.1, 8.0, _TIME_FREQUENCIES)
+        features = jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=-1)
+        return jax.nn.silu(self.time_out(jax.nn.silu(self.time_in(features))))
+
+
+def _source_positions(source: Tokens) -> Positions:
+    return jnp.broadcast_to(jnp.arange(source.ids.shape[1]), source.ids.shape)

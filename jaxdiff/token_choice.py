@@ -1,0 +1,63 @@
+"""How a token is drawn from its logits."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxdiff.errors import require
+from jaxdiff.ops import vocabulary_head
+from jaxdiff.randomness import categorical, row_keys
+from jaxdiff.types import Head, Hidden, Keys
+
+
+@dataclass(frozen=True)
+class TokenChoice:
+    """The sampler options that methods share. The defaults sample exactly."""
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    greedy: bool = False
+
+    def __post_init__(self) -> None:
+        require(self.temperature > 0, "temperature must be above 0. For the likeliest token, set greedy.")
+        require(self.top_k >= 0, "top_k must not be negative.")
+        require(0 < self.top_p <= 1, "top_p must be above 0 and at most 1.")
+        require(
+            not (self.greedy and self.reshapes),
+            "temperature, top_k and top_p do not apply while greedy is on; set greedy to false.",
+        )
+
+    @property
+    def reshapes(self) -> bool:
+        return (self.temperature, self.top_k, self.top_p) != (1.0, 0, 1.0)
+
+    def draw(self, keys: Keys, logits: Float[Array, "batch vocabulary"]) -> Int[Array, "batch"]:
+        logits = logits.astype(jnp.float32) / self.temperature
+        if 0 < self.top_k < logits.shape[-1]:
+            logits = jnp.where(logits >= jax.lax.top_k(logits, self.top_k)[0][:, -1:], logits, -jnp.inf)
+        if self.top_p < 1:
+            descending = -jnp.sort(-logits)
+            probabilities = jax.nn.softmax(descending)
+            inside = jnp.cumsum(probabilities, axis=-1) - probabilities < self.top_p
+            logits = jnp.where(
+                logits >= jnp.where(inside, descending, jnp.inf).min(-1, keepdims=True), logits, -jnp.inf
+            )
+        return categorical(keys, logits)
+
+    def choose(self, keys: Keys, hidden: Float[Array, "batch width"], head: Head) -> Int[Array, "batch"]:
+        if self.greedy:
+            return vocabulary_head.argmax(hidden[:, None], head)[:, 0]
+        return self.draw(keys, vocabulary_head.logits(hidden, head))
+
+    def choose_where(
+        self, keys: Keys, wanted: Bool[Array, "batch length"], hidden: Hidden, head: Head
+    ) -> Int[Array, "batch length"]:
+        def choose(few: Hidden, positions: Int[Array, "batch few"]) -> Int[Array, "batch few"]:
+            position_keys = jax.vmap(row_keys)(keys, positions)
+            return self.choose(position_keys.ravel(), jax.lax.collapse(few, 0, 2), head).reshape(positions.shape)
+
+        # Drawing costs more than the projection, so no more positions are taken at a time than must be.
+        return vocabulary_head.choose_where(wanted, hidden, choose, columns=None if self.greedy else 1)

@@ -1,0 +1,125 @@
+"""Tiny runs, and stand-ins for a network."""
+
+import itertools
+import json
+import subprocess
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdiff import config as configs
+from jaxdiff import sampling
+from jaxdiff.data.encoding import pad_rows
+from jaxdiff.randomness import row_keys
+from jaxdiff.types import Batch, Head, Prompt
+
+WORDS = ["red", "green", "blue", "black"]
+PAIRS = [(" ".join(row), " ".join(row[::-1]).upper()) for n in (1, 2, 3) for row in itertools.permutations(WORDS, n)]
+
+
+def write_pairs(path, pairs=PAIRS):
+    path.write_text("".join(json.dumps({"source": source, "target": target}) + "\n" for source, target in pairs))
+    return str(path)
+
+
+def read_lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def tiny_config(method, data, **changes):
+    """In `changes`, two underscores stand for a dot."""
+    config = configs.defaults(method)
+    config.data.update(train=data, eval=data, tokenizer="words", max_source_len=32, max_target_len=8)
+    config.model.update(layers=1, width=32, heads=2, dropout=0.0, attention_dropout=0.0)
+    if method != "two_step":
+        config.model.update(network="rotary", neighbour_embeddings=True, source_positions=True)
+    config.train.update(steps=10, batch_size=16, microbatch_size=16, length_buckets=1, learning_rate=1e-2, log_every=1)
+    config.sample.steps = config.sample.steps and 24
+    configs.override(config, {key.replace("__", "."): value for key, value in changes.items()})
+    return configs.finalize(config)
+
+
+def config_file(path, config):
+    path.write_text(f"from jaxdiff.config import from_dict\nget_config = lambda words: from_dict({config.to_dict()!r})")
+    return f"--config={path}"
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "jaxdiff.main", *map(str, arguments)]
+
+
+def run_python(code, devices):
+    prelude = f"import jax; jax.config.update('jax_num_cpu_devices', {devices})\n"
+    done = subprocess.run([sys.executable, "-c", prelude + code], capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def keys_for(rows, seed=0):
+    return row_keys(jax.random.key(seed), jnp.arange(rows))
+
+
+def tokens_of(rows, width, pad=0):
+    return jax.tree.map(jnp.asarray, pad_rows(rows, width, pad))
+
+
+def rows_of(tokens):
+    return [tuple(row[:length]) for row, length in zip(tokens.ids.tolist(), tokens.length.tolist(), strict=True)]
+
+
+def batch_of(targets, width):
+    return Batch(tokens_of([[]] * len(targets), 0), tokens_of(targets, width))
+
+
+def empty_prompt(rows, room):
+    nothing = batch_of([[]] * rows, room)
+    return Prompt(*nothing, jnp.zeros((rows, room + 1), bool).at[:, 0].set(True), jnp.zeros(rows))
+
+
+def sample(method, task, net, rows=4, seed=0, prompt=None, **options):
+    def run(prompt, keys):
+        return sampling.run(method.sampler(task, net, prompt, method.Options(**options)), keys)
+
+    return jax.jit(run)(prompt or empty_prompt(rows, task.room), keys_for(rows, seed))
+
+
+@dataclass
+class Stub:
+    """A network from a function (tokens, time) -> [batch, length, size + 1]: the logits, then the scalar."""
+
+    function: Any
+    size: int
+
+    def encode(self, source, dropout=None):
+        return source.length
+
+    def decode(self, memory, tokens, time=None, dropout=None):
+        return self.function(tokens, time)
+
+    def head(self):
+        return Head(jnp.eye(self.size, self.size + 1), jnp.zeros(self.size))
+
+    def scalar(self, hidden):
+        return hidden[..., -1]
+
+    def start_cache(self, memory, length):
+        return jnp.zeros((len(memory), length), jnp.int32)
+
+    def extend(self, memory, cache, token, position):
+        cache = cache.at[:, position].set(token)
+        return self.function(tokens_of([[]] * len(cache), 0)._replace(ids=cache), None)[:, position], cache
+
+
+def random_stub(size, seed=0):
+    """Each position's output depends on its place and on every token up to it."""
+    rng = np.random.default_rng(seed)
+    by_token, by_place = jnp.asarray(rng.normal(size=(size, size + 1))), jnp.asarray(rng.normal(size=(256, size + 1)))
+
+    def function(tokens, time):
+        return 2 * jnp.sin(jnp.cumsum(by_token[tokens.ids], axis=1) + by_place[: tokens.ids.shape[1]])
+
+    return Stub(function, size)
