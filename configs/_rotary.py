@@ -13,7 +13,7 @@ def from_scratch(words: str, sigmas: tuple[float, float]) -> tuple[ConfigDict, b
     if "sigma_min" in config.method:
         config.method.sigma_min, config.method.sigma_max = sigmas
     if small:
-        config.model.update(dropout=0.0, neighbour_embeddings=True)
+        config.model.update(dropout=0.0, neighbour_embeddings=True, encode_source_once=True)
         config.train.optimizer = "muon"
         if "weight_offset" in config.method:
             config.method.weight_offset = 0.05

@@ -21,4 +21,9 @@ def star_graphs(words: str, level: str, *, small_steps: int, sigmas: tuple[float
         config.model.update(layers=3, width=64, heads=2, source_positions=True)
         config.train.update(steps=small_steps, batch_size=32, learning_rate=1e-2, length_buckets=1)
         config.eval.max_examples = 1000
+        if "grid_power" in config.sample:
+            config.sample.update(steps=800, grid_power=2.0)
+        if "total_noise" in config.method:
+            # The default leaves nothing to learn from in half of the rows, since it empties them.
+            config.method.total_noise = 3.0 * edges
     return config

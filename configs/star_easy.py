@@ -5,4 +5,4 @@ from ml_collections import ConfigDict
 
 
 def get_config(words: str = "") -> ConfigDict:
-    return star_graphs(words, "star_easy", small_steps=4000, sigmas=(3.0, 30.0))
+    return star_graphs(words, "star_easy", small_steps=6000, sigmas=(3.0, 30.0))

@@ -63,6 +63,7 @@ def new_spec(config: ConfigDict, vocabulary: Vocabulary) -> Spec:
             causal=model.causal_decoder,
             timed=needs.timed,
             scalar_head=needs.scalar_head,
+            source_sees_target=not (model.encode_source_once or model.causal_decoder),
             neighbours=model.neighbour_embeddings,
             source_positions=data.max_source_len if model.source_positions else 0,
         )

@@ -1,6 +1,8 @@
 """Orbax checkpoints. Each holds named items, flat dictionaries of arrays, and notes in JSON."""
 
 import logging
+import shutil
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -23,11 +25,11 @@ class Checkpoints:
     """Saves run in the background, and leaving the `with` block waits for them. Without `keep` it only reads."""
 
     def __init__(self, workdir: Path, keep: int | None = None) -> None:
-        self._workdir, writes = workdir, keep is not None
+        self._workdir, self._writes = workdir, keep is not None
         options = ocp.CheckpointManagerOptions(
             preservation_policy=ocp.checkpoint_managers.LatestN(keep),
-            create=writes,
-            cleanup_tmp_directories=writes,
+            create=self._writes,
+            cleanup_tmp_directories=self._writes,
         )
         self._manager = ocp.CheckpointManager((workdir / "checkpoints").absolute(), options=options)
 
@@ -55,12 +57,23 @@ class Checkpoints:
             except Exception as error:  # Orbax and TensorStore raise many kinds, and a bare Exception too.
                 log.warning("The checkpoint of step %d is damaged: %s", step, first_line(error)[:200])
                 continue
+            if self._writes:
+                self._set_aside(steps[steps.index(step) + 1 :])
             items = {
                 name: jax.tree.unflatten(jax.tree.structure(tree), [found[name][key] for key in _by_name(tree)])
                 for name, tree in like.items()
             }
             return step, items, found["notes"]
         raise UserError(f"No checkpoint in {self._workdir} can be read.")
+
+    def _set_aside(self, damaged: list[int]) -> None:
+        """Their steps will be saved again. They are kept, in case it was the disk that failed for a moment."""
+        for step in damaged:
+            shutil.move(
+                self._workdir / "checkpoints" / str(step), tempfile.mkdtemp(prefix="damaged-", dir=self._workdir)
+            )
+        if damaged:
+            self._manager.reload()
 
 
 def _by_name(tree: Any) -> dict[str, Any]:

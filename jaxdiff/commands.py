@@ -13,7 +13,7 @@ import jax
 from jaxdiff import config as configs
 from jaxdiff import sharding, workdir
 from jaxdiff.data.examples import read_examples
-from jaxdiff.errors import require
+from jaxdiff.errors import UserError, require
 from jaxdiff.evaluate import Evaluation, eval_set, evaluate
 from jaxdiff.files import atomic_text, cache_folder, json_line
 from jaxdiff.model import Job, Model, load
@@ -30,12 +30,19 @@ def run(args: Namespace, overrides: Flags, options: Flags) -> None:
     if not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
     log.info("Devices: %s.", sharding.describe(sharding.make_mesh()))
-    if args.mode == "train":
-        _train(args, overrides)
-    else:
-        {"generate": _generate, "infill": _infill, "eval": _eval}[args.mode](
-            args, _load(args.model, overrides), options
-        )
+    try:
+        if args.mode == "train":
+            _train(args, overrides)
+        else:
+            command = {"generate": _generate, "infill": _infill, "eval": _eval}[args.mode]
+            command(args, _load(args.model, overrides), options)
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise UserError(
+            "The device ran out of memory. Lower train.microbatch_size for training, or eval.batch_size "
+            "(--batch_size) for generation."
+        ) from error
 
 
 def _train(args: Namespace, overrides: Flags) -> None:

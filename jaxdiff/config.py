@@ -61,6 +61,7 @@ def defaults(method: str) -> ConfigDict:
                 "layers": 0,
                 "width": 0,
                 "heads": 0,
+                "encode_source_once": False,
                 "neighbour_embeddings": False,
                 "source_positions": False,
                 "causal_decoder": settings.needs.causal is not False,
@@ -85,7 +86,7 @@ def defaults(method: str) -> ConfigDict:
                 "checkpoint_every": 1000,
                 "keep_checkpoints": 2,
             },
-            "sample": dataclasses.asdict(settings.Options()),
+            "sample": dataclasses.asdict(settings.options()),
             "eval": {
                 "max_examples": 0,
                 "batch_size": 16,
@@ -98,7 +99,7 @@ def defaults(method: str) -> ConfigDict:
 
 
 def from_words(words: str, method: str) -> tuple[ConfigDict, bool]:
-    """The start of a config file: the defaults for the method among `words`, or else `method`, and whether `small` is."""
+    """For config files: the defaults for the method in `words`, or else for `method`, and whether `small` is there."""
     given = [word.strip() for word in words.split(",") if word.strip()]
     for word in given:
         require_choice("A word after the colon in --config", word, [*METHODS, "small"])
@@ -179,7 +180,7 @@ def make_options(config: ConfigDict, changes: Mapping[str, Any]) -> Any:
             f"The option {name} does not apply to {config.method.name}, whose options are: {', '.join(options)}.",
         )
         options[name] = convert(name, value, type(options[name]))
-    return METHODS[config.method.name].Options(**options)
+    return make_method(config).options(**options)
 
 
 def finalize(unchecked: ConfigDict) -> ConfigDict:
@@ -218,7 +219,7 @@ def check(config: ConfigDict) -> None:
     require(causal in (None, model.causal_decoder), f"{config.method.name} needs model.causal_decoder={causal}.")
     if model.network == "bart":
         require(not (needs.timed or needs.scalar_head), f"{config.method.name} needs model.network=rotary.")
-        for key in ("neighbour_embeddings", "source_positions"):
+        for key in ("encode_source_once", "neighbour_embeddings", "source_positions"):
             require(not model[key], f"model.{key} applies only to model.network=rotary.")
     else:
         require(not model.pretrained, "model.pretrained applies only to model.network=bart.")

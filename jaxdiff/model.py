@@ -103,7 +103,7 @@ class Model:
         batch_size: int | None,
         options: Mapping[str, Any],
     ) -> Iterator[Prediction]:
-        """Checks the settings at once, then streams. What was cut or left unfinished is logged and added to `counts`."""
+        """Checks the settings, then streams. What was cut or left unfinished is logged and added to `counts`."""
         seed = self.config.seed if seed is None else convert("seed", seed, int)
         batch_size = self.config.eval.batch_size if batch_size is None else convert("batch_size", batch_size, int)
         require(0 <= seed < 2**32, "seed must be from 0 to 2^32 - 1.")
@@ -140,7 +140,7 @@ class Model:
         require(given or not tokens, f"Draft {number} gives no text, so the number of tokens cannot be steered.")
         require(
             len(given) + max(tokens, 1) <= room,
-            f"Draft {number} has {len(given)} tokens and is to gain {tokens or 'more'}; this model has room for {room}.",
+            f"Draft {number} has {len(given)} tokens and is to gain {tokens or 'more'}; there is room for {room}.",
         )
         return Request(source, given, open_gaps, tokens)
 

@@ -76,6 +76,6 @@ def training_time(keys: Keys) -> Time:
     return 1 - uniform(keys) * (1 - SMALLEST_TIME)
 
 
-def step_times(start: Time, index: Int[Array, ""], steps: int) -> tuple[Time, Time]:
-    """Where step `index` begins and ends, on an even grid from `start` down to 0."""
-    return start * (steps - index) / steps, start * (steps - index - 1) / steps
+def step_times(start: Time, index: Int[Array, ""], steps: int, power: float = 1.0) -> tuple[Time, Time]:
+    """Where step `index` begins and ends, on a grid from `start` down to 0 that is even in t^(1/power)."""
+    return start * ((steps - index) / steps) ** power, start * ((steps - index - 1) / steps) ** power

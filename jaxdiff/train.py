@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from jaxdiff import blueprint as blueprints
-from jaxdiff import networks, sharding, workdir
+from jaxdiff import interrupts, networks, sharding, workdir
 from jaxdiff.blueprint import Blueprint
 from jaxdiff.checkpoint import Checkpoints, saved_steps
 from jaxdiff.data.batches import Batcher
@@ -74,7 +74,7 @@ def _prepare(config: ConfigDict, folder: Path) -> tuple[Description, Corpus]:
     corpus = training_corpus(config.data, tokenizer)
     require(
         not saved or saved.data_digest == corpus.digest,
-        f"data.train does not give the rows that the run in {folder} began with. Put it back, or choose a new --workdir.",
+        f"data.train has other rows than the run in {folder} began with. Put it back, or choose a new --workdir.",
     )
     size = sum(shape.size for shape in networks.param_shapes(spec).values())
     log.info(" ".join([f"{len(corpus):,} training rows, {size / 1e6:.1f}M parameters.", *remarks(corpus.counts)]))
@@ -140,7 +140,7 @@ def _run(
             bar.set_postfix(loss=f"{line['loss']:.3f}", refresh=False)
         bar.update()
 
-    with progress_bar("Training", train.steps, start) as bar:
+    with progress_bar("Training", train.steps, start) as bar, interrupts.deferred() as interrupt:
         unrecorded = None
         for step in range(start + 1, train.steps + 1):
             state, metrics = train_step(state, batcher(step - 1), np.int32(step - 1))
@@ -148,8 +148,11 @@ def _run(
             if unrecorded:
                 record(*unrecorded)
             unrecorded = step, metrics
-            if step % train.checkpoint_every == 0 or step == train.steps:
+            stopping = interrupt.is_set()
+            if step % train.checkpoint_every == 0 or step == train.steps or stopping:
                 record(*unrecorded)
                 unrecorded = None
                 checkpoints.save(step, state, {"metrics": metrics_log.pending})
+            if stopping:
+                raise KeyboardInterrupt(f"Step {step} is saved; the same command resumes.")
     log.info("Trained %d steps in %.1f minutes.", train.steps - start, (time.monotonic() - began) / 60)

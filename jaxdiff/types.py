@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from jaxtyping import Array, Bool, Float, Int, Key
 
@@ -122,9 +122,11 @@ class Sampler(NamedTuple):
 
 
 class Method(Protocol):
-    """A frozen dataclass whose fields are the config's `method` section. `Options` is the `sample` section."""
+    """A frozen dataclass whose fields are the config's `method` section."""
 
-    Options: ClassVar[type]
+    @property
+    def options(self) -> Callable[..., Any]:
+        """Makes and checks the sampler's options, a frozen dataclass whose fields are the `sample` section."""
 
     @property
     def needs(self) -> Needs: ...

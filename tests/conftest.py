@@ -1,5 +1,8 @@
+import logging
 import os
 import tempfile
+
+import pytest
 
 # Before JAX and the data libraries are imported: keep the tests on the CPU, off the user's cache and off the cloud.
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -11,3 +14,12 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 os.environ["JAX_COMPILATION_CACHE_DIR"] = _cache.name + "/compiled"
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+
+
+@pytest.fixture
+def warnings(monkeypatch):
+    """The package's warnings, wherever the command line has sent its log."""
+    messages, handler = [], logging.Handler(logging.WARNING)
+    handler.emit = lambda record: messages.append(record.getMessage())
+    monkeypatch.setattr(logging.getLogger("jaxdiff"), "handlers", [handler])
+    return messages

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import subprocess
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -52,13 +51,6 @@ def command(*arguments):
     return [sys.executable, "-m", "jaxdiff.main", *map(str, arguments)]
 
 
-def run_python(code, devices):
-    prelude = f"import jax; jax.config.update('jax_num_cpu_devices', {devices})\n"
-    done = subprocess.run([sys.executable, "-c", prelude + code], capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stderr
-    return done
-
-
 def keys_for(rows, seed=0):
     return row_keys(jax.random.key(seed), jnp.arange(rows))
 
@@ -82,7 +74,7 @@ def empty_prompt(rows, room):
 
 def sample(method, task, net, rows=4, seed=0, prompt=None, **options):
     def run(prompt, keys):
-        return sampling.run(method.sampler(task, net, prompt, method.Options(**options)), keys)
+        return sampling.run(method.sampler(task, net, prompt, method.options(**options)), keys)
 
     return jax.jit(run)(prompt or empty_prompt(rows, task.room), keys_for(rows, seed))
 

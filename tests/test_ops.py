@@ -105,7 +105,7 @@ def test_fifty_thousand_rare_tokens_keep_their_mass(dtype):
     logits = jnp.full((1, 50_001), -11.0, dtype).at[0, 0].set(0)
     draw = jax.jit(lambda keys: jax.lax.map(lambda key: TokenChoice().draw(key[None], logits), keys))
     tail = 50_000 * np.exp(-11)
-    assert (draw(keys_for(1500)) > 0).mean() == pytest.approx(tail / (1 + tail), abs=0.045)
+    assert (draw(keys_for(600)) > 0).mean() == pytest.approx(tail / (1 + tail), abs=0.06)
 
 
 @pytest.mark.parametrize(

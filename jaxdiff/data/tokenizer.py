@@ -61,10 +61,11 @@ def read_backend(folder: Path) -> tokenizers.Tokenizer:
 def learn_backend(kind: str, texts: Iterable[str], size: int) -> tokenizers.Tokenizer:
     """`bpe` is byte-level, with a token for each digit; `words` splits at spaces."""
     if kind == "words":
-        # A name with a space in it can never be a word of the text.
-        backend = tokenizers.Tokenizer(models.WordLevel(unk_token="<unknown word>"))
-        backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-        trainer = trainers.WordLevelTrainer(vocab_size=size, special_tokens=["<unknown word>"], show_progress=False)
+        # Metaspace starts each word with ▁, so that none can spell a control token.
+        backend = tokenizers.Tokenizer(models.WordLevel(unk_token="▁<unknown word>"))
+        backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()])
+        backend.decoder = decoders.Metaspace()
+        trainer = trainers.WordLevelTrainer(vocab_size=size, special_tokens=["▁<unknown word>"], show_progress=False)
     else:
         backend = tokenizers.Tokenizer(models.BPE())
         digits = pre_tokenizers.Split(tokenizers.Regex("Ġ?[0-9]"), "isolated")

@@ -37,7 +37,7 @@ class State(NamedTuple):
 
 @dataclass(frozen=True)
 class Arm:
-    Options: ClassVar[type] = ArmOptions
+    options: ClassVar[type] = ArmOptions
     needs: ClassVar[Needs] = Needs(causal=True)
 
     def loss(self, task: Task, net: Network, batch: Batch, keys: Keys, progress: Float[Array, ""]) -> Loss:

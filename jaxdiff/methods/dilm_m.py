@@ -20,15 +20,19 @@ from jaxdiff.types import Batch, Keys, Loss, Needs, Network, Prompt, Sampler, Ta
 @dataclass(frozen=True)
 class DilmMOptions(TokenChoice):
     steps: int = 1024
+    min_count: float = 0.0
+    grid_power: float = 1.0  # above 1, the steps get finer towards the end
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.steps >= 1, "steps must be at least 1.")
+        require(0 <= self.min_count < 1, "min_count must be at least 0 and below 1.")
+        require(1 <= self.grid_power <= 4, "grid_power must be from 1 to 4.")
 
 
 @dataclass(frozen=True)
 class DilmM:
-    Options: ClassVar[type] = DilmMOptions
+    options: ClassVar[type] = DilmMOptions
     needs: ClassVar[Needs] = Needs(timed=True, scalar_head=True, infills=True)
 
     weight_offset: float = 0.0
@@ -54,13 +58,13 @@ class DilmM:
         start_time = expected / (expected + prompt.given.length)
 
         def step(state: State, index: Int[Array, ""], keys: Keys) -> State:
-            t, s = schedules.step_times(start_time, index, options.steps)
+            t, s = schedules.step_times(start_time, index, options.steps, options.grid_power)
 
             def compute(tokens: Tokens, open_gaps: Gaps) -> Proposal:
                 gaps = insertion.read_gaps(task, net, memory, tokens, t)
                 # What closed gaps lack goes to the open ones, so that the total is the one that fits the time.
-                missing = jnp.exp(gaps.scalars).sum(axis=1) * (t - s) / t
-                chance = missing[:, None] * jax.nn.softmax(gaps.scalars, where=open_gaps)
+                missing = jnp.exp(gaps.scalars).sum(axis=1)[:, None] * jax.nn.softmax(gaps.scalars, where=open_gaps)
+                chance = jnp.where(missing >= options.min_count, missing, 0.0) * (1 - s / t)[:, None]
                 inserts = uniform(fold(keys, "insert"), chance.shape[1]) < chance
                 ids = options.choose_where(fold(keys, "token"), inserts, gaps.hidden, head)
                 return Proposal(inserts, ids, jnp.maximum(chance - 1, 0).sum(axis=1))

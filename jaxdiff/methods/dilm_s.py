@@ -29,7 +29,7 @@ class DilmSOptions(insertion.JointChoice):
 
 @dataclass(frozen=True)
 class DilmS:
-    Options: ClassVar[type] = DilmSOptions
+    options: ClassVar[type] = DilmSOptions
     needs: ClassVar[Needs] = Needs(timed=True, scalar_head=True, infills=True)
 
     schedule: str = "power"

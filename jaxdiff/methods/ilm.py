@@ -30,7 +30,7 @@ class IlmOptions(insertion.JointChoice):
 
 @dataclass(frozen=True)
 class Ilm:
-    Options: ClassVar[type] = IlmOptions
+    options: ClassVar[type] = IlmOptions
     needs: ClassVar[Needs] = Needs(scalar_head=True, infills=True)
 
     def loss(self, task: Task, net: Network, batch: Batch, keys: Keys, progress: Float[Array, ""]) -> Loss:

@@ -1,4 +1,4 @@
-"""What the insertion methods share. The network reads `<s>` and the tokens; its state at position i stands for gap i."""
+"""What the insertion methods share. The network reads `<s>` and the tokens; its state i stands for gap i."""
 
 import functools
 from collections.abc import Callable
@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxdiff import canvas, randomness
 from jaxdiff.noising import Deletion
 from jaxdiff.ops import vocabulary_head
+from jaxdiff.schedules import SMALLEST_TIME
 from jaxdiff.token_choice import TokenChoice
 from jaxdiff.types import Head, Hidden, Keys, Memory, Network, Output, Prompt, Task, Tokens
 
@@ -28,6 +29,7 @@ def read_gaps(
     task: Task, net: Network, memory: Memory, tokens: Tokens, time: Array | None, dropout: Keys | None = None
 ) -> GapStates:
     inputs = canvas.prepend(task.vocabulary.bos, tokens)
+    time = None if time is None else jnp.maximum(time, SMALLEST_TIME)  # Training never goes below it.
     hidden, exists = net.decode(memory, inputs, time, dropout), canvas.in_use(inputs)
     return GapStates(hidden, exists, jnp.where(exists, net.scalar(hidden), -jnp.inf))
 

@@ -29,7 +29,7 @@ class MdmOptions(TokenChoice):
 class Mdm:
     """The best prediction for a masked canvas does not depend on t, so the network is not told it."""
 
-    Options: ClassVar[type] = MdmOptions
+    options: ClassVar[type] = MdmOptions
     needs: ClassVar[Needs] = Needs(extra_tokens=("mask",), full_canvas=True)
 
     weight_offset: float = 0.0

@@ -1,7 +1,7 @@
 """Two-step mask diffusion (Asada and Miwa, 2025)."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -29,8 +29,6 @@ class TwoStepOptions:
 
 @dataclass(frozen=True)
 class TwoStep:
-    Options: ClassVar[type] = TwoStepOptions
-
     objective: str = "ctc"
     own_prediction: str = "linear"  # how p_k, the chance of training on the first pass's output, grows
     second_mask: str = "same"
@@ -50,6 +48,14 @@ class TwoStep:
     def needs(self) -> Needs:
         extra_tokens = ("mask", "blank") if self.objective == "ctc" else ("mask",)
         return Needs(causal=None, extra_tokens=extra_tokens, full_canvas=True)
+
+    def options(self, **values: Any) -> TwoStepOptions:
+        options = TwoStepOptions(**values)
+        require(
+            not (self.objective == "ctc" and options.merge_repeats),
+            "merge_repeats does not apply to CTC, which always merges them.",
+        )
+        return options
 
     def loss(self, task: Task, net: Network, batch: Batch, keys: Keys, progress: Float[Array, ""]) -> Loss:
         vocabulary, head = task.vocabulary, net.head()
@@ -86,7 +92,6 @@ class TwoStep:
         vocabulary, width = task.vocabulary, task.room + 2
         assert vocabulary.mask is not None
         ctc = vocabulary.blank is not None
-        require(not (ctc and options.merge_repeats), "merge_repeats does not apply to CTC, which always merges them.")
         memory, head = net.encode(prompt.source), vocabulary_head.forbid(net.head(), [vocabulary.mask])
         keep_probability = schedules.keep_probabilities(self.timesteps, self.final_mask_rate)
         # A step draws the next one's mask, so that it need not predict the tokens about to be hidden.

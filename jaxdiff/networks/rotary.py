@@ -1,7 +1,7 @@
 """A transformer with rotary positions that reads the source and the target as one sequence.
 
-Time enters through adaptive layer norm. In the causal form the source sees itself, and a target token sees the
-source and the tokens before it.
+Time enters through adaptive layer norm. A source that sees only itself, as it does in the causal form, is
+encoded once for all the steps of a sampler.
 """
 
 import functools
@@ -34,6 +34,7 @@ class RotarySpec:
     causal: bool
     timed: bool
     scalar_head: bool
+    source_sees_target: bool
     neighbours: bool
     source_positions: int  # rows of a learned position table for the source; 0 for none
 
@@ -48,8 +49,11 @@ class RotarySpec:
 
 
 class RotaryMemory(NamedTuple):
+    """The source's embeddings if it sees the target, and its keys and values if not."""
+
     source: Tokens
-    embedded: Hidden
+    embedded: Hidden | None
+    layers: list[KeysValues]
 
 
 class RotaryCache(NamedTuple):
@@ -95,7 +99,7 @@ class Block(nnx.Module):
         condition: Condition,
         drop: Dropout,
         skip: int = 0,
-        cached: tuple[KeysValues, Int[Array, ""]] | None = None,
+        cached: tuple[KeysValues, Array | int] | None = None,
     ) -> tuple[Hidden, KeysValues]:
         """The first `skip` positions are only attended to. `cached` gives earlier keys and where the new ones go."""
         normed = self.attention_norm(x, condition)
@@ -131,10 +135,16 @@ class Rotary(nnx.Module):
             self.scalar_out = linear(spec.width, 1, Runtime(), rngs, scale=0.0)
 
     def encode(self, source: Tokens, dropout: Keys | None = None) -> RotaryMemory:
-        embedded = self._embed(source, look_right=True)
+        x = self._embed(source, look_right=True)
         if self.spec.source_positions:
-            embedded += self.source_positions(jnp.arange(source.ids.shape[1])) * self.spec.width**0.5
-        return RotaryMemory(source, embedded)
+            x += self.source_positions(jnp.arange(source.ids.shape[1])) * self.spec.width**0.5
+        if self.spec.source_sees_target:
+            return RotaryMemory(source, x, [])
+        drop, visible, contexts = Dropout(dropout), canvas.in_use(source)[:, None], []
+        for block in self.layers:
+            x, context = block(x, _source_positions(source), visible, None, drop)
+            contexts.append(context)
+        return RotaryMemory(source, None, contexts)
 
     def decode(
         self,
@@ -145,13 +155,17 @@ class Rotary(nnx.Module):
     ) -> Hidden:
         source, drop, condition = memory.source, Dropout(dropout), self._condition(time)
         start, width = source.ids.shape[1], tokens.ids.shape[1]
-        x = jnp.concatenate([memory.embedded, self._embed(tokens, look_right=not self.spec.causal)], axis=1)
-        positions = _source_positions(source)
-        positions = jnp.concatenate([positions, source.length[:, None] + jnp.arange(width)], axis=1)
+        x, positions = self._embed(tokens, look_right=not self.spec.causal), source.length[:, None] + jnp.arange(width)
         used = jnp.concatenate([canvas.in_use(source), canvas.in_use(tokens)], axis=1)
-        visible = visibility(used, self.spec.causal) | (used & (jnp.arange(start + width) < start))[:, None]
-        for number, block in enumerate(self.layers, 1):
-            x, _ = block(x, positions, visible, condition, drop, skip=start if number == self.spec.layers else 0)
+        visible = visibility(used, self.spec.causal)
+        if memory.embedded is None:
+            for block, past in zip(self.layers, _with_room(memory.layers, width), strict=True):
+                x, _ = block(x, positions, visible, condition, drop, cached=(past, start))
+        else:
+            x = jnp.concatenate([memory.embedded, x], axis=1)
+            positions = jnp.concatenate([_source_positions(source), positions], axis=1)
+            for number, block in enumerate(self.layers, 1):
+                x, _ = block(x, positions, visible, condition, drop, skip=start if number == self.spec.layers else 0)
         return self.final_norm(x, condition)
 
     def head(self) -> Head:
@@ -161,12 +175,8 @@ class Rotary(nnx.Module):
         return self.scalar_out(jax.nn.gelu(self.scalar_in(hidden)))[..., 0]
 
     def start_cache(self, memory: RotaryMemory, length: int) -> RotaryCache:
-        x, source, contexts = memory.embedded, memory.source, []
-        for block in self.layers:
-            x, context = block(x, _source_positions(source), canvas.in_use(source)[:, None], None, Dropout(None))
-            contexts.append(context)
-        layers = jax.tree.map(lambda array: jnp.pad(array, ((0, 0), (0, 0), (0, length), (0, 0))), contexts)
-        return RotaryCache(layers, jnp.full(len(x), self.spec.vocabulary, jnp.int32))
+        nobody = jnp.full(len(memory.source.ids), self.spec.vocabulary, jnp.int32)
+        return RotaryCache(_with_room(memory.layers, length), nobody)
 
     def extend(
         self, memory: RotaryMemory, cache: RotaryCache, token: Int[Array, "batch"], position: Int[Array, ""]
@@ -198,6 +208,10 @@ class Rotary(nnx.Module):
         angles = jnp.log(time)[:, None] * jnp.geomspace(0.1, 8.0, _TIME_FREQUENCIES)
         features = jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=-1)
         return jax.nn.silu(self.time_out(jax.nn.silu(self.time_in(features))))
+
+
+def _with_room(layers: list[KeysValues], length: int) -> list[KeysValues]:
+    return jax.tree.map(lambda array: jnp.pad(array, ((0, 0), (0, 0), (0, length), (0, 0))), layers)
 
 
 def _source_positions(source: Tokens) -> Positions:

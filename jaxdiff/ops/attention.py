@@ -16,7 +16,7 @@ class KeysValues(NamedTuple):
     keys: Heads
     values: Heads
 
-    def write(self, new: "KeysValues", position: Int[Array, ""]) -> "KeysValues":
+    def write(self, new: "KeysValues", position: Int[Array, ""] | int) -> "KeysValues":
         return jax.tree.map(
             functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=position, axis=2), self, new
         )

@@ -1,0 +1,68 @@
+import math
+import shutil
+import sys
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from pycocoevalcap.bleu.bleu import Bleu
+from pycocoevalcap.rouge.rouge import Rouge
+
+from jaxdiff.judge import Judge
+from jaxdiff.metrics import fluency, overlap
+
+REFERENCES = ["Who won Super Bowl 50?", "What is the city's main river called?", "When did it end?", "Why?"]
+PREDICTIONS = ["who won super bowl 50 ?", "What is the name of the city's main river?", "", "How so?"]
+
+
+def test_question_scores_equal_coco_captions():
+    sides = [{row: [overlap.split_punctuation(x)] for row, x in enumerate(side)} for side in (REFERENCES, PREDICTIONS)]
+    results = overlap.score(PREDICTIONS, REFERENCES, "coco", meteor=False)
+    assert results["bleu4"] == pytest.approx(100 * Bleu(4).compute_score(*sides, verbose=0)[0][3], abs=1e-4)
+    assert results["rougeL"] == pytest.approx(100 * Rouge().compute_score(*sides)[0])
+
+
+def test_an_empty_output_stays_in_the_average():
+    results = overlap.score(["the cats sat down", "", "a b"], ["The cat sat", "a dog", "a  b"], "rouge-score", False)
+    assert results["rouge1"] == results["rougeL"] == pytest.approx(100 * (6 / 7 + 0 + 1) / 3)
+    assert results["rouge2"] == pytest.approx(100 * (4 / 5 + 0 + 1) / 3)
+    assert results["exact_match"] == pytest.approx(100 / 3)
+    assert results["scorers"].keys() == results.keys() - {"scorers"}
+
+
+def test_punctuation_is_split_off_as_in_glge():
+    split = "did n't tesla 's well-known 1,000.5 v motor ( 1888 ) work ?"
+    assert overlap.split_punctuation("Didn't Tesla's well-known 1,000.5 V motor (1888) work?") == split
+    assert overlap.split_punctuation(split) == split
+
+
+@pytest.mark.skipif(not shutil.which("java"), reason="METEOR needs Java")
+def test_meteor_survives_its_own_separators_in_the_text():
+    texts = ["who won ||| the\ngame?", "what is the name of the river?"]
+    assert 20 < overlap.score([texts[0], ""], texts, "coco", meteor=True)["meteor"] < 60
+
+
+def test_a_missing_meteor_is_reported(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pycocoevalcap.meteor.meteor", None)
+    results = overlap.score(PREDICTIONS, REFERENCES, "coco", meteor=True)
+    assert "meteor" not in results
+    assert "meteor extra" in results["scorers"]["meteor"]
+
+
+def test_nll_comes_with_entropy_length_and_the_figures_of_real_text():
+    results = fluency.score([[7, 7, 7, 7], []], [[1, 2], [1, 2, 3, 4]], "judge", lambda texts: 12.0)
+    del results["scorers"]
+    real = {"real_nll": 2, "real_entropy": 1.5 * math.log(2), "real_mean_length": 3}
+    assert results == pytest.approx({"nll": 3, "entropy": 0, "mean_length": 2} | real)
+
+
+def test_gpt2_gives_pytorchs_likelihood():
+    name, texts = "openai-community/gpt2", ["The committee will meet again on Thursday.", "", "Of of of."]
+    judge, peer = Judge(name), transformers.GPT2LMHeadModel.from_pretrained(name).eval()
+    rows = judge.tokenizer.encode(texts)
+    assert rows == transformers.AutoTokenizer.from_pretrained(name)(texts).input_ids
+    with torch.no_grad():
+        inputs = [torch.tensor([[50256, *row]]) for row in rows if row]
+        expected = sum(peer(ids, labels=ids).loss.item() * (ids.shape[1] - 1) for ids in inputs)
+    np.testing.assert_allclose(judge.nll(rows), expected, rtol=1e-5)
