@@ -14,7 +14,8 @@ def star_graphs(words: str, level: str, *, small_steps: int, sigmas: tuple[float
         tokenizer="words", max_source_len=2 * edges * LEVELS[level].chains + 4, max_target_len=2 * edges + 4
     )
     config.train.update(steps=80_000, batch_size=64, microbatch_size=64, learning_rate=1e-4)
-    config.sample.greedy = True
+    if "greedy" in config.sample:
+        config.sample.greedy = True
     config.sample.steps = config.sample.steps and 200
     config.eval.batch_size = 128
     if small:
@@ -22,7 +23,7 @@ def star_graphs(words: str, level: str, *, small_steps: int, sigmas: tuple[float
         config.train.update(steps=small_steps, batch_size=32, learning_rate=1e-2, length_buckets=1)
         config.eval.max_examples = 1000
         if "grid_power" in config.sample:
-            config.sample.update(steps=800, grid_power=2.0)
+            config.sample.update(steps=1600, grid_power=2.0, min_count=0.2)
         if "total_noise" in config.method:
             # The default leaves nothing to learn from in half of the rows, since it empties them.
             config.method.total_noise = 3.0 * edges

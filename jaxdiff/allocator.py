@@ -3,13 +3,13 @@
 import ctypes
 import platform
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
 
 
 def reuse_freed_memory() -> None:
     """XLA's CPU runtime allocates its scratch space anew for each call, and glibc hands large blocks straight back
-    to the kernel, so every step would fault all of it in again. Call this before any thread is started.
+    to the kernel, so every step would fault all of it in again.
     """
     if platform.libc_ver()[0] == "glibc":
-        for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):
+        for option, value in ((_M_TOP_PAD, 128 << 20), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):
             ctypes.CDLL(None).mallopt(option, value)

@@ -29,6 +29,8 @@ _EXAMPLES_SHOWN = 5
 def run(args: Namespace, overrides: Flags, options: Flags) -> None:
     if not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
+    if "data.eval" in overrides:  # The config's own test set would otherwise be scored in its place.
+        overrides = {"data.test": ""} | overrides
     log.info("Devices: %s.", sharding.describe(sharding.make_mesh()))
     try:
         if args.mode == "train":
@@ -50,11 +52,10 @@ def _train(args: Namespace, overrides: Flags) -> None:
     configs.override(config, overrides)
     config = configs.finalize(config)
     data = eval_set(config)  # A fault in it should show before the training, not after.
-    folder = Path(args.workdir or f"runs/{name}").expanduser()
+    folder = Path(args.workdir or f"runs/{name}")
     with workdir.exclusive(folder):
         train(config, folder)
-        evaluation = evaluate(load(folder), data, None, None, {})
-        evaluation.write(folder)
+        evaluation = evaluate(load(folder), data, folder, None, None, {})
     _show(evaluation, folder)
 
 
@@ -86,7 +87,7 @@ def _infill(args: Namespace, model: Model, options: Flags) -> None:
 
 
 def _write_predictions(args: Namespace, model: Model, options: Flags, jobs: Iterable[Job]) -> None:
-    output = Path(args.output).expanduser()
+    output = Path(args.output)
     require(not output.is_dir(), f"--output must be a file, and {output} is a folder.")
     require(not args.input or Path(args.input).resolve() != output.resolve(), "--output would overwrite --input.")
     jobs, echoed = itertools.tee(jobs)
@@ -101,11 +102,10 @@ def _write_predictions(args: Namespace, model: Model, options: Flags, jobs: Iter
 
 
 def _eval(args: Namespace, model: Model, options: Flags) -> None:
-    folder = Path(args.output or args.model).expanduser()
+    folder = Path(args.output or args.model)
     folder.mkdir(parents=True, exist_ok=True)
-    evaluation = evaluate(model, eval_set(model.config, args.input), args.seed, args.batch_size, options)
-    evaluation.write(folder)
-    _show(evaluation, folder)
+    data = eval_set(model.config, args.input, trained=Path(args.model))
+    _show(evaluate(model, data, folder, args.seed, args.batch_size, options), folder)
 
 
 def _show(evaluation: Evaluation, folder: Path) -> None:

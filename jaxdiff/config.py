@@ -194,6 +194,8 @@ def finalize(unchecked: ConfigDict) -> ConfigDict:
             examples.check_exists(data[split])
     if readers.is_plain_text(data.train) and data.source == "{source}":
         data.source = ""
+        if "greedy" in config.sample:  # With no source to tell them apart, all samples would be the same.
+            config.sample.greedy = False
     data.tokenizer = data.tokenizer or config.model.pretrained or "bpe"
     return config
 

@@ -2,8 +2,9 @@
 
 import dataclasses
 import itertools
+import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +20,9 @@ from jaxdiff.judge import Judge
 from jaxdiff.metrics import fluency, overlap
 from jaxdiff.model import Job, Model
 from jaxdiff.progress import tracked
+from jaxdiff.workdir import HELD_OUT
+
+log = logging.getLogger(__name__)
 
 
 class EvalSet(NamedTuple):
@@ -31,37 +35,55 @@ class Evaluation(NamedTuple):
     results: dict[str, Any]
     rows: list[dict[str, Any]]
 
-    def write(self, folder: Path) -> None:
-        with atomic_text(folder / "predictions.jsonl") as file:
-            file.writelines(map(json_line, self.rows))
-        write_json(folder / "results.json", self.results)
 
+def eval_set(config: ConfigDict, location: str | None = None, trained: Path | None = None) -> EvalSet:
+    """The first `eval.max_examples` rows of `location`, or else of data.test, data.eval or the held-out rows.
 
-def eval_set(config: ConfigDict, location: str | None = None) -> EvalSet:
-    """The first `eval.max_examples` rows of `location`, or else of data.test, data.eval or the held-out rows."""
-    data = config.data
+    A run that is already `trained` keeps those in its workdir, since its training file may have changed since.
+    """
+    data, limit = config.data, config.eval.max_examples
     location = location or data.test or data.eval
-    rows = read_examples(location, data.source, data.target) if location else held_out_examples(data)
+    if location:
+        rows: Iterable[Example] = read_examples(location, data.source, data.target)
+    elif trained:
+        rows = read_examples(str(trained / HELD_OUT), data.source and "source", "target")
+    else:
+        rows = held_out_examples(data)
     usable = (row for row in rows if data.source or row.target.strip())
-    examples = list(itertools.islice(usable, config.eval.max_examples or None))
+    examples = list(itertools.islice(usable, limit or None))
     require(examples, f"{location or data.train} has no rows to score.")
+    if len(examples) == limit:
+        log.info("Only the first %d rows are scored; --config.eval.max_examples=0 takes them all.", limit)
     judge = Judge(config.eval.judge) if config.eval.judge and not data.source else None
     return EvalSet(location or f"held out of {data.train}", examples, judge)
 
 
 def evaluate(
-    model: Model, data: EvalSet, seed: int | None, batch_size: int | None, options: Mapping[str, Any]
+    model: Model, data: EvalSet, folder: Path, seed: int | None, batch_size: int | None, options: Mapping[str, Any]
 ) -> Evaluation:
+    """Writes predictions.jsonl, and then results.json, so that a scorer's failure does not cost the text."""
     config, counts = model.config, Counter[str]()
     sources, references = zip(*data.examples, strict=True)
     stream = model.predict(map(Job, sources), counts, seed, batch_size, options)
     predictions = list(tracked(stream, "Generating", len(sources)))
+    rows = [
+        {
+            "source": source,
+            "reference": reference if config.data.source else "",
+            "prediction": text,
+            "unfinished": unfinished,
+        }
+        for source, reference, (text, unfinished) in zip(sources, references, predictions, strict=True)
+    ]
+    (folder / "results.json").unlink(missing_ok=True)
+    with atomic_text(folder / "predictions.jsonl") as file:
+        file.writelines(map(json_line, rows))
+
     texts = [prediction.text for prediction in predictions]
     if config.data.source:
         results = overlap.score(texts, references, config.eval.rouge_l, config.eval.meteor)
     else:
         results = _fluency(model, data.judge, texts, references)
-        references = ("",) * len(texts)
     results |= {
         "examples": len(texts),
         "empty": texts.count(""),
@@ -72,10 +94,7 @@ def evaluate(
         "seed": config.seed if seed is None else seed,
         "sample": dataclasses.asdict(make_options(config, options)),
     }
-    rows = [
-        {"source": source, "reference": reference, "prediction": text, "unfinished": unfinished}
-        for source, reference, (text, unfinished) in zip(sources, references, predictions, strict=True)
-    ]
+    write_json(folder / "results.json", results)
     return Evaluation(results, rows)
 
 

@@ -11,8 +11,8 @@ MODEL_FILES = ["config.json", "model*.safetensors"]
 
 def fetch(name: str, patterns: list[str]) -> Path:
     """`name` is a folder, a Hub id, or a Hub id with `@REVISION`."""
-    if Path(name).is_dir():
-        return Path(name)
+    if Path(name).expanduser().is_dir():
+        return Path(name).expanduser()
     import huggingface_hub.utils
 
     class BarIfSlow(huggingface_hub.utils.tqdm):

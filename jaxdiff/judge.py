@@ -32,19 +32,20 @@ class Judge:
 
     def __init__(self, name: str) -> None:
         self.name, self._folder = name, hub.fetch(name, hub.MODEL_FILES + hub.TOKENIZER_FILES)
+        self._spec = pretrained.gpt2_spec(self._folder)
         self.tokenizer = Tokenizer(read_backend(self._folder))
 
     @functools.cached_property
-    def _network(self) -> tuple[Gpt2Spec, Params]:
-        spec, params = pretrained.gpt2(self._folder)
-        return spec, jax.device_put(params)
+    def _params(self) -> Params:
+        return jax.device_put(pretrained.gpt2_params(self._folder, self._spec))
 
     def nll(self, texts: Sequence[Sequence[int]]) -> float:
         """Summed over all tokens. Each text follows <|endoftext|>, and one past the judge's positions is split."""
-        (spec, params), start = self._network, self.tokenizer.vocabulary.eos
+        spec, start = self._spec, self.tokenizer.vocabulary.eos
         pieces = sorted((piece for text in texts for piece in chunks(text, spec.positions)), key=len, reverse=True)
         total = 0.0
         for batch in chunks(pieces, _BATCH):
             tokens = pad_rows(batch + [[]] * (_BATCH - len(batch)), padded_width(len(batch[0]), spec.positions), start)
-            total += float(_summed_nll(spec, start, params, tokens))
+            with jax.default_matmul_precision("highest"):
+                total += float(_summed_nll(spec, start, self._params, tokens))
         return total

@@ -4,6 +4,7 @@ import argparse
 import logging
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from jaxdiff.allocator import reuse_freed_memory
 from jaxdiff.errors import UserError, first_line, require
@@ -62,7 +63,9 @@ def _other_flags(words: list[str]) -> dict[str, str]:
 
 
 def _run(argv: Sequence[str] | None) -> None:
-    args, rest = _parser().parse_known_args(argv)
+    # The shell leaves a ~ after an equals sign alone.
+    words = [word.replace("=~/", f"={Path.home()}/", 1) for word in (sys.argv[1:] if argv is None else argv)]
+    args, rest = _parser().parse_known_args(words)
     others = _other_flags(rest)
     overrides = {name.removeprefix("config."): value for name, value in others.items() if name.startswith("config.")}
     options = {name: value for name, value in others.items() if not name.startswith("config.")}

@@ -40,6 +40,7 @@ def train(config: ConfigDict, folder: Path) -> None:
         f"train.batch_size is {config.train.batch_size}, which does not divide among {mesh.size} devices. "
         f"Make it a multiple of {mesh.size}.",
     )
+    workdir.check_ours(folder)
     description, corpus = _prepare(config, folder)
     blueprint = Blueprint.of(config, description.task, description.spec)
     batcher = Batcher(
@@ -52,13 +53,13 @@ def train(config: ConfigDict, folder: Path) -> None:
         canvas=blueprint.task.room if blueprint.method.needs.full_canvas else None,
         pad=blueprint.task.vocabulary.pad,
     )
+    workdir.write_description(folder, description)
     with Checkpoints(folder, config.train.keep_checkpoints) as checkpoints:
         start, state, notes = _starting_point(config, folder, blueprint.spec, mesh, checkpoints)
-        workdir.write_description(folder, description)
         metrics_log = MetricsLog(folder / "metrics.jsonl", start, notes.get("metrics"))
         if start < config.train.steps:
             _warn_if_long(config, blueprint, corpus, config.train.steps - start)
-            for outdated in ("results.json", "predictions.jsonl"):
+            for outdated in workdir.RESULTS:
                 (folder / outdated).unlink(missing_ok=True)
             _run(config, blueprint, batcher, mesh, state, start, metrics_log, checkpoints)
         elif not saved_steps(folder):
@@ -69,6 +70,8 @@ def _prepare(config: ConfigDict, folder: Path) -> tuple[Description, Corpus]:
     saved = workdir.read_description(folder) if saved_steps(folder) else None
     if saved:
         workdir.check_resumable(folder, saved.config, config)
+        step, steps = saved_steps(folder)[-1], config.train.steps
+        require(step <= steps, f"The run in {folder} is at step {step}, past train.steps={steps}.")
     tokenizer = saved.tokenizer if saved else blueprints.new_tokenizer(config)
     spec = saved.spec if saved else blueprints.new_spec(config, tokenizer.vocabulary)
     corpus = training_corpus(config.data, tokenizer)
@@ -93,9 +96,6 @@ def _starting_point(
         return 0, jax.jit(lambda p: initial_state(config, p), out_shardings=layout, donate_argnums=0)(params), {}
     shapes = jax.eval_shape(lambda p: initial_state(config, p), networks.param_shapes(spec))
     step, state, notes = checkpoints.restore(jax.tree.map(lambda x: x.update(sharding=layout), shapes))
-    require(
-        step <= config.train.steps, f"The run in {folder} is at step {step}, past train.steps={config.train.steps}."
-    )
     log.info("Resuming from step %d.", step)
     return step, state, notes
 

@@ -1,9 +1,10 @@
 """What the trainer, the methods and the networks hand to one another."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+import jax
 from jaxtyping import Array, Bool, Float, Int, Key
 
 Keys = Key[Array, "batch"]
@@ -84,11 +85,14 @@ class Loss(NamedTuple):
     counts: dict[str, Bool[Array, "batch"]]  # logged as a number of rows
 
 
-class Head(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Head:
     """The vocabulary projection, left unapplied so that it can be fused with what follows."""
 
-    table: Float[Array, "vocabulary width"]
+    table: Float[Array, "vocabulary width"]  # in float32, since a gradient summed in bfloat16 stops growing
     bias: Float[Array, "vocabulary"]
+    dtype: str = field(default="float32", metadata={"static": True})  # of the products
 
 
 class Network(Protocol):

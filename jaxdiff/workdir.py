@@ -10,12 +10,16 @@ from ml_collections import ConfigDict
 
 from jaxdiff import config as configs
 from jaxdiff import networks
+from jaxdiff.data.corpus import held_out_examples
 from jaxdiff.data.tokenizer import Tokenizer, read_backend
 from jaxdiff.errors import UserError, first_line, require
-from jaxdiff.files import read_json, write_json, write_text
+from jaxdiff.files import atomic_text, json_line, read_json, write_json, write_text
 from jaxdiff.types import Task
 
 FORMAT_VERSION = 1
+HELD_OUT = "held_out.jsonl"
+RESULTS = ("results.json", "predictions.jsonl")
+_FILES = ("model.json", "config.json", "tokenizer.json", "metrics.jsonl", "checkpoints", HELD_OUT, *RESULTS)
 
 # What may differ when a run is resumed. The training data is compared by its tokens, not by its name.
 _MAY_CHANGE = (
@@ -43,15 +47,26 @@ class Description(NamedTuple):
 
 def write_description(folder: Path, description: Description) -> None:
     config, tokenizer, spec, task, data_digest = description
-    write_text(folder / "tokenizer.json", tokenizer.to_json())
-    write_json(folder / "config.json", config.to_dict())
     model = {
         "format_version": FORMAT_VERSION,
         "network": networks.spec_to_json(spec),
         "targets": {"longest": task.longest_target, "mean": task.mean_target},
         "data_digest": data_digest,
     }
-    write_json(folder / "model.json", model)
+    write_json(folder / "model.json", model)  # First, since it marks the folder as ours.
+    write_text(folder / "tokenizer.json", tokenizer.to_json())
+    write_json(folder / "config.json", config.to_dict())
+    if not config.data.eval:
+        with atomic_text(folder / HELD_OUT) as file:
+            file.writelines(json_line(example._asdict()) for example in held_out_examples(config.data))
+
+
+def check_ours(folder: Path) -> None:
+    """Refuses a folder in which a run would overwrite someone else's files."""
+    marker = folder / "model.json"
+    if not (marker.is_file() and b"data_digest" in marker.read_bytes()):
+        found = [name for name in _FILES if (folder / name).exists()]
+        require(not found, f"{folder} holds {', '.join(found)}, but no jaxdiff run. Choose another --workdir.")
 
 
 def read_description(folder: Path) -> Description:

@@ -1,11 +1,11 @@
 # Sourced by the other scripts, which pass their arguments on to every run.
 #   PYTHON  the interpreter (default: the checkout's .venv)
-#   RUNS    where the workdirs go (default: runs)
+#   RUNS    where the workdirs go (default: runs, or runs/small)
 #   GLGE    a folder with NAME/{train,dev,test}.{src,tgt} for xsum, msnews, squad and msqg (default: data)
 #   SMALL   set it to use the :small presets
 set -euo pipefail
 PYTHON=${PYTHON:-$(dirname "${BASH_SOURCE[0]}")/../.venv/bin/python}
-RUNS=${RUNS:-runs}
+RUNS=${RUNS:-runs${SMALL:+/small}}
 GLGE=${GLGE:-data}
 SIZE=${SMALL:+,small}
 

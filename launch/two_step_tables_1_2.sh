@@ -3,6 +3,6 @@
 source "$(dirname "$0")/common.sh"
 
 for name in xsum msnews squad msqg; do
-  glge "$name" two_step "$name-ctc" "$@"
+  glge "$name" two_step "$name-ctc" --config.method.objective=ctc "$@"
   glge "$name" arm "$name-arm" --config.sample.beams=4 "$@"
 done

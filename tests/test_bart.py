@@ -115,7 +115,10 @@ def test_only_control_tokens_may_lie_past_the_embedding_table(tmp_path):
     settings.model.pretrained = str(save_tiny(tmp_path))
     vocabulary = Vocabulary(32, pad=1, bos=0, eos=2, mask=30, blank=31)
     table = blueprint.new_params(settings, blueprint.new_spec(settings, vocabulary))["shared.embedding"]
-    np.testing.assert_allclose(table[30:], [table[:30].mean(axis=0)] * 2, atol=1e-6)
+    np.testing.assert_array_equal(
+        table[:30], safetensors.numpy.load_file(tmp_path / "model.safetensors")["model.shared.weight"]
+    )
+    assert (table[30:] @ table.T).argmax(axis=1).tolist() == [30, 31]  # Each new token can be the likeliest.
     with pytest.raises(UserError, match=r"32 tokens, but .* has embeddings for 30"):
         blueprint.new_spec(settings, dataclasses.replace(vocabulary, mask=3))
     settings.data.max_source_len = 1025

@@ -78,6 +78,9 @@ def test_plain_text_trains_samples_and_infills():
     results = json.loads(Path("runs/custom-dilm_m-small/results.json").read_text())
     assert (results["examples"], results["real_mean_length"] > 0, "nll" in results) == (2, True, False)
 
+    Path("notes.txt").unlink()  # The held-out rows are in the workdir.
+    assert main(["--mode=eval", model, "--output=again"]) == 0
+    assert json.loads(Path("again/results.json").read_text()) == results
     assert main(["--mode=generate", model, "--num_samples=2", "--output=out.jsonl"]) == 0
     assert len(read_lines(Path("out.jsonl"))) == 2
     Path("drafts.txt").write_text("red ___ blue\ngreen ___\n")
@@ -120,6 +123,8 @@ def test_bart_takes_plain_text_too():
             "--config=configs/custom.py --config.data.train=RUN/pairs.jsonl --config.model.pretrained=./no",
             "is not a folder",
         ),
+        ("--mode=eval --model=RUN --config.data.eval=~/no.csv", f"{Path.home()}/no.csv does not exist"),
+        ("--config=configs/quickstart.py --config.data.eval=RUN/tiny.py", "the name must end in"),
         ("--mode=eval --model=nowhere", "no model at nowhere"),
         ("--mode=eval --model=.", "not a jaxdiff workdir"),
         ("--mode=eval --model=RUN --top_k=3", "top_k does not apply to two_step"),
@@ -134,6 +139,13 @@ def test_a_mistake_gets_a_short_message(run, capsys, arguments, message):
     error = capsys.readouterr().err
     assert message in error
     assert len(error.splitlines()) <= 3
+
+
+def test_a_folder_with_other_files_of_the_same_names_is_left_alone(run, capsys):
+    Path("config.json").write_text("mine")
+    assert main([f"--config={run}/tiny.py", "--workdir=."]) == 1
+    assert "holds config.json, but no jaxdiff run" in capsys.readouterr().err
+    assert Path("config.json").read_text() == "mine"
 
 
 def test_python_mistakes(run):

@@ -35,6 +35,7 @@ def test_punctuation_is_split_off_as_in_glge():
     split = "did n't tesla 's well-known 1,000.5 v motor ( 1888 ) work ?"
     assert overlap.split_punctuation("Didn't Tesla's well-known 1,000.5 V motor (1888) work?") == split
     assert overlap.split_punctuation(split) == split
+    assert overlap.split_punctuation(glge := "-lrb- the u.s. -rrb- -- `` 3:30 ''") == glge
 
 
 @pytest.mark.skipif(not shutil.which("java"), reason="METEOR needs Java")

@@ -21,7 +21,9 @@ def inputs(size, rows=3, length=7):
 
 
 def in_torch(hidden, head):
-    leaves = [torch.tensor(np.array(x), dtype=torch.float64, requires_grad=True) for x in (hidden, *head)]
+    leaves = [
+        torch.tensor(np.array(x), dtype=torch.float64, requires_grad=True) for x in (hidden, head.table, head.bias)
+    ]
     return leaves, leaves[0] @ leaves[1].T + leaves[2]
 
 
@@ -42,6 +44,14 @@ def test_cross_entropy_and_argmax_match_pytorch(size):
     weighted = jax.grad(lambda *x: (vocabulary_head.cross_entropy(*x, ids) * jnp.arange(7)).sum(), (0, 1))
     assert_same_gradients(jax.jit(weighted)(hidden, head), leaves)
     np.testing.assert_array_equal(vocabulary_head.argmax(hidden, head), logits.argmax(-1))
+
+
+def test_bfloat16_products_keep_the_gradient_of_a_frequent_token():
+    (hidden, head, ids), gradients = inputs(5000, rows=1, length=3000), []
+    for dtype in ("float32", "bfloat16"):
+        loss = jax.grad(lambda head: vocabulary_head.cross_entropy(0.1 * hidden + 0.3, head, 0 * ids).sum())
+        gradients.append(jax.jit(loss)(Head(head.table, head.bias, dtype)).table[0])
+    np.testing.assert_allclose(*gradients, rtol=0.02)
 
 
 def test_no_array_spans_positions_and_vocabulary():

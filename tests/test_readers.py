@@ -60,12 +60,22 @@ def test_parquet(tmp_path, name):
 def test_quotes_and_line_breaks(tmp_path):
     assert read(tmp_path / "a.csv", 'source,target\r\n"a\r\n\r\nb",c\r\n') == [("a\n\nb", "c")]
     assert read(tmp_path / "a.tsv", 'source\ttarget\n"Go," he said\t"x\n') == [('"Go," he said', '"x')]
+    assert read(tmp_path / "b.tsv", 'source\ttarget\n"a\tb\nc"\td\n') == [('"a', "b"), ('c"', "d")]
+    assert read(tmp_path / "c.tsv", 'source\ttarget\n"a\nb"\t"""c"""\n') == [("a\nb", '"c"')]
     assert read(tmp_path / "a.txt", "a\u2028b\x0cc\n", target="") == [("a\u2028b\x0cc", "")]
 
 
 def test_a_row_with_an_empty_source_is_kept(tmp_path):
     assert read(tmp_path / "a.csv", 'source\na\n""\nb\n', target="") == [("a", ""), ("", ""), ("b", "")]
     assert read(tmp_path / "b.csv", "id,source\n1,\n", target="") == [("", "")]
+    (tmp_path / "a.tgt").write_text("x\ny\nz\n")
+    assert read(tmp_path / "a.src", "a\n\nb\n", target="") == [("a", ""), ("", ""), ("b", "")]
+
+
+@pytest.mark.parametrize("extra", [{"data": []}, {"data": [{}, {}]}, {"paragraphs": [{}]}, {"answers": {"text": None}}])
+def test_an_extra_column_is_never_in_the_way(tmp_path, extra):
+    assert read(tmp_path / "a.json", json.dumps(ROWS[0] | extra)) == EXPECTED[:1]
+    assert read(tmp_path / "a.csv", "source,target,note,Note\n007,NA,a,b") == EXPECTED[:1]
 
 
 def test_squads_nested_form_and_dotted_columns(tmp_path):

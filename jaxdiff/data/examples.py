@@ -48,8 +48,9 @@ def read_examples(location: str, source: str, target: str) -> Iterator[Example]:
     """`source` and `target` are templates. An empty one is not read, and gives empty texts."""
     check_exists(location)
     kind = readers.file_format(location) if is_file(location) else ""
-    if kind == ".src" and target:
-        return (Example(pair[0] if source else "", pair[1]) for pair in readers.glge_pairs(Path(location)))
+    if kind == ".src" and (target or readers.glge_targets(Path(location)).exists()):
+        pairs = readers.glge_pairs(Path(location))
+        return (Example(first if source else "", second if target else "") for first, second in pairs)
     if kind in (".src", ".txt"):
         require(not (source and target), f"{location} is plain text, but sources and targets are both needed here.")
         texts = (text for _, text in readers.text_rows(Path(location)))
@@ -93,7 +94,8 @@ def _flatten(row: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
             yield prefix + name, value
     answers = row.get("answers")
     if not prefix and "answer" not in row and isinstance(answers, Mapping | list):
-        first = next(iter(answers.get("text", []) if isinstance(answers, Mapping) else answers), "")
+        texts = answers.get("text") if isinstance(answers, Mapping) else answers
+        first = next(iter(texts), "") if isinstance(texts, list | np.ndarray) else texts
         yield "answer", first.get("text") if isinstance(first, Mapping) else first
 
 

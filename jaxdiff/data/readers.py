@@ -70,7 +70,7 @@ def table_rows(path: Path, columns: Sequence[str]) -> Rows:
     if kind in (".jsonl", ".ndjson"):
         return ((where, _parse_json_line(where, line)) for where, line in text_rows(path))
     if kind == ".json":
-        return _json_rows(path)
+        return _json_rows(path, columns)
     if kind in (".csv", ".tsv"):
         return _delimited_rows(path, columns)
     if kind == ".parquet":
@@ -89,8 +89,8 @@ def _parse_json_line(where: str, line: str) -> Any:
         raise UserError(f"{where}: not valid JSON ({error.msg}, column {error.colno}).") from error
 
 
-def _json_rows(path: Path) -> Rows:
-    rows = itertools.chain.from_iterable(map(_unpack, _json_values(path)))
+def _json_rows(path: Path, columns: Sequence[str]) -> Rows:
+    rows = (row for value in _json_values(path) for row in _unpack(value, columns))
     return ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
 
 
@@ -105,19 +105,20 @@ def _json_values(path: Path) -> Iterator[Any]:
         yield value
 
 
-def _unpack(value: Any) -> Iterator[Any]:
-    """An array of rows, one row, or SQuAD's nesting of articles, paragraphs and questions."""
-    if isinstance(value, list):
-        for item in value:
-            yield from _unpack(item) if isinstance(item, dict) else [item]
-        return
-    for level in ("data", "paragraphs", "qas"):
-        inner = value.get(level) if isinstance(value, dict) else None
-        if isinstance(inner, list) and all(isinstance(item, dict) for item in inner):
-            outer = {name: cell for name, cell in value.items() if name != level}
-            yield from (outer | row for row in _unpack(inner))
-            return
-    yield value
+def _unpack(value: Any, columns: Sequence[str]) -> Iterator[Any]:
+    """One row, an array of rows (maybe under `data`), or SQuAD's nesting of articles, paragraphs and questions."""
+    if (
+        isinstance(value, dict)
+        and not set(columns) & set(map(column_key, value))
+        and isinstance(value.get("data"), list)
+    ):
+        value = value["data"]
+    for row in value if isinstance(value, list) else [value]:
+        paragraphs = row.get("paragraphs") if isinstance(row, dict) else None
+        if paragraphs and isinstance(paragraphs, list) and all(isinstance(p, dict) and "qas" in p for p in paragraphs):
+            yield from (row | paragraph | question for paragraph in paragraphs for question in paragraph["qas"])
+        else:
+            yield row
 
 
 def _delimited_rows(path: Path, columns: Sequence[str]) -> Rows:
@@ -131,19 +132,19 @@ def _delimited_rows(path: Path, columns: Sequence[str]) -> Rows:
     separator = max("\t,;" if file_format(path.name) == ".tsv" else ",;\t", key=fit)
     # Spreadsheets quote the cells of a TSV file. Most scripts do not, and there a quote is just text.
     quoted = separator != "\t" or _is_quoted(path, separator)
-    return _parse_delimited(path, separator, quoted)
+    return _parse_delimited(path, columns, separator, quoted)
 
 
 def _is_quoted(path: Path, separator: str) -> bool:
+    """A cell with both a separator and a line break is taken for two stray quotes on different rows."""
+    rows = csv.reader(lines(path), delimiter=separator, strict=True)
     try:
-        for _ in csv.reader(lines(path), delimiter=separator, strict=True):
-            pass
+        return not any(separator in cell and "\n" in cell for row in rows for cell in row)
     except csv.Error:
         return False
-    return True
 
 
-def _parse_delimited(path: Path, separator: str, quoted: bool) -> Rows:
+def _parse_delimited(path: Path, columns: Sequence[str], separator: str, quoted: bool) -> Rows:
     quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(
         lines(path), delimiter=separator, quoting=quoting, strict=True, skipinitialspace=separator != "\t"
@@ -163,7 +164,7 @@ def _parse_delimited(path: Path, separator: str, quoted: bool) -> Rows:
             header = cells
             while not header[-1].strip():
                 header.pop()
-            names = [column_key(name) for name in header if name.strip()]
+            names = [name for name in map(column_key, header) if name in columns]
             require(len(set(names)) == len(names), f"{where}: the header names a column twice: {', '.join(header)}.")
         elif len(cells) < len(header) or "".join(cells[len(header) :]).strip():
             raise UserError(

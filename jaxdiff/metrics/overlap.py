@@ -10,13 +10,21 @@ import numpy as np
 
 _COCO_BETA = 1.2
 
+# What Penn Treebank tokenization keeps whole, and then any other character on its own.
+_TOKEN = re.compile(
+    r"""
+    \w+(?=n't\b) | n't\b | '(?:s|d|m|ll|re|ve)\b       # clitics
+    | (?:[a-z]\.){2,} | -[lr][rsc]b- | -- | \.\.\. | `` | ''
+    | \w+(?:(?:-|(?<=\d)[.,:](?=\d))\w+)*              # words with hyphens, numbers and times
+    | \S
+    """,
+    re.VERBOSE,
+)
+
 
 def split_punctuation(text: str) -> str:
-    """Lower case with the punctuation apart, as in the GLGE files. Text that is already so stays as it is."""
-    # Full stops and commas inside numbers, and hyphens inside words, stay attached; 's and n't come off whole.
-    return " ".join(
-        re.findall(r"\w+(?=n't\b)|n't\b|'(?:s|d|m|ll|re|ve)\b|\w+(?:(?:-|(?<=\d)[.,](?=\d))\w+)*|\S", text.lower())
-    )
+    """Lower case with the punctuation apart, as in the GLGE files."""
+    return " ".join(_TOKEN.findall(text.lower()))
 
 
 def score(predictions: Sequence[str], references: Sequence[str], rouge_l: str, meteor: bool) -> dict[str, Any]:

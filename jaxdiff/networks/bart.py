@@ -126,7 +126,7 @@ class Bart(nnx.Module):
         return x
 
     def head(self) -> Head:
-        return Head(self.shared.embedding[...].astype(self.runtime.dtype), self.final_logits_bias[...])
+        return Head(self.shared.embedding[...], self.final_logits_bias[...], self.runtime.dtype)
 
     def start_cache(self, memory: BartMemory, length: int) -> list[KeysValues]:
         def empty(like: Array) -> Array:

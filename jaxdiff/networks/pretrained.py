@@ -38,34 +38,43 @@ def bart_spec(folder: Path, causal: bool) -> BartSpec:
 
 
 def bart_params(folder: Path, spec: BartSpec) -> Params:
-    """Where `spec` has a larger vocabulary than the file, each new token starts as the mean of the others."""
+    """Where `spec` has a larger vocabulary than the file, the new tokens are drawn like the others."""
     stored = bart_spec(folder, spec.causal)
     tensors = {name.removeprefix("model."): tensor for name, tensor in _read_tensors(folder)}
     _drop_tied_copies(folder, tensors, "shared.weight")
     tensors["final_logits_bias"] = tensors.get("final_logits_bias", np.zeros(stored.vocabulary, np.float32)).ravel()
 
     params = _match(folder, tensors, stored, transposed=True)
-    for name in ("shared.embedding", "final_logits_bias"):
-        added = np.repeat(params[name].mean(axis=0, keepdims=True), spec.vocabulary - stored.vocabulary, axis=0)
-        params[name] = np.concatenate([params[name], added])
+    table, bias, added = (
+        np.asarray(params["shared.embedding"]),
+        params["final_logits_bias"],
+        spec.vocabulary - stored.vocabulary,
+    )
+    # At the mean itself a token could never have the largest logit, which matters while the table is frozen.
+    rows = np.random.RandomState(0).normal(table.mean(axis=0), table[:4096].std(axis=0), (added, spec.width))
+    params["shared.embedding"] = np.concatenate([table, rows], dtype=np.float32)
+    params["final_logits_bias"] = np.pad(bias, (0, added), mode="mean")
     return params
 
 
-def gpt2(folder: Path) -> tuple[Gpt2Spec, Params]:
+def gpt2_spec(folder: Path) -> Gpt2Spec:
     supported = {
         "activation_function": "gelu_new",
         "layer_norm_epsilon": 1e-5,
         "scale_attn_by_inverse_layer_idx": False,
     }
     config = _read_config(folder, "gpt2", **supported)
-    spec = Gpt2Spec(*(config[name] for name in ("vocab_size", "n_embd", "n_head", "n_layer", "n_positions")))
+    return Gpt2Spec(*(config[name] for name in ("vocab_size", "n_embd", "n_head", "n_layer", "n_positions")))
+
+
+def gpt2_params(folder: Path, spec: Gpt2Spec) -> Params:
     tensors = {
         name.removeprefix("transformer."): tensor
         for name, tensor in _read_tensors(folder)
         if not name.endswith((".attn.bias", ".attn.masked_bias"))  # the causal mask, in older files
     }
     _drop_tied_copies(folder, tensors, "wte.weight")
-    return spec, _match(folder, tensors, spec, transposed=False)
+    return _match(folder, tensors, spec, transposed=False)
 
 
 def _drop_tied_copies(folder: Path, tensors: dict[str, np.ndarray], original: str) -> None:
@@ -83,17 +92,16 @@ def _read_config(folder: Path, model_type: str, **supported: Any) -> dict[str, A
     require(found == model_type, f"{folder} holds a model of type {found!r}; a {model_type} model is needed here.")
     for name, value in supported.items():
         require(config.get(name, value) == value, f"{folder}: only {name}={value} is supported.")
+    require(
+        any(folder.glob("model*.safetensors")),
+        f"{folder} has no model.safetensors. Name a revision that has one (NAME@REVISION), "
+        "or save the model to a folder with transformers' save_pretrained.",
+    )
     return config
 
 
 def _read_tensors(folder: Path) -> Iterable[tuple[str, np.ndarray]]:
-    paths = sorted(folder.glob("model*.safetensors"))
-    require(
-        paths,
-        f"{folder} has no model.safetensors. Name a revision that has one (NAME@REVISION), "
-        "or save the model to a folder with transformers' save_pretrained.",
-    )
-    for path in paths:
+    for path in sorted(folder.glob("model*.safetensors")):
         try:
             with safe_open(path, framework="numpy") as file:
                 for name in file.keys():  # noqa: SIM118 (not iterable)

@@ -101,26 +101,41 @@ class Block(nnx.Module):
         skip: int = 0,
         cached: tuple[KeysValues, Array | int] | None = None,
     ) -> tuple[Hidden, KeysValues]:
-        """The first `skip` positions are only attended to. `cached` gives earlier keys and where the new ones go."""
-        normed = self.attention_norm(x, condition)
+        """`positions` end with those of x. Its first `skip` are only attended to.
+
+        `cached` gives earlier keys and values, and the place among them for the new ones.
+        """
+        normed, asking = self.attention_norm(x, condition), positions[:, positions.shape[1] - x.shape[1] + skip :]
         keys, values = (split_heads(project(normed), self.heads) for project in (self.key, self.value))
-        context = KeysValues(_rotate(keys, positions), values)
+        context = KeysValues(_rotate(keys, positions[:, -x.shape[1] :]), values)
         if cached is not None:
             context = cached[0].write(context, cached[1])
-        queries = _rotate(split_heads(self.query(normed[:, skip:]), self.heads), positions[:, skip:])
-        drop_weights = functools.partial(drop, rate=self.runtime.attention_dropout)
-        mixed = attend(queries, context, visible[:, -queries.shape[2] :], drop_weights)
-        x = x[:, skip:] + drop(self.output(mixed), self.runtime.dropout)
-        inner = jax.nn.gelu(self.up(self.feed_forward_norm(x, condition)))
-        return x + drop(self.down(inner), self.runtime.dropout), context
+        queries = _rotate(split_heads(self.query(normed[:, skip:]), self.heads), asking)
+        drop_weights = functools.partial(drop, rate=self.runtime.attention_dropout, places={2: asking, 3: positions})
+        drop_states = functools.partial(drop, rate=self.runtime.dropout, places={1: asking})
+        x = x[:, skip:] + drop_states(
+            self.output(attend(queries, context, visible[:, -asking.shape[1] :], drop_weights))
+        )
+        return x + drop_states(self.down(jax.nn.gelu(self.up(self.feed_forward_norm(x, condition))))), context
+
+
+class Neighbour(nnx.Module):
+    """Embeds a neighbouring token and whether it repeats this one, which a sum of embeddings is slow to learn."""
+
+    def __init__(self, spec: RotarySpec, rngs: nnx.Rngs) -> None:
+        self.token = embedding(spec.vocabulary + 1, spec.width, rngs)  # The extra row stands for "no neighbour".
+        self.repeats = embedding(2, spec.width, rngs)
+
+    def __call__(self, neighbour: Int[Array, "batch length"], own: Int[Array, "batch length"]) -> Hidden:
+        return self.token(neighbour) + self.repeats((neighbour == own).astype(int))
 
 
 class Rotary(nnx.Module):
     def __init__(self, spec: RotarySpec, runtime: Runtime, rngs: nnx.Rngs) -> None:
         self.spec, self.runtime = spec, runtime
         self.tokens = embedding(spec.vocabulary, spec.width, rngs)
-        if spec.neighbours:  # The extra row stands for "no neighbour".
-            self.left, self.right = (embedding(spec.vocabulary + 1, spec.width, rngs) for _ in range(2))
+        if spec.neighbours:
+            self.left, self.right = (Neighbour(spec, rngs) for _ in range(2))
         if spec.source_positions:
             self.source_positions = embedding(spec.source_positions, spec.width, rngs)
         if spec.timed:
@@ -155,7 +170,8 @@ class Rotary(nnx.Module):
     ) -> Hidden:
         source, drop, condition = memory.source, Dropout(dropout), self._condition(time)
         start, width = source.ids.shape[1], tokens.ids.shape[1]
-        x, positions = self._embed(tokens, look_right=not self.spec.causal), source.length[:, None] + jnp.arange(width)
+        x = self._embed(tokens, look_right=not self.spec.causal)
+        positions = jnp.concatenate([_source_positions(source), source.length[:, None] + jnp.arange(width)], axis=1)
         used = jnp.concatenate([canvas.in_use(source), canvas.in_use(tokens)], axis=1)
         visible = visibility(used, self.spec.causal)
         if memory.embedded is None:
@@ -163,13 +179,12 @@ class Rotary(nnx.Module):
                 x, _ = block(x, positions, visible, condition, drop, cached=(past, start))
         else:
             x = jnp.concatenate([memory.embedded, x], axis=1)
-            positions = jnp.concatenate([_source_positions(source), positions], axis=1)
             for number, block in enumerate(self.layers, 1):
                 x, _ = block(x, positions, visible, condition, drop, skip=start if number == self.spec.layers else 0)
         return self.final_norm(x, condition)
 
     def head(self) -> Head:
-        return Head(self.output_tokens.embedding[...].astype(self.runtime.dtype), self.logits_bias[...])
+        return Head(self.output_tokens.embedding[...], self.logits_bias[...], self.runtime.dtype)
 
     def scalar(self, hidden: Hidden) -> Float[Array, "batch length"]:
         return self.scalar_out(jax.nn.gelu(self.scalar_in(hidden)))[..., 0]
@@ -198,7 +213,7 @@ class Rotary(nnx.Module):
             ids = jnp.pad(
                 jnp.where(canvas.in_use(tokens), tokens.ids, nobody), ((0, 0), (1, 1)), constant_values=nobody
             )
-            x += self.left(ids[:, :-2]) + (self.right(ids[:, 2:]) if look_right else 0)
+            x += self.left(ids[:, :-2], tokens.ids) + (self.right(ids[:, 2:], tokens.ids) if look_right else 0)
         return x * self.spec.width**0.5
 
     def _condition(self, time: Float[Array, "batch"] | None) -> Condition:

@@ -3,9 +3,11 @@
 `jax.random` draws by flat index, so its mask would change with the padding; it is also slow on a CPU.
 """
 
+from collections.abc import Mapping
+
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, UInt32
+from jaxtyping import Array, Float, Int, UInt32
 
 from jaxdiff.types import Keys
 
@@ -24,11 +26,15 @@ class Dropout:
         self._seeds = None if keys is None else jax.vmap(jax.random.bits)(keys)
         self._calls = 0
 
-    def __call__(self, x: Float[Array, "batch ..."], rate: float) -> Float[Array, "batch ..."]:
+    def __call__(
+        self, x: Float[Array, "batch ..."], rate: float, places: Mapping[int, Int[Array, "batch _"]] | None = None
+    ) -> Float[Array, "batch ..."]:
+        """`places` stands in for the indices along an axis that has padding in its middle."""
         if self._seeds is None or rate == 0:
             return x
         self._calls += 1
         bits = _mix(self._seeds + self._calls)
-        for size in x.shape[1:]:
-            bits = _mix(bits[..., None] + jnp.arange(size, dtype=jnp.uint32))
+        for axis in range(1, x.ndim):
+            indices = (places or {}).get(axis, jnp.arange(x.shape[axis])[None]).astype(jnp.uint32)
+            bits = _mix(bits[..., None] + jnp.expand_dims(indices, tuple(range(1, axis))))
         return jnp.where(bits >= jnp.uint32(rate * 2**32), x / (1 - rate), 0)

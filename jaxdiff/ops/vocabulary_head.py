@@ -4,6 +4,7 @@ The work is cut along the vocabulary, or along the length, never along the batch
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -22,7 +23,7 @@ def logits(hidden: Float[Array, "*rows width"], head: Head) -> Float[Array, "*ro
 
 
 def forbid(head: Head, ids: Sequence[int]) -> Head:
-    return Head(head.table, head.bias.at[jnp.array(ids)].set(-jnp.inf))
+    return replace(head, bias=head.bias.at[jnp.array(ids)].set(-jnp.inf))
 
 
 def logits_at(hidden: Hidden, head: Head, ids: Int[Array, "batch length"]) -> Float[Array, "batch length"]:
@@ -82,8 +83,7 @@ def choose_where(
 
 
 def _product(pattern: str, left: Array, right: Array, head: Head) -> Array:
-    dtype = head.table.dtype
-    return jnp.einsum(pattern, left.astype(dtype), right.astype(dtype), preferred_element_type=jnp.float32)
+    return jnp.einsum(pattern, left.astype(head.dtype), right.astype(head.dtype), preferred_element_type=jnp.float32)
 
 
 def _fold_chunks(visit: Callable[[Any, Array, Head], Any], carry: Any, head: Head) -> Any:
@@ -94,8 +94,9 @@ def _fold_chunks(visit: Callable[[Any, Array, Head], Any], carry: Any, head: Hea
     def body(index: Array, carry: Any) -> Any:
         # The last chunk is moved back to fit; the entries that it repeats are switched off.
         start = jnp.minimum(index * chunk, size - chunk)
-        table, bias = (jax.lax.dynamic_slice_in_dim(array, start, chunk) for array in head)
-        return visit(carry, start, Head(table, jnp.where(start + jnp.arange(chunk) < index * chunk, -jnp.inf, bias)))
+        table, bias = (jax.lax.dynamic_slice_in_dim(array, start, chunk) for array in (head.table, head.bias))
+        bias = jnp.where(start + jnp.arange(chunk) < index * chunk, -jnp.inf, bias)
+        return visit(carry, start, replace(head, table=table, bias=bias))
 
     return jax.lax.fori_loop(0, count, body, carry)
 
@@ -133,10 +134,10 @@ def _backward(saved: tuple[Hidden, Head, Array, Hidden], cotangent: Array) -> tu
     def visit(gradient: Head, start: Array, part: Head) -> Head:
         def add(total: Array, piece: Array) -> Array:
             before = jax.lax.dynamic_slice_in_dim(total, start, len(piece))
-            return jax.lax.dynamic_update_slice_in_dim(total, before + piece.astype(total.dtype), start, axis=0)
+            return jax.lax.dynamic_update_slice_in_dim(total, before + piece, start, axis=0)
 
         weights = jnp.exp(logits(hidden, part) - normalizer[..., None]) * cotangent[..., None]
-        pieces = Head(_product("blv,bld->vd", weights, hidden, head), weights.sum(axis=(0, 1)))
+        pieces = replace(head, table=_product("blv,bld->vd", weights, hidden, head), bias=weights.sum(axis=(0, 1)))
         return jax.tree.map(add, gradient, pieces)
 
     head_gradient = _fold_chunks(visit, jax.tree.map(jnp.zeros_like, head), head)
