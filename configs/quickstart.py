@@ -2,7 +2,7 @@
 
 from ml_collections import ConfigDict
 
-from jaxdiff.config import from_words
+from jaxdiff.config import from_words, make_method
 
 
 def get_config(words: str = "") -> ConfigDict:
@@ -12,6 +12,9 @@ def get_config(words: str = "") -> ConfigDict:
     config.model.update(layers=2, width=64, heads=4, dropout=0.0, attention_dropout=0.0)
     config.train.update(steps=800, batch_size=32, microbatch_size=32, learning_rate=4e-3, optimizer="muon")
     config.eval.update(max_examples=500, batch_size=128)
+    needs = make_method(config).needs
+    if needs.timed or needs.scalar_head:
+        config.model.network = "rotary"
     if config.method.name == "two_step":
         config.sample.steps = 8
     return config

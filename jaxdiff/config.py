@@ -63,6 +63,7 @@ def defaults(method: str) -> ConfigDict:
                 "heads": 0,
                 "encode_source_once": False,
                 "neighbour_embeddings": False,
+                "lookup_init": False,
                 "source_positions": False,
                 "causal_decoder": settings.needs.causal is not False,
                 "dropout": 0.1,
@@ -136,7 +137,8 @@ def override(config: ConfigDict, changes: Mapping[str, Any]) -> None:
     """A value may be text from the command line, which is read as the type of the one that it replaces."""
     current = dict(flatten(config))
     for key, value in changes.items():
-        require(key in current, f"There is no config key {key} for {config.method.name}.{suggestion(key, current)}")
+        if key not in current:
+            raise UserError(f"There is no config key {key} for {config.method.name}.{suggestion(key, current)}")
         require(
             key != "method.name" or value == current[key],
             f"Choose the method with a word after the config's name, as in --config=FILE.py:{value}.",
@@ -221,10 +223,11 @@ def check(config: ConfigDict) -> None:
     require(causal in (None, model.causal_decoder), f"{config.method.name} needs model.causal_decoder={causal}.")
     if model.network == "bart":
         require(not (needs.timed or needs.scalar_head), f"{config.method.name} needs model.network=rotary.")
-        for key in ("encode_source_once", "neighbour_embeddings", "source_positions"):
+        for key in ("encode_source_once", "neighbour_embeddings", "lookup_init", "source_positions"):
             require(not model[key], f"model.{key} applies only to model.network=rotary.")
     else:
         require(not model.pretrained, "model.pretrained applies only to model.network=bart.")
+    require(model.neighbour_embeddings or not model.lookup_init, "model.lookup_init needs model.neighbour_embeddings.")
     sizes = (model.layers, model.width, model.heads)
     if model.pretrained:
         require(not any(sizes), 'A pretrained model has its own size: set model.pretrained="" to choose one.')

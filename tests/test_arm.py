@@ -26,6 +26,7 @@ ROTARY = RotarySpec(
     scalar_head=False,
     source_sees_target=False,
     neighbours=True,
+    lookup_init=True,
     source_positions=8,
 )
 

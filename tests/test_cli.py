@@ -184,9 +184,9 @@ def test_help_needs_no_jax_and_a_run_needs_no_pytorch(run):
     shutil.copytree(run, "copy")
     code = """
 import sys
-sys.modules["torch"] = None
 import jaxdiff.main
 assert "jax" not in sys.modules
-sys.exit(jaxdiff.main.main(["--mode=eval", "--model=copy"]))
+assert jaxdiff.main.main(["--mode=eval", "--model=copy"]) == 0
+assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -50,7 +50,7 @@ def test_text_that_spells_a_special_token_stays_text(name, tmp_path):
 def test_what_is_cut_or_skipped_is_counted(tmp_path):
     write_pairs(tmp_path / "a.jsonl", [("a b c d", "x"), ("a", "  "), ("a", "x y z"), ("", "  y" + " " * 999)])
     data, tokenizer, _ = build(tmp_path / "a.jsonl", data__max_source_len=5, data__max_target_len=4)
-    assert texts_of(data.source, tokenizer) == ["<s> a b c </s>", "<s> a </s>", "<s> </s>"]
+    assert texts_of(data.source, tokenizer) == ["<s> a b c</s>", "<s> a</s>", "<s></s>"]
     assert texts_of(data.target, tokenizer) == ["x", "x y", "y"]
     assert data.counts == {"truncated_sources": 1, "truncated_targets": 1, "empty_targets": 1}
 
@@ -71,9 +71,10 @@ def test_a_corpus_is_split_tokenized_once_and_renewed_when_it_changes(tmp_path, 
 def test_held_out_sources_are_not_trained_on(tmp_path):
     write_pairs(tmp_path / "a.jsonl", PAIRS + [(source, "other") for source, _ in PAIRS])
     data, tokenizer, config = build(tmp_path / "a.jsonl", data__eval="")
-    held_out = {f"<s> {example.source} </s>" for example in corpus.held_out_examples(config.data)}
+    held_out = {f"<s> {example.source}</s>" for example in corpus.held_out_examples(config.data)}
     assert (len(held_out), len(data)) == (2, 76)
-    assert not held_out & set(texts_of(data.source, tokenizer))
+    trained = set(texts_of(data.source, tokenizer))
+    assert trained == {f"<s> {source}</s>" for source, _ in PAIRS} - held_out
 
 
 def test_nothing_to_train_on_is_an_error(tmp_path):

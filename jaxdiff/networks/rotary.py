@@ -36,6 +36,7 @@ class RotarySpec:
     scalar_head: bool
     source_sees_target: bool
     neighbours: bool
+    lookup_init: bool
     source_positions: int  # rows of a learned position table for the source; 0 for none
 
     @property
@@ -148,6 +149,20 @@ class Rotary(nnx.Module):
         if spec.scalar_head:
             self.scalar_in = linear(spec.width, spec.width, runtime, rngs)
             self.scalar_out = linear(spec.width, 1, Runtime(), rngs, scale=0.0)
+        if spec.lookup_init:
+            self._prime_lookups()
+
+    def _prime_lookups(self) -> None:
+        """Starts each head attending a little to wherever the left neighbour is the token that asks.
+
+        From independent weights such a look-up has no first-order gradient, and takes thousands of steps to appear.
+        """
+        for neighbour, shift in ((self.left, 1), (self.right, -1)):
+            rolled = jnp.roll(self.tokens.embedding[...], shift, axis=1)
+            neighbour.token.embedding[...] = neighbour.token.embedding[...].at[:-1].set(rolled)
+            neighbour.repeats.embedding[...] = neighbour.repeats.embedding[...].at[0].set(0.0)
+        for block in self.layers:
+            block.key.kernel[...] = jnp.roll(block.query.kernel[...], 1, axis=0)
 
     def encode(self, source: Tokens, dropout: Keys | None = None) -> RotaryMemory:
         x = self._embed(source, look_right=True)
