@@ -27,5 +27,5 @@ $(BIN)/python:
 	$(MAKE) install
 
 .venv/test-installed: setup.cfg | $(BIN)/python
-	$(BIN)/python -m pip install -e ".[test]"
+	$(BIN)/python -m pip install --no-compile -e ".[test]"
 	@touch $@ .venv/installed

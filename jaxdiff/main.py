@@ -1,6 +1,7 @@
 """The command line. It imports JAX only once the arguments make sense."""
 
 import argparse
+import io
 import logging
 import sys
 from collections.abc import Sequence
@@ -86,6 +87,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     log = logging.getLogger("jaxdiff")
     log.handlers, log.propagate = [logging.StreamHandler()], False
     log.setLevel(logging.INFO)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # The examples may hold characters that the terminal lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         _run(argv)
     except UserError as error:

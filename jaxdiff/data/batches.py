@@ -84,8 +84,8 @@ class Batcher:
             return Tokens(ids, sharding.place(column.lengths(rows).astype(np.int32), layout))
 
         batch = Batch(*map(place, (self._corpus.source, self._corpus.target), self.shapes[-1]))
-        everywhere = sharding.replicated(self._mesh)
-        return Microbatches(batch, *sharding.place((number, real), layout), sharding.place(bounds, everywhere))
+        layouts = layout, layout, sharding.replicated(self._mesh)
+        return Microbatches(batch, *sharding.place((number, real, bounds), layouts))
 
     def _plan(self, step: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         rows = rows_for_step(self._seed, step, self._batch_size, len(self._corpus))

@@ -39,8 +39,12 @@ def lines(path: Path, limit: int = MAX_ROW_CHARACTERS) -> Iterator[str]:
     try:
         with _opener(path)(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
             for number, line in enumerate(iter(lambda: file.readline(limit + 1 or -1), ""), 1):
-                if _UNDECODED.search(line) or "\0" in line:
+                if _UNDECODED.search(line):
                     raise UserError(f"{path}, line {number}: this is not UTF-8 text. Save the file as UTF-8.")
+                if "\0" in line:
+                    raise UserError(
+                        f"{path}, line {number}: there is a NUL byte. Remove it, or save the file as UTF-8."
+                    )
                 if 0 <= limit < len(line.removesuffix("\n")):
                     raise UserError(f"{path}, line {number}: a row may have at most {limit:,} characters.")
                 yield line
@@ -145,7 +149,7 @@ def _is_quoted(path: Path, separator: str) -> bool:
 
 
 def _parse_delimited(path: Path, columns: Sequence[str], separator: str, quoted: bool) -> Rows:
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(
         lines(path), delimiter=separator, quoting=quoting, strict=True, skipinitialspace=separator != "\t"
     )
@@ -169,7 +173,7 @@ def _parse_delimited(path: Path, columns: Sequence[str], separator: str, quoted:
         elif len(cells) < len(header) or "".join(cells[len(header) :]).strip():
             raise UserError(
                 f"{where}: {len(cells)} cells, but the header has {len(header)}. "
-                f"A cell that holds {separator!r} or a line break must be in double quotes."
+                f"The header must come first, and a cell that holds {separator!r} or a line break must be quoted."
             )
         else:
             yield where, dict(zip(header, cells, strict=False))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
@@ -25,7 +26,7 @@ class Tokenizer:
         backend.no_padding()
         backend.no_truncation()
         special = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
-        ids = {}
+        ids: dict[str, Any] = {}
         for role in ("pad", "bos", "eos", *extra_tokens):
             spelling = next((name for name in _SPELLINGS[role] if name in special), _SPELLINGS[role][0])
             if spelling not in special:
@@ -60,6 +61,7 @@ def read_backend(folder: Path) -> tokenizers.Tokenizer:
 
 def learn_backend(kind: str, texts: Iterable[str], size: int) -> tokenizers.Tokenizer:
     """`bpe` is byte-level, with a token for each digit; `words` splits at spaces."""
+    trainer: trainers.Trainer
     if kind == "words":
         # Metaspace starts each word with ▁, so that none can spell a control token.
         backend = tokenizers.Tokenizer(models.WordLevel(unk_token="▁<unknown word>"))

@@ -73,7 +73,7 @@ class TwoStep:
         if self.second_mask == "fresh":
             kept = noising.survivors(fold(keys, "second mask"), keep_probability[t - 1], gold.ids.shape[1])
 
-        text, p_k = gold.ids, {"linear": progress, "always": 1.0, "never": 0.0}[self.own_prediction]
+        text, p_k = gold.ids, progress if self.own_prediction == "linear" else float(self.own_prediction == "always")
         if self.own_prediction != "never":
             own = (uniform(fold(keys, "own")) < p_k)[:, None]
             first_pass = denoise(gold.ids, first_kept, fold(keys, "first pass"))
@@ -89,21 +89,21 @@ class TwoStep:
         return Loss(total, weight, {"p_k": p_k * weight}, counts)
 
     def sampler(self, task: Task, net: Network, prompt: Prompt, options: TwoStepOptions) -> Sampler:
-        vocabulary, width = task.vocabulary, task.room + 2
-        assert vocabulary.mask is not None
+        vocabulary, mask, width = task.vocabulary, task.vocabulary.mask, task.room + 2
+        assert mask is not None
         ctc = vocabulary.blank is not None
-        memory, head = net.encode(prompt.source), vocabulary_head.forbid(net.head(), [vocabulary.mask])
+        memory, head = net.encode(prompt.source), vocabulary_head.forbid(net.head(), [mask])
         keep_probability = schedules.keep_probabilities(self.timesteps, self.final_mask_rate)
         # A step draws the next one's mask, so that it need not predict the tokens about to be hidden.
         keep_next = jnp.append(keep_probability[schedules.strided_times(self.timesteps, options.steps)[1:]], 1.0)
 
         def init() -> Canvas:
-            return jnp.full((len(prompt.source.ids), width), vocabulary.mask, jnp.int32)
+            return jnp.full((len(prompt.source.ids), width), mask, jnp.int32)
 
         def step(guess: Canvas, index: Int[Array, ""], keys: Keys) -> Canvas:
             hidden = net.decode(memory, canvas.whole(_mask(guess, jnp.array(True), vocabulary)))
             kept = noising.survivors(keys, keep_next[index], width)
-            return jnp.where(kept, _guess(kept, hidden, head), vocabulary.mask)
+            return jnp.where(kept, _guess(kept, hidden, head), mask)
 
         def finish(guess: Canvas) -> Output:
             keep = canvas.is_text(guess, vocabulary)
