@@ -65,7 +65,6 @@ def new_spec(config: ConfigDict, vocabulary: Vocabulary) -> Spec:
             scalar_head=needs.scalar_head,
             source_sees_target=not (model.encode_source_once or model.causal_decoder),
             neighbours=model.neighbour_embeddings,
-            lookup_init=model.lookup_init,
             source_positions=data.max_source_len if model.source_positions else 0,
         )
     return BartSpec(

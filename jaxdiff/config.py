@@ -63,7 +63,6 @@ def defaults(method: str) -> ConfigDict:
                 "heads": 0,
                 "encode_source_once": False,
                 "neighbour_embeddings": False,
-                "lookup_init": False,
                 "source_positions": False,
                 "causal_decoder": settings.needs.causal is not False,
                 "dropout": 0.1,
@@ -223,11 +222,10 @@ def check(config: ConfigDict) -> None:
     require(causal in (None, model.causal_decoder), f"{config.method.name} needs model.causal_decoder={causal}.")
     if model.network == "bart":
         require(not (needs.timed or needs.scalar_head), f"{config.method.name} needs model.network=rotary.")
-        for key in ("encode_source_once", "neighbour_embeddings", "lookup_init", "source_positions"):
+        for key in ("encode_source_once", "neighbour_embeddings", "source_positions"):
             require(not model[key], f"model.{key} applies only to model.network=rotary.")
     else:
         require(not model.pretrained, "model.pretrained applies only to model.network=bart.")
-    require(model.neighbour_embeddings or not model.lookup_init, "model.lookup_init needs model.neighbour_embeddings.")
     sizes = (model.layers, model.width, model.heads)
     if model.pretrained:
         require(not any(sizes), 'A pretrained model has its own size: set model.pretrained="" to choose one.')

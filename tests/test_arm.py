@@ -26,7 +26,6 @@ ROTARY = RotarySpec(
     scalar_head=False,
     source_sees_target=False,
     neighbours=True,
-    lookup_init=True,
     source_positions=8,
 )
 

@@ -36,7 +36,6 @@ class RotarySpec:
     scalar_head: bool
     source_sees_target: bool
     neighbours: bool
-    lookup_init: bool
     source_positions: int  # rows of a learned position table for the source; 0 for none
 
     @property
@@ -149,7 +148,7 @@ class Rotary(nnx.Module):
         if spec.scalar_head:
             self.scalar_in = linear(spec.width, spec.width, runtime, rngs)
             self.scalar_out = linear(spec.width, 1, Runtime(), rngs, scale=0.0)
-        if spec.lookup_init:
+        if spec.neighbours:
             self._prime_lookups()
 
     def _prime_lookups(self) -> None:
