@@ -41,7 +41,8 @@ def test_punctuation_is_split_off_as_in_glge():
 @pytest.mark.skipif(not shutil.which("java"), reason="METEOR needs Java")
 def test_meteor_survives_its_own_separators_in_the_text():
     texts = ["who won ||| the\ngame?", "what is the name of the river?"]
-    assert 20 < overlap.score([texts[0], ""], texts, "coco", meteor=True)["meteor"] < 60
+    # Eight of the references' 16 tokens are matched, and METEOR is mostly recall.
+    assert 45 < overlap.score([texts[0], ""], texts, "coco", meteor=True)["meteor"] < 75
 
 
 def test_a_missing_meteor_is_reported(monkeypatch):
