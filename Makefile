@@ -3,7 +3,7 @@ PYTHON ?= python3
 EXTRAS ?=
 BIN := .venv/bin
 
-.PHONY: install quickstart test lint
+.PHONY: install quickstart test lint benchmark
 
 install: $(BIN)/python
 	$(BIN)/python -m pip install -e ".$(if $(EXTRAS),[$(EXTRAS)])"
@@ -12,13 +12,17 @@ install: $(BIN)/python
 quickstart: .venv/installed
 	$(BIN)/python -m jaxdiff.main --config=configs/quickstart.py
 
+# The tests start many processes, which without cached bytecode would each compile their imports.
 test: .venv/test-installed
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 --dist loadfile
 
 lint: .venv/test-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+benchmark: .venv/test-installed
+	$(BIN)/python -m benchmarks.run
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -18,7 +18,7 @@ def fine_tuning(words: str, *, steps: int, canvas: int, questions: bool = False)
         config.data.max_source_len = 128
         config.model.attention_dropout = 0.0
         config.train.update(steps=260, batch_size=16, microbatch_size=8, length_buckets=2, learning_rate=2e-4)
-        config.train.update(freeze_embeddings=True, log_every=10, checkpoint_every=50)
+        config.train.update(freeze_embeddings=True, validation_examples=32, log_every=10, checkpoint_every=50)
         config.eval.max_examples = 200
         if config.method.name == "two_step":
             config.method.objective = "cross_entropy"

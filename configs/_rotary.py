@@ -32,9 +32,9 @@ def language_model(words: str, *, learning_rate: float, sigmas: tuple[float, flo
 
 
 def shrink_for_text(config: ConfigDict) -> None:
-    config.data.update(tokenizer="bpe", vocabulary_size=4096, max_target_len=96)
+    config.data.update(tokenizer="bpe", max_target_len=96)
     config.model.update(layers=3, width=128, heads=4)
-    config.train.update(steps=1000, batch_size=32, microbatch_size=8, length_buckets=3, learning_rate=8e-3)
-    config.train.update(warmup_fraction=0.025, final_rate_fraction=0.0, checkpoint_every=500)
+    config.train.update(steps=2400, batch_size=32, microbatch_size=8, learning_rate=6e-3)
+    config.train.update(warmup_fraction=0.025, final_rate_fraction=0.0, checkpoint_every=400)
     config.sample.steps = config.sample.steps and 256
     config.eval.update(max_examples=128, batch_size=8, judge="openai-community/gpt2")

@@ -20,7 +20,7 @@ def star_graphs(words: str, level: str, *, small_steps: int, sigmas: tuple[float
     config.eval.batch_size = 128
     if small:
         config.model.update(layers=3, width=64, heads=2, source_positions=True)
-        config.train.update(steps=small_steps, batch_size=32, learning_rate=1e-2, length_buckets=1)
+        config.train.update(steps=small_steps, batch_size=32, learning_rate=4e-3, length_buckets=1)
         config.eval.max_examples = 1000
         if "grid_power" in config.sample:
             config.sample.update(steps=1600, grid_power=2.0, min_count=0.2)

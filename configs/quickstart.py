@@ -11,6 +11,7 @@ def get_config(words: str = "") -> ConfigDict:
     config.data.update(max_source_len=16, max_target_len=16)
     config.model.update(layers=2, width=64, heads=4, dropout=0.0, attention_dropout=0.0)
     config.train.update(steps=800, batch_size=32, microbatch_size=32, learning_rate=4e-3, optimizer="muon")
+    config.train.checkpoint_every = 100
     config.eval.update(max_examples=500, batch_size=128)
     needs = make_method(config).needs
     if needs.timed or needs.scalar_head:

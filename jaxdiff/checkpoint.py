@@ -1,16 +1,23 @@
 """Orbax checkpoints. Each holds named items, flat dictionaries of arrays, and notes in JSON."""
 
+import contextlib
+import errno
 import logging
+import math
+import os
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import jax
 import orbax.checkpoint as ocp
+from ml_collections import ConfigDict
 
-from jaxdiff.errors import UserError, first_line, require
+from jaxdiff import hosts
+from jaxdiff.errors import Stopped, UserError, first_line
 from jaxdiff.workdir import FORMAT_VERSION
 
 log = logging.getLogger(__name__)
@@ -21,59 +28,115 @@ def saved_steps(workdir: Path) -> list[int]:
     return sorted(int(path.name) for path in (workdir / "checkpoints").glob("*") if path.name.isdigit())
 
 
-class Checkpoints:
-    """Saves run in the background, and leaving the `with` block waits for them. Without `keep` it only reads."""
+def final_weights(config: ConfigDict) -> str:
+    """The item that is validated, scored and exported."""
+    return "ema" if config.train.ema_decay else "params"
 
-    def __init__(self, workdir: Path, keep: int | None = None) -> None:
-        self._workdir, self._writes = workdir, keep is not None
+
+def best_step(validation: Sequence[Mapping[str, float]], among: Collection[int]) -> int | None:
+    """The step with the lowest validation loss, on the rows that were validated last."""
+    comparable = [line for line in validation if line["rows_hash"] == validation[-1]["rows_hash"]]
+    lines = [line for line in comparable if line["step"] in among and math.isfinite(line["loss"])]
+    return int(min(lines, key=lambda line: line["loss"])["step"]) if lines else None
+
+
+def restore(
+    workdir: Path, like: Mapping[str, Any], only: int | None = None
+) -> tuple[int, dict[str, Any], dict[str, Any]]:
+    """The newest checkpoint that every host can read: its step, items and notes. `like` gives shapes and shardings."""
+    # Each host reads on its own: one that met damage would miss Orbax's barrier, and leave the others waiting.
+    alone = ocp.options.MultiprocessingOptions(primary_host=None, active_processes={jax.process_index()})
+    arrays = {name: ocp.args.StandardRestore(_by_name(tree)) for name, tree in like.items()}
+    for step in reversed(saved_steps(workdir) if only is None else [only]):
+        found, path = None, (workdir / "checkpoints" / str(step)).absolute()
+        try:
+            with ocp.Checkpointer(ocp.CompositeCheckpointHandler(), multiprocessing_options=alone) as reader:
+                found = reader.restore(path, args=ocp.args.Composite(notes=ocp.args.JsonRestore(), **arrays))
+        except jax.errors.JaxRuntimeError:
+            raise  # The device's fault, not the checkpoint's.
+        except Exception as error:  # Orbax and TensorStore raise many kinds, and a bare Exception too.
+            log.error("The checkpoint of step %d is damaged: %s", step, first_line(error)[:200])
+        if not hosts.anyone(found is None):
+            assert found is not None
+            items = {
+                name: jax.tree.unflatten(jax.tree.structure(tree), [found[name][key] for key in _by_name(tree)])
+                for name, tree in like.items()
+            }
+            return step, items, found["notes"]
+    raise UserError(f"No checkpoint in {workdir} can be read.")
+
+
+@dataclass
+class _NewestAndBest:
+    """What Orbax is to keep."""
+
+    keep: int
+    validation: Sequence[Mapping[str, float]] = ()
+
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
+        steps = [checkpoint.step for checkpoint in checkpoints]
+        kept = {*sorted(steps)[-self.keep :], best_step(self.validation, steps)}
+        return [step in kept for step in steps]
+
+
+class Checkpoints:
+    """Saves run in the background, and leaving the `with` block waits for them."""
+
+    def __init__(self, workdir: Path, keep: int) -> None:
+        self._workdir, self._policy = workdir, _NewestAndBest(keep)
         options = ocp.CheckpointManagerOptions(
-            preservation_policy=ocp.checkpoint_managers.LatestN(keep),
-            create=self._writes,
-            cleanup_tmp_directories=self._writes,
+            preservation_policy=self._policy,  # type: ignore[arg-type]
+            cleanup_tmp_directories=True,
         )
         self._manager = ocp.CheckpointManager((workdir / "checkpoints").absolute(), options=options)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._manager.close()
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        # After a fault on one of several hosts, the others may never reach the end of a save.
+        if kind in (None, Stopped) or not hosts.several():
+            with self._naming_a_full_disk():
+                self._manager.close()
 
-    def save(self, step: int, items: Mapping[str, Any], notes: Mapping[str, Any]) -> None:
+    def save(
+        self, step: int, items: Mapping[str, Any], notes: Mapping[str, Any], validation: Sequence[Mapping] = ()
+    ) -> None:
+        """`validation` is the log so far, whose best step is kept beside the newest ones."""
         arrays = {name: ocp.args.StandardSave(_by_name(tree)) for name, tree in items.items()}
         versioned = ocp.args.JsonSave({"format_version": FORMAT_VERSION, **notes})
-        self._manager.save(step, args=ocp.args.Composite(notes=versioned, **arrays), force=True)
+        self._policy.validation = validation
+        with self._naming_a_full_disk():
+            self._manager.save(step, args=ocp.args.Composite(notes=versioned, **arrays), force=True)
 
     def restore(self, like: Mapping[str, Any]) -> tuple[int, dict[str, Any], dict[str, Any]]:
-        """The newest checkpoint that can be read: its step, items and notes. `like` gives shapes and shardings."""
-        steps = saved_steps(self._workdir)
-        require(steps, f"{self._workdir} has no checkpoint yet.")
-        for step in reversed(steps):
-            arrays = {name: ocp.args.StandardRestore(_by_name(tree)) for name, tree in like.items()}
-            try:
-                found = self._manager.restore(step, args=ocp.args.Composite(notes=ocp.args.JsonRestore(), **arrays))
-            except jax.errors.JaxRuntimeError:
-                raise  # The device's fault, not the checkpoint's.
-            except Exception as error:  # Orbax and TensorStore raise many kinds, and a bare Exception too.
-                log.warning("The checkpoint of step %d is damaged: %s", step, first_line(error)[:200])
-                continue
-            if self._writes:
-                self._set_aside(steps[steps.index(step) + 1 :])
-            items = {
-                name: jax.tree.unflatten(jax.tree.structure(tree), [found[name][key] for key in _by_name(tree)])
-                for name, tree in like.items()
-            }
-            return step, items, found["notes"]
-        raise UserError(f"No checkpoint in {self._workdir} can be read.")
+        """For a run that goes on from there."""
+        step, items, notes = restore(self._workdir, like)
+        self._set_aside([later for later in saved_steps(self._workdir) if later > step])
+        return step, items, notes
 
     def _set_aside(self, damaged: list[int]) -> None:
         """Their steps will be saved again. They are kept, in case it was the disk that failed for a moment."""
-        for step in damaged:
+        hosts.wait()  # until all have listed them
+        for step in damaged if hosts.is_writer() else ():
             shutil.move(
                 self._workdir / "checkpoints" / str(step), tempfile.mkdtemp(prefix="damaged-", dir=self._workdir)
             )
         if damaged:
+            hosts.wait()
             self._manager.reload()
+
+    @contextlib.contextmanager
+    def _naming_a_full_disk(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # TensorStore gives the system's error only as text.
+            if not any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)):
+                raise
+            raise UserError(
+                f"The disk is full, and a checkpoint could not be saved in {self._workdir}. The earlier ones are "
+                "whole: free some space, and the same command resumes."
+            ) from error
 
 
 def _by_name(tree: Any) -> dict[str, Any]:

@@ -26,10 +26,17 @@ _POSITIVE = (
     "train.keep_checkpoints",
     "eval.batch_size",
 )
-_FRACTIONS = ("model.dropout", "model.attention_dropout", "train.warmup_fraction", "train.final_rate_fraction")
+_FRACTIONS = (
+    "model.dropout",
+    "model.attention_dropout",
+    "train.warmup_fraction",
+    "train.final_rate_fraction",
+    "train.ema_decay",
+)
 _CHOICES = {
     "model.network": ("bart", "rotary"),
     "model.dtype": ("auto", "float32", "bfloat16"),
+    "model.kernels": ("none", "head", "attention", "all"),
     "train.optimizer": ("adamw", "muon"),
     "eval.rouge_l": ("rouge-score", "coco"),
 }
@@ -68,7 +75,9 @@ def defaults(method: str) -> ConfigDict:
                 "dropout": 0.1,
                 "attention_dropout": 0.1,
                 "dtype": "auto",
+                "kernels": "none",
             },
+            "mesh": {"fsdp": 1},
             "method": {"name": method, **dataclasses.asdict(settings)},
             "train": {
                 "steps": 10_000,
@@ -82,6 +91,9 @@ def defaults(method: str) -> ConfigDict:
                 "weight_decay": 0.001,
                 "clip_norm": 1.0,
                 "freeze_embeddings": False,
+                "ema_decay": 0.0,
+                "rematerialize": False,
+                "validation_examples": 256,
                 "log_every": 50,
                 "checkpoint_every": 1000,
                 "keep_checkpoints": 2,
@@ -90,6 +102,7 @@ def defaults(method: str) -> ConfigDict:
             "eval": {
                 "max_examples": 0,
                 "batch_size": 16,
+                "replays": 4,
                 "rouge_l": "rouge-score",
                 "meteor": False,
                 "judge": "openai-community/gpt2",
@@ -145,6 +158,11 @@ def override(config: ConfigDict, changes: Mapping[str, Any]) -> None:
         config.update_from_flattened_dict({key: convert(key, value, type(current[key]))})
 
 
+def override_by_user(config: ConfigDict, changes: Mapping[str, Any]) -> None:
+    """A new data.eval clears the config's own test set, which would otherwise be scored in its place."""
+    override(config, {"data.test": "", **changes} if "data.eval" in changes else changes)
+
+
 def convert(name: str, value: Any, kind: type) -> Any:
     if kind is bool and str(value).lower() in ("true", "false", "1", "0"):
         return str(value).lower() in ("true", "1")
@@ -188,6 +206,10 @@ def finalize(unchecked: ConfigDict) -> ConfigDict:
     """A checked copy, with the values that follow from others filled in."""
     config = from_dict(unchecked.to_dict())
     check(config)
+    require(
+        not (config.model.attention_dropout and config.model.kernels in ("attention", "all")),
+        "cuDNN attention has no dropout: set model.attention_dropout=0, or model.kernels=head.",
+    )
     data = config.data
     for split in ("train", "eval", "test"):
         if data[split] and examples.is_file(data[split]):
@@ -224,11 +246,16 @@ def check(config: ConfigDict) -> None:
         require(not (needs.timed or needs.scalar_head), f"{config.method.name} needs model.network=rotary.")
         for key in ("encode_source_once", "neighbour_embeddings", "source_positions"):
             require(not model[key], f"model.{key} applies only to model.network=rotary.")
-    else:
-        require(not model.pretrained, "model.pretrained applies only to model.network=bart.")
-    sizes = (model.layers, model.width, model.heads)
-    if model.pretrained:
-        require(not any(sizes), 'A pretrained model has its own size: set model.pretrained="" to choose one.')
-    else:
+    if model.kernels in ("attention", "all"):
+        require(model.dtype != "float32", f"model.kernels={model.kernels} needs model.dtype=bfloat16.")
+        require(
+            model.network == "bart" or not config.data.source,
+            "cuDNN attention does not apply to a rotary network with a source: set model.kernels=head.",
+        )
+        require(
+            model.width % (8 * model.heads or 1) == 0, "cuDNN attention needs heads whose width is a multiple of 8."
+        )
+    if not model.pretrained:
+        sizes = model.layers, model.width, model.heads
         require(all(sizes), "With no model.pretrained, set model.layers, model.width and model.heads.")
         require(model.width % (2 * model.heads) == 0, "model.width must be a multiple of twice model.heads.")

@@ -8,6 +8,10 @@ class UserError(ValueError):
     """The command line prints this message without a traceback."""
 
 
+class Stopped(KeyboardInterrupt):
+    """A run has saved its state and stopped on request, on every host."""
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UserError(message)

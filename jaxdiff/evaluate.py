@@ -10,17 +10,19 @@ from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
-from jaxdiff.config import make_options
+from jaxdiff import hosts
+from jaxdiff.config import flatten, make_options
 from jaxdiff.data.corpus import held_out_examples
 from jaxdiff.data.encoding import Encoder
 from jaxdiff.data.examples import Example, read_examples
 from jaxdiff.errors import require
-from jaxdiff.files import atomic_text, json_line, write_json
+from jaxdiff.files import atomic_text, json_line, read_log, write_json
 from jaxdiff.judge import Judge
 from jaxdiff.metrics import fluency, overlap
 from jaxdiff.model import Job, Model
 from jaxdiff.progress import tracked
-from jaxdiff.workdir import HELD_OUT
+from jaxdiff.report.page import write_report
+from jaxdiff.workdir import HELD_OUT, HELD_OUT_OF, METRICS, VALIDATION
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +48,7 @@ def eval_set(config: ConfigDict, location: str | None = None, trained: Path | No
     if location:
         rows: Iterable[Example] = read_examples(location, data.source, data.target)
     elif trained:
+        require((trained / HELD_OUT).exists(), "This model brings no rows to score: give it --input=FILE.")
         rows = read_examples(str(trained / HELD_OUT), data.source and "source", "target")
     else:
         rows = held_out_examples(data)
@@ -54,14 +57,17 @@ def eval_set(config: ConfigDict, location: str | None = None, trained: Path | No
     require(examples, f"{location or data.train} has no rows to score.")
     if len(examples) == limit:
         log.info("Only the first %d rows are scored; --config.eval.max_examples=0 takes them all.", limit)
-    judge = Judge(config.eval.judge) if config.eval.judge and not data.source else None
-    return EvalSet(location or f"held out of {data.train}", examples, judge)
+    judge = Judge(config.eval.judge) if config.eval.judge and not data.source and hosts.is_writer() else None
+    return EvalSet(location or HELD_OUT_OF + data.train, examples, judge)
 
 
 def evaluate(
     model: Model, data: EvalSet, folder: Path, seed: int | None, batch_size: int | None, options: Mapping[str, Any]
-) -> Evaluation:
-    """Writes predictions.jsonl, and then results.json, so that a scorer's failure does not cost the text."""
+) -> Evaluation | None:
+    """Writes predictions.jsonl, and then results.json, so that a scorer's failure does not cost the text.
+
+    Every host generates, and only the first one scores.
+    """
     config, counts = model.config, Counter[str]()
     sources, references = zip(*data.examples, strict=True)
     stream = model.predict(map(Job, sources), counts, seed, batch_size, options)
@@ -75,9 +81,14 @@ def evaluate(
         }
         for source, reference, (text, unfinished) in zip(sources, references, predictions, strict=True)
     ]
-    (folder / "results.json").unlink(missing_ok=True)
-    with atomic_text(folder / "predictions.jsonl") as file:
-        file.writelines(map(json_line, rows))
+    if hosts.is_writer():
+        for outdated in ("results.json", "report.html"):
+            (folder / outdated).unlink(missing_ok=True)
+        with atomic_text(folder / "predictions.jsonl") as file:
+            file.writelines(map(json_line, rows))
+    replays = [replay.frames for replay in model.replays(map(Job, sources[: config.eval.replays]), seed, options)]
+    if not hosts.is_writer():
+        return None
 
     texts = [prediction.text for prediction in predictions]
     if config.data.source:
@@ -95,6 +106,10 @@ def evaluate(
         "sample": dataclasses.asdict(make_options(config, options)),
     }
     write_json(folder / "results.json", results)
+    run = model.folder or folder
+    logs = read_log(run / METRICS), read_log(run / VALIDATION)
+    write_report(folder / "report.html", run.absolute().name, results, rows, replays, logs, dict(flatten(config)))
+    model.results = results
     return Evaluation(results, rows)
 
 
@@ -102,6 +117,7 @@ def _fluency(model: Model, judge: Judge | None, samples: Sequence[str], real: Se
     # Real text as the model would have to write it: within its room, and lower-cased if its tokenizer does that.
     encoded = Encoder(model.config.data, model.tokenizer).targets(real)
     real = [model.tokenizer.decode(pieces[0]) if pieces else "" for pieces in encoded]
+    own = model.tokenizer.encode(samples), model.tokenizer.encode(real)
     if judge is None:
-        return fluency.score(model.tokenizer.encode(samples), model.tokenizer.encode(real), "the model", None)
-    return fluency.score(judge.tokenizer.encode(samples), judge.tokenizer.encode(real), judge.name, judge.nll)
+        return fluency.score(*own, "the model", None)
+    return fluency.score(judge.tokenizer.encode(samples), judge.tokenizer.encode(real), judge.name, judge.nll, own)

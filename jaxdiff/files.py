@@ -35,6 +35,12 @@ def read_json(path: Path) -> Any:
     return json.loads(path.read_text(encoding="utf-8"))
 
 
+def read_log(path: Path) -> list[dict[str, Any]]:
+    """The JSON lines of a file, if there is one, without a last line that was cut short."""
+    text = path.read_text(encoding="utf-8") if path.exists() else ""
+    return [json.loads(line) for line in text.split("\n")[:-1]]
+
+
 def json_line(value: Any) -> str:
     # ASCII only: readers that split at U+2028 or U+0085 would otherwise cut a row in two.
     return json.dumps(value) + "\n"

@@ -13,9 +13,9 @@ from jaxtyping import Array, Int, Key
 from jaxdiff import sampling, sharding
 from jaxdiff.blueprint import Blueprint
 from jaxdiff.data.encoding import chunks, pad_rows
-from jaxdiff.networks import Params
+from jaxdiff.networks import Params, for_sampling
 from jaxdiff.randomness import root_key, row_keys
-from jaxdiff.types import Output, Prompt
+from jaxdiff.types import Output, Prompt, Tokens
 
 _BATCHES_SORTED_TOGETHER = 32
 
@@ -32,20 +32,25 @@ class Request(NamedTuple):
 class Answer(NamedTuple):
     ids: list[int]
     unfinished: bool
+    drafts: list[list[int]]  # before each step, if they were recorded
 
 
-@functools.partial(jax.jit, static_argnames=("blueprint", "options", "mesh"))
+@functools.partial(jax.jit, static_argnames=("blueprint", "options", "mesh", "record"))
 def sample_batch(
     blueprint: Blueprint,
     options: Any,
     mesh: Mesh,
+    record: bool,
     params: Params,
     prompt: Prompt,
     key: Key[Array, ""],
     numbers: Int[Array, "batch"],
-) -> Output:
-    sampler = blueprint.method.sampler(blueprint.task, blueprint.network(params), prompt, options)
-    return jax.lax.with_sharding_constraint(sampling.run(sampler, row_keys(key, numbers)), sharding.replicated(mesh))
+) -> tuple[Output, Tokens | None]:
+    net = blueprint.network(sharding.gathered(mesh, for_sampling(params, blueprint.runtime)))
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        sampler, keys = blueprint.method.sampler(blueprint.task, net, prompt, options), row_keys(key, numbers)
+        output = sampling.run_recorded(sampler, keys) if record else (sampling.run(sampler, keys), None)
+    return jax.lax.with_sharding_constraint(output, sharding.replicated(mesh))
 
 
 def padded_width(length: int, limit: int) -> int:
@@ -63,6 +68,7 @@ class Generator:
     seed: int
     batch_size: int
     max_source_len: int
+    record: bool = False
 
     def __call__(self, requests: Iterable[Request]) -> Iterator[Answer]:
         rows = 0
@@ -78,9 +84,16 @@ class Generator:
         numbers, requests = zip(*batch, *[batch[-1]] * (rows - len(batch)), strict=True)
         inputs = sharding.place((self._prompt(requests), np.array(numbers)), sharding.by_rows(self.mesh))
         key = root_key(self.seed, "sample")
-        output = sample_batch(self.blueprint, self.options, self.mesh, self.params, inputs[0], key, inputs[1])
-        (ids, lengths), unfinished = sharding.to_host(output)
-        return {n: Answer(ids[row, : lengths[row]].tolist(), bool(unfinished[row])) for row, n in enumerate(numbers)}
+        static = self.blueprint, self.options, self.mesh, self.record
+        ((ids, lengths), unfinished), drafts = sharding.to_host(
+            sample_batch(*static, self.params, inputs[0], key, inputs[1])
+        )
+
+        def answer(row: int) -> Answer:
+            steps = zip(drafts.ids[:, row], drafts.length[:, row], strict=True) if drafts else ()
+            return Answer(ids[row, : lengths[row]].tolist(), bool(unfinished[row]), [x[:n].tolist() for x, n in steps])
+
+        return {number: answer(row) for row, number in enumerate(numbers)}
 
     def _prompt(self, requests: Sequence[Request]) -> Prompt:
         room, pad = self.blueprint.task.room, self.blueprint.task.vocabulary.pad

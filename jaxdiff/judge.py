@@ -21,10 +21,10 @@ _BATCH = 8
 
 
 @functools.partial(jax.jit, static_argnames=("spec", "start"))
-def _summed_nll(spec: Gpt2Spec, start: int, params: Params, tokens: Tokens) -> Float[Array, ""]:
+def _summed_nll(spec: Gpt2Spec, start: int, params: Params, tokens: Tokens) -> Float[Array, "batch"]:
     net = networks.bind(spec, Runtime(), params)
     hidden = net(canvas.prepend(start, tokens).ids[:, :-1])
-    return jnp.where(canvas.in_use(tokens), cross_entropy(hidden, net.head(), tokens.ids), 0.0).sum()
+    return jnp.where(canvas.in_use(tokens), cross_entropy(hidden, net.head(), tokens.ids), 0.0).sum(axis=1)
 
 
 class Judge:
@@ -39,13 +39,16 @@ class Judge:
     def _params(self) -> Params:
         return jax.device_put(pretrained.gpt2_params(self._folder, self._spec))
 
-    def nll(self, texts: Sequence[Sequence[int]]) -> float:
-        """Summed over all tokens. Each text follows <|endoftext|>, and one past the judge's positions is split."""
-        spec, start = self._spec, self.tokenizer.vocabulary.eos
-        pieces = sorted((piece for text in texts for piece in chunks(text, spec.positions)), key=len, reverse=True)
-        total = 0.0
-        for batch in chunks(pieces, _BATCH):
-            tokens = pad_rows(batch + [[]] * (_BATCH - len(batch)), padded_width(len(batch[0]), spec.positions), start)
+    def nll(self, texts: Sequence[Sequence[int]]) -> list[float]:
+        """Each text's sum. It follows <|endoftext|>, and one past the judge's positions is split."""
+        spec, start, totals = self._spec, self.tokenizer.vocabulary.eos, [0.0] * len(texts)
+        pieces = [(number, piece) for number, text in enumerate(texts) for piece in chunks(text, spec.positions)]
+        for batch in chunks(sorted(pieces, key=lambda item: -len(item[1])), _BATCH):
+            numbers, rows = zip(*batch, strict=True)
+            tokens = pad_rows([*rows, *[[]] * (_BATCH - len(rows))], padded_width(len(rows[0]), spec.positions), start)
             with jax.default_matmul_precision("highest"):
-                total += float(_summed_nll(spec, start, self._params, tokens))
-        return total
+                for number, total in zip(
+                    numbers, _summed_nll(spec, start, self._params, tokens).tolist(), strict=False
+                ):
+                    totals[number] += total
+        return totals

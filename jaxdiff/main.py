@@ -1,21 +1,29 @@
 """The command line. It imports JAX only once the arguments make sense."""
 
 import argparse
+import errno
 import io
 import logging
+import os
 import sys
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
-from jaxdiff.allocator import reuse_freed_memory
-from jaxdiff.errors import UserError, first_line, require
+from jaxdiff.errors import Stopped, UserError, first_line, require
 
 # For each mode, the flags that it needs and those that it also takes.
+_HOSTS = ["coordinator", "num_processes", "process_id"]
+_SAMPLING = ["checkpoint", "seed", "batch_size", *_HOSTS]
 _FLAGS = {
-    "train": (["config"], ["workdir"]),
-    "generate": (["model", "output"], ["input", "num_samples", "seed", "batch_size"]),
-    "infill": (["model", "input", "output"], ["tokens", "keywords", "seed", "batch_size"]),
-    "eval": (["model"], ["input", "output", "seed", "batch_size"]),
+    "train": (["config"], ["workdir", *_HOSTS]),
+    "generate": (["model", "output"], ["input", "num_samples", *_SAMPLING]),
+    "infill": (["model", "input", "output"], ["tokens", "keywords", *_SAMPLING]),
+    "eval": (["model"], ["input", "output", *_SAMPLING]),
+    "replay": (["model"], ["input", "num_samples", "checkpoint", "seed"]),
+    "export": (["model", "output"], ["checkpoint", "push_to_hub"]),
+    "compare": (["runs"], ["output"]),
+    "profile": (["config"], ["workdir", "repeats"]),
 }
 _EPILOG = """\
 other flags:
@@ -41,14 +49,21 @@ def _parser() -> argparse.ArgumentParser:
     add("--mode", choices=_FLAGS, default="train", help="train (the default) also scores, and resumes when run again")
     add("--config", metavar="FILE[:WORDS]", help="a config file; the words are a method and small")
     add("--workdir", metavar="DIR", help="where the run is kept (default: runs/NAME)")
-    add("--model", metavar="PATH", help="the workdir of a run")
+    add("--model", metavar="PATH", help="a workdir, an export or a Hub id")
+    add("--checkpoint", metavar="best|STEP", help="which of a workdir's checkpoints (default: the newest)")
     add("--input", metavar="FILE", help="the rows to generate for, to fill in or to score")
-    add("--output", metavar="PATH", help="a JSON Lines file, or for eval a folder for the results")
+    add("--output", metavar="PATH", help="a JSON Lines file; for eval and export a folder; for compare a page")
     add("--num_samples", type=int, metavar="N", help="how many texts a model without a source writes")
     add("--tokens", type=int, metavar="N", help="infill: about how many tokens to add to each draft")
     add("--keywords", action="store_true", default=None, help="infill: a draft is keywords, not text with ___ for gaps")
     add("--seed", type=int, metavar="N", help="of the sampler (default: the run's)")
     add("--batch_size", type=int, metavar="N", help="rows generated at a time")
+    add("--push_to_hub", metavar="USER/NAME", help="export: also upload to this repository")
+    add("--runs", nargs="+", metavar="DIR", help="compare: folders that hold results")
+    add("--repeats", type=int, metavar="N", help="profile: how many steps and batches to time (default: 5)")
+    add("--coordinator", metavar="HOST:PORT", help="several processes: the first one's address, or auto")
+    add("--num_processes", type=int, metavar="N", help="several processes: how many")
+    add("--process_id", type=int, metavar="N", help="several processes: which this is, from 0")
     return parser
 
 
@@ -63,7 +78,7 @@ def _other_flags(words: list[str]) -> dict[str, str]:
     return flags
 
 
-def _run(argv: Sequence[str] | None) -> None:
+def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, dict[str, str], dict[str, str]]:
     # The shell leaves a ~ after an equals sign alone.
     words = [word.replace("=~/", f"={Path.home()}/", 1) for word in (sys.argv[1:] if argv is None else argv)]
     args, rest = _parser().parse_known_args(words)
@@ -74,10 +89,20 @@ def _run(argv: Sequence[str] | None) -> None:
     for name in needed:
         require(getattr(args, name), f"--mode={args.mode} needs --{name}. See --help.")
     given = [name for name, value in vars(args).items() if value is not None and name != "mode"]
-    for name in given if "model" in needed else [*given, *options]:
+    for name in given if "model" in needed else [*given, *(options if "config" in needed else others)]:
         require(name in needed + optional, f"--{name} does not apply to --mode={args.mode}. See --help.")
+    require(args.coordinator or not set(given) & set(_HOSTS), "--num_processes and --process_id need --coordinator.")
+    return args, overrides, options
 
-    reuse_freed_memory()
+
+def _run(args: argparse.Namespace, overrides: dict[str, str], options: dict[str, str]) -> None:
+    if args.mode == "compare":
+        from jaxdiff.report.comparison import compare
+
+        output = Path(args.output or "comparison.html")
+        compare(args.runs, output)
+        print(f"Wrote {output}.")
+        return
     from jaxdiff import commands
 
     commands.run(args, overrides, options)
@@ -89,18 +114,27 @@ def main(argv: Sequence[str] | None = None) -> int:
     log.setLevel(logging.INFO)
     if isinstance(sys.stdout, io.TextIOWrapper):  # The examples may hold characters that the terminal lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
+    args = None
     try:
-        _run(argv)
-    except UserError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        return 1
-    except OSError as error:
-        print(f"Error: {first_line(error)}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt as interrupt:
-        print(f"Interrupted. {interrupt}", file=sys.stderr)
-        return 130
-    return 0
+        args, *flags = _parse(argv)
+        _run(args, *flags)
+        return 0
+    except (Exception, KeyboardInterrupt) as error:
+        print(_message(error), file=sys.stderr, flush=True)
+        status = 130 if isinstance(error, KeyboardInterrupt) else 1
+        if args and args.coordinator and "jax" in sys.modules and not isinstance(error, Stopped):
+            os._exit(status)  # An ordinary exit would wait for the other processes, which are waiting for this one.
+        return status
+
+
+def _message(error: BaseException) -> str:
+    if isinstance(error, KeyboardInterrupt):
+        return f"Interrupted. {error}"
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return "Error: The disk is full. Free some space, or point --workdir, --output or $JAXDIFF_CACHE at another."
+    if isinstance(error, UserError | OSError):
+        return f"Error: {error if isinstance(error, UserError) else first_line(error)}"
+    return "".join(traceback.format_exception(error))
 
 
 if __name__ == "__main__":

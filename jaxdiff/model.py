@@ -1,5 +1,7 @@
 """A trained model: text in, text out."""
 
+import contextlib
+import dataclasses
 import logging
 import os
 from collections import Counter
@@ -9,22 +11,25 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxdiff import networks, sharding
+from jaxdiff import export, hosts, hub, networks, sharding
 from jaxdiff.blueprint import Blueprint
-from jaxdiff.checkpoint import Checkpoints, saved_steps
+from jaxdiff.checkpoint import best_step, final_weights, restore, saved_steps
 from jaxdiff.config import convert, make_options
 from jaxdiff.data.encoding import Encoder, chunks, remarks
 from jaxdiff.data.examples import select_cells
 from jaxdiff.data.infilling import Draft, encode_draft
 from jaxdiff.data.templates import Template
-from jaxdiff.errors import require
+from jaxdiff.errors import require, require_choice
+from jaxdiff.files import read_json, read_log
 from jaxdiff.generation import Generator, Request
 from jaxdiff.networks import Params
-from jaxdiff.workdir import Description, read_description
+from jaxdiff.replay import Frame, frames
+from jaxdiff.workdir import VALIDATION, Description, read_description
 
 log = logging.getLogger(__name__)
 
 Source = str | Mapping[str, Any]
+_REPLAYS_AT_A_TIME = 4
 
 
 class Job(NamedTuple):
@@ -40,12 +45,22 @@ class Prediction(NamedTuple):
     unfinished: bool  # the sampler ran out of steps or room
 
 
-class Model:
-    """Made by `jaxdiff.load`. `generate` and `infill` are public."""
+class Replay(NamedTuple):
+    text: str
+    frames: list[Frame]
 
-    def __init__(self, description: Description, params: Params, step: int) -> None:
+
+class Model:
+    """Made by `jaxdiff.load` or `jaxdiff.fit`. `generate`, `infill`, `export` and `results` are public."""
+
+    def __init__(self, description: Description, params: Params, step: int, folder: Path | None = None) -> None:
         self.config, self.tokenizer, self.params, self.step = description.config, description.tokenizer, params, step
-        self.blueprint = Blueprint.of(self.config, description.task, description.spec)
+        self.description, self.folder = description, folder
+        self.results: dict[str, Any] | None = None  # the saved scores of these weights, as in results.json
+
+    @property
+    def blueprint(self) -> Blueprint:
+        return Blueprint.of(self.config, self.description.task, self.description.spec)
 
     def generate(
         self,
@@ -85,6 +100,16 @@ class Model:
         jobs = (Job(text, draft, tokens) for text, draft in zip(texts, drafts, strict=True))
         return [prediction.text for prediction in self.predict(jobs, Counter(), seed, batch_size, options)]
 
+    def export(self, folder: str | os.PathLike[str], *, push_to_hub: str | None = None) -> None:
+        """Writes a Hugging Face folder, and uploads it if `push_to_hub` names a repository, as USER/NAME."""
+        require(push_to_hub is None or hub.is_id(push_to_hub), "push_to_hub must name a repository, as USER/NAME.")
+        if hosts.is_writer():
+            path = Path(folder).expanduser()
+            export.write(path, self.description, self.params, self.step, self.results)
+            log.info("Wrote %s.", path)
+            if push_to_hub:
+                log.info("Pushed to %s.", hub.push(path, export.FILES, push_to_hub))
+
     def sources(self, texts: Iterable[Source] | None, num_samples: int | None) -> Iterable[str]:
         if not self.config.data.source:
             require(texts is None and num_samples is not None, "This model takes no source: give it num_samples.")
@@ -104,29 +129,36 @@ class Model:
         options: Mapping[str, Any],
     ) -> Iterator[Prediction]:
         """Checks the settings, then streams. What was cut or left unfinished is logged and added to `counts`."""
+        return self._stream(self.generator(seed, batch_size, options), jobs, counts)
+
+    def replays(self, jobs: Iterable[Job], seed: int | None, options: Mapping[str, Any]) -> Iterator[Replay]:
+        generator = dataclasses.replace(self.generator(seed, _REPLAYS_AT_A_TIME, options), record=True)
+        for ids, _, drafts in generator(self._requests(jobs, Encoder(self.config.data, self.tokenizer))):
+            yield Replay(self.tokenizer.decode(ids), frames(self.tokenizer, drafts, ids))
+
+    def generator(self, seed: int | None, batch_size: int | None, options: Mapping[str, Any]) -> Generator:
         seed = self.config.seed if seed is None else convert("seed", seed, int)
         batch_size = self.config.eval.batch_size if batch_size is None else convert("batch_size", batch_size, int)
         require(0 <= seed < 2**32, "seed must be from 0 to 2^32 - 1.")
         require(batch_size >= 1, "batch_size must be at least 1.")
-        mesh, width = sharding.make_mesh(), self.config.data.max_source_len
-        generator = Generator(
-            self.blueprint, self.params, mesh, make_options(self.config, options), seed, batch_size, width
-        )
-        return self._stream(generator, jobs, counts)
+        # Weights that are still being trained lie on the trainer's mesh.
+        mesh = getattr(next(iter(self.params.values())).sharding, "mesh", None) or sharding.make_mesh()
+        width = self.config.data.max_source_len
+        return Generator(self.blueprint, self.params, mesh, make_options(self.config, options), seed, batch_size, width)
 
     def _stream(self, generator: Generator, jobs: Iterable[Job], counts: Counter[str]) -> Iterator[Prediction]:
         encoder = Encoder(self.config.data, self.tokenizer)
-        requests = (
-            self._request(number, job, source)
-            for chunk in chunks(enumerate(jobs, 1), 256)
-            for (number, job), source in zip(chunk, encoder.sources([job.source for _, job in chunk]), strict=True)
-        )
-        for answer in generator(requests):
+        for answer in generator(self._requests(jobs, encoder)):
             encoder.counts["unfinished"] += answer.unfinished
             yield Prediction(self.tokenizer.decode(answer.ids), answer.unfinished)
         for remark in remarks(encoder.counts):
             log.warning(remark)
         counts.update(encoder.counts)
+
+    def _requests(self, jobs: Iterable[Job], encoder: Encoder) -> Iterator[Request]:
+        for chunk in chunks(enumerate(jobs, 1), 256):
+            for (number, job), source in zip(chunk, encoder.sources([job.source for _, job in chunk]), strict=True):
+                yield self._request(number, job, source)
 
     def _request(self, number: int, job: Job, source: list[int]) -> Request:
         if job.draft is None:
@@ -150,14 +182,43 @@ class Model:
         return template.fill(select_cells(where, {"text": text} if isinstance(text, str) else text, template.columns))
 
 
-def load(path: str | os.PathLike[str]) -> Model:
-    """Opens the newest checkpoint of a workdir, on whatever devices are here."""
-    folder = Path(path).expanduser()
-    require(folder.is_dir(), f"There is no model at {folder}: name the workdir of a run.")
-    description = read_description(folder)
-    require(saved_steps(folder), f"{folder} has no checkpoint yet.")
+def load(path: str | os.PathLike[str], checkpoint: str | int | None = None) -> Model:
+    """Opens a workdir, an export or a Hub id, on whatever devices are here.
+
+    A workdir gives its newest readable checkpoint, unless `checkpoint` is a step or "best", by validation loss.
+    """
+    name, folder = os.fspath(path), Path(path).expanduser()
+    if not folder.exists() and hub.is_id(name) and not folder.parent.is_dir():
+        folder = hub.fetch(name, export.FILES)
+        require(hub.is_export(folder), f"{name} is not a jaxdiff export: it has no {export.MARKER}.")
+    require(folder.is_dir(), f"There is no model at {folder}: name a workdir, an export or a Hub id.")
     layout = sharding.replicated(sharding.make_mesh())
-    like = jax.tree.map(lambda x: x.update(sharding=layout), networks.param_shapes(description.spec))
-    with Checkpoints(folder) as checkpoints:
-        step, items, _ = checkpoints.restore({"params": like})
-    return Model(description, items["params"], step)
+    if hub.is_export(folder):
+        require(checkpoint is None, f"{name} is an export, which has no checkpoints to choose from.")
+        description, params, step, results = export.read(folder)
+        params = sharding.place(params, layout)
+    else:
+        description = read_description(folder)
+        like = jax.tree.map(lambda x: x.update(sharding=layout), networks.param_shapes(description.spec))
+        item, chosen = final_weights(description.config), _chosen_step(folder, checkpoint)
+        step, items, _ = restore(folder, {item: like}, chosen)
+        params, results = items[item], None
+        with contextlib.suppress(OSError, ValueError):  # The weights are of use without their scores.
+            results = read_json(folder / "results.json")
+    if not sharding.on_gpu():  # They are a way to run the weights, and no part of them.
+        description.config.model.kernels = "none"
+    model = Model(description, params, step, folder)
+    model.results = results if isinstance(results, dict) and results.get("step") == step else None
+    return model
+
+
+def _chosen_step(folder: Path, checkpoint: str | int | None) -> int | None:
+    steps = saved_steps(folder)
+    require(steps, f"{folder} has no checkpoint yet.")
+    if checkpoint == "best":
+        best = best_step(read_log(folder / VALIDATION), steps)
+        require(best is not None, f"No checkpoint in {folder} has a validation loss. See train.validation_examples.")
+        return best
+    if checkpoint is not None:
+        require_choice("checkpoint", str(checkpoint), ["best", *map(str, steps)])
+    return None if checkpoint is None else int(checkpoint)

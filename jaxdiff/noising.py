@@ -1,14 +1,12 @@
 """Corruption of clean tokens, drawn on the device."""
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdiff import canvas
 from jaxdiff.randomness import fold, uniform
-from jaxdiff.types import Keys, Tokens, Vocabulary
+from jaxdiff.types import Deletion, Keys, Tokens, Vocabulary
 
 
 def survivors(keys: Keys, keep_probability: Float[Array, "#batch"], width: int) -> Bool[Array, "batch length"]:
@@ -26,22 +24,15 @@ def replace_randomly(
     return jnp.where(chosen & (ids != vocabulary.mask), random, ids)
 
 
-class Deletion(NamedTuple):
-    """Sparse targets: each deleted position of the clean text names its gap. Gap i lies before remaining token i."""
-
-    remaining: Tokens
-    deleted: Bool[Array, "batch length"]
-    gap: Int[Array, "batch length"]
-
-    def gap_counts(self) -> Float[Array, "batch length+1"]:
-        rows, width = self.gap.shape
-        return jnp.zeros((rows, width + 1)).at[jnp.arange(rows)[:, None], self.gap].add(self.deleted.astype(float))
-
-
 def delete(clean: Tokens, chosen: Bool[Array, "batch length"], pad: int) -> Deletion:
     used = canvas.in_use(clean)
     kept = used & ~chosen
     return Deletion(canvas.compact(clean.ids, kept, pad), used & chosen, jnp.cumsum(kept, axis=1))
+
+
+def gap_counts(deletion: Deletion) -> Float[Array, "batch gaps"]:
+    rows, width = deletion.remaining.ids.shape
+    return jnp.zeros((rows, width + 1)).at[jnp.arange(rows)[:, None], deletion.gap].add(deletion.deleted.astype(float))
 
 
 def delete_some(keys: Keys, clean: Tokens, count: Int[Array, "batch"], pad: int) -> Deletion:

@@ -5,7 +5,7 @@ from typing import Any
 import optax
 from ml_collections import ConfigDict
 
-from jaxdiff.networks import Params
+from jaxdiff.networks import Params, is_layer_matrix
 
 
 def learning_rate(train: ConfigDict) -> optax.Schedule:
@@ -32,7 +32,4 @@ def _decayed(params: Params) -> dict[str, bool]:
 
 def _matrices(params: Params) -> dict[str, Any]:
     """Muon takes the layers' matrices, and leaves the rest to Adam."""
-    return {
-        name: optax.contrib.MuonDimensionNumbers() if "layers." in name and name.endswith(".kernel") else None
-        for name in params
-    }
+    return {name: optax.contrib.MuonDimensionNumbers() if is_layer_matrix(name) else None for name in params}

@@ -1,5 +1,6 @@
 """The one loop that runs every method's sampler."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,17 +8,26 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from jaxdiff.randomness import fold
-from jaxdiff.types import Keys, Output, Sampler
+from jaxdiff.types import Keys, Output, Sampler, Tokens
 
 
 def run(sampler: Sampler, keys: Keys) -> Output:
-    def advance(state: Any, index: Int[Array, ""]) -> tuple[Any, None]:
+    return _scan(sampler, keys, lambda _: None)[0]
+
+
+def run_recorded(sampler: Sampler, keys: Keys) -> tuple[Output, Tokens]:
+    """Also the draft that each step began with, on a new first axis."""
+    return _scan(sampler, keys, sampler.draft or (lambda state: sampler.finish(state).tokens))
+
+
+def _scan(sampler: Sampler, keys: Keys, record: Callable[[Any], Any]) -> tuple[Output, Any]:
+    def advance(state: Any, index: Int[Array, ""]) -> tuple[Any, Any]:
         def step() -> Any:
             return sampler.step(state, index, fold(keys, index))
 
         if sampler.done is None:
-            return step(), None
-        return jax.lax.cond(sampler.done(state).all(), lambda: state, step), None
+            return step(), record(state)
+        return jax.lax.cond(sampler.done(state).all(), lambda: state, step), record(state)
 
-    state, _ = jax.lax.scan(advance, sampler.init(), jnp.arange(sampler.steps))
-    return sampler.finish(state)
+    state, records = jax.lax.scan(advance, sampler.init(), jnp.arange(sampler.steps))
+    return sampler.finish(state), records

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdiff.errors import require
-from jaxdiff.ops import vocabulary_head
-from jaxdiff.randomness import categorical, row_keys
+from jaxdiff.ops import skipping, vocabulary_head
+from jaxdiff.randomness import categorical
 from jaxdiff.types import Head, Hidden, Keys
 
 
@@ -55,9 +55,11 @@ class TokenChoice:
     def choose_where(
         self, keys: Keys, wanted: Bool[Array, "batch length"], hidden: Hidden, head: Head
     ) -> Int[Array, "batch length"]:
-        def choose(few: Hidden, positions: Int[Array, "batch few"]) -> Int[Array, "batch few"]:
-            position_keys = jax.vmap(row_keys)(keys, positions)
-            return self.choose(position_keys.ravel(), jax.lax.collapse(few, 0, 2), head).reshape(positions.shape)
+        if self.greedy:
+            return skipping.argmax_where(wanted, hidden, head)
+
+        def choose(states: Float[Array, "batch width"], positions: Int[Array, "batch"]) -> Int[Array, "batch"]:
+            return self.choose(jax.vmap(jax.random.fold_in)(keys, positions), states, head)
 
         # Drawing costs more than the projection, so no more positions are taken at a time than must be.
-        return vocabulary_head.choose_where(wanted, hidden, choose, columns=None if self.greedy else 1)
+        return skipping.choose_where(wanted, hidden, choose)

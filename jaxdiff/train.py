@@ -1,29 +1,31 @@
 """The one trainer: prepares or reopens a workdir, then steps, logs and saves."""
 
+import contextlib
 import logging
 import math
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
-from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from jaxdiff import blueprint as blueprints
-from jaxdiff import interrupts, networks, sharding, workdir
+from jaxdiff import hosts, interrupts, networks, sharding, workdir
 from jaxdiff.blueprint import Blueprint
-from jaxdiff.checkpoint import Checkpoints, saved_steps
-from jaxdiff.data.batches import Batcher
+from jaxdiff.checkpoint import Checkpoints, final_weights, saved_steps
 from jaxdiff.data.corpus import Corpus, training_corpus
 from jaxdiff.data.encoding import remarks
-from jaxdiff.errors import require
-from jaxdiff.metrics_log import MetricsLog
+from jaxdiff.data.examples import Example
+from jaxdiff.errors import Stopped, require
+from jaxdiff.journal import Journal
+from jaxdiff.model import Job, Model
 from jaxdiff.optimizer import learning_rate
 from jaxdiff.progress import progress_bar
-from jaxdiff.train_step import Metrics, State, initial_state, make_step
+from jaxdiff.train_step import Report, State, Stepper, training_mesh
 from jaxdiff.types import Task
+from jaxdiff.validation import Validator
 from jaxdiff.workdir import Description
 
 log = logging.getLogger(__name__)
@@ -34,41 +36,52 @@ _LONG_RUN_HOURS = 2
 
 def train(config: ConfigDict, folder: Path) -> None:
     """Trains up to `train.steps`, from the newest checkpoint if there is one. `config` is finalized."""
-    mesh = sharding.make_mesh()
+    mesh = training_mesh(config)
+    if hosts.is_writer():
+        workdir.check_ours(folder)
+    description, corpus = prepare(config, folder)
     require(
-        config.train.batch_size % mesh.size == 0,
-        f"train.batch_size is {config.train.batch_size}, which does not divide among {mesh.size} devices. "
-        f"Make it a multiple of {mesh.size}.",
+        hosts.agree((corpus.digest, saved_steps(folder), config.seed, config.train, config.method, description.spec)),
+        "The hosts differ in their settings, their training data or their workdir, which they must share.",
     )
-    workdir.check_ours(folder)
-    description, corpus = _prepare(config, folder)
-    blueprint = Blueprint.of(config, description.task, description.spec)
-    batcher = Batcher(
-        corpus,
-        mesh,
-        seed=config.seed,
-        batch_size=config.train.batch_size,
-        microbatch_size=config.train.microbatch_size or (4 if sharding.on_cpu() else 32),
-        buckets=config.train.length_buckets,
-        canvas=blueprint.task.room if blueprint.method.needs.full_canvas else None,
-        pad=blueprint.task.vocabulary.pad,
-    )
-    workdir.write_description(folder, description)
+    stepper = Stepper(config, Blueprint.of(config, description.task, description.spec), corpus, mesh)
+    validator = Validator(stepper, description.tokenizer) if config.train.validation_examples else None
+    if hosts.is_writer():
+        workdir.write_description(folder, description)
     with Checkpoints(folder, config.train.keep_checkpoints) as checkpoints:
-        start, state, notes = _starting_point(config, folder, blueprint.spec, mesh, checkpoints)
-        metrics_log = MetricsLog(folder / "metrics.jsonl", start, notes.get("metrics"))
-        if start < config.train.steps:
-            _warn_if_long(config, blueprint, corpus, config.train.steps - start)
-            for outdated in workdir.RESULTS:
-                (folder / outdated).unlink(missing_ok=True)
-            _run(config, blueprint, batcher, mesh, state, start, metrics_log, checkpoints)
-        elif not saved_steps(folder):
-            checkpoints.save(0, state, {})
+        start, state, notes = _starting_point(stepper, folder, checkpoints)
+        with contextlib.closing(Journal(folder, start, notes.get("metrics"))) as journal:
+
+            def save(step: int, state: State, due: bool) -> None:
+                model = Model(description, state[final_weights(config)], step)
+                if validator and due:
+                    journal.validated(step, validator(model.params))
+                checkpoints.save(step, state, {"metrics": journal.pending}, journal.validation)
+                if validator and due:
+                    journal.sampled(step, _samples(model, validator.examples))
+
+            if start < config.train.steps:
+                _warn_if_long(config, stepper.blueprint, corpus, config.train.steps - start)
+                for outdated in workdir.RESULTS:
+                    (folder / outdated).unlink(missing_ok=True)
+                _run(stepper, state, start, journal, save)
+            elif not notes:
+                save(0, state, due=False)
 
 
-def _prepare(config: ConfigDict, folder: Path) -> tuple[Description, Corpus]:
-    saved = workdir.read_description(folder) if saved_steps(folder) else None
-    if saved:
+def _samples(model: Model, examples: list[Example]) -> list[dict[str, str]]:
+    shown = examples[: model.config.eval.replays]
+    replays = model.replays([Job(source) for source, _ in shown], None, {})
+    return [
+        {"source": source, "reference": source and target, "prediction": replay.text}
+        for (source, target), replay in zip(shown, replays, strict=True)
+    ]
+
+
+def prepare(config: ConfigDict, folder: Path | None) -> tuple[Description, Corpus]:
+    """What the run in `folder` began with, or else a new description."""
+    saved = workdir.read_description(folder) if folder and saved_steps(folder) else None
+    if folder and saved:
         workdir.check_resumable(folder, saved.config, config)
         step, steps = saved_steps(folder)[-1], config.train.steps
         require(step <= steps, f"The run in {folder} is at step {step}, past train.steps={steps}.")
@@ -87,15 +100,11 @@ def _prepare(config: ConfigDict, folder: Path) -> tuple[Description, Corpus]:
     return Description(config, tokenizer, spec, task, corpus.digest), corpus
 
 
-def _starting_point(
-    config: ConfigDict, folder: Path, spec: networks.Spec, mesh: Mesh, checkpoints: Checkpoints
-) -> tuple[int, State, dict[str, Any]]:
-    layout = sharding.replicated(mesh)
+def _starting_point(stepper: Stepper, folder: Path, checkpoints: Checkpoints) -> tuple[int, State, dict[str, Any]]:
     if not saved_steps(folder):
-        params = sharding.place(blueprints.new_params(config, spec), layout)
-        return 0, jax.jit(lambda p: initial_state(config, p), out_shardings=layout, donate_argnums=0)(params), {}
-    shapes = jax.eval_shape(lambda p: initial_state(config, p), networks.param_shapes(spec))
-    step, state, notes = checkpoints.restore(jax.tree.map(lambda x: x.update(sharding=layout), shapes))
+        return 0, stepper.start(blueprints.new_params(stepper.config, stepper.blueprint.spec)), {}
+    like = jax.tree.map(lambda x, layout: x.update(sharding=layout), stepper.shapes, stepper.layouts)
+    step, state, notes = checkpoints.restore(like)
     log.info("Resuming from step %d.", step)
     return step, state, notes
 
@@ -113,46 +122,36 @@ def _warn_if_long(config: ConfigDict, blueprint: Blueprint, corpus: Corpus, step
 
 
 def _run(
-    config: ConfigDict,
-    blueprint: Blueprint,
-    batcher: Batcher,
-    mesh: Mesh,
-    state: State,
-    start: int,
-    metrics_log: MetricsLog,
-    checkpoints: Checkpoints,
+    stepper: Stepper, state: State, start: int, journal: Journal, save: Callable[[int, State, bool], None]
 ) -> None:
-    train, rate = config.train, learning_rate(config.train)
-    layouts = jax.tree.map(lambda x: x.sharding, state), sharding.replicated(mesh)
-    train_step = jax.jit(make_step(config, blueprint, batcher.shapes), out_shardings=layouts, donate_argnums=0)
-    began = time.monotonic()
+    train, rate, began = stepper.config.train, learning_rate(stepper.config.train), time.monotonic()
 
-    def record(step: int, on_device: Metrics) -> None:
-        metrics = jax.tree.map(float, jax.device_get(on_device))
+    def record(step: int, on_device: Report) -> bool:
+        """Whether a host asked to stop. All of them learn it at the same step."""
+        metrics, stop = jax.tree.map(float, jax.device_get(on_device))
         require(
             all(map(math.isfinite, metrics["means"].values())),
             f"The loss or its gradient is not finite at step {step}. Nothing was saved since. "
             "Start again with a lower train.learning_rate.",
         )
-        metrics_log.add(metrics)
+        journal.add(metrics)
         if step % train.log_every == 0 or step == train.steps:
-            line = metrics_log.write(step, learning_rate=float(rate(step - 1)))
+            line = journal.write(step, learning_rate=float(rate(step - 1)))
             bar.set_postfix(loss=f"{line['loss']:.3f}", refresh=False)
         bar.update()
+        return bool(stop)
 
     with progress_bar("Training", train.steps, start) as bar, interrupts.deferred() as interrupt:
         unrecorded = None
         for step in range(start + 1, train.steps + 1):
-            state, metrics = train_step(state, batcher(step - 1), np.int32(step - 1))
+            state, report = stepper(state, stepper.inputs(step - 1, interrupt.is_set()))
             # Fetched a step late, so that the device works while the next batch is made.
-            if unrecorded:
-                record(*unrecorded)
-            unrecorded = step, metrics
-            stopping = interrupt.is_set()
-            if step % train.checkpoint_every == 0 or step == train.steps or stopping:
-                record(*unrecorded)
-                unrecorded = None
-                checkpoints.save(step, state, {"metrics": metrics_log.pending})
+            stopping = bool(unrecorded and record(*unrecorded)) or (interrupt.is_set() and not hosts.several())
+            unrecorded, due = (step, report), step % train.checkpoint_every == 0 or step == train.steps
+            if due or stopping:
+                record(step, report)
+                save(step, state, due)
+                stopping, unrecorded = hosts.anyone(interrupt.is_set()), None
             if stopping:
-                raise KeyboardInterrupt(f"Step {step} is saved; the same command resumes.")
+                raise Stopped(f"Step {step} is saved; the same command resumes.")
     log.info("Trained %d steps in %.1f minutes.", train.steps - start, (time.monotonic() - began) / 60)

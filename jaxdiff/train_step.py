@@ -1,80 +1,129 @@
 """The one compiled training step."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
-from jaxtyping import Array, Float, Int
+from jax.sharding import Mesh
+from jaxtyping import Array, Bool, Float, Int
 from ml_collections import ConfigDict
 
-from jaxdiff import canvas, networks
+from jaxdiff import networks, sharding
 from jaxdiff.blueprint import Blueprint
-from jaxdiff.data.batches import Microbatches
+from jaxdiff.data.batches import Batcher
+from jaxdiff.data.corpus import Corpus
+from jaxdiff.errors import require
+from jaxdiff.microbatches import Grouping, Microbatch
 from jaxdiff.networks import Params
 from jaxdiff.optimizer import make_optimizer
 from jaxdiff.randomness import root_key, row_keys
-from jaxdiff.types import Batch, Loss
+from jaxdiff.types import Batch, Keys, Loss, Network
 
 State = dict[str, Any]  # the items of a checkpoint
 Metrics = dict[str, dict[str, Float[Array, ""]]]  # "means" and "counts", by name
 
-
-def initial_state(config: ConfigDict, params: Params) -> State:
-    return {"params": params, "optimizer": make_optimizer(config.train).init(_trainable(config, params))}
+_STEPS_SURVEYED = 32
 
 
-def make_step(
-    config: ConfigDict, blueprint: Blueprint, shapes: Sequence[tuple[int, int]]
-) -> Callable[[State, Microbatches, Int[Array, ""]], tuple[State, Metrics]]:
-    """`step` counts from 0."""
-    optimizer = make_optimizer(config.train)
+class Report(NamedTuple):
+    metrics: Metrics
+    stop: Bool[Array, ""]  # whether any host asked to
 
-    def train_step(state: State, data: Microbatches, step: Int[Array, ""]) -> tuple[State, Metrics]:
-        key = jax.random.fold_in(root_key(config.seed, "train"), step)
-        progress = (step + 1) / config.train.steps
-        trainable = _trainable(config, state["params"])
 
-        def objective(trainable: Params, shape: tuple[int, int], index: Array) -> tuple[Array, Loss]:
-            batch, number, real = jax.tree.map(lambda x: x[index], data[:3])
-            net = blueprint.network(state["params"] | trainable)
-            trimmed = Batch(*map(canvas.trim, batch, shape))
-            loss = blueprint.method.loss(blueprint.task, net, trimmed, row_keys(key, number), progress)
-            sums = jax.tree.map(lambda x: jnp.where(real, x, 0.0).sum(), loss)
+class Stepper:
+    """Steps count from 0."""
+
+    def __init__(self, config: ConfigDict, blueprint: Blueprint, corpus: Corpus, mesh: Mesh) -> None:
+        self.config, self.blueprint, self.mesh = config, blueprint, mesh
+        method, task, train = blueprint.method, blueprint.task, config.train
+        widths = corpus.longest["source"], task.room if method.needs.full_canvas else corpus.longest["target"]
+        self.batches = Batcher(corpus, mesh, config.seed, train.batch_size, widths, task.vocabulary.pad)
+        self.grouping = Grouping(method, task, mesh, train.microbatch_size or (4 if sharding.on_cpu() else 32))
+        if train.length_buckets > 1:
+            self.grouping = self.grouping.fitted(self._survey(), widths[0] or widths[1], train.length_buckets)
+        self.shapes = jax.eval_shape(functools.partial(initial_state, config), networks.param_shapes(blueprint.spec))
+        self.layouts = sharding.by_weights(mesh, self.shapes)
+        self._compiled = jax.jit(self._step, out_shardings=(self.layouts, sharding.replicated(mesh)), donate_argnums=0)
+
+    def start(self, params: Params) -> State:
+        """Made already split, so that no device holds all of the optimiser's state."""
+        make = jax.jit(functools.partial(initial_state, self.config), out_shardings=self.layouts, donate_argnums=0)
+        return make(sharding.place(params, self.layouts["params"]))
+
+    def inputs(self, step: int, stop: bool = False) -> tuple[Batch, np.int32, Array]:
+        flags = sharding.place(np.full(self.mesh.size, stop), sharding.by_rows(self.mesh))
+        return self.batches(step), np.int32(step), flags
+
+    def __call__(self, state: State, inputs: tuple[Batch, np.int32, Array]) -> tuple[State, Report]:
+        return self._compiled(state, *inputs)
+
+    def compile(self, state: State) -> jax.stages.Compiled:
+        return self._compiled.lower(state, *self.inputs(0)).compile()
+
+    def keys(self, step: Int[Array, ""] | int) -> Keys:
+        key = jax.random.fold_in(root_key(self.config.seed, "train"), step)
+        return row_keys(key, jnp.arange(self.config.train.batch_size))
+
+    def _survey(self) -> np.ndarray:
+        def longest(batch: Batch, step: Int[Array, ""]) -> Array:
+            return self.grouping.longest(batch, self.keys(step))
+
+        compiled: Callable = jax.jit(longest, out_shardings=sharding.replicated(self.mesh))
+        return np.concatenate([np.asarray(compiled(self.batches(step), step)) for step in range(_STEPS_SURVEYED)])
+
+    def _step(self, state: State, batch: Batch, step: Int[Array, ""], stop: Array) -> tuple[State, Report]:
+        train, trainable = self.config.train, _trainable(self.config, state["params"])
+
+        def objective(trainable: Params, part: Microbatch) -> tuple[Array, Loss]:
+            net = self.blueprint.network(sharding.gathered(self.mesh, state["params"] | trainable))
+            sums = summed_loss(self.blueprint, net, part, (step + 1) / train.steps)
             return sums.total, sums
 
-        gradient, sums = _accumulate(functools.partial(jax.grad(objective, has_aux=True), trainable), shapes, data)
-        weight = jnp.maximum(sums.weight, 1e-9)
-        gradient = jax.tree.map(lambda x: x / weight, gradient)
-        updates, optimizer_state = optimizer.update(gradient, state["optimizer"], trainable)
-        params = state["params"] | optax.apply_updates(trainable, updates)
+        def differentiate(part: Microbatch) -> tuple[Params, Loss]:
+            gradient, sums = jax.grad(objective, has_aux=True)(trainable, part)
+            return jax.lax.with_sharding_constraint(gradient, sharding.by_weights(self.mesh, gradient)), sums
 
-        means = {name: total / weight for name, total in {"loss": sums.total, **sums.terms}.items()}
-        metrics = {"means": means | {"gradient_norm": optax.tree.norm(gradient)}, "counts": sums.counts}
-        return {"params": params, "optimizer": optimizer_state}, metrics
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+            gradient, sums = self.grouping.total(
+                differentiate, batch, self.keys(step), jnp.ones(train.batch_size, bool)
+            )
+        gradient = jax.tree.map(lambda x: x / jnp.maximum(sums.weight, 1e-9), gradient)
+        updates, optimizer_state = make_optimizer(train).update(gradient, state["optimizer"], trainable)
+        new = {"params": state["params"] | optax.apply_updates(trainable, updates), "optimizer": optimizer_state}
+        if train.ema_decay:
+            # A shorter memory at first, or the initial weights would linger.
+            share = 1 - jnp.minimum(train.ema_decay, (step + 1) / (step + 10))
+            new["ema"] = jax.tree.map(lambda mean, x: mean + share * (x - mean), state["ema"], new["params"])
+        metrics = {"means": means(sums) | {"gradient_norm": optax.tree.norm(gradient)}, "counts": sums.counts}
+        return new, Report(metrics, stop.any())
 
-    return train_step
+
+def training_mesh(config: ConfigDict) -> Mesh:
+    mesh = sharding.make_mesh(config.mesh.fsdp)
+    require(
+        config.train.batch_size % mesh.size == 0,
+        f"train.batch_size is {config.train.batch_size}, which does not divide among {mesh.size} devices. "
+        f"Make it a multiple of {mesh.size}.",
+    )
+    return mesh
 
 
-def _accumulate(
-    compute: Callable[[tuple[int, int], Array], Any], shapes: Sequence[tuple[int, int]], data: Microbatches
-) -> Any:
-    """Sums `compute(shape, index)` over the microbatches: one loop a shape, each as long as the batch needs."""
-    first = jnp.int32(0)
-    if len(shapes) == len(data.number) == 1:
-        return compute(shapes[0], first)
+def initial_state(config: ConfigDict, params: Params) -> State:
+    state = {"params": params, "optimizer": make_optimizer(config.train).init(_trainable(config, params))}
+    return state | {"ema": params} if config.train.ema_decay else state
 
-    def add(shape: tuple[int, int], index: Array, total: Any) -> Any:
-        return jax.tree.map(jnp.add, total, compute(shape, index))
 
-    total = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: compute(shapes[0], first)))
-    for position, shape in enumerate(shapes):
-        total = jax.lax.fori_loop(
-            data.bounds[position], data.bounds[position + 1], functools.partial(add, shape), total
-        )
-    return total
+def summed_loss(blueprint: Blueprint, net: Network, part: Microbatch, progress: Array) -> Loss:
+    loss = blueprint.method.loss(part.task, net, part.batch, part.keys, progress)
+    return jax.tree.map(lambda x: jnp.where(part.real, x, 0.0).sum(), loss)
+
+
+def means(sums: Loss) -> dict[str, Array]:
+    return {name: total / jnp.maximum(sums.weight, 1e-9) for name, total in {"loss": sums.total, **sums.terms}.items()}
 
 
 def _trainable(config: ConfigDict, params: Params) -> Params:

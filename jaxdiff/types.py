@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
 from jaxtyping import Array, Bool, Float, Int, Key
@@ -62,6 +62,17 @@ class Batch(NamedTuple):
     target: Tokens  # clean, without them
 
 
+class Deletion(NamedTuple):
+    """Sparse targets: each deleted position of the clean text names its gap. Gap i lies before remaining token i."""
+
+    remaining: Tokens
+    deleted: Bool[Array, "batch length"]
+    gap: Int[Array, "batch length"]
+
+    def within(self, room: int) -> "Deletion":
+        return self._replace(remaining=Tokens(self.remaining.ids[:, :room], self.remaining.length))
+
+
 class Prompt(NamedTuple):
     """The source, and any tokens that the output must keep."""
 
@@ -93,6 +104,7 @@ class Head:
     table: Float[Array, "vocabulary width"]  # in float32, since a gradient summed in bfloat16 stops growing
     bias: Float[Array, "vocabulary"]
     dtype: str = field(default="float32", metadata={"static": True})  # of the products
+    kernel: bool = field(default=False, metadata={"static": True})  # whether the GPU kernels apply it
 
 
 class Network(Protocol):
@@ -116,17 +128,25 @@ class Network(Protocol):
 
 
 class Sampler(NamedTuple):
-    """`step` takes the state, the step's index and that step's keys; `done` lets the driver skip the rest."""
+    """`step` takes the state, the step's index and that step's keys; `done` lets the driver skip the rest.
+
+    `draft` shows a state that `finish` would not, such as a canvas with its masks.
+    """
 
     steps: int
     init: Callable[[], Any]
     step: Callable[[Any, Int[Array, ""], Keys], Any]
     finish: Callable[[Any], Output]
     done: Callable[[Any], Bool[Array, "batch"]] | None = None
+    draft: Callable[[Any], Tokens] | None = None
 
 
 class Method(Protocol):
     """A frozen dataclass whose fields are the config's `method` section."""
+
+    @property
+    def title(self) -> str:
+        """For the model card."""
 
     @property
     def options(self) -> Callable[..., Any]:
@@ -138,3 +158,22 @@ class Method(Protocol):
     def loss(self, task: Task, net: Network, batch: Batch, keys: Keys, progress: Float[Array, ""]) -> Loss: ...
 
     def sampler(self, task: Task, net: Network, prompt: Prompt, options: Any) -> Sampler: ...
+
+
+@runtime_checkable
+class Deleting(Protocol):
+    """A method whose network reads only what the noise leaves.
+
+    The trainer calls `delete` with the keys that `loss` will get, groups rows by what remains of them, and narrows
+    `task.room` to each group's width.
+    """
+
+    def delete(self, task: Task, clean: Tokens, keys: Keys) -> Deletion: ...
+
+
+@runtime_checkable
+class Aligned(Protocol):
+    """A method whose drafts line up with the gold text, position by position."""
+
+    def path_losses(self, task: Task, net: Network, batch: Batch, keys: Keys) -> Float[Array, "2 batch"]:
+        """The loss when the network reads its own drafts, and when it reads the gold text under the same masks."""

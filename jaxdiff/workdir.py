@@ -1,15 +1,15 @@
 """A run's folder, and the files in it that describe the model."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import filelock
 from ml_collections import ConfigDict
 
 from jaxdiff import config as configs
-from jaxdiff import networks
+from jaxdiff import hosts, networks
 from jaxdiff.data.corpus import held_out_examples
 from jaxdiff.data.tokenizer import Tokenizer, read_backend
 from jaxdiff.errors import UserError, first_line, require
@@ -17,9 +17,10 @@ from jaxdiff.files import atomic_text, json_line, read_json, write_json, write_t
 from jaxdiff.types import Task
 
 FORMAT_VERSION = 1
-HELD_OUT = "held_out.jsonl"
-RESULTS = ("results.json", "predictions.jsonl")
-_FILES = ("model.json", "config.json", "tokenizer.json", "metrics.jsonl", "checkpoints", HELD_OUT, *RESULTS)
+HELD_OUT, METRICS, VALIDATION = "held_out.jsonl", "metrics.jsonl", "validation.jsonl"
+HELD_OUT_OF = "held out of "  # how results name those rows
+RESULTS = ("results.json", "predictions.jsonl", "report.html")
+_FILES = ("model.json", "config.json", "tokenizer.json", METRICS, VALIDATION, "checkpoints", HELD_OUT, *RESULTS)
 
 # What may differ when a run is resumed. The training data is compared by its tokens, not by its name.
 _MAY_CHANGE = (
@@ -28,6 +29,10 @@ _MAY_CHANGE = (
     "data.train",
     "data.eval",
     "data.test",
+    "mesh.",
+    "model.kernels",
+    "train.rematerialize",
+    "train.validation_examples",
     "train.steps",
     "train.microbatch_size",
     "train.length_buckets",
@@ -45,16 +50,20 @@ class Description(NamedTuple):
     data_digest: str
 
 
-def write_description(folder: Path, description: Description) -> None:
-    config, tokenizer, spec, task, data_digest = description
-    model = {
+def summary(description: Description) -> dict[str, Any]:
+    """What the config and the tokenizer do not say."""
+    return {
         "format_version": FORMAT_VERSION,
-        "network": networks.spec_to_json(spec),
-        "targets": {"longest": task.longest_target, "mean": task.mean_target},
-        "data_digest": data_digest,
+        "network": networks.spec_to_json(description.spec),
+        "targets": {"longest": description.task.longest_target, "mean": description.task.mean_target},
+        "data_digest": description.data_digest,
     }
-    write_json(folder / "model.json", model)  # First, since it marks the folder as ours.
-    write_text(folder / "tokenizer.json", tokenizer.to_json())
+
+
+def write_description(folder: Path, description: Description) -> None:
+    config = description.config
+    write_json(folder / "model.json", summary(description))  # First, since it marks the folder as ours.
+    write_text(folder / "tokenizer.json", description.tokenizer.to_json())
     write_json(folder / "config.json", config.to_dict())
     if not config.data.eval:
         with atomic_text(folder / HELD_OUT) as file:
@@ -71,18 +80,30 @@ def check_ours(folder: Path) -> None:
 
 def read_description(folder: Path) -> Description:
     require((folder / "model.json").is_file(), f"{folder} is not a jaxdiff workdir: there is no model.json in it.")
-    try:
+    with opening(folder):
         model = read_json(folder / "model.json")
-        require(
-            model["format_version"] <= FORMAT_VERSION,
-            f"it has format version {model['format_version']}, and this release reads up to {FORMAT_VERSION}. "
-            "Upgrade jaxdiff.",
-        )
-        config = configs.from_dict(read_json(folder / "config.json"))
-        tokenizer = Tokenizer(read_backend(folder), configs.make_method(config).needs.extra_tokens)
-        targets = model["targets"]
-        task = Task(tokenizer.vocabulary, config.data.max_target_len - 2, targets["longest"], targets["mean"])
-        return Description(config, tokenizer, networks.spec_from_json(model["network"]), task, model["data_digest"])
+        check_version(model, FORMAT_VERSION)
+        return describe(folder, model, read_json(folder / "config.json"))
+
+
+def describe(folder: Path, model: Mapping[str, Any], settings: Mapping[str, Any]) -> Description:
+    config, targets = configs.from_dict(settings), model["targets"]
+    tokenizer = Tokenizer(read_backend(folder), configs.make_method(config).needs.extra_tokens)
+    task = Task(tokenizer.vocabulary, config.data.max_target_len - 2, targets["longest"], targets["mean"])
+    return Description(config, tokenizer, networks.spec_from_json(model["network"]), task, model["data_digest"])
+
+
+def check_version(model: Mapping[str, Any], newest: int) -> None:
+    require(
+        model["format_version"] <= newest,
+        f"it has format version {model['format_version']}, and this release reads up to {newest}. Upgrade jaxdiff.",
+    )
+
+
+@contextlib.contextmanager
+def opening(folder: Path) -> Iterator[None]:
+    try:
+        yield
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"{folder} cannot be opened: {first_line(error)}") from error
 
@@ -103,6 +124,9 @@ def check_resumable(folder: Path, saved: ConfigDict, config: ConfigDict) -> None
 @contextlib.contextmanager
 def exclusive(folder: Path) -> Iterator[None]:
     """The system lets go of the lock when the process dies, however it does."""
+    if not hosts.is_writer():
+        yield
+        return
     folder.mkdir(parents=True, exist_ok=True)
     try:
         lock = filelock.FileLock(folder / ".lock").acquire(timeout=0)

@@ -6,3 +6,4 @@ model=${1:?Name the workdir of a run.}
 for steps in ${STEPS:-2 8 32 128 512}; do
   jaxdiff --mode=eval --model="$model" --steps="$steps" --output="$model/steps-$steps" "${@:2}"
 done
+jaxdiff --mode=compare --runs "$model" --output="$model/comparison.html"

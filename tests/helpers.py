@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import jaxdiff
 from jaxdiff import config as configs
 from jaxdiff import sampling
 from jaxdiff.data.encoding import pad_rows
@@ -29,6 +30,11 @@ def read_lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
+def assert_same_run(folder, other):
+    jax.tree.map(np.testing.assert_array_equal, jaxdiff.load(folder).params, jaxdiff.load(other).params)
+    assert read_lines(folder / "metrics.jsonl") == read_lines(other / "metrics.jsonl")
+
+
 def tiny_config(method, data, **changes):
     """In `changes`, two underscores stand for a dot."""
     config = configs.defaults(method)
@@ -37,6 +43,7 @@ def tiny_config(method, data, **changes):
     if method != "two_step":
         config.model.update(network="rotary", neighbour_embeddings=True, source_positions=True)
     config.train.update(steps=10, batch_size=16, microbatch_size=16, length_buckets=1, learning_rate=1e-2, log_every=1)
+    config.train.validation_examples = config.eval.replays = 0
     config.sample.steps = config.sample.steps and 24
     configs.override(config, {key.replace("__", "."): value for key, value in changes.items()})
     return configs.finalize(config)

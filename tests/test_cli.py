@@ -6,14 +6,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import pytest
 from helpers import PAIRS, config_file, read_lines, tiny_config, write_pairs
 
 import jaxdiff
+from jaxdiff import commands, generation, train
 from jaxdiff import config as configs
-from jaxdiff import train
+from jaxdiff.data.examples import Example
 from jaxdiff.main import main
 from jaxdiff.methods import METHODS
+from jaxdiff.runs import settle
 
 SHIPPED = sorted(path.stem for path in (Path(__file__).parents[1] / "configs").glob("[!_]*.py"))
 TINY = [f"--config.{flag}" for flag in ("model.layers=1", "model.width=16", "model.heads=2", "train.steps=2")]
@@ -72,6 +75,8 @@ def test_plain_text_trains_samples_and_infills():
         "--config.eval.judge=",
         "--config.sample.steps=4",
         "--config.data.max_target_len=16",
+        "--config.train.validation_examples=0",
+        "--config.eval.replays=0",
     ]
     assert main(["--config=configs/custom.py:dilm_m,small", *TINY, *flags]) == 0
     model = "--model=runs/custom-dilm_m-small"
@@ -112,7 +117,7 @@ def test_bart_takes_plain_text_too():
         ("--config=configs/xsum.py --config.train.batch_size=0", "train.batch_size must be above 0"),
         ("--config=configs/xsum.py --config.method.objective=mse", "one of: ctc, cross_entropy"),
         ("--config=configs/xsum.py --config.method.name=arm", "FILE.py:arm"),
-        ("--config=configs/xsum.py --config.model.layers=2", "has its own size"),
+        ("--config=configs/custom.py --config.data.train=RUN/pairs.jsonl --config.model.layers=2", "has its own size"),
         ("--config=configs/xsum.py --config.sample.merge_repeats=true", "merge_repeats does not apply"),
         ("--config=configs/xsum.py:arm --config.model.causal_decoder=false", "arm needs model.causal_decoder=True"),
         ("--config=configs/msnews.py", "github.com/microsoft/glge"),
@@ -125,6 +130,19 @@ def test_bart_takes_plain_text_too():
         ),
         ("--mode=eval --model=RUN --config.data.eval=~/no.csv", f"{Path.home()}/no.csv does not exist"),
         ("--config=configs/quickstart.py --config.data.eval=RUN/tiny.py", "the name must end in"),
+        ("--config=RUN/tiny.py --config.mesh.fsdp=3", "does not divide the 1 devices"),
+        ("--config=RUN/tiny.py --config.model.kernels=head", "model.kernels needs a GPU"),
+        ("--config=configs/xsum.py --config.data.train=task:dates:train --config.model.kernels=all", "has no dropout"),
+        ("--config=configs/xsum.py --process_id=1", "need --coordinator"),
+        (
+            "--config=configs/squad.py --config.data.max_source_len=2000 --config.data.train=RUN/pairs.jsonl "
+            "--config.data.eval= --config.data.source={source} --config.data.target={target}",
+            "data.max_source_len must be at most 1024",
+        ),
+        ("--mode=export --model=RUN --output=RUN", "but no jaxdiff export"),
+        ("--mode=export --model=RUN --output=o --push_to_hub=name", "as USER/NAME"),
+        ("--mode=eval --model=RUN --checkpoint=best", "has a validation loss"),
+        ("--mode=compare --runs nowhere", "no results.json in nowhere"),
         ("--mode=eval --model=nowhere", "no model at nowhere"),
         ("--mode=eval --model=.", "not a jaxdiff workdir"),
         ("--mode=eval --model=RUN --top_k=3", "top_k does not apply to two_step"),
@@ -139,6 +157,70 @@ def test_a_mistake_gets_a_short_message(run, capsys, arguments, message):
     error = capsys.readouterr().err
     assert message in error
     assert len(error.splitlines()) <= 3
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="It needs a device that is always full.")
+def test_a_full_disk_gets_a_short_message(run, capsys):
+    Path("out.jsonl.partial").symlink_to("/dev/full")
+    assert main(["--mode=generate", f"--model={run}", f"--input={run}/pairs.jsonl", "--output=out.jsonl"]) == 1
+    assert "The disk is full. Free some space" in capsys.readouterr().err
+    assert not Path("out.jsonl").exists()
+
+
+def test_running_out_of_memory_says_what_to_lower(run, capsys, monkeypatch):
+    monkeypatch.setattr(generation, "sample_batch", lambda *_: jax.numpy.ones(2**50).block_until_ready())
+    assert main(["--mode=eval", f"--model={run}", "--output=out"]) == 1
+    assert "ran out of memory. For training, lower train.microbatch_size" in capsys.readouterr().err
+
+
+def test_generate_writes_as_it_reads(run, monkeypatch):
+    sizes = []
+
+    def rows(*_):
+        for number in range(1600):
+            sizes.append(sum(path.stat().st_size for path in Path().glob("out.jsonl.partial")))
+            yield Example(PAIRS[number % 40][0], "")
+
+    monkeypatch.setattr(commands, "read_examples", rows)
+    assert main(["--mode=generate", f"--model={run}", "--input=in.txt", "--output=out.jsonl"]) == 0
+    assert 0 < sizes[800] < sizes[-1] < Path("out.jsonl").stat().st_size
+
+
+def test_profile_measures_both_phases_and_leaves_the_run_alone(run, capsys):
+    shutil.copytree(run, "copy")
+    assert main(["--mode=profile", f"--config={run}/tiny.py", "--workdir=copy", "--repeats=1"]) == 0
+    results = json.loads(Path("copy/profile/profile.json").read_text())
+    for phase in ("training", "sampling"):
+        assert list(Path("copy/profile", phase).rglob("*.xplane.pb"))
+        assert all(
+            results[phase][name] > 0 for name in ("tokens_per_second", "model_flops_utilisation", "peak_memory_bytes")
+        )
+    # A row has from one to three words on each side, and the source its two end tokens.
+    assert 4 < results["training"]["tokens_per_second"] / results["training"]["examples_per_second"] < 8
+    assert "data_wait_seconds" in capsys.readouterr().out
+    assert Path("copy/metrics.jsonl").read_text() == (run / "metrics.jsonl").read_text()
+
+
+def test_fit_does_what_the_command_line_does(run):
+    model = jaxdiff.fit(run / "tiny.py", overrides={"eval.max_examples": 8})
+    assert read_lines(Path("runs/tiny/predictions.jsonl")) == read_lines(run / "predictions.jsonl")[:8]
+    assert model.results["rougeL"] == jaxdiff.load("runs/tiny").results["rougeL"]
+
+
+def test_a_workdir_from_before_its_preset_was_retuned_goes_on_as_it_began(run):
+    folder, name = shutil.copytree(run, Path("old")), "configs/custom.py:dilm_m,small"
+    settings = configs.load_file(name)[0].to_dict()
+    settings["train"] |= {"learning_rate": 8e-3, "steps": 1000}
+    settings["data"] |= {"vocabulary_size": 4096}
+    del settings["mesh"], settings["model"]["kernels"], settings["train"]["ema_decay"], settings["eval"]["replays"]
+    (folder / "config.json").write_text(json.dumps(settings))
+
+    def settled(workdir, **changes):
+        config, _ = settle(name, workdir, {"data.train": "task:dates:train"} | changes)
+        return config.train.learning_rate, config.train.steps, config.data.vocabulary_size
+
+    assert (settled("new"), settled("old")) == ((6e-3, 2400, 8192), (8e-3, 1000, 4096))
+    assert settled("old", **{"train.steps": 2400}) == (8e-3, 2400, 4096)
 
 
 def test_a_folder_with_other_files_of_the_same_names_is_left_alone(run, capsys):

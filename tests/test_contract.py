@@ -10,6 +10,7 @@ import pytest
 from helpers import (
     PAIRS,
     batch_of,
+    empty_prompt,
     keys_for,
     random_stub,
     read_lines,
@@ -21,9 +22,12 @@ from helpers import (
 )
 
 import jaxdiff
-from jaxdiff import canvas, noising, schedules
+from jaxdiff import canvas, noising, sampling, schedules, sharding
+from jaxdiff.blueprint import Blueprint
 from jaxdiff.methods import METHODS
+from jaxdiff.microbatches import Grouping
 from jaxdiff.train import train
+from jaxdiff.train_step import summed_loss
 from jaxdiff.types import Batch, Task, Vocabulary
 
 STEPS = 600
@@ -95,6 +99,22 @@ def test_any_number_of_inputs_gives_the_same_texts_in_order_at_any_batch_size(mo
     assert model.generate([]) == []
 
 
+def test_an_export_gives_the_same_text(model, tmp_path):
+    model.export(tmp_path)
+    exported = jaxdiff.load(tmp_path)
+    jax.tree.map(np.testing.assert_array_equal, exported.params, model.params)
+    assert exported.generate(["red red", *SOURCES[1:]], seed=3) == model.generate(["red red", *SOURCES[1:]], seed=3)
+
+
+def test_training_starts_from_an_export(name, run, model, tmp_path):
+    model.export(tmp_path / "export")
+    other = write_pairs(tmp_path / "other.jsonl", PAIRS[::-2])
+    train(tiny_config(name, other, train__steps=0, model__pretrained=tmp_path / "export"), tmp_path / "run")
+    started = jaxdiff.load(tmp_path / "run")
+    jax.tree.map(np.testing.assert_array_equal, started.params, model.params)
+    assert started.tokenizer.encode(TARGETS) == model.tokenizer.encode(TARGETS)
+
+
 def test_padding_changes_neither_the_hidden_states_nor_the_loss(model):
     method, task, runtime = model.blueprint.method, model.blueprint.task, model.blueprint.runtime
     blueprint = dataclasses.replace(
@@ -131,14 +151,36 @@ def test_loss_and_gradient_are_finite_at_the_edges_in_bfloat16(model, monkeypatc
     assert any(np.any(leaf) for leaf in gradient.values())
 
 
-def test_microbatches_and_buckets_do_not_change_the_loss(name, tmp_path):
-    pairs = [(" ".join([source] * (1 + row % 9)), target) for row, (source, target) in enumerate(PAIRS)]
-    data, logs = write_pairs(tmp_path / "pairs.jsonl", pairs), []
-    for size in (14, 4):  # 14 rows make four microbatches of 4, with two filler rows
-        changes = {"train__batch_size": 14, "train__microbatch_size": size, "train__length_buckets": 2}
-        train(tiny_config(name, data, train__steps=3, **changes), tmp_path / str(size))
-        logs.append([[line["loss"], line["gradient_norm"]] for line in read_lines(tmp_path / f"{size}/metrics.jsonl")])
-    np.testing.assert_allclose(*logs, rtol=1e-3)
+def test_microbatches_and_buckets_do_not_change_the_loss(name):
+    """Without a source, rows are grouped by how much of the target the network reads."""
+    (method, task), rng, mesh = stub_setup(name, room=30), np.random.default_rng(0), sharding.make_mesh()
+    batch = batch_of([rng.integers(4, 9, size=length).tolist() for length in rng.permutation(31)[:14]], 30)
+    widths = () if method.needs.full_canvas else (8, 16)
+
+    def loss(part):
+        return summed_loss(Blueprint(method, task, None, None), random_stub(9), part, 0.5)
+
+    @jax.jit
+    def total():
+        # 14 rows make five microbatches of 3, with a filler row.
+        groupings = Grouping(method, task, mesh, 14), Grouping(method, task, mesh, 3, widths)
+        return [grouping.total(loss, batch, keys_for(14), jnp.ones(14, bool)) for grouping in groupings]
+
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5), *total())
+
+
+def test_recording_the_drafts_leaves_the_output_as_it_is(name):
+    (method, task), net = stub_setup(name), random_stub(9)
+
+    @jax.jit
+    def both():
+        sampler = method.sampler(task, net, empty_prompt(16, task.room), method.options(steps=7))
+        return sampling.run(sampler, keys_for(16)), *sampling.run_recorded(sampler, keys_for(16))
+
+    plain, recorded, drafts = both()
+    jax.tree.map(np.testing.assert_array_equal, plain, recorded)
+    texts = canvas.is_text(drafts.ids, task.vocabulary) & (np.arange(drafts.ids.shape[2]) < drafts.length[..., None])
+    assert 0 == texts[0].sum() < texts[2].sum() < texts[6].sum()
 
 
 @pytest.mark.parametrize("steps", [1, 7, 40])

@@ -2,6 +2,7 @@
 
 import datetime
 import itertools
+import mmap
 from collections import Counter
 
 import numpy as np
@@ -16,7 +17,6 @@ from jaxdiff.data.star_graphs import LEVELS
 from jaxdiff.data.tasks import date_in_words
 from jaxdiff.data.templates import Template, Window
 from jaxdiff.data.tokenizer import Tokenizer, learn_backend, read_backend
-from jaxdiff.types import Tokens
 
 SPECIAL = "a <pad> <s> </s> <mask> <ctc_blank> [SEP] [MASK] <|endoftext|> {x} <b>"
 
@@ -60,10 +60,11 @@ def test_a_corpus_is_split_tokenized_once_and_renewed_when_it_changes(tmp_path, 
     path.write_text("a b c d e\nb a\n")
     data, tokenizer, config = build(path, data__max_target_len=4)
     assert texts_of(data.target, tokenizer) == ["a b", "c d", "e", "b a"]
-    assert isinstance(data.target[0], np.memmap)
+    assert isinstance(data.target[0].base.base.obj, mmap.mmap)
     with monkeypatch.context() as patch:
         patch.delattr(Tokenizer, "encode")
-        assert corpus.training_corpus(config.data, tokenizer).digest == data.digest
+        patch.delattr(corpus, "learn_backend")
+        assert corpus.training_corpus(config.data, blueprint.new_tokenizer(config)).digest == data.digest
     path.write_text("e e\n")
     assert texts_of(corpus.training_corpus(config.data, tokenizer).target, tokenizer) == ["e e"]
 
@@ -89,17 +90,21 @@ def test_each_epoch_holds_every_row_once_in_a_new_order():
     assert rows_for_step(4, 0, 20, 10).tolist() != rows_for_step(3, 0, 20, 10).tolist() == epochs.ravel().tolist()
 
 
-def test_every_row_of_a_batch_lands_once_in_a_shape_that_holds_it(tmp_path):
+def test_a_host_reads_the_rows_of_its_devices_and_no_others(tmp_path, monkeypatch):
     data, _, _ = build(write_pairs(tmp_path / "a.jsonl", [("a " * n, "x") for n in range(30)]))
-    batcher = Batcher(data, sharding.make_mesh(), seed=0, batch_size=11, microbatch_size=3, buckets=3, canvas=6, pad=0)
-    assert len(batcher.shapes) == 3
-    for step in range(8):
-        batch, number, real, bounds = sharding.to_host(batcher(step))
-        assert (bounds[0], bounds[-1], sorted(number[real])) == (0, 4, list(range(11)))
-        for (width, _), (first, last) in zip(batcher.shapes, itertools.pairwise(bounds), strict=True):
-            assert (batch.source.length[first:last] <= width).all()
-        expected = [tuple(data.source[row]) for row in rows_for_step(0, step, 11, 30)[number[real]]]
-        assert rows_of(Tokens(batch.source.ids[real], batch.source.length[real])) == expected
+    batcher, rows = Batcher(data, sharding.make_mesh(), 0, 8, (32, 6), pad=0), rows_for_step(0, 5, 8, 30)
+    expected, read, lookup = [tuple(data.source[row]) for row in rows], set(), corpus.Column.__getitem__
+    assert rows_of(batcher(5).source) == expected
+    monkeypatch.setattr(corpus.Column, "__getitem__", lambda column, row: read.add(row) or lookup(column, row))
+    monkeypatch.setattr("jax.make_array_from_callback", lambda shape, layout, share: share((slice(4, 8),)))
+    assert rows_of(batcher(5).source) == expected[4:]
+    assert read == set(rows[4:])
+
+
+def test_long_documents_are_encoded_a_few_at_a_time_into_the_same_corpus(tmp_path, monkeypatch):
+    whole = build(write_pairs(tmp_path / "a.jsonl", [*PAIRS, ("a", "")] * 20))[0]
+    monkeypatch.setattr(corpus, "_CHARACTERS_AT_A_TIME", 1)
+    assert build(write_pairs(tmp_path / "b.jsonl", [*PAIRS, ("a", "")] * 20))[0].digest == whole.digest
 
 
 @pytest.mark.parametrize(

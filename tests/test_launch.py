@@ -8,7 +8,9 @@ import pytest
 
 from jaxdiff import commands, config
 from jaxdiff.main import main
+from jaxdiff.report import comparison
 
+LAUNCH = Path(__file__).parents[1] / "launch"
 RUNS = {
     "two_step_tables_1_2": 8,
     "two_step_table_3": 12,
@@ -33,10 +35,28 @@ def test_every_run_has_a_valid_config_and_a_folder_of_its_own(name, small, monke
             assert name.startswith("insertion") or settings.data.max_target_len == 128
 
     monkeypatch.setattr(commands, "run", check)
+    monkeypatch.setattr(comparison, "compare", lambda runs, output: None)
     script, environment = (
-        Path(__file__).parents[1] / f"launch/{name}.sh",
+        LAUNCH / f"{name}.sh",
         os.environ | {"PYTHON": "echo", "SMALL": small},
     )
     for line in subprocess.check_output([script, "--config.seed=7"], env=environment, text=True).splitlines():
         assert main(line.split()[2:]) == 0
     assert len(folders) == RUNS[name]
+
+
+def test_one_machine_passes_its_mesh_and_its_arguments_on():
+    environment = os.environ | {"PYTHON": "echo", "FSDP": "0"}
+    line = subprocess.check_output([LAUNCH / "one_machine.sh", "--config=x.py"], env=environment, text=True)
+    assert line == "-m jaxdiff.main --config.mesh.fsdp=0 --config=x.py\n"
+
+
+@pytest.mark.parametrize(("status", "requeued"), [(0, False), (1, False), (130, True), (143, True)])
+def test_slurm_requeues_only_a_run_that_was_stopped(tmp_path, status, requeued):
+    for name, ending in (("srun", f"exit {status}"), ("scontrol", "")):
+        (tmp_path / name).write_text(f'#!/bin/sh\necho {name} "$@"\n{ending}')
+        (tmp_path / name).chmod(0o755)
+    environment = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
+    done = subprocess.run([LAUNCH / "slurm.sbatch", "--config=x.py"], env=environment, capture_output=True, text=True)
+    assert "jaxdiff.main --coordinator=auto --config=x.py" in done.stdout
+    assert (done.returncode, "scontrol requeue 7" in done.stdout) == (status, requeued)

@@ -28,7 +28,14 @@ def test_an_empty_output_stays_in_the_average():
     assert results["rouge1"] == results["rougeL"] == pytest.approx(100 * (6 / 7 + 0 + 1) / 3)
     assert results["rouge2"] == pytest.approx(100 * (4 / 5 + 0 + 1) / 3)
     assert results["exact_match"] == pytest.approx(100 / 3)
-    assert results["scorers"].keys() == results.keys() - {"scorers"}
+    assert results["scorers"].keys() == results["intervals"].keys() == results.keys() - {"scorers", "intervals"}
+
+
+def test_the_interval_of_a_share_is_the_binomial_one():
+    results = overlap.score(["a b c d"] * 400, ["a b c d"] * 100 + ["e f g h"] * 300, "rouge-score", False)
+    error = 196 * math.sqrt(0.25 * 0.75 / 400)
+    for name in ("exact_match", "rougeL", "bleu4"):
+        assert results["intervals"][name] == pytest.approx((25 - error, 25 + error), abs=0.6)
 
 
 def test_punctuation_is_split_off_as_in_glge():
@@ -53,10 +60,12 @@ def test_a_missing_meteor_is_reported(monkeypatch):
 
 
 def test_nll_comes_with_entropy_length_and_the_figures_of_real_text():
-    results = fluency.score([[7, 7, 7, 7], []], [[1, 2], [1, 2, 3, 4]], "judge", lambda texts: 12.0)
-    del results["scorers"]
-    real = {"real_nll": 2, "real_entropy": 1.5 * math.log(2), "real_mean_length": 3}
-    assert results == pytest.approx({"nll": 3, "entropy": 0, "mean_length": 2} | real)
+    results = fluency.score(
+        [[7, 7, 7, 7], []], [[1, 2], [1, 2, 3, 4]], "judge", lambda texts: [8.0, 4.0], ([[1], []], [[1] * 5])
+    )
+    del results["scorers"], results["intervals"]
+    real = {"real_nll": 2, "real_entropy": 1.5 * math.log(2), "real_mean_length": 3, "real_own_mean_length": 5}
+    assert results == pytest.approx({"nll": 3, "entropy": 0, "mean_length": 2, "own_mean_length": 0.5} | real)
 
 
 def test_gpt2_gives_pytorchs_likelihood():
@@ -65,6 +74,8 @@ def test_gpt2_gives_pytorchs_likelihood():
     rows = judge.tokenizer.encode(texts)
     assert rows == transformers.AutoTokenizer.from_pretrained(name)(texts).input_ids
     with torch.no_grad():
-        inputs = [torch.tensor([[50256, *row]]) for row in rows if row]
-        expected = sum(peer(ids, labels=ids).loss.item() * (ids.shape[1] - 1) for ids in inputs)
+        inputs = [torch.tensor([[50256, *row]]) for row in rows]
+        expected = [
+            peer(ids, labels=ids).loss.item() * len(row) if row else 0 for row, ids in zip(rows, inputs, strict=True)
+        ]
     np.testing.assert_allclose(judge.nll(rows), expected, rtol=1e-5)

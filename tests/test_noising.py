@@ -39,7 +39,7 @@ def test_the_sparse_targets_rebuild_the_clean_text_whatever_the_padding():
     rows = [rng.integers(1, 5, size=rng.integers(9)).tolist() for _ in range(200)]
     narrow, wide = (noising.poisson_deletion(keys_for(200), tokens_of(rows, w), jnp.full(200, 3.0), 0) for w in (8, 13))
     assert rows_of(narrow.remaining) == rows_of(wide.remaining)
-    parts = rows, rows_of(wide.remaining), wide.deleted.tolist(), wide.gap.tolist(), wide.gap_counts().tolist()
+    parts = rows, rows_of(wide.remaining), wide.deleted.tolist(), wide.gap.tolist(), noising.gap_counts(wide).tolist()
     for row, remaining, deleted, gap, counts in zip(*parts, strict=True):
         gaps = [[token for j, token in enumerate(row) if deleted[j] and gap[j] == i] for i in range(14)]
         assert [token for i in range(14) for token in (*gaps[i], *remaining[i : i + 1])] == row

@@ -10,8 +10,14 @@ from helpers import keys_for, tokens_of
 from jaxdiff.ops import vocabulary_head
 from jaxdiff.ops.ctc import ctc_loss
 from jaxdiff.ops.dropout import Dropout
+from jaxdiff.ops.skipping import argmax_where, choose_where
 from jaxdiff.token_choice import TokenChoice
 from jaxdiff.types import Head
+
+
+@pytest.fixture(autouse=True)
+def chunks_even_for_few_positions(monkeypatch):
+    monkeypatch.setattr(vocabulary_head, "SMALL_LOGITS", 0)
 
 
 def inputs(size, rows=3, length=7):
@@ -65,12 +71,18 @@ def test_no_array_spans_positions_and_vocabulary():
     assert set(re.findall(r"tensor<([\dx]*50265[\dx]*)x\w+>", program)) == {"50265", "50265x8"}
 
 
-@pytest.mark.parametrize("columns", [1, 3, None])
-def test_choosing_only_where_wanted_gives_the_same_tokens(columns):
-    hidden, head, _ = inputs(50)
-    wanted = np.random.default_rng(0).random((3, 7)) < np.array([[0], [0.5], [1]])
-    chosen = vocabulary_head.choose_where(wanted, hidden, lambda few, _: vocabulary_head.argmax(few, head), columns)
-    np.testing.assert_array_equal(chosen[wanted], in_torch(hidden, head)[1].argmax(-1)[wanted])
+def test_choosing_only_where_wanted_gives_the_same_tokens():
+    hidden, head, _ = inputs(2000, length=15)
+    draws, expected = np.random.default_rng(0).random((3, 15)), in_torch(hidden, head)[1].argmax(-1)
+
+    @jax.jit
+    def both(wanted):
+        one_by_one = choose_where(wanted, hidden, lambda states, _: vocabulary_head.logits(states, head).argmax(-1))
+        return jnp.stack([argmax_where(wanted, hidden, head), one_by_one])
+
+    for count in range(46):
+        wanted = draws < np.append(np.sort(draws, None), 1)[count]
+        np.testing.assert_array_equal(both(wanted)[:, wanted], [expected[wanted].tolist()] * 2)
 
 
 @pytest.mark.parametrize("size", [6, 5000])

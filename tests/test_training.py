@@ -2,21 +2,19 @@
 
 import json
 import shutil
-import signal
-import subprocess
-import time
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-from helpers import PAIRS, command, config_file, read_lines, tiny_config, write_pairs
+from helpers import PAIRS, assert_same_run, read_lines, tiny_config, tokens_of, write_pairs
 
 import jaxdiff
 from jaxdiff import blueprint, workdir
-from jaxdiff.checkpoint import saved_steps
+from jaxdiff.checkpoint import best_step, restore, saved_steps
+from jaxdiff.networks import param_shapes
 from jaxdiff.optimizer import learning_rate
-from jaxdiff.train import train
+from jaxdiff.train import prepare, train
 
 SETTINGS = {"model__dropout": 0.1, "train__checkpoint_every": 5, "train__log_every": 2}
 
@@ -36,11 +34,6 @@ def finished(data, tmp_path_factory):
 @pytest.fixture
 def copy(finished, tmp_path):
     return shutil.copytree(finished, tmp_path / "copy")
-
-
-def assert_same_run(folder, other):
-    jax.tree.map(np.testing.assert_array_equal, jaxdiff.load(folder).params, jaxdiff.load(other).params)
-    assert read_lines(folder / "metrics.jsonl") == read_lines(other / "metrics.jsonl")
 
 
 def test_p_k_grows_to_one_and_the_rate_warms_up_then_falls(data, finished):
@@ -108,6 +101,76 @@ def test_a_loss_that_is_not_finite_is_never_saved(data, tmp_path):
     assert saved_steps(tmp_path) == [1]
 
 
+def test_uneven_microbatches_buckets_and_rematerialisation_do_not_change_the_loss(tmp_path):
+    pairs = [(" ".join([source] * (1 + row % 9)), target) for row, (source, target) in enumerate(PAIRS)]
+    data, logs = write_pairs(tmp_path / "pairs.jsonl", pairs), []
+    for size in (14, 4):  # 14 rows make four microbatches of 4, with two filler rows
+        changes = {"train__batch_size": 14, "train__microbatch_size": size, "train__rematerialize": size == 4}
+        config = tiny_config("arm", data, train__steps=3, train__length_buckets=2, model__dropout=0.1, **changes)
+        train(config, tmp_path / str(size))
+        logs.append([[line["loss"], line["gradient_norm"]] for line in read_lines(tmp_path / f"{size}/metrics.jsonl")])
+    np.testing.assert_allclose(*logs, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["two_step", "arm"])
+def test_rematerialisation_keeps_less_for_the_backward_pass(name, data):
+    def kept(on):
+        config = tiny_config(name, data, train__rematerialize=on, model__layers=2)
+        description = prepare(config, None)[0]
+        plan, tokens = (
+            blueprint.Blueprint.of(config, description.task, description.spec),
+            tokens_of([[3] * 32] * 64, 32),
+        )
+
+        def forward(params):
+            return plan.network(params).decode(plan.network(params).encode(tokens), tokens)
+
+        saved = jax.eval_shape(lambda params: jax.vjp(forward, params)[1], param_shapes(description.spec))
+        return sum(leaf.size for leaf in jax.tree.leaves(saved))
+
+    assert kept(True) < kept(False) / 4
+
+
+def test_the_best_checkpoint_is_kept_and_the_averaged_weights_are_used(data, tmp_path):
+    # Training on reversed words makes the same words in their order ever less likely.
+    held_out = write_pairs(tmp_path / "other.jsonl", [(source, source) for source, _ in PAIRS])
+    changes = {"train__checkpoint_every": 1, "train__validation_examples": 7, "train__ema_decay": 0.2}
+    config, folder = tiny_config("arm", data, train__steps=12, data__eval=held_out, **changes), tmp_path / "run"
+    train(config, folder)
+    losses = {line["step"]: line["loss"] for line in read_lines(folder / "validation.jsonl")}
+    best = min(losses, key=losses.get)
+    assert (list(losses), saved_steps(folder), best < 11) == (list(range(1, 13)), [best, 11, 12], True)
+    assert jaxdiff.load(folder, "best").step == best
+    with pytest.raises(jaxdiff.UserError, match=f"one of: best, {best}, 11, 12"):
+        jaxdiff.load(folder, 13)
+
+    before, after = jaxdiff.load(folder, 11).params, jaxdiff.load(folder).params
+    newest = restore(folder, {"params": after})[1]["params"]
+    for name in after:
+        np.testing.assert_allclose(after[name], 0.2 * before[name] + 0.8 * newest[name], atol=1e-6)
+    assert not np.allclose(after["logits_bias"], newest["logits_bias"], atol=1e-6)
+
+    shutil.rmtree(folder / "checkpoints/12")
+    train(config, folder)
+    assert {line["step"]: line["loss"] for line in read_lines(folder / "validation.jsonl")} == losses
+    assert saved_steps(folder) == [best, 11, 12]
+
+
+def test_losses_on_other_rows_or_not_finite_are_never_the_best():
+    lines = [{"step": step, "loss": loss, "rows_hash": step > 1} for step, loss in enumerate([1, 2, np.nan, 4, 3, 5])]
+    assert [best_step(lines, steps) for steps in (range(6), [0, 2, 3, 5], [0, 2])] == [4, 3, None]
+
+
+def test_a_full_disk_is_named_and_the_last_checkpoint_stays(data, finished, copy, monkeypatch):
+    async def fail(*_, **__):  # as TensorStore words it
+        raise ValueError("RESOURCE_EXHAUSTED: Error writing local file [OS error 28: ENOSPC No space left on device]")
+
+    with monkeypatch.context() as patch, pytest.raises(jaxdiff.UserError, match=r"disk is full.*free some space"):
+        patch.setattr(ocp.type_handlers.ArrayHandler, "serialize", fail)
+        train(tiny_config("two_step", data, train__steps=12, **SETTINGS), copy)
+    jax.tree.map(np.testing.assert_array_equal, jaxdiff.load(copy).params, jaxdiff.load(finished).params)
+
+
 def test_two_runs_cannot_write_one_workdir(tmp_path):
     with (
         workdir.exclusive(tmp_path),
@@ -122,28 +185,6 @@ def test_a_newer_format_is_refused(copy):
     (copy / "model.json").write_text(json.dumps(description | {"format_version": 99}))
     with pytest.raises(jaxdiff.UserError, match="format version 99"):
         jaxdiff.load(copy)
-
-
-def test_a_run_that_is_killed_and_interrupted_ends_like_an_undisturbed_one(data, tmp_path):
-    config = tiny_config("two_step", data, train__steps=60, train__checkpoint_every=3, model__dropout=0.1)
-    train(config, tmp_path / "calm")
-    folder = tmp_path / "disturbed"
-    arguments = command(config_file(tmp_path / "config.py", config), f"--workdir={folder}")
-
-    def stop_during_a_save(number):
-        before = saved_steps(folder)
-        with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
-            while process.poll() is None and (saved_steps(folder) == before or not any(folder.glob("*/*-tmp*"))):
-                time.sleep(0.002)
-            process.send_signal(number)
-            return process.communicate()[1], process.returncode
-
-    assert stop_during_a_save(signal.SIGKILL)[1] == -signal.SIGKILL
-    message, status = stop_during_a_save(signal.SIGTERM)
-    assert (status, f"Step {saved_steps(folder)[-1]} is saved" in message) == (130, True)
-    assert saved_steps(folder)[-1] < 60
-    train(config, folder)
-    assert_same_run(folder, tmp_path / "calm")
 
 
 def test_format_1_keeps_its_names(finished):

@@ -1,4 +1,5 @@
 import itertools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -7,6 +8,7 @@ import pytest
 from helpers import Stub, batch_of, keys_for, random_stub, rows_of, sample
 
 from jaxdiff import UserError, canvas, schedules
+from jaxdiff.methods import two_step
 from jaxdiff.methods.two_step import TwoStep
 from jaxdiff.randomness import fold, uniform
 from jaxdiff.types import Task, Vocabulary
@@ -74,14 +76,18 @@ def decoder_inputs(objective="cross_entropy", predicted=B, progress=1.0, **setti
     """What the network is shown in each pass, when the gold text is all A and it always predicts `predicted`."""
     seen, function = [], always(predicted).function
 
+    def decode_all(wanted, net, memory, tokens, dropout):
+        seen.append(tokens.ids[:, 1:-1])
+        return function(tokens, None)
+
     @jax.jit
     def run():
-        net = Stub(lambda tokens, time: seen.append(tokens.ids[:, 1:-1]) or function(tokens, time), 20)
         method, task = setup(objective, **settings)
-        method.loss(task, net, batch_of([[A] * 10] * 4000, 10), keys_for(4000), progress)
+        method.loss(task, Stub(function, 20), batch_of([[A] * 10] * 4000, 10), keys_for(4000), progress)
         return seen
 
-    return list(map(np.array, run()))
+    with mock.patch.object(two_step, "decode_rows", decode_all):
+        return list(map(np.array, run()))
 
 
 def test_the_noise_has_the_papers_rates():

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import itertools
 import json
+import mmap
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -12,26 +13,31 @@ from typing import Any
 
 import filelock
 import numpy as np
+import tokenizers
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
 from jaxdiff.data import examples
 from jaxdiff.data.encoding import Encoder, chunks
 from jaxdiff.data.examples import Example
-from jaxdiff.data.tokenizer import Tokenizer
+from jaxdiff.data.tokenizer import Tokenizer, learn_backend, read_backend
 from jaxdiff.errors import require
-from jaxdiff.files import cache_folder, read_json, write_json
+from jaxdiff.files import cache_folder, read_json, write_json, write_text
 
 _CACHE_VERSION = 1  # Raise it when the same input would give other files.
 _SIDES = ("source", "target")
+_ROWS_FOR_TOKENIZER, _CHARACTERS_FOR_TOKENIZER = 200_000, 50_000_000
+_CHARACTERS_AT_A_TIME = 2_000_000
+_TAKES_ADVICE = hasattr(mmap, "MADV_DONTNEED")  # Windows does not
 
 
 class Column:
     """Rows of tokens, end to end in one file."""
 
     def __init__(self, folder: Path, side: str) -> None:
-        self._ends = np.memmap(folder / f"{side}.ends", np.int64, "r")
-        self._tokens = np.memmap(folder / f"{side}.tokens", np.int32, "r") if self._ends[-1] else np.zeros(0, np.int32)
+        self._maps: list[mmap.mmap] = []
+        self._ends = self._map(folder / f"{side}.ends", np.int64)
+        self._tokens = self._map(folder / f"{side}.tokens", np.int32) if self._ends[-1] else np.zeros(0, np.int32)
         self.mean_length = float(self._ends[-1]) / len(self)
 
     def __len__(self) -> int:
@@ -41,7 +47,19 @@ class Column:
         return self._tokens[self._ends[row] : self._ends[row + 1]]
 
     def lengths(self, rows: np.ndarray) -> np.ndarray:
-        return self._ends[rows + 1] - self._ends[rows]
+        return (self._ends[rows + 1] - self._ends[rows]).astype(np.int32)
+
+    def release(self) -> None:
+        """Pages that were read would otherwise stay resident, until the whole corpus is."""
+        for mapped in self._maps if _TAKES_ADVICE else ():
+            mapped.madvise(mmap.MADV_DONTNEED)
+
+    def _map(self, path: Path, dtype: type) -> np.ndarray:
+        with path.open("rb") as file:
+            self._maps.append(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        if _TAKES_ADVICE:
+            self._maps[-1].madvise(mmap.MADV_RANDOM)
+        return np.frombuffer(self._maps[-1], dtype)
 
 
 class Corpus:
@@ -64,6 +82,10 @@ def training_examples(data: ConfigDict) -> Iterator[Example]:
     return (example for example in rows if examples.identity(example) not in excluded)
 
 
+def validation_examples(data: ConfigDict) -> Iterable[Example]:
+    return examples.read_examples(data.eval, data.source, data.target) if data.eval else held_out_examples(data)
+
+
 def held_out_examples(data: ConfigDict) -> list[Example]:
     def build(folder: Path) -> None:
         read = functools.partial(examples.read_examples, data.train, data.source, data.target)
@@ -72,6 +94,17 @@ def held_out_examples(data: ConfigDict) -> list[Example]:
     examples.check_exists(data.train)
     folder = _cached(["held out", examples.version(data.train), data.source, data.target], build)
     return [Example(*row) for row in read_json(folder / "rows.json")]
+
+
+def learned_backend(data: ConfigDict) -> tokenizers.Tokenizer:
+    def build(folder: Path) -> None:
+        first = itertools.islice(training_examples(data), _ROWS_FOR_TOKENIZER)
+        rows = next(_sized_chunks(first, _CHARACTERS_FOR_TOKENIZER), [])
+        backend = learn_backend(data.tokenizer, [text for row in rows for text in row], data.vocabulary_size)
+        write_text(folder / "tokenizer.json", backend.to_str())
+
+    settings = data.source, data.target, not data.eval, data.tokenizer, data.vocabulary_size
+    return read_backend(_cached(["tokenizer", examples.version(data.train), settings], build))
 
 
 def training_corpus(data: ConfigDict, tokenizer: Tokenizer) -> Corpus:
@@ -101,6 +134,31 @@ def _cached(key: Any, build: Callable[[Path], None]) -> Path:
     return folder
 
 
+def _sized_chunks(rows: Iterable[Example], characters: int) -> Iterator[list[Example]]:
+    """A chunk ends once it has that many characters, so that long documents do not fill the memory."""
+    chunk, size = [], 0
+    for row in rows:
+        chunk.append(row)
+        size += sum(map(len, row))
+        if size >= characters:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+def _encode(encoder: Encoder, rows: list[Example]) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """For each side, the tokens end to end and the rows' lengths."""
+    pairs = encoder.pairs(rows)
+    return {
+        side: (
+            np.fromiter(itertools.chain.from_iterable(pair[index] for pair in pairs), np.int32),
+            np.array([len(pair[index]) for pair in pairs], np.int64),
+        )
+        for index, side in enumerate(_SIDES)
+    }
+
+
 def _write(folder: Path, rows: Iterable[Example], encoder: Encoder, name: str) -> None:
     digest, longest, total = hashlib.sha256(), dict.fromkeys(_SIDES, 0), dict.fromkeys(_SIDES, 0)
     with contextlib.ExitStack() as stack:
@@ -110,17 +168,15 @@ def _write(folder: Path, rows: Iterable[Example], encoder: Encoder, name: str) -
         }
         for side in _SIDES:
             files[side, "ends"].write(np.int64(0).tobytes())
+        # The digest is taken chunk by chunk, and workdirs hold it: the chunks' size is part of their format.
         for chunk in chunks(tqdm(rows, "Tokenizing", unit=" rows", delay=5, leave=False, disable=None), 512):
-            sources = encoder.sources([example.source for example in chunk])
-            targets = encoder.targets([example.target for example in chunk])
-            pairs = [(source, piece) for source, pieces in zip(sources, targets, strict=True) for piece in pieces]
-            for side, column in zip(_SIDES, zip(*pairs, strict=True), strict=False):
-                lengths = np.array([len(row) for row in column], np.int64)
-                tokens = np.fromiter(itertools.chain.from_iterable(column), np.int32)
+            pieces = [_encode(encoder, piece) for piece in _sized_chunks(chunk, _CHARACTERS_AT_A_TIME)]
+            for side in _SIDES:
+                tokens, lengths = map(np.concatenate, zip(*(piece[side] for piece in pieces), strict=True))
                 for part, array in (("tokens", tokens), ("ends", total[side] + lengths.cumsum())):
                     files[side, part].write(array.tobytes())
                     digest.update(array.tobytes())
                 total[side] += len(tokens)
-                longest[side] = max(longest[side], int(lengths.max()))
+                longest[side] = max(longest[side], int(lengths.max(initial=0)))
     require(total["target"], f"{name} leaves no row with a target to train on. With no data.eval, some are held out.")
     write_json(folder / "summary.json", {"counts": encoder.counts, "longest": longest, "digest": digest.hexdigest()})

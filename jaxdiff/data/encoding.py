@@ -54,6 +54,11 @@ class Encoder:
         self.counts["split_targets" if split else "truncated_targets"] += sum(len(row) > room for row in rows)
         return [list(chunks(row if split else row[:room], room)) for row in rows]
 
+    def pairs(self, rows: Sequence[tuple[str, str]]) -> list[tuple[list[int], list[int]]]:
+        """A source with each piece of its target."""
+        sources, targets = self.sources([row[0] for row in rows]), self.targets([row[1] for row in rows])
+        return [(source, piece) for source, pieces in zip(sources, targets, strict=True) for piece in pieces]
+
 
 def remarks(counts: dict[str, int]) -> list[str]:
     return [f"{count:,} {_REMARKS[name]}." for name, count in counts.items() if count and name in _REMARKS]

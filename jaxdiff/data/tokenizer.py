@@ -42,6 +42,11 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode(ids, skip_special_tokens=False).strip()
 
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        """What each token adds to the text: nothing, if it is only the start of a character."""
+        stream = decoders.DecodeStream(skip_special_tokens=False)
+        return [stream.step(self._backend, token) or "" for token in ids]
+
     def to_json(self) -> str:
         return self._backend.to_str()
 

@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxdiff import canvas
+from jaxdiff import canvas, sampling
 from jaxdiff.errors import require
+from jaxdiff.methods import own_path
 from jaxdiff.methods.beam_search import beam_search
 from jaxdiff.ops.vocabulary_head import cross_entropy, forbid, logits
 from jaxdiff.randomness import fold
 from jaxdiff.token_choice import TokenChoice
-from jaxdiff.types import Batch, Cache, Keys, Loss, Needs, Network, Output, Prompt, Sampler, Task
+from jaxdiff.types import Batch, Cache, Keys, Loss, Memory, Needs, Network, Output, Prompt, Sampler, Task, Tokens
 
 
 @dataclass(frozen=True)
@@ -37,15 +38,21 @@ class State(NamedTuple):
 
 @dataclass(frozen=True)
 class Arm:
+    title: ClassVar[str] = "A left-to-right model"
     options: ClassVar[type] = ArmOptions
     needs: ClassVar[Needs] = Needs(causal=True)
 
     def loss(self, task: Task, net: Network, batch: Batch, keys: Keys, progress: Float[Array, ""]) -> Loss:
-        labels = canvas.frame(batch.target, task.vocabulary)
-        inputs = canvas.prepend(task.vocabulary.eos, canvas.prepend(task.vocabulary.bos, batch.target))
-        hidden = net.decode(net.encode(batch.source, fold(keys, "encoder")), inputs, dropout=fold(keys, "dropout"))
-        total = jnp.where(canvas.in_use(labels), cross_entropy(hidden, net.head(), labels.ids), 0.0).sum(axis=1)
-        return Loss(total, labels.length.astype(float), {}, {})
+        memory = net.encode(batch.source, fold(keys, "encoder"))
+        total = _score(task, net, memory, batch.target, batch.target.ids, fold(keys, "dropout"))
+        return Loss(total, batch.target.length + 2.0, {}, {})
+
+    def path_losses(self, task: Task, net: Network, batch: Batch, keys: Keys) -> Float[Array, "2 batch"]:
+        gold, memory = batch.target, net.encode(batch.source)
+        options = ArmOptions(greedy=True, steps=gold.ids.shape[1])
+        sampler = self.sampler(task, net, own_path.blank_prompt(task, batch.source), options)
+        inputs = jnp.stack([sampling.run(sampler, keys).tokens.ids[:, : options.steps], gold.ids])
+        return jax.lax.map(lambda ids: _score(task, net, memory, gold, ids) / (gold.length + 2), inputs)
 
     def sampler(self, task: Task, net: Network, prompt: Prompt, options: ArmOptions) -> Sampler:
         vocabulary, steps = task.vocabulary, min(options.steps or task.room + 1, task.room + 1)
@@ -54,9 +61,8 @@ class Arm:
         rows = len(prompt.source.ids) * options.beams
 
         def first_cache() -> Cache:
-            return net.extend(memory, net.start_cache(memory, steps + 1), jnp.full(rows, vocabulary.eos), jnp.int32(0))[
-                1
-            ]
+            empty = net.start_cache(memory, steps + 1)
+            return net.extend(memory, empty, jnp.full(rows, vocabulary.eos), jnp.int32(0))[1]
 
         def predict(cache: Cache, token: Int[Array, "batch"], index: Array) -> tuple[Array, Cache]:
             hidden, cache = net.extend(memory, cache, token, index + 1)
@@ -79,3 +85,17 @@ class Arm:
         return Sampler(
             steps, init, step, lambda state: Output(canvas.read_text(state.ids, vocabulary), ~done(state)), done
         )
+
+
+def _score(
+    task: Task,
+    net: Network,
+    memory: Memory,
+    gold: Tokens,
+    read: Int[Array, "batch length"],
+    dropout: Keys | None = None,
+) -> Float[Array, "batch"]:
+    labels = canvas.frame(gold, task.vocabulary)
+    inputs = canvas.prepend(task.vocabulary.eos, canvas.prepend(task.vocabulary.bos, Tokens(read, gold.length)))
+    losses = cross_entropy(net.decode(memory, inputs, dropout=dropout), net.head(), labels.ids)
+    return jnp.where(canvas.in_use(labels), losses, 0.0).sum(axis=1)

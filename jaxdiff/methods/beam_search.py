@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdiff import canvas
-from jaxdiff.types import Cache, Keys, Output, Sampler, Vocabulary
+from jaxdiff.types import Cache, Keys, Output, Sampler, Tokens, Vocabulary
 
 
 class Beams(NamedTuple):
@@ -65,4 +65,9 @@ def beam_search(
         best = state.ended.ids[:, 0]
         return Output(canvas.read_text(best, vocabulary), ~canvas.has_end(best, vocabulary))
 
-    return Sampler(steps, init, step, finish, lambda state: state.done)
+    def draft(state: State) -> Tokens:
+        return canvas.read_text(
+            jnp.where(state.done[:, None], state.ended.ids[:, 0], state.alive.ids[:, 0]), vocabulary
+        )
+
+    return Sampler(steps, init, step, finish, lambda state: state.done, draft)

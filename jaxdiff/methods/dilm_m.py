@@ -14,7 +14,7 @@ from jaxdiff.methods.insertion import Gaps, Proposal, State
 from jaxdiff.ops.vocabulary_head import forbid, log_normalizer
 from jaxdiff.randomness import fold, uniform
 from jaxdiff.token_choice import TokenChoice
-from jaxdiff.types import Batch, Keys, Loss, Needs, Network, Prompt, Sampler, Task, Tokens
+from jaxdiff.types import Batch, Deletion, Keys, Loss, Needs, Network, Prompt, Sampler, Task, Tokens
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class DilmMOptions(TokenChoice):
 
 @dataclass(frozen=True)
 class DilmM:
+    title: ClassVar[str] = "DILM-M, a diffusion model that may insert in every gap at once (Patel et al., 2026)"
     options: ClassVar[type] = DilmMOptions
     needs: ClassVar[Needs] = Needs(timed=True, scalar_head=True, infills=True)
 
@@ -40,13 +41,17 @@ class DilmM:
     def __post_init__(self) -> None:
         require(self.weight_offset >= 0, "method.weight_offset must not be negative.")
 
+    def delete(self, task: Task, clean: Tokens, keys: Keys) -> Deletion:
+        t = schedules.training_time(fold(keys, "time"))
+        return noising.binomial_deletion(fold(keys, "delete"), clean, 1 - t, task.vocabulary.pad)
+
     def loss(self, task: Task, net: Network, batch: Batch, keys: Keys, progress: Float[Array, ""]) -> Loss:
         clean, head, t = batch.target, net.head(), schedules.training_time(fold(keys, "time"))
-        deletion = noising.binomial_deletion(fold(keys, "delete"), clean, 1 - t, task.vocabulary.pad)
+        deletion = self.delete(task, clean, keys).within(task.room)
         memory = net.encode(batch.source, fold(keys, "encoder"))
         gaps = insertion.read_gaps(task, net, memory, deletion.remaining, t, fold(keys, "dropout"))
 
-        counts, weight = deletion.gap_counts(), 1 / (t + self.weight_offset)
+        counts, weight = noising.gap_counts(deletion), 1 / (t + self.weight_offset)
         count = weight * (jnp.exp(gaps.scalars) - counts * jnp.where(gaps.exists, gaps.scalars, 0.0)).sum(axis=1)
         normalizers = (counts * log_normalizer(gaps.hidden, head)).sum(axis=1)
         token = weight * (normalizers - insertion.deleted_logits(gaps, head, clean, deletion))
@@ -69,7 +74,6 @@ class DilmM:
                 ids = options.choose_where(fold(keys, "token"), inserts, gaps.hidden, head)
                 return Proposal(inserts, ids, jnp.maximum(chance - 1, 0).sum(axis=1))
 
-            proposal = insertion.propose(state, compute)
-            return insertion.insert(task, state._replace(owed=state.owed + proposal.note), proposal)
+            return insertion.insert(task, state, insertion.propose(state, compute))
 
         return Sampler(options.steps, lambda: insertion.start(prompt), step, insertion.finish)

@@ -13,7 +13,7 @@ from jaxdiff.methods import insertion
 from jaxdiff.methods.insertion import Gaps, Proposal, State
 from jaxdiff.ops.vocabulary_head import forbid
 from jaxdiff.randomness import fold, uniform
-from jaxdiff.types import Batch, Keys, Loss, Needs, Network, Prompt, Sampler, Task, Tokens
+from jaxdiff.types import Batch, Deletion, Keys, Loss, Needs, Network, Prompt, Sampler, Task, Tokens
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class DilmSOptions(insertion.JointChoice):
 
 @dataclass(frozen=True)
 class DilmS:
+    title: ClassVar[str] = "DILM-S, a diffusion model that inserts one token a step (Patel et al., 2026)"
     options: ClassVar[type] = DilmSOptions
     needs: ClassVar[Needs] = Needs(timed=True, scalar_head=True, infills=True)
 
@@ -51,9 +52,13 @@ class DilmS:
             return schedules.GeometricNoise(self.sigma_min, self.sigma_max)
         return schedules.PowerNoise(self.total_noise or schedules.noise_to_empty(task.longest_target), self.power)
 
+    def delete(self, task: Task, clean: Tokens, keys: Keys) -> Deletion:
+        total_noise = self.noise(task).total(schedules.training_time(fold(keys, "time")))
+        return noising.poisson_deletion(fold(keys, "delete"), clean, total_noise, task.vocabulary.pad)
+
     def loss(self, task: Task, net: Network, batch: Batch, keys: Keys, progress: Float[Array, ""]) -> Loss:
         noise, clean, t = self.noise(task), batch.target, schedules.training_time(fold(keys, "time"))
-        deletion = noising.poisson_deletion(fold(keys, "delete"), clean, noise.total(t), task.vocabulary.pad)
+        deletion = self.delete(task, clean, keys).within(task.room)
         memory = net.encode(batch.source, fold(keys, "encoder"))
         gaps = insertion.read_gaps(task, net, memory, deletion.remaining, t, fold(keys, "dropout"))
 
@@ -83,7 +88,6 @@ class DilmS:
                     *options.choose_pair(keys, wanted, gaps.hidden, head, open_gaps), jnp.maximum(chance - 1, 0)
                 )
 
-            proposal = insertion.propose(state, compute)
-            return insertion.insert(task, state._replace(owed=state.owed + proposal.note), proposal)
+            return insertion.insert(task, state, insertion.propose(state, compute))
 
         return Sampler(options.steps, lambda: insertion.start(prompt), step, insertion.finish)

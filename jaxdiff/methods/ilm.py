@@ -14,7 +14,7 @@ from jaxdiff.methods import insertion
 from jaxdiff.methods.insertion import Gaps, Proposal
 from jaxdiff.ops.vocabulary_head import forbid
 from jaxdiff.randomness import fold, uniform
-from jaxdiff.types import Batch, Keys, Loss, Needs, Network, Output, Prompt, Sampler, Task, Tokens
+from jaxdiff.types import Batch, Deletion, Keys, Loss, Needs, Network, Output, Prompt, Sampler, Task, Tokens
 
 State = tuple[insertion.State, Bool[Array, "batch"]]  # and which rows have stopped
 
@@ -30,13 +30,17 @@ class IlmOptions(insertion.JointChoice):
 
 @dataclass(frozen=True)
 class Ilm:
+    title: ClassVar[str] = "An insertion language model with a head that says stop"
     options: ClassVar[type] = IlmOptions
     needs: ClassVar[Needs] = Needs(scalar_head=True, infills=True)
 
-    def loss(self, task: Task, net: Network, batch: Batch, keys: Keys, progress: Float[Array, ""]) -> Loss:
-        clean = batch.target
+    def delete(self, task: Task, clean: Tokens, keys: Keys) -> Deletion:
         count = jax.vmap(lambda key, n: jax.random.randint(key, (), 0, n + 1))(fold(keys, "count"), clean.length)
-        deletion = noising.delete_some(fold(keys, "delete"), clean, count, task.vocabulary.pad)
+        return noising.delete_some(fold(keys, "delete"), clean, count, task.vocabulary.pad)
+
+    def loss(self, task: Task, net: Network, batch: Batch, keys: Keys, progress: Float[Array, ""]) -> Loss:
+        clean, deletion = batch.target, self.delete(task, batch.target, keys).within(task.room)
+        count = deletion.deleted.sum(axis=1)
         memory = net.encode(batch.source, fold(keys, "encoder"))
         gaps = insertion.read_gaps(task, net, memory, deletion.remaining, None, fold(keys, "dropout"))
         token = insertion.joint_cross_entropy(gaps, net.head(), clean, deletion) / jnp.maximum(count, 1)
@@ -50,12 +54,14 @@ class Ilm:
             text, stopped = state
 
             def compute(tokens: Tokens, open_gaps: Gaps) -> Proposal:
-                gaps = insertion.read_gaps(task, net, memory, tokens, None)
+                gaps = insertion.read_gaps(task, net, memory, tokens, None, rows=~stopped)
                 chance = jax.nn.sigmoid(jax.nn.logsumexp(gaps.scalars, axis=1, where=open_gaps))
                 goes_on = (0.5 if options.greedy else uniform(fold(keys, "stop"))) < chance
                 # With no time to start from, a number of tokens that the user asks for overrules the stop head.
                 wanted = ~stopped & jnp.where(prompt.expected > 0, index < prompt.expected, goes_on)
-                return Proposal(*options.choose_pair(keys, wanted, gaps.hidden, head, open_gaps), chance)
+                return Proposal(
+                    *options.choose_pair(keys, wanted, gaps.hidden, head, open_gaps), jnp.zeros_like(chance)
+                )
 
             proposal = insertion.propose(text, compute)
             text = insertion.insert(task, text, proposal)

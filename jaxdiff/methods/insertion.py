@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdiff import canvas, randomness
-from jaxdiff.noising import Deletion
 from jaxdiff.ops import vocabulary_head
+from jaxdiff.ops.skipping import decode_rows
 from jaxdiff.schedules import SMALLEST_TIME
 from jaxdiff.token_choice import TokenChoice
-from jaxdiff.types import Head, Hidden, Keys, Memory, Network, Output, Prompt, Task, Tokens
+from jaxdiff.types import Deletion, Head, Hidden, Keys, Memory, Network, Output, Prompt, Task, Tokens
 
 Gaps = Bool[Array, "batch gaps"]
 
@@ -26,11 +26,18 @@ class GapStates(NamedTuple):
 
 
 def read_gaps(
-    task: Task, net: Network, memory: Memory, tokens: Tokens, time: Array | None, dropout: Keys | None = None
+    task: Task,
+    net: Network,
+    memory: Memory,
+    tokens: Tokens,
+    time: Array | None,
+    dropout: Keys | None = None,
+    rows: Bool[Array, "batch"] | None = None,
 ) -> GapStates:
+    """If `rows` is given, the result means nothing in the others."""
     inputs = canvas.prepend(task.vocabulary.bos, tokens)
     time = None if time is None else jnp.maximum(time, SMALLEST_TIME)  # Training never goes below it.
-    hidden, exists = net.decode(memory, inputs, time, dropout), canvas.in_use(inputs)
+    hidden, exists = decode_rows(rows, net, memory, inputs, time, dropout), canvas.in_use(inputs)
     return GapStates(hidden, exists, jnp.where(exists, net.scalar(hidden), -jnp.inf))
 
 
@@ -55,7 +62,7 @@ class State(NamedTuple):
 class Proposal(NamedTuple):
     inserts: Gaps
     ids: Int[Array, "batch gaps"]
-    note: Float[Array, "batch"]  # whatever else the method takes from the pass
+    owed: Float[Array, "batch"]  # tokens that were due beyond these
 
 
 def start(prompt: Prompt) -> State:
@@ -78,9 +85,9 @@ def propose(state: State, compute: Callable[[Tokens, Gaps], Proposal]) -> Propos
     widths = buffer_widths(full)
 
     def at(width: int) -> Proposal:
-        inserts, ids, note = compute(canvas.trim(state.tokens, width - 1), state.open_gaps[:, :width])
+        inserts, ids, owed = compute(canvas.trim(state.tokens, width - 1), state.open_gaps[:, :width])
         padding = ((0, 0), (0, full - width))
-        return Proposal(jnp.pad(inserts, padding), jnp.pad(ids, padding), note)
+        return Proposal(jnp.pad(inserts, padding), jnp.pad(ids, padding), owed)
 
     branch = (jnp.array(widths) <= state.tokens.length.max()).sum()
     return jax.lax.switch(branch, [functools.partial(at, width) for width in widths])
@@ -98,7 +105,8 @@ def insert(task: Task, state: State, proposal: Proposal) -> State:
     grown = canvas.compact(canvas.interleave(proposal.ids, tokens.ids), keep, task.vocabulary.pad)
     open_after = canvas.compact(canvas.interleave(inserts, state.open_gaps[:, 1:]), keep, False).ids
     open_gaps = jnp.concatenate([state.open_gaps[:, :1], open_after[:, :room]], axis=1)
-    return State(canvas.trim(grown, room), open_gaps, state.owed + (proposal.inserts & ~inserts).sum(axis=1))
+    owed = state.owed + proposal.owed + (proposal.inserts & ~inserts).sum(axis=1)
+    return State(canvas.trim(grown, room), open_gaps, owed)
 
 
 @dataclass(frozen=True)

@@ -3,15 +3,18 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxdiff import canvas, noising, schedules
 from jaxdiff.errors import require
+from jaxdiff.methods import own_path
+from jaxdiff.ops.skipping import decode_rows
 from jaxdiff.ops.vocabulary_head import cross_entropy, forbid
 from jaxdiff.randomness import fold, uniform
 from jaxdiff.token_choice import TokenChoice
-from jaxdiff.types import Batch, Hidden, Keys, Loss, Memory, Needs, Network, Output, Prompt, Sampler, Task
+from jaxdiff.types import Batch, Keys, Loss, Needs, Network, Output, Prompt, Sampler, Task, Tokens
 
 Canvas = Int[Array, "batch canvas"]
 
@@ -29,6 +32,7 @@ class MdmOptions(TokenChoice):
 class Mdm:
     """The best prediction for a masked canvas does not depend on t, so the network is not told it."""
 
+    title: ClassVar[str] = "Masked diffusion with the continuous-time bound"
     options: ClassVar[type] = MdmOptions
     needs: ClassVar[Needs] = Needs(extra_tokens=("mask",), full_canvas=True)
 
@@ -42,9 +46,23 @@ class Mdm:
         gold, t = canvas.terminate(batch.target, task.vocabulary).ids, schedules.training_time(fold(keys, "time"))
         kept = noising.survivors(fold(keys, "mask"), 1 - t, gold.shape[1])
         memory = net.encode(batch.source, fold(keys, "encoder"))
-        hidden = _read(task, net, memory, jnp.where(kept, gold, task.vocabulary.mask), fold(keys, "dropout"))
+        inputs = _inputs(task, jnp.where(kept, gold, task.vocabulary.mask))
+        hidden = net.decode(memory, inputs, dropout=fold(keys, "dropout"))[:, 1:]
         total = jnp.where(kept, 0.0, cross_entropy(hidden, net.head(), gold)).sum(axis=1) / (t + self.weight_offset)
         return Loss(total, batch.target.length + 1.0, {}, {})
+
+    def path_losses(self, task: Task, net: Network, batch: Batch, keys: Keys) -> Float[Array, "2 batch"]:
+        gold, memory = canvas.terminate(batch.target, task.vocabulary).ids, net.encode(batch.source)
+        options = MdmOptions(greedy=True, steps=own_path.STEPS)
+        own = own_path.random_draft(self.sampler(task, net, own_path.blank_prompt(task, batch.source), options), keys)
+        assert task.vocabulary.mask is not None
+        masked = own == task.vocabulary.mask
+
+        def score(ids: Canvas) -> Array:
+            losses = cross_entropy(net.decode(memory, _inputs(task, ids))[:, 1:], net.head(), gold)
+            return jnp.where(masked, losses, 0.0).sum(axis=1) / jnp.maximum(masked.sum(axis=1), 1)
+
+        return jax.lax.map(score, jnp.stack([own, jnp.where(masked, own, gold)]))
 
     def sampler(self, task: Task, net: Network, prompt: Prompt, options: MdmOptions) -> Sampler:
         vocabulary, mask = task.vocabulary, task.vocabulary.mask
@@ -57,14 +75,15 @@ class Mdm:
         def step(ids: Canvas, index: Int[Array, ""], keys: Keys) -> Canvas:
             # (t - s)/t on an even grid; it is 1 in the last step.
             revealed = (ids == mask) & (uniform(fold(keys, "reveal"), ids.shape[1]) < 1 / (options.steps - index))
-            chosen = options.choose_where(fold(keys, "token"), revealed, _read(task, net, memory, ids), head)
+            hidden = decode_rows(revealed.any(axis=1), net, memory, _inputs(task, ids))[:, 1:]
+            chosen = options.choose_where(fold(keys, "token"), revealed, hidden, head)
             return jnp.where(revealed, chosen, ids)
 
         def finish(ids: Canvas) -> Output:
             return Output(canvas.read_text(ids, vocabulary), ~canvas.has_end(ids, vocabulary))
 
-        return Sampler(options.steps, init, step, finish, lambda ids: (ids != mask).all(axis=1))
+        return Sampler(options.steps, init, step, finish, lambda ids: (ids != mask).all(axis=1), canvas.whole)
 
 
-def _read(task: Task, net: Network, memory: Memory, ids: Canvas, dropout: Keys | None = None) -> Hidden:
-    return net.decode(memory, canvas.prepend(task.vocabulary.bos, canvas.whole(ids)), dropout=dropout)[:, 1:]
+def _inputs(task: Task, ids: Canvas) -> Tokens:
+    return canvas.prepend(task.vocabulary.bos, canvas.whole(ids))

@@ -1,7 +1,7 @@
 """Two-step mask diffusion (Asada and Miwa, 2025)."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +9,26 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxdiff import canvas, noising, schedules
 from jaxdiff.errors import require, require_choice
+from jaxdiff.methods import own_path
 from jaxdiff.ops import vocabulary_head
 from jaxdiff.ops.ctc import ctc_loss
+from jaxdiff.ops.skipping import argmax_where, decode_rows
 from jaxdiff.randomness import fold, uniform
-from jaxdiff.types import Batch, Head, Hidden, Keys, Loss, Needs, Network, Output, Prompt, Sampler, Task, Vocabulary
+from jaxdiff.types import (
+    Batch,
+    Head,
+    Hidden,
+    Keys,
+    Loss,
+    Needs,
+    Network,
+    Output,
+    Prompt,
+    Sampler,
+    Task,
+    Tokens,
+    Vocabulary,
+)
 
 Canvas = Int[Array, "batch canvas"]
 Kept = Bool[Array, "batch canvas"]
@@ -29,6 +45,8 @@ class TwoStepOptions:
 
 @dataclass(frozen=True)
 class TwoStep:
+    title: ClassVar[str] = "Two-step mask diffusion (Asada and Miwa, 2025)"
+
     objective: str = "ctc"
     own_prediction: str = "linear"  # how p_k, the chance of training on the first pass's output, grows
     second_mask: str = "same"
@@ -62,10 +80,10 @@ class TwoStep:
         gold = canvas.frame(batch.target, vocabulary)
         memory = net.encode(batch.source, fold(keys, "encoder"))
 
-        def denoise(text: Canvas, kept: Kept, keys: Keys) -> Hidden:
+        def denoise(text: Canvas, kept: Kept, keys: Keys, rows: Bool[Array, "batch"] | None = None) -> Hidden:
             masked = _mask(text, kept, vocabulary)
             noisy = noising.replace_randomly(fold(keys, "replace"), masked, self.replace_probability, vocabulary)
-            return net.decode(memory, canvas.whole(noisy), dropout=fold(keys, "dropout"))
+            return decode_rows(rows, net, memory, canvas.whole(noisy), dropout=fold(keys, "dropout"))
 
         keep_probability = schedules.keep_probabilities(self.timesteps, self.final_mask_rate)
         t = jax.vmap(lambda key: jax.random.randint(key, (), 1, self.timesteps + 1))(fold(keys, "time"))
@@ -75,18 +93,30 @@ class TwoStep:
 
         text, p_k = gold.ids, progress if self.own_prediction == "linear" else float(self.own_prediction == "always")
         if self.own_prediction != "never":
-            own = (uniform(fold(keys, "own")) < p_k)[:, None]
-            first_pass = denoise(gold.ids, first_kept, fold(keys, "first pass"))
-            text = jnp.where(own, _guess(own & kept, *jax.lax.stop_gradient((first_pass, head))), gold.ids)
+            own = uniform(fold(keys, "own")) < p_k
+            first_pass = denoise(gold.ids, first_kept, fold(keys, "first pass"), own)
+            guess = argmax_where(own[:, None] & kept, *jax.lax.stop_gradient((first_pass, head)))
+            text = jnp.where(own[:, None], guess, gold.ids)
         hidden = denoise(text, kept, fold(keys, "second pass"))
 
-        weight = jnp.ones(len(text))
-        if vocabulary.blank is None:
-            total, counts = vocabulary_head.cross_entropy(hidden, head, gold.ids).mean(axis=1), {}
-        else:
-            total, fits = ctc_loss(hidden, head, gold, vocabulary.blank)
-            total, counts = total / gold.length, {"ctc_impossible_rows": ~fits}
+        (total, counts), weight = _score(hidden, head, gold, vocabulary), jnp.ones(len(text))
         return Loss(total, weight, {"p_k": p_k * weight}, counts)
+
+    def path_losses(self, task: Task, net: Network, batch: Batch, keys: Keys) -> Float[Array, "2 batch"]:
+        vocabulary, gold, memory = (
+            task.vocabulary,
+            canvas.frame(batch.target, task.vocabulary),
+            net.encode(batch.source),
+        )
+        sampler = self.sampler(task, net, own_path.blank_prompt(task, batch.source), TwoStepOptions(own_path.STEPS))
+        own, mask = own_path.random_draft(sampler, keys), vocabulary.mask
+        assert mask is not None
+
+        def score(text: Canvas) -> Array:
+            hidden = net.decode(memory, canvas.whole(_mask(text, own != mask, vocabulary)))
+            return _score(hidden, net.head(), gold, vocabulary)[0]
+
+        return jax.lax.map(score, jnp.stack([own, gold.ids]))
 
     def sampler(self, task: Task, net: Network, prompt: Prompt, options: TwoStepOptions) -> Sampler:
         vocabulary, mask, width = task.vocabulary, task.vocabulary.mask, task.room + 2
@@ -103,7 +133,7 @@ class TwoStep:
         def step(guess: Canvas, index: Int[Array, ""], keys: Keys) -> Canvas:
             hidden = net.decode(memory, canvas.whole(_mask(guess, jnp.array(True), vocabulary)))
             kept = noising.survivors(keys, keep_next[index], width)
-            return jnp.where(kept, _guess(kept, hidden, head), mask)
+            return jnp.where(kept, argmax_where(kept, hidden, head), mask)
 
         def finish(guess: Canvas) -> Output:
             keep = canvas.is_text(guess, vocabulary)
@@ -113,7 +143,14 @@ class TwoStep:
                 keep &= canvas.before_end(guess, vocabulary)
             return Output(canvas.compact(guess, keep, vocabulary.pad), ~canvas.has_end(guess, vocabulary))
 
-        return Sampler(options.steps, init, step, finish)
+        return Sampler(options.steps, init, step, finish, draft=canvas.whole)
+
+
+def _score(hidden: Hidden, head: Head, gold: Tokens, vocabulary: Vocabulary) -> tuple[Array, dict[str, Array]]:
+    if vocabulary.blank is None:
+        return vocabulary_head.cross_entropy(hidden, head, gold.ids).mean(axis=1), {}
+    total, fits = ctc_loss(hidden, head, gold, vocabulary.blank)
+    return total / gold.length, {"ctc_impossible_rows": ~fits}
 
 
 def _mask(text: Canvas, kept: Kept, vocabulary: Vocabulary) -> Canvas:
@@ -122,7 +159,3 @@ def _mask(text: Canvas, kept: Kept, vocabulary: Vocabulary) -> Canvas:
     if vocabulary.blank is not None:
         kept = kept & (text != vocabulary.blank)
     return jnp.where(kept, text, vocabulary.mask)
-
-
-def _guess(wanted: Kept, hidden: Hidden, head: Head) -> Canvas:
-    return vocabulary_head.choose_where(wanted, hidden, lambda few, _: vocabulary_head.argmax(few, head))

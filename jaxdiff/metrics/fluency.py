@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxdiff.metrics.bootstrap import Score, as_results, estimate
+
 Texts = Sequence[Sequence[int]]
 
 
@@ -14,17 +16,29 @@ def entropy(tokens: Sequence[int]) -> float:
     return float(-(shares * np.log(shares)).sum())
 
 
-def score(samples: Texts, real: Texts, judge: str, nll: Callable[[Texts], float] | None) -> dict[str, Any]:
-    """Both sides are in the judge's tokens, and `nll` sums over them. An empty text has length and entropy 0."""
-    values: dict[str, float] = {}
-    scorers: dict[str, str] = {}
+def score(
+    samples: Texts, real: Texts, judge: str, nll: Callable[[Texts], Sequence[float]] | None, own: Sequence[Texts] = ()
+) -> dict[str, Any]:
+    """Both sides are in the judge's tokens, and `nll` gives each text's sum. An empty one has length and entropy 0.
+
+    `own` holds both sides in the model's tokens, which unlike the judge's do not grow in number with misspelling.
+    """
+    scores = {}
     for prefix, texts in (("", samples), ("real_", real)):
-        tokens = sum(map(len, texts))
-        if nll and tokens:
-            values[prefix + "nll"], scorers[prefix + "nll"] = nll(texts) / tokens, f"nats a token under {judge}"
+        lengths = list(map(len, texts))
+        if nll and any(lengths):
+            rows = np.transpose([nll(texts), lengths])
+            scores[prefix + "nll"] = estimate(
+                f"nats a token under {judge}", rows, lambda mean: mean[0] / (mean[1] or 1)
+            )
         else:
-            scorers[prefix + "nll"] = "not computed: " + ("every text is empty" if nll else "eval.judge is not set")
-        values[prefix + "entropy"] = float(np.mean([entropy(text) for text in texts]))
-        scorers[prefix + "entropy"] = "of each text's own token counts, in nats, averaged"
-        values[prefix + "mean_length"], scorers[prefix + "mean_length"] = tokens / len(texts), f"in {judge}'s tokens"
-    return values | {"scorers": scorers}
+            scores[prefix + "nll"] = Score(
+                "not computed: " + ("every text is empty" if nll else "eval.judge is not set")
+            )
+        scores[prefix + "entropy"] = estimate(
+            "of each text's own token counts, in nats, averaged", list(map(entropy, texts))
+        )
+        scores[prefix + "mean_length"] = estimate(f"in {judge}'s tokens", lengths)
+    for prefix, texts in zip(("", "real_"), own, strict=False):
+        scores[prefix + "own_mean_length"] = estimate("in the model's tokens", list(map(len, texts)))
+    return as_results(scores)

@@ -46,6 +46,15 @@ def bind(spec: Spec | Gpt2Spec, runtime: Runtime, params: Params) -> Any:
     return nnx.merge(graph, nnx.from_flat_state(filled))
 
 
+def for_sampling(params: Params, runtime: Runtime) -> Params:
+    """The layers' matrices in the products' type, or a sampling loop would convert them at every step."""
+    return {name: x.astype(runtime.dtype) if is_layer_matrix(name) else x for name, x in params.items()}
+
+
+def is_layer_matrix(name: str) -> bool:
+    return "layers." in name and name.endswith(".kernel")
+
+
 def is_embedding(name: str) -> bool:
     return name.endswith((".embedding", "logits_bias"))
 

@@ -9,9 +9,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from jaxdiff import canvas
 from jaxdiff.networks.layers import Runtime, embedding, layer_norm, linear
-from jaxdiff.ops.attention import KeysValues, Visible, attend, split_heads, visibility
+from jaxdiff.ops.attention import KeysValues, Prefix, Visible, attend, split_heads
 from jaxdiff.ops.dropout import Dropout
 from jaxdiff.types import Head, Hidden, Keys, Tokens
 
@@ -42,7 +41,7 @@ class BartSpec:
 
 class BartMemory(NamedTuple):
     layers: list[KeysValues]  # for each decoder layer's cross-attention
-    visible: Visible
+    length: Int[Array, "batch"]
 
 
 class Attention(nnx.Module):
@@ -56,7 +55,8 @@ class Attention(nnx.Module):
 
     def __call__(self, x: Hidden, context: KeysValues, visible: Visible, drop: Dropout) -> Hidden:
         queries = split_heads(self.q_proj(x), self.heads)
-        mixed = attend(queries, context, visible, functools.partial(drop, rate=self.runtime.attention_dropout))
+        drop_weights = functools.partial(drop, rate=self.runtime.attention_dropout)
+        mixed = attend(queries, context, visible, drop_weights, self.runtime.cudnn)
         return drop(self.out_proj(mixed), self.runtime.dropout)
 
 
@@ -77,12 +77,13 @@ class Layer(nnx.Module):
     def __call__(
         self,
         x: Hidden,
-        context: KeysValues,
+        context: KeysValues | None,
         visible: Visible,
         drop: Dropout,
         source: tuple[KeysValues, Visible] | None = None,
     ) -> Hidden:
-        x = self.self_attn_layer_norm(x + self.self_attn(x, context, visible, drop))
+        """With no `context`, x attends to itself."""
+        x = self.self_attn_layer_norm(x + self.self_attn(x, context or self.self_attn.context(x), visible, drop))
         if source is not None:
             x = self.encoder_attn_layer_norm(x + self.encoder_attn(x, *source, drop))
         inner = drop(_gelu(self.fc1(x)), self.runtime.dropout)
@@ -110,23 +111,23 @@ class Bart(nnx.Module):
         self.final_logits_bias = nnx.Param(jnp.zeros(spec.vocabulary))
 
     def encode(self, source: Tokens, dropout: Keys | None = None) -> BartMemory:
-        drop, visible = Dropout(dropout), visibility(canvas.in_use(source), causal=False)
+        drop, visible = Dropout(dropout), Prefix(source.length)
         x = self._embed(self.encoder, source.ids, drop)
         for layer in self.encoder.layers:
-            x = layer(x, layer.self_attn.context(x), visible, drop)
-        return BartMemory([layer.encoder_attn.context(x) for layer in self.decoder.layers], visible)
+            x = self.runtime.run_layer(layer, x, None, visible, drop)
+        return BartMemory([layer.encoder_attn.context(x) for layer in self.decoder.layers], source.length)
 
     def decode(
         self, memory: BartMemory, tokens: Tokens, time: Float[Array, "batch"] | None = None, dropout: Keys | None = None
     ) -> Hidden:
-        drop, visible = Dropout(dropout), visibility(canvas.in_use(tokens), self.spec.causal)
+        drop, visible = Dropout(dropout), Prefix(tokens.length, self.spec.causal)
         x = self._embed(self.decoder, tokens.ids, drop)
         for layer, source in zip(self.decoder.layers, memory.layers, strict=True):
-            x = layer(x, layer.self_attn.context(x), visible, drop, (source, memory.visible))
+            x = self.runtime.run_layer(layer, x, None, visible, drop, (source, Prefix(memory.length)))
         return x
 
     def head(self) -> Head:
-        return Head(self.shared.embedding[...], self.final_logits_bias[...], self.runtime.dtype)
+        return self.runtime.head(self.shared.embedding[...], self.final_logits_bias[...])
 
     def start_cache(self, memory: BartMemory, length: int) -> list[KeysValues]:
         def empty(like: Array) -> Array:
@@ -142,7 +143,7 @@ class Bart(nnx.Module):
         updated = []
         for layer, past, source in zip(self.decoder.layers, cache, memory.layers, strict=True):
             updated.append(past.write(layer.self_attn.context(x), position))
-            x = layer(x, updated[-1], visible, drop, (source, memory.visible))
+            x = layer(x, updated[-1], visible, drop, (source, Prefix(memory.length)))
         return x[:, 0], updated
 
     def _embed(self, stack: Stack, ids: Int[Array, "batch length"], drop: Dropout, start: Array | int = 0) -> Hidden:

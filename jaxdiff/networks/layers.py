@@ -1,10 +1,17 @@
 """What the networks have in common."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jaxtyping import Array
+
+from jaxdiff.types import Head
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -14,6 +21,18 @@ class Runtime:
     dtype: str = "float32"  # of matrix products; weights, norms and the residual stream stay in float32
     dropout: float = 0.0
     attention_dropout: float = 0.0
+    head_kernel: bool = False
+    cudnn: bool = False
+    rematerialize: bool = False
+
+    def run_layer(self, layer: Callable[..., T], *arguments: Any, **options: Any) -> T:
+        def run() -> T:
+            return layer(*arguments, **options)
+
+        return jax.checkpoint(run)() if self.rematerialize else run()
+
+    def head(self, table: Array, bias: Array) -> Head:
+        return Head(table, bias, self.dtype, self.head_kernel)
 
 
 def linear(inputs: int, outputs: int, runtime: Runtime, rngs: nnx.Rngs, scale: float = 1.0) -> nnx.Linear:

@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 from jaxdiff.errors import UserError, require
 from jaxdiff.files import read_json
-from jaxdiff.networks import Params, param_shapes
+from jaxdiff.networks import Params, Spec, param_shapes
 from jaxdiff.networks.bart import BartSpec
 from jaxdiff.networks.gpt2 import Gpt2Spec
 
@@ -55,6 +55,17 @@ def bart_params(folder: Path, spec: BartSpec) -> Params:
     params["shared.embedding"] = np.concatenate([table, rows], dtype=np.float32)
     params["final_logits_bias"] = np.pad(bias, (0, added), mode="mean")
     return params
+
+
+def exported_params(folder: Path, spec: Spec) -> Params:
+    require((folder / "model.safetensors").is_file(), f"{folder} has no model.safetensors.")
+    if isinstance(spec, BartSpec):
+        return bart_params(folder, spec)
+    return _match(folder, {stock_name(name): x for name, x in _read_tensors(folder)}, spec, transposed=False)
+
+
+def stock_name(name: str) -> str:
+    return re.sub(r"\.(kernel|scale|embedding)$", ".weight", name)
 
 
 def gpt2_spec(folder: Path) -> Gpt2Spec:
@@ -110,10 +121,10 @@ def _read_tensors(folder: Path) -> Iterable[tuple[str, np.ndarray]]:
             raise UserError(f"{path} is damaged: {error}") from error
 
 
-def _match(folder: Path, tensors: dict[str, np.ndarray], spec: BartSpec | Gpt2Spec, transposed: bool) -> dict[str, Any]:
+def _match(folder: Path, tensors: dict[str, np.ndarray], spec: Spec | Gpt2Spec, transposed: bool) -> dict[str, Any]:
     """Every weight must find exactly one tensor of its shape, and every tensor a weight."""
     shapes = param_shapes(spec)
-    stored_name = {name: re.sub(r"\.(kernel|scale|embedding)$", ".weight", name) for name in shapes}
+    stored_name = {name: stock_name(name) for name in shapes}
     wanted = set(stored_name.values())
     for fault, names in (("lacks", wanted - tensors.keys()), ("has unexpected", tensors.keys() - wanted)):
         require(not names, f"{folder} {fault} tensors ({len(names)}): {', '.join(sorted(names)[:5])}.")

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxdiff import canvas
 from jaxdiff.networks.layers import Runtime, embedding, layer_norm, linear
-from jaxdiff.ops.attention import Heads, KeysValues, Visible, attend, split_heads, visibility
+from jaxdiff.ops.attention import Heads, KeysValues, Prefix, Visible, attend, split_heads, visibility
 from jaxdiff.ops.dropout import Dropout
 from jaxdiff.types import Head, Hidden, Keys, Tokens
 
@@ -113,9 +113,8 @@ class Block(nnx.Module):
         queries = _rotate(split_heads(self.query(normed[:, skip:]), self.heads), asking)
         drop_weights = functools.partial(drop, rate=self.runtime.attention_dropout, places={2: asking, 3: positions})
         drop_states = functools.partial(drop, rate=self.runtime.dropout, places={1: asking})
-        x = x[:, skip:] + drop_states(
-            self.output(attend(queries, context, visible[:, -asking.shape[1] :], drop_weights))
-        )
+        visible = visible if isinstance(visible, Prefix) else visible[:, -asking.shape[1] :]
+        x = x[:, skip:] + drop_states(self.output(attend(queries, context, visible, drop_weights, self.runtime.cudnn)))
         return x + drop_states(self.down(jax.nn.gelu(self.up(self.feed_forward_norm(x, condition))))), context
 
 
@@ -169,9 +168,9 @@ class Rotary(nnx.Module):
             x += self.source_positions(jnp.arange(source.ids.shape[1])) * self.spec.width**0.5
         if self.spec.source_sees_target:
             return RotaryMemory(source, x, [])
-        drop, visible, contexts = Dropout(dropout), canvas.in_use(source)[:, None], []
+        drop, visible, contexts = Dropout(dropout), Prefix(source.length), []
         for block in self.layers:
-            x, context = block(x, _source_positions(source), visible, None, drop)
+            x, context = self.runtime.run_layer(block, x, _source_positions(source), visible, None, drop)
             contexts.append(context)
         return RotaryMemory(source, None, contexts)
 
@@ -187,18 +186,19 @@ class Rotary(nnx.Module):
         x = self._embed(tokens, look_right=not self.spec.causal)
         positions = jnp.concatenate([_source_positions(source), source.length[:, None] + jnp.arange(width)], axis=1)
         used = jnp.concatenate([canvas.in_use(source), canvas.in_use(tokens)], axis=1)
-        visible = visibility(used, self.spec.causal)
+        visible = visibility(used, self.spec.causal) if start else Prefix(tokens.length, self.spec.causal)
         if memory.embedded is None:
             for block, past in zip(self.layers, _with_room(memory.layers, width), strict=True):
-                x, _ = block(x, positions, visible, condition, drop, cached=(past, start))
+                x, _ = self.runtime.run_layer(block, x, positions, visible, condition, drop, cached=(past, start))
         else:
             x = jnp.concatenate([memory.embedded, x], axis=1)
             for number, block in enumerate(self.layers, 1):
-                x, _ = block(x, positions, visible, condition, drop, skip=start if number == self.spec.layers else 0)
+                skip = start if number == self.spec.layers else 0
+                x, _ = self.runtime.run_layer(block, x, positions, visible, condition, drop, skip)
         return self.final_norm(x, condition)
 
     def head(self) -> Head:
-        return Head(self.output_tokens.embedding[...], self.logits_bias[...], self.runtime.dtype)
+        return self.runtime.head(self.output_tokens.embedding[...], self.logits_bias[...])
 
     def scalar(self, hidden: Hidden) -> Float[Array, "batch length"]:
         return self.scalar_out(jax.nn.gelu(self.scalar_in(hidden)))[..., 0]

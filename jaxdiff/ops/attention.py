@@ -8,8 +8,20 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxdiff import sharding
+
 Heads = Float[Array, "batch heads length depth"]
-Visible = Bool[Array, "#batch #queries keys"]
+Mask = Bool[Array, "#batch #queries keys"]
+
+
+class Prefix(NamedTuple):
+    """A row's first `length` keys are visible. It is the one kind of mask that cuDNN takes at full speed."""
+
+    length: Int[Array, "batch"]
+    causal: bool = False
+
+
+Visible = Mask | Prefix
 
 
 class KeysValues(NamedTuple):
@@ -27,8 +39,17 @@ def split_heads(x: Float[Array, "batch length width"], heads: int) -> Heads:
 
 
 def attend(
-    queries: Heads, context: KeysValues, visible: Visible, drop: Callable[[Array], Array] = lambda weights: weights
+    queries: Heads,
+    context: KeysValues,
+    visible: Visible,
+    drop: Callable[[Array], Array] = lambda weights: weights,
+    cudnn: bool = False,
 ) -> Float[Array, "batch queries width"]:
+    """`cudnn` takes a Prefix with several queries. It has no dropout, so the config refuses the two together."""
+    if isinstance(visible, Prefix):
+        if cudnn and queries.shape[2] > 1:
+            return _fused(queries, context, visible)
+        visible = visibility(jnp.arange(context.keys.shape[2]) < visible.length[:, None], visible.causal)
     queries = queries * queries.shape[-1] ** -0.5
     scores = jnp.einsum("bhqd,bhkd->bhqk", queries, context.keys, preferred_element_type=jnp.float32)
     weights = drop(jax.nn.softmax(jnp.where(visible[:, None], scores, jnp.finfo(jnp.float32).min)))
@@ -36,5 +57,21 @@ def attend(
     return jax.lax.collapse(mixed.swapaxes(1, 2), 2)
 
 
-def visibility(used: Bool[Array, "batch length"], causal: bool) -> Visible:
+def visibility(used: Bool[Array, "batch length"], causal: bool) -> Mask:
     return used[:, None] & jnp.tri(used.shape[1], dtype=bool) if causal else used[:, None]
+
+
+def _fused(queries: Heads, context: KeysValues, visible: Prefix) -> Float[Array, "batch queries width"]:
+    def even(x: Heads) -> Float[Array, "batch length heads depth"]:  # cuDNN has no gradient at odd lengths.
+        return jnp.pad(x.swapaxes(1, 2), ((0, 0), (0, x.shape[2] % 2), (0, 0), (0, 0)))
+
+    def run(rows: tuple[Array, ...], _: None) -> Array:
+        *arrays, length = rows
+        return jax.nn.dot_product_attention(
+            *arrays, is_causal=visible.causal, key_value_seq_lengths=length, implementation="cudnn"
+        )
+
+    if not context.keys.shape[2]:
+        return jnp.zeros_like(jax.lax.collapse(queries.swapaxes(1, 2), 2))
+    mixed = sharding.on_each_device(run, (*map(even, (queries, *context)), visible.length.astype(jnp.int32)), None)
+    return jax.lax.collapse(mixed[:, : queries.shape[2]], 2)

@@ -1,6 +1,6 @@
-"""The vocabulary projection fused with what follows, so that no [batch, length, vocabulary] array exists.
+"""The vocabulary projection fused with what follows, so that no large [batch, length, vocabulary] array exists.
 
-The work is cut along the vocabulary, or along the length, never along the batch, which is split over devices.
+The work is cut along the vocabulary, never along the batch, which is split over devices.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,21 +9,27 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from jaxdiff import sharding
+from jaxdiff.ops import head_kernels
 from jaxdiff.types import Head, Hidden
 
 CHUNK = 4096  # vocabulary entries at a time
+SMALL_LOGITS = 2**25  # a device may hold this many at once, which saves copying the table and a product in training
+_FEW_POSITIONS = 32
 
 
 def logits(hidden: Float[Array, "*rows width"], head: Head) -> Float[Array, "*rows vocabulary"]:
     """The plain projection, for a few positions."""
+    if hidden[..., 0].size <= _FEW_POSITIONS:  # A CPU repacks the right operand for each product.
+        return jnp.moveaxis(_product("vd,...d->v...", head.table, hidden, head), 0, -1) + head.bias
     return _product("...d,vd->...v", hidden, head.table, head) + head.bias
 
 
 def forbid(head: Head, ids: Sequence[int]) -> Head:
-    return replace(head, bias=head.bias.at[jnp.array(ids)].set(-jnp.inf))
+    """A head for sampling: it never gives these tokens, and its table is converted once, outside the loop."""
+    return replace(head, table=head.table.astype(head.dtype), bias=head.bias.at[jnp.array(ids)].set(-jnp.inf))
 
 
 def logits_at(hidden: Hidden, head: Head, ids: Int[Array, "batch length"]) -> Float[Array, "batch length"]:
@@ -42,12 +48,17 @@ def cross_entropy(hidden: Hidden, head: Head, ids: Int[Array, "batch length"]) -
 
 def log_normalizer(hidden: Hidden, head: Head) -> Float[Array, "batch length"]:
     """The log-sum-exp of the logits."""
-    if head.bias.size <= CHUNK:
+    if _is_small(hidden, head) and not head.kernel:
         return jax.nn.logsumexp(logits(hidden, head), axis=-1)
     return _chunked_log_normalizer(hidden, head)
 
 
 def argmax(hidden: Hidden, head: Head) -> Int[Array, "batch length"]:
+    if head.kernel:
+        return head_kernels.argmax(hidden, head)
+    if _is_small(hidden, head):
+        return logits(hidden, head).argmax(axis=-1)
+
     def visit(carry: tuple[Array, Array], start: Array, part: Head) -> tuple[Array, Array]:
         best, index = carry
         scores = logits(hidden, part)
@@ -58,28 +69,8 @@ def argmax(hidden: Hidden, head: Head) -> Int[Array, "batch length"]:
     return _fold_chunks(visit, (jnp.full(shape, -jnp.inf), jnp.zeros(shape, jnp.int32)), head)[1]
 
 
-def choose_where(
-    wanted: Bool[Array, "batch length"],
-    hidden: Hidden,
-    choose: Callable[[Hidden, Int[Array, "batch few"]], Int[Array, "batch few"]],
-    columns: int | None = None,
-) -> Int[Array, "batch length"]:
-    """Calls `choose(hidden, positions)` on a few columns at a time, until every wanted position has its token.
-
-    The result means nothing at the other positions.
-    """
-    rows, width = wanted.shape
-    # By default, enough positions at a time to keep the matrix product busy.
-    columns = columns or max(1, min(width, (128 if sharding.on_cpu() else 1024) * jax.device_count() // rows))
-    order = jnp.argsort(~wanted, axis=1, stable=True)
-
-    def visit(index: Array, chosen: Array) -> Array:
-        positions = jax.lax.dynamic_slice_in_dim(order, index * columns, columns, axis=1)
-        tokens = choose(jnp.take_along_axis(hidden, positions[..., None], axis=1), positions)
-        return jnp.put_along_axis(chosen, positions, tokens, axis=1, inplace=False)
-
-    rounds = -(-wanted.sum(axis=1).max() // columns)
-    return jax.lax.fori_loop(0, rounds, visit, jnp.zeros(wanted.shape, jnp.int32))
+def _is_small(hidden: Hidden, head: Head) -> bool:
+    return head.bias.size <= CHUNK or hidden[..., 0].size * head.bias.size <= SMALL_LOGITS * jax.device_count()
 
 
 def _product(pattern: str, left: Array, right: Array, head: Head) -> Array:
@@ -120,28 +111,36 @@ def _normalizer_and_slope(hidden: Hidden, head: Head) -> tuple[Float[Array, "bat
 
 @jax.custom_vjp
 def _chunked_log_normalizer(hidden: Hidden, head: Head) -> Float[Array, "batch length"]:
-    return _normalizer_and_slope(hidden, head)[0]
+    return _forward(hidden, head)[0]
 
 
-def _forward(hidden: Hidden, head: Head) -> tuple[Array, tuple[Hidden, Head, Array, Hidden]]:
-    normalizer, slope = _normalizer_and_slope(hidden, head)
+def _forward(hidden: Hidden, head: Head) -> tuple[Array, tuple[Hidden, Head, Array, Hidden | None]]:
+    if head.kernel:  # A slope as wide as the network does not fit a kernel's registers.
+        normalizer, slope = head_kernels.log_normalizer(hidden, head), None
+    else:
+        normalizer, slope = _normalizer_and_slope(hidden, head)
     return normalizer, (hidden, head, normalizer, slope)
 
 
-def _backward(saved: tuple[Hidden, Head, Array, Hidden], cotangent: Array) -> tuple[Hidden, Head]:
+def _backward(saved: tuple[Hidden, Head, Array, Hidden | None], cotangent: Array) -> tuple[Hidden, Head]:
     hidden, head, normalizer, slope = saved
 
-    def visit(gradient: Head, start: Array, part: Head) -> Head:
+    def visit(gradients: tuple[Hidden, Head], start: Array, part: Head) -> tuple[Hidden, Head]:
         def add(total: Array, piece: Array) -> Array:
             before = jax.lax.dynamic_slice_in_dim(total, start, len(piece))
             return jax.lax.dynamic_update_slice_in_dim(total, before + piece, start, axis=0)
 
-        weights = jnp.exp(logits(hidden, part) - normalizer[..., None]) * cotangent[..., None]
-        pieces = replace(head, table=_product("blv,bld->vd", weights, hidden, head), bias=weights.sum(axis=(0, 1)))
-        return jax.tree.map(add, gradient, pieces)
+        of_hidden, of_head = gradients
+        if head.kernel:
+            weights = head_kernels.scaled_softmax(hidden, part, normalizer, cotangent)
+            of_hidden += _product("blv,vd->bld", weights, part.table, head)
+        else:
+            weights = jnp.exp(logits(hidden, part) - normalizer[..., None]) * cotangent[..., None]
+        table, bias = _product("blv,bld->vd", weights, hidden, head), weights.sum(axis=(0, 1), dtype=jnp.float32)
+        return of_hidden, jax.tree.map(add, of_head, replace(head, table=table, bias=bias))
 
-    head_gradient = _fold_chunks(visit, jax.tree.map(jnp.zeros_like, head), head)
-    return (slope * cotangent[..., None]).astype(hidden.dtype), head_gradient
+    of_hidden, of_head = _fold_chunks(visit, (jnp.zeros(hidden.shape), jax.tree.map(jnp.zeros_like, head)), head)
+    return (of_hidden if slope is None else slope * cotangent[..., None]).astype(hidden.dtype), of_head
 
 
 _chunked_log_normalizer.defvjp(_forward, _backward)

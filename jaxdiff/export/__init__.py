@@ -1,0 +1,94 @@
+"""A model as a Hugging Face folder: what it takes to generate, with no optimiser state and none of the data."""
+
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from jaxdiff import config as configs
+from jaxdiff import hub, networks, workdir
+from jaxdiff.data.examples import is_file
+from jaxdiff.errors import require
+from jaxdiff.export import card, stock
+from jaxdiff.files import read_json, write_json, write_text
+from jaxdiff.networks import Params, pretrained
+from jaxdiff.networks.bart import BartSpec
+from jaxdiff.workdir import HELD_OUT_OF, Description
+
+FORMAT_VERSION = 1
+MARKER = hub.EXPORT_MARKER
+FILES = [
+    "README.md",
+    "config.json",
+    "model.safetensors",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "generation_config.json",
+    stock.SAMPLER,
+    MARKER,
+]
+
+
+def write(folder: Path, description: Description, params: Params, step: int, results: Mapping[str, Any] | None) -> None:
+    """Files that are not an export's own stay. The marker comes last, so a partial export never opens."""
+    require(not folder.is_file(), f"{folder} is a file, and an export is a folder.")
+    if not any((folder / name).exists() for name in (MARKER, MARKER + ".partial")):
+        found = [name for name in FILES if (folder / name).exists()]
+        require(not found, f"{folder} holds {', '.join(found)}, but no jaxdiff export. Choose another folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as staging:
+        _write(Path(staging), description, params, step, results)
+        (Path(staging) / MARKER).replace(folder / f"{MARKER}.partial")
+        for name in reversed(FILES):
+            (folder / name).unlink(missing_ok=True)
+            if (Path(staging) / name).exists():
+                (folder / name).parent.mkdir(exist_ok=True)
+                (Path(staging) / name).replace(folder / name)
+        (folder / f"{MARKER}.partial").replace(folder / MARKER)
+
+
+def read(folder: Path) -> tuple[Description, Params, int, dict[str, Any] | None]:
+    with workdir.opening(folder):
+        model = read_json(folder / MARKER)
+        workdir.check_version(model, FORMAT_VERSION)
+        description = workdir.describe(folder, model, model["settings"])
+        return description, pretrained.exported_params(folder, description.spec), model["step"], model["results"]
+
+
+def _write(
+    folder: Path, description: Description, params: Params, step: int, results: Mapping[str, Any] | None
+) -> None:
+    settings = _without_paths(description.config.to_dict())
+    results = results and {**results, "data": _file_name(results["data"])}
+    model = workdir.summary(description) | {"format_version": FORMAT_VERSION, "step": step}
+    write_json(folder / MARKER, model | {"settings": settings, "results": results})
+    write_text(folder / "README.md", card.model_card(description, settings, step, results))
+    stock.write_tokenizer(folder, description)
+    tensors = {name: np.asarray(array) for name, array in params.items()}
+    if isinstance(description.spec, BartSpec):
+        tensors = stock.bart_tensors(tensors)
+        stock.write_bart_configs(folder, description, description.spec)
+    else:  # transformers refuses a type that it does not know, which is the right outcome.
+        write_json(folder / "config.json", {"model_type": "jaxdiff"} | networks.spec_to_json(description.spec))
+    contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+    (folder / "model.safetensors").write_bytes(safetensors.numpy.save(contiguous, {"format": "pt"}))
+
+
+def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:
+    """An export is for other people and other machines."""
+    data, model, scoring = settings["data"], settings["model"], settings["eval"]
+    data["train"] = _file_name(data["train"])
+    data |= {split: "" for split in ("eval", "test") if is_file(data[split])}
+    for section, key in ((data, "tokenizer"), (model, "pretrained")):
+        section[key] = PurePath(section[key]).name if hub.is_local(section[key]) else section[key]
+    if hub.is_local(scoring["judge"]):
+        scoring["judge"] = configs.defaults(settings["method"]["name"]).eval.judge
+    return settings
+
+
+def _file_name(location: str) -> str:
+    prefix = HELD_OUT_OF if location.startswith(HELD_OUT_OF) else ""
+    return prefix + PurePath(location).name if is_file(location.removeprefix(prefix)) else location

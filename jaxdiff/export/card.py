@@ -1,0 +1,80 @@
+"""The model card."""
+
+import json
+import re
+import textwrap
+from collections.abc import Mapping
+from typing import Any
+
+from jaxdiff import hub
+from jaxdiff.config import flatten, make_method
+from jaxdiff.export import stock
+from jaxdiff.networks.bart import BartSpec
+from jaxdiff.workdir import Description
+
+_PYTORCH = """\
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained(path)
+model = AutoModelForSeq2SeqLM.from_pretrained(path{trust})
+ids = model.generate(**tokenizer(["a source"], padding=True, truncation=True, return_tensors="pt"))
+tokenizer.batch_decode(ids, skip_special_tokens=True)"""
+
+
+def model_card(
+    description: Description, settings: Mapping[str, Any], step: int, results: Mapping[str, Any] | None
+) -> str:
+    config = description.config
+    header: dict[str, Any] = {"library_name": "jaxdiff", "tags": ["jaxdiff", config.method.name]}
+    if hub.is_id(settings["model"]["pretrained"]):
+        header["base_model"] = settings["model"]["pretrained"].partition("@")[0]
+    call = 'generate(["a source"])' if config.data.source else "generate(num_samples=4)"
+    parts = [
+        "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in header.items()), "---"]),
+        f"# A jaxdiff `{config.method.name}` model",
+        f"{make_method(config).title}. It was trained for {step:,} steps of {config.train.batch_size} examples.",
+        "## Use",
+        "`path` is this folder, or its Hub id.",
+        _code(f"import jaxdiff\n\njaxdiff.load(path).{call}", "python"),
+        *(["A source follows this template:", _code(config.data.source)] if config.data.source else []),
+        *_pytorch(description),
+        "## Scores",
+        *_scores(results),
+        "## Settings",
+        _code("\n".join(f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in flatten(settings))),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _pytorch(description: Description) -> list[str]:
+    if not (isinstance(description.spec, BartSpec) and description.config.data.source):
+        return []
+    if stock.is_left_to_right(description):
+        parts = ["In PyTorch, stock `generate` runs it:", _code(_PYTORCH.format(trust=""), "python")]
+    else:
+        remark = (
+            f"This model does not write left to right. In PyTorch, `trust_remote_code=True` loads its sampler from "
+            f"`{stock.SAMPLER}`; without that, `generate` stops with an error about `decoder_start_token_id`."
+        )
+        parts = [textwrap.fill(remark, 120), _code(_PYTORCH.format(trust=", trust_remote_code=True"), "python")]
+    window = "Training cut each source to the `data.window` below. jaxdiff does so too; in PyTorch, cut it yourself."
+    return [*parts, window] if description.config.data.window.words else parts
+
+
+def _scores(results: Mapping[str, Any] | None) -> list[str]:
+    if not results:
+        return ["These weights have not been scored."]
+    lines = [f"data: {results['data']}", f"examples: {results['examples']}", f"sampler: {results['sample']}", ""]
+    for name, scorer in results["scorers"].items():
+        interval = results.get("intervals", {}).get(name)
+        value = (f"{results[name]:6.2f}" if name in results else "") + (
+            " [{:.2f}, {:.2f}]".format(*interval) if interval else ""
+        )
+        lines.append(f"{name:<19}{value:<25}{scorer}")
+    return ["Brackets hold 95% bootstrap intervals over the examples.", _code("\n".join(lines))]
+
+
+def _code(text: str, language: str = "text") -> str:
+    """The fence is longer than any in the text, which so stays text."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text}\n{fence}"

@@ -1,0 +1,139 @@
+"""Pallas (Triton) kernels for the vocabulary head. A tile of logits lives in registers and is never stored.
+
+Off a GPU they run in Pallas's interpreter, which is for tests.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jaxtyping import Array, Float, Int
+
+from jaxdiff import sharding
+from jaxdiff.types import Head, Hidden
+
+# Triton's blocks are powers of two.
+ROWS, TOKENS, DEPTH = 128, 128, 64
+_PROGRAMS = 264  # two for each multiprocessor of an H100; with few rows, the vocabulary is split to reach it
+_LOWEST = float(jnp.finfo(jnp.float32).min)
+
+
+def log_normalizer(hidden: Hidden, head: Head) -> Float[Array, "batch length"]:
+    tops, masses = _reduce(_add_mass, jnp.float32, hidden, head)
+    return jax.nn.logsumexp(tops + jnp.log(masses), axis=-1)
+
+
+def argmax(hidden: Hidden, head: Head) -> Int[Array, "batch length"]:
+    tops, tokens = _reduce(_keep_best, jnp.int32, hidden, head)
+    return jnp.take_along_axis(tokens, tops.argmax(axis=-1, keepdims=True), axis=-1)[..., 0]
+
+
+def scaled_softmax(
+    hidden: Hidden, head: Head, normalizer: Float[Array, "batch length"], scale: Float[Array, "batch length"]
+) -> Float[Array, "batch length vocabulary"]:
+    """exp(logits - normalizer)·scale in the products' type: the gradient at the logits, for a slice of the table."""
+
+    def run(rows: tuple[Array, Array, Array], head: Head) -> Array:
+        hidden, table, bias = _operands(rows[0], head, sharding.round_up(head.bias.size, TOKENS))
+        columns = [_pad_to(x.ravel(), len(hidden)) for x in rows[1:]]
+        by_row = pl.BlockSpec((ROWS,), lambda row, _: (row,))
+        weights = _call(
+            _softmax_kernel,
+            (hidden, table, bias, *columns),
+            grid=(len(hidden) // ROWS, len(bias) // TOKENS),
+            in_specs=[*_operand_specs(table), by_row, by_row],
+            out_specs=pl.BlockSpec((ROWS, TOKENS), lambda row, block: (row, block)),
+            out_shape=jax.ShapeDtypeStruct((len(hidden), len(bias)), head.dtype),
+        )
+        return weights[: rows[1].size, : head.bias.size].reshape(*rows[1].shape, -1)
+
+    return sharding.on_each_device(run, (hidden, normalizer, scale), head)
+
+
+def _tile(hidden: Any, table: Any, bias: Any, start: Array) -> Float[Array, "ROWS TOKENS"]:
+    def add(index: Array, total: Array) -> Array:
+        depth = pl.ds(index * DEPTH, DEPTH)
+        left, right = hidden[:, depth], table[pl.ds(start, TOKENS), depth]
+        return total + jax.lax.dot_general(left, right, (((1,), (1,)), ((), ())), preferred_element_type=jnp.float32)
+
+    products = jax.lax.fori_loop(0, hidden.shape[1] // DEPTH, add, jnp.zeros((ROWS, TOKENS), jnp.float32))
+    return products + bias[pl.ds(start, TOKENS)][None, :]
+
+
+def _softmax_kernel(hidden: Any, table: Any, bias: Any, normalizer: Any, scale: Any, weights: Any) -> None:
+    scores = _tile(hidden, table, bias, pl.program_id(1) * TOKENS)
+    weights[...] = (jnp.exp(scores - normalizer[...][:, None]) * scale[...][:, None]).astype(weights.dtype)
+
+
+def _add_mass(top: Array, mass: Array, scores: Array, _: Array) -> tuple[Array, Array]:
+    new_top = jnp.maximum(top, scores.max(axis=1))
+    return new_top, mass * jnp.exp(top - new_top) + jnp.exp(scores - new_top[:, None]).sum(axis=1)
+
+
+def _keep_best(top: Array, token: Array, scores: Array, tokens: Array) -> tuple[Array, Array]:
+    best = scores.max(axis=1)
+    first = jnp.where(scores == best[:, None], tokens, jnp.iinfo(jnp.int32).max).min(axis=1)
+    return jnp.maximum(top, best), jnp.where(best > top, first, token)
+
+
+def _reduce_kernel(visit: Callable, blocks: int, hidden: Any, table: Any, bias: Any, top: Any, other: Any) -> None:
+    first_block = pl.program_id(1) * blocks
+
+    def body(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        # A block past the end is moved back to fit, which saves copying the table to pad it.
+        due = (first_block + index) * TOKENS
+        start = jnp.minimum(due, bias.shape[0] - TOKENS)
+        tokens = start + jax.lax.broadcasted_iota(jnp.int32, (ROWS, TOKENS), 1)
+        return visit(*carry, jnp.where(tokens >= due, _tile(hidden, table, bias, start), -jnp.inf), tokens)
+
+    nothing = jnp.full(ROWS, _LOWEST, jnp.float32), jnp.zeros(ROWS, other.dtype)
+    top[...], other[...] = jax.lax.fori_loop(0, blocks, body, nothing)
+
+
+def _reduce(visit: Callable, dtype: Any, hidden: Hidden, head: Head) -> tuple[Array, Array]:
+    """For each position and each share of the vocabulary, the largest logit and what `visit` keeps beside it."""
+
+    def run(rows: Hidden, head: Head) -> list[Array]:
+        hidden, table, bias = _operands(rows, head, max(head.bias.size, TOKENS))
+        row_blocks, token_blocks = len(hidden) // ROWS, pl.cdiv(len(bias), TOKENS)
+        blocks = pl.cdiv(token_blocks, pl.cdiv(_PROGRAMS, row_blocks))
+        shares = pl.cdiv(token_blocks, blocks)
+        results = _call(
+            functools.partial(_reduce_kernel, visit, blocks),
+            (hidden, table, bias),
+            grid=(row_blocks, shares),
+            in_specs=_operand_specs(table),
+            out_specs=[pl.BlockSpec((None, ROWS), lambda row, share: (share, row))] * 2,
+            out_shape=[jax.ShapeDtypeStruct((shares, len(hidden)), kind) for kind in (jnp.float32, dtype)],
+        )
+        return [x.T[: rows.shape[0] * rows.shape[1]].reshape(*rows.shape[:2], shares) for x in results]
+
+    return sharding.on_each_device(run, hidden, head)
+
+
+def _operands(hidden: Hidden, head: Head, tokens: int) -> tuple[Array, Array, Array]:
+    flat, width = jax.lax.collapse(hidden, 0, 2), sharding.round_up(hidden.shape[-1], DEPTH)
+    return (
+        _pad_to(flat.astype(head.dtype), sharding.round_up(len(flat), ROWS), width),
+        _pad_to(head.table.astype(head.dtype), tokens, width),
+        _pad_to(head.bias, tokens, value=-jnp.inf),
+    )
+
+
+def _operand_specs(table: Array) -> list[pl.BlockSpec]:
+    return [pl.BlockSpec((ROWS, table.shape[1]), lambda row, _: (row, 0)), pl.BlockSpec(), pl.BlockSpec()]
+
+
+def _pad_to(x: Array, *shape: int, value: float = 0.0) -> Array:
+    return jnp.pad(x, [(0, new - old) for new, old in zip(shape, x.shape, strict=True)], constant_values=value)
+
+
+def _call(kernel: Callable, operands: tuple[Array, ...], **layout: Any) -> Any:
+    from jax.experimental.pallas import triton  # JAX has deprecated it, so nothing else may depend on it.
+
+    # Naming Triton's parameters selects it; the default backend differs between releases of JAX.
+    settings = triton.CompilerParams(num_warps=8, num_stages=3)
+    return pl.pallas_call(kernel, **layout, compiler_params=settings, interpret=not sharding.on_gpu())(*operands)

@@ -1,0 +1,52 @@
+"""report.html: one file that needs nothing else."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from jaxdiff.files import write_text
+from jaxdiff.report.plots import Point, line_plot
+
+Lines = Sequence[Mapping[str, Any]]
+_MOST_ROWS, _MOST_POINTS = 200, 1000
+
+
+def render(path: Path, template: str, **values: Any) -> None:
+    loader = jinja2.PackageLoader("jaxdiff.report")
+    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
+    write_text(path, environment.get_template(template).render(**values))
+
+
+def write_report(
+    path: Path,
+    name: str,
+    results: Mapping[str, Any],
+    rows: Lines,
+    replays: Sequence[Sequence[Any]],
+    logs: tuple[Lines, Lines],
+    settings: Mapping[str, Any],
+) -> None:
+    """`replays` belong to the first rows. `logs` are those of training and of validation."""
+    training, validation = logs
+    plots = {
+        "Loss": {"training": _curve(training, "loss"), "validation": _curve(validation, "loss")},
+        "Validation loss, by what the network reads": {
+            "its own drafts": _curve(validation, "own_path_loss"),
+            "the gold text": _curve(validation, "gold_path_loss"),
+        },
+        "Gradient norm": {"training": _curve(training, "gradient_norm")},
+    }
+    drawn = [
+        line_plot(title, "step", {label: points for label, points in series.items() if points})
+        for title, series in plots.items()
+        if any(series.values())
+    ]
+    values = {"results": results, "rows": rows[:_MOST_ROWS], "replays": replays, "settings": settings}
+    render(path, "report.html", title=name, plots=drawn, **values)
+
+
+def _curve(lines: Lines, name: str) -> list[Point]:
+    points = [Point(line["step"], line[name]) for line in lines if name in line]
+    return points[:: len(points) // _MOST_POINTS + 1]

@@ -1,0 +1,62 @@
+"""Results and replays in the terminal."""
+
+import textwrap
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+_EXAMPLES_SHOWN, _REPLAY_SECONDS, _SLOWEST_FRAME = 5, 6.0, 0.4
+_STYLES = {"old": "", "new": "bold green", "mask": "dim"}
+
+
+def printable(text: str) -> str:
+    """Users' text must not steer the terminal."""
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def show_results(results: Mapping[str, Any], rows: Sequence[Mapping[str, Any]]) -> None:
+    for row in rows[:_EXAMPLES_SHOWN]:
+        print()
+        for name in ("source", "reference", "prediction"):
+            if row.get(name) or name == "prediction":
+                print(f"{name:>10}: {_shorten(row[name])}")
+    print(f"\n{results['examples']:,} examples, {results['data']}")
+    for name, scorer in results["scorers"].items():
+        print(f"{name:>18}: {results[name]:6.2f}  ({scorer})" if name in results else f"{name:>18}: {scorer}")
+
+
+def show_replay(source: str, frames: Sequence[tuple[int, Sequence[tuple[str, str]]]]) -> None:
+    """A terminal gets an animation, and a file a line a frame."""
+    console = Console()
+    lines = [
+        Text.assemble(
+            f"step {step:>4}: ",
+            *((" _" if kind == "mask" else printable(text), _STYLES[kind]) for text, kind in pieces),
+        )
+        for step, pieces in frames
+    ]
+    print(f"\n   source: {_shorten(source)}" if source else "")
+    if not console.is_terminal:
+        print(*(line.plain for line in lines), sep="\n")
+        return
+    with Live(console=console, auto_refresh=False) as live:
+        for line in lines:
+            live.update(line, refresh=True)
+            time.sleep(min(_SLOWEST_FRAME, _REPLAY_SECONDS / len(lines)))
+
+
+def show_profile(results: Mapping[str, Any]) -> None:
+    print(f"\n{'':<26}{'training':>18}{'sampling':>18}")
+    for name, value in results["training"].items():
+        cells = [value, results["sampling"].get(name)]
+        digits = 0 if name.endswith("bytes") else 3
+        print(f"{name:<26}" + "".join(f"{cell:>18,.{digits}f}" for cell in cells if cell is not None))
+    print(f"Seconds are for one batch. The peak is {results['peak_flops']:.3g} FLOP/s, {results['peak_flops_source']}.")
+
+
+def _shorten(text: str) -> str:
+    return textwrap.shorten(printable(text), 240, placeholder=" ...")
