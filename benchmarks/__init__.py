@@ -1,0 +1,1 @@
+"""jaxdiff against PyTorch, in one run: python -m benchmarks.run --help"""

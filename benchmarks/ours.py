@@ -1,0 +1,187 @@
+"""jaxdiff's side: the shipped configs, through the generator and the training step that the command line uses."""
+
+import dataclasses
+import functools
+import itertools
+import types
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from ml_collections import ConfigDict
+
+from benchmarks.workload import BOS, EOS, LM1B, PAD, PAPER_SOURCE, SQUAD_SOURCES, Rows, Workload, framed, random_rows
+from jaxdiff import blueprint as blueprints
+from jaxdiff import config as configs
+from jaxdiff import hardware, profiling, sharding
+from jaxdiff.blueprint import Blueprint
+from jaxdiff.generation import Generator, Request
+from jaxdiff.methods import insertion
+from jaxdiff.networks import Params
+from jaxdiff.process import tune_process
+from jaxdiff.train_step import Stepper
+from jaxdiff.types import Network, Task, Vocabulary
+
+tune_process()  # as the command line does
+
+Changes = dict[str, Any]
+
+
+def sampling(work: Workload, sources: Rows, cases: list[tuple[int, int]], kernels: str = "none") -> dict[str, Any]:
+    """Seconds a batch, by canvas and steps. A canvas of 0 is the shipped one."""
+    seconds: dict[int, dict[int, float]] = {}
+    params = None
+    for canvas, steps in cases:
+        changes = {"sample.steps": steps, "model.kernels": kernels} | (
+            {"data.max_target_len": canvas} if canvas else {}
+        )
+        config, blueprint = _bart(work, "two_step", changes)
+        params = params or _weights(config, blueprint)
+        seconds.setdefault(canvas, {})[steps] = work.seconds(_generation(config, blueprint, params, sources))
+    return {"seconds": seconds, "peak_memory": hardware.peak_memory()}
+
+
+def left_to_right(work: Workload, sources: Rows, lengths: list[int]) -> dict[str, Any]:
+    seconds, params = {}, None
+    for length in lengths:
+        config, blueprint = _bart(work, "arm", {"data.max_target_len": length + 1})
+        params = params or _weights(config, blueprint)
+        endless = params | {"final_logits_bias": params["final_logits_bias"].at[EOS].set(-1e9)}
+        seconds[length] = work.seconds(_generation(config, blueprint, endless, sources))
+    return {"seconds": seconds, "peak_memory": hardware.peak_memory()}
+
+
+def training(work: Workload, batch_size: int, changes: Changes, kernels: str = "none") -> dict[str, Any]:
+    config, blueprint = _bart(work, "two_step", {"train.batch_size": batch_size, "model.kernels": kernels} | changes)
+    return _training(work, config, blueprint, work.sources, [row[: blueprint.task.room] for row in work.questions])
+
+
+def insertion_training(work: Workload, full_width: bool) -> dict[str, Any]:
+    config, blueprint = _rotary(work, "lm1b", "dilm_m", {"train.length_buckets": 1} if full_width else {})
+    targets = [*random_rows(LM1B, 4095), [4] * blueprint.task.room]
+    return _training(dataclasses.replace(work, repeats=5 * work.repeats), config, blueprint, [[]] * 4096, targets)
+
+
+def insertion_sampling(work: Workload, full_width: bool) -> dict[str, Any]:
+    config, blueprint = _rotary(work, "lm1b", "dilm_m", {"sample.steps": 64})
+    rows, widths = config.eval.batch_size, (lambda full: [full]) if full_width else insertion.buffer_widths
+    lengths = tuple(LM1B[(2 * row + 1) * len(LM1B) // (2 * rows)] for row in range(rows))
+    scripted = _Scripted(blueprint.method, blueprint.task, blueprint.spec, blueprint.runtime, lengths)
+    with mock.patch.object(insertion, "buffer_widths", widths):
+        run = _generation(config, scripted, _weights(config, blueprint), [[]] * rows)
+        return {"seconds": work.seconds(run), "mean_length": float(np.mean(run()))}
+
+
+def long_text_training(work: Workload, kernels: str) -> dict[str, Any]:
+    """`mdm` reads every token that is counted, and an insertion model only half."""
+    config, blueprint = _rotary(work, "owt", "mdm", {"model.kernels": kernels, "train.microbatch_size": 16})
+    return _training(work, config, blueprint, [[]] * 1024, random_rows((blueprint.task.room,), 1024))
+
+
+def scaling(work: Workload, rows: int) -> dict[str, Any]:
+    """A tiny network, so that the work around it is what is measured."""
+    config, blueprint = _bart(dataclasses.replace(work, weights="tiny"), "two_step", {"sample.steps": 2})
+    params, options, peak = _weights(config, blueprint), configs.make_options(config, {}), 0
+    generator = Generator(blueprint, params, sharding.make_mesh(), options, 0, 16, PAPER_SOURCE)
+    sources = framed(random_rows(SQUAD_SOURCES, 512))
+
+    def run() -> None:
+        nonlocal peak
+        for number, _ in enumerate(generator(map(Request, itertools.islice(itertools.cycle(sources), rows)))):
+            peak = peak if number % 64 else max(peak, sum(array.nbytes for array in jax.live_arrays()))
+
+    seconds = work.seconds(run)
+    return {
+        "seconds": seconds,
+        "device_memory": hardware.peak_memory() if work.gpu else peak,
+        "peak_memory": hardware.peak_memory(),
+    }
+
+
+def _bart(work: Workload, method: str, changes: Changes) -> tuple[ConfigDict, Blueprint]:
+    config, sizes = configs.load_file(f"configs/squad.py:{method}")[0], work.bart
+    if work.weights != "pretrained":
+        config.model.update(pretrained="", **{name: sizes[name] for name in ("layers", "width", "heads")})
+    size, ctc = sizes["vocabulary"], "blank" in configs.make_method(config).needs.extra_tokens
+    return _build(config, changes, Vocabulary(size + ctc, PAD, BOS, EOS, size - 1, size if ctc else None))
+
+
+def _rotary(work: Workload, name: str, method: str, changes: Changes) -> tuple[ConfigDict, Blueprint]:
+    """The paper's network on a GPU, and the small preset's on a CPU."""
+    config = configs.load_file(f"configs/{name}.py:{method}{'' if work.gpu else ',small'}")[0]
+    if work.weights == "tiny":
+        config.model.update(layers=1, width=16, heads=2)
+    size = {"lm1b": 30522, "owt": 50259}[name] if work.gpu else config.data.vocabulary_size + 3
+    return _build(config, changes, Vocabulary(size, PAD, BOS, EOS, mask=3 if method == "mdm" else None))
+
+
+def _build(config: ConfigDict, changes: Changes, vocabulary: Vocabulary) -> tuple[ConfigDict, Blueprint]:
+    configs.override(config, changes)
+    room = config.data.max_target_len - 2
+    return config, Blueprint.of(config, Task(vocabulary, room, room, room), blueprints.new_spec(config, vocabulary))
+
+
+def _weights(config: ConfigDict, blueprint: Blueprint) -> Params:
+    return sharding.place(blueprints.new_params(config, blueprint.spec), sharding.replicated(sharding.make_mesh()))
+
+
+def _generation(config: ConfigDict, blueprint: Blueprint, params: Params, sources: Rows) -> Callable[[], list[int]]:
+    options = configs.make_options(config, {})
+    generator = Generator(blueprint, params, sharding.make_mesh(), options, 0, len(sources), PAPER_SOURCE)
+    return lambda: [len(answer.ids) for answer in generator(map(Request, sources))]
+
+
+def _training(work: Workload, config: ConfigDict, blueprint: Blueprint, *sides: Rows) -> dict[str, Any]:
+    """Halfway through a run, where half of the rows take the first pass. Each step has a new batch."""
+    stepper = Stepper(config, blueprint, _Corpus(*sides), sharding.make_mesh())  # type: ignore[arg-type]
+    state, first = stepper.start(blueprints.new_params(config, blueprint.spec)), config.train.steps // 2
+    steps = itertools.count(first)
+
+    def run() -> None:
+        nonlocal state
+        state, _ = jax.block_until_ready(stepper(state, stepper.inputs(next(steps))))
+
+    seconds, peak_memory = work.seconds(run), hardware.peak_memory()
+    tokens, flops = np.mean([profiling.work(stepper, step) for step in range(first + 1, next(steps))], axis=0)
+    return {
+        "seconds": seconds,
+        "peak_memory": peak_memory,
+        "tokens_per_second": tokens / seconds,
+        "utilisation": flops / seconds / hardware.peak_flops()[0],
+    }
+
+
+class _Column(list):
+    def lengths(self, rows: np.ndarray) -> np.ndarray:
+        return np.array([len(self[row]) for row in rows], np.int32)
+
+    def release(self) -> None:
+        pass
+
+
+class _Corpus:
+    def __init__(self, sources: Rows, targets: Rows) -> None:
+        self.source, self.target = _Column(sources), _Column(targets)
+        self.longest = {"source": max(map(len, sources)), "target": max(map(len, targets))}
+
+    def __len__(self) -> int:
+        return len(self.target)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Scripted(Blueprint):
+    """Untrained counts would fill the buffer. These make each row grow to its length as under a trained model."""
+
+    lengths: tuple[int, ...]
+
+    def network(self, params: Params) -> Any:
+        net = super().network(params)
+        parts = {"encode": net.encode, "head": net.head, "scalar": lambda hidden: hidden[..., 0]}
+        return types.SimpleNamespace(**parts, decode=functools.partial(self._decode, net))
+
+    def _decode(self, net: Network, memory: Any, tokens: Any, *rest: Any) -> jax.Array:
+        missing = jnp.maximum(jnp.array(self.lengths) + 1 - tokens.length, 1e-9)
+        return net.decode(memory, tokens, *rest).at[..., 0].set(jnp.log(missing / tokens.length)[:, None])

@@ -1,0 +1,131 @@
+"""Asada and Miwa's procedure, and left-to-right `generate`, on stock transformers and PyTorch."""
+
+import itertools
+import resource
+from typing import Any
+
+import torch
+import transformers
+
+from benchmarks.workload import BOS, EOS, PAD, PAPER_CANVAS, PAPER_SOURCE, PRETRAINED, Rows, Workload
+
+_TIMESTEPS = 1000
+_KEEP = torch.cumprod(1 - torch.linspace(0, 0.005, _TIMESTEPS + 1), 0)
+
+
+def sampling(work: Workload, sources: Rows, steps: list[int], compiled: bool = False) -> dict[str, Any]:
+    """Seconds a batch, by steps. The source is encoded once."""
+    model = _bart(work, blank=True, dtype=torch.bfloat16 if work.gpu else torch.float32).eval()
+    blank, source, keep = model.config.vocab_size - 1, _padded(sources, PAPER_SOURCE, model), _KEEP.to(model.device)
+
+    def denoise(guess: torch.Tensor, encoded: torch.Tensor, chance: torch.Tensor) -> torch.Tensor:
+        noisy = torch.where((torch.rand_like(guess, dtype=torch.float32) < chance) & (guess != blank), guess, blank - 1)
+        return _logits(model, encoded, source, noisy).argmax(-1)
+
+    step = torch.compile(denoise, mode="reduce-overhead") if compiled else denoise
+
+    @torch.no_grad()
+    def run(count: int) -> list[list[int]]:
+        encoded, guess = _encode(model, source), source.new_full((len(source), PAPER_CANVAS), blank - 1)
+        for index in range(count):
+            guess = step(guess, encoded, keep[_TIMESTEPS - index * _TIMESTEPS // count]).clone()
+        return [[token for token, _ in itertools.groupby(row) if token != blank] for row in guess.tolist()]
+
+    run(3 if compiled else 1)
+    seconds = {count: work.seconds(lambda count=count: run(count), lambda: None) for count in steps}  # type: ignore[misc]
+    return {"seconds": seconds, "peak_memory": _peak_memory(work)}
+
+
+def left_to_right(work: Workload, sources: Rows, lengths: list[int]) -> dict[str, Any]:
+    """Seconds a batch, by the tokens written after `<s>`: greedy, with the cache, and sources padded to the longest."""
+    model = _bart(work, blank=False, dtype=torch.bfloat16 if work.gpu else torch.float32).eval()
+    source = _padded(sources, max(map(len, sources)), model)
+    # This drops bart-base's own settings, which would add beams and a search for repeats.
+    model.generation_config = transformers.GenerationConfig(decoder_start_token_id=EOS, pad_token_id=PAD)
+
+    def run(length: int) -> None:
+        ids = model.generate(source, attention_mask=source != PAD, max_new_tokens=length + 1).tolist()
+        assert len(ids[0]) == length + 2
+
+    run(2)
+    seconds = {length: work.seconds(lambda length=length: run(length), lambda: None) for length in lengths}  # type: ignore[misc]
+    return {"seconds": seconds, "peak_memory": _peak_memory(work)}
+
+
+def training(work: Workload, batch_size: int, compiled: bool = False) -> dict[str, Any]:
+    """The two-step CTC loss halfway through a run, with AdamW."""
+    model = _bart(work, blank=True, dtype=torch.float32).train()
+    optimizer = torch.optim.AdamW(model.parameters(), 5e-5, weight_decay=0.001, fused=True)
+    blank, keep = model.config.vocab_size - 1, _KEEP.to(model.device)
+
+    def predict(source: torch.Tensor, gold: torch.Tensor) -> torch.Tensor:
+        def draw(*shape: int) -> torch.Tensor:
+            return torch.rand(shape, device=gold.device)
+
+        def denoise(text: torch.Tensor) -> torch.Tensor:
+            replaced = torch.where(draw(*gold.shape) < 0.1, torch.randint_like(gold, blank), text)
+            return _logits(model, encoded, source, torch.where(kept & (text != blank), replaced, blank - 1))
+
+        encoded = _encode(model, source)
+        kept = draw(*gold.shape) < keep[torch.randint_like(gold[:, :1], 1, _TIMESTEPS + 1)]
+        with torch.no_grad():
+            guess = denoise(gold).argmax(-1)
+        return denoise(torch.where(draw(len(gold), 1) < 0.5, guess, gold)).float().log_softmax(-1)
+
+    forward = torch.compile(predict) if compiled else predict
+
+    def run(rows: int) -> float:
+        source = _padded(work.sources[:rows], PAPER_SOURCE, model)
+        gold = _padded([[BOS, *row, EOS] for row in work.questions[:rows]], PAPER_CANVAS, model)
+        with torch.autocast("cuda", torch.bfloat16, enabled=work.gpu):
+            scores = forward(source, gold).transpose(0, 1)
+        lengths = torch.full_like(gold[:, 0], PAPER_CANVAS), (gold != PAD).sum(1)
+        loss = torch.nn.functional.ctc_loss(scores, gold, *lengths, blank=blank, zero_infinity=True)
+        del scores
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.item()
+
+    # On a CPU there is nothing to compile, and one row is enough to make the optimiser's state.
+    seconds = work.seconds(lambda: run(batch_size), lambda: run(batch_size if work.gpu else 1))
+    return {"seconds": seconds, "peak_memory": _peak_memory(work)}
+
+
+def _bart(work: Workload, blank: bool, dtype: torch.dtype) -> Any:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    if work.weights == "pretrained":
+        model = transformers.BartForConditionalGeneration.from_pretrained(PRETRAINED)
+    else:
+        sizes = {
+            "layers": work.bart["layers"],
+            "attention_heads": work.bart["heads"],
+            "ffn_dim": 4 * work.bart["width"],
+        }
+        settings = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()}
+        settings |= {"vocab_size": work.bart["vocabulary"], "d_model": work.bart["width"]}
+        config = transformers.BartConfig(**settings, attention_dropout=0.1, activation_dropout=0.1)
+        model = transformers.BartForConditionalGeneration(config)
+    if blank:
+        model.resize_token_embeddings(model.config.vocab_size + 1, mean_resizing=False)
+    return model.to("cuda" if work.gpu else "cpu", dtype)
+
+
+def _encode(model: Any, source: torch.Tensor) -> torch.Tensor:
+    return model.get_encoder()(input_ids=source, attention_mask=source != PAD).last_hidden_state
+
+
+def _logits(model: Any, encoded: torch.Tensor, source: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+    return model(
+        encoder_outputs=(encoded,), attention_mask=source != PAD, decoder_input_ids=ids, use_cache=False
+    ).logits
+
+
+def _padded(rows: Rows, width: int, model: Any) -> torch.Tensor:
+    return torch.tensor([[*row, *[PAD] * width][:width] for row in rows], device=model.device)
+
+
+def _peak_memory(work: Workload) -> int:
+    return torch.cuda.max_memory_allocated() if work.gpu else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

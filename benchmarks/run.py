@@ -1,0 +1,185 @@
+"""Measures jaxdiff and its PyTorch peers in one run, and checks the targets. It exits with 1 if one is missed."""
+
+import argparse
+import concurrent.futures
+import importlib
+import json
+import multiprocessing
+import os
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from benchmarks.workload import PAPER_CANVAS, PAPER_SOURCE, Workload, framed, random_rows, squad_rows
+
+SHIPPED = 0  # stands for the canvas of configs/squad.py
+QUESTION = 16  # tokens, with the end token; three quarters of SQuAD's questions are no longer
+
+
+class Check(NamedTuple):
+    name: str
+    value: float
+    least: float = -np.inf
+    most: float = np.inf
+
+    @property
+    def met(self) -> bool:
+        return bool(self.least <= self.value <= self.most)
+
+    def __str__(self) -> str:
+        target = (
+            f"at least {self.least:g}"
+            if self.least > -np.inf
+            else f"at most {self.most:g}"
+            if self.most < np.inf
+            else ""
+        )
+        return f"{self.name}: {self.value:.3g}" + (f" ({target}: {'met' if self.met else 'MISSED'})" if target else "")
+
+
+class Bench:
+    def __init__(self, work: Workload, steps: list[int], lengths: list[int]) -> None:
+        self.work, self.steps, self.lengths = work, steps, lengths
+        self.measured: list[dict[str, Any]] = []
+
+    def measure(self, name: str, *arguments: Any, **options: Any) -> dict[str, Any]:
+        """In a process of its own, so that its peak memory is its own and the two sides never share a device."""
+        with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            result = pool.submit(_call, name, self.work, *arguments, **options).result()
+        self.measured.append({"name": name, **options, **result})
+        print(json.dumps(self.measured[-1]), file=sys.stderr, flush=True)
+        return result
+
+    def peers(self, name: str, *arguments: Any, **options: Any) -> list[dict[str, Any]]:
+        return [self.measure(name, *arguments, **options, compiled=on) for on in (False, True)[: 1 + self.work.gpu]]
+
+    def with_and_without_kernels(self, name: str, *arguments: Any) -> list[dict[str, Any]]:
+        return [self.measure(name, *arguments, kernels=kernels) for kernels in ("none", "all")[: 1 + self.work.gpu]]
+
+    def latency(self) -> Iterator[Check]:
+        """The paper's Table 5, by steps, and its Figure 3, by length."""
+        steps, lengths, sources = self.steps, self.lengths, self.work.typical_sources(16 if self.work.gpu else 4)
+        cases = [(canvas, count) for canvas in (PAPER_CANVAS, SHIPPED) for count in steps]
+        cases += [(length + 1, steps[1]) for length in lengths]  # A canvas also holds <s>.
+        ours = self.measure("ours.sampling", sources, cases)["seconds"]
+        peers = [result["seconds"] for result in self.peers("peer.sampling", sources, steps)]
+        peer = {count: min(seconds[count] for seconds in peers) for count in steps}
+        arm, generate = (
+            self.measure(f"{side}.left_to_right", sources, lengths)["seconds"] for side in ("ours", "peer")
+        )
+        _table("steps", steps, {"PyTorch": peer, "canvas 128": ours[PAPER_CANVAS], "shipped canvas": ours[SHIPPED]})
+        diffusion = {length: ours[length + 1][steps[1]] for length in lengths}
+        _table("tokens", lengths, {"generate": generate, "arm": arm, f"two_step, {steps[1]} steps": diffusion})
+
+        def line(seconds: dict[int, float]) -> np.ndarray:
+            return np.polyfit(steps, [seconds[count] for count in steps], 1)
+
+        for canvas, name, least in ((PAPER_CANVAS, "canvas 128", 1.4), (SHIPPED, "shipped canvas", 3.5)):
+            yield Check(
+                f"Sampling speed-up, {name}, {steps[-1]} steps", peer[steps[-1]] / ours[canvas][steps[-1]], least
+            )
+            yield Check(f"Sampling speed-up, {name}, each further step", line(peer)[0] / line(ours[canvas])[0], least)
+        yield Check("arm's least speed-up over generate", min(generate[n] / arm[n] for n in lengths), 1)
+        slope, start = line(ours[SHIPPED])
+        for name, seconds in (("generate", generate), ("arm", arm)):
+            yield Check(f"Steps that take as long as {name} for {QUESTION} tokens", (seconds[QUESTION] - start) / slope)
+
+    def training(self) -> Iterator[Check]:
+        ours = self.measure("ours.training", 16, {})
+        peer = min(self.peers("peer.training", 16), key=lambda result: result["seconds"])
+        yield Check("Training speed-up at batch 16", peer["seconds"] / ours["seconds"], 4)
+        yield Check("Share of the peer's peak memory", ours["peak_memory"] / peer["peak_memory"], most=0.5)
+
+    def insertion(self) -> Iterator[Check]:
+        for name in ("training", "sampling"):
+            full, used = (self.measure(f"ours.insertion_{name}", full_width=on)["seconds"] for on in (True, False))
+            yield Check(f"DILM-M {name}, speed-up over the full width", full / used, 1.5)
+
+    def scaling(self) -> Iterator[Check]:
+        few, many = (self.measure("ours.scaling", rows=rows) for rows in (1024, 10240))
+        yield Check("Time for ten times the rows", many["seconds"] / few["seconds"], most=11)
+        yield Check("Device memory for ten times the rows", many["device_memory"] / few["device_memory"], most=1)
+
+    def kernels(self) -> Iterator[Check]:
+        names = ["argmax", "log-sum-exp", *(["cross-attention", "causal attention"] if self.work.gpu else [])]
+        for name, result in self.measure("kernels.compare", names).items():
+            yield Check(f"{name}, relative error", result["error"], most=0.03)
+            yield Check(f"{name}, speed-up", result["plain_seconds"] / result["kernel_seconds"])
+
+    def h100_sampling(self) -> Iterator[Check]:
+        full, real = framed(random_rows((PAPER_SOURCE,), 16)), self.work.typical_sources(16)
+        peer = min(result["seconds"][200] for result in self.peers("peer.sampling", full, [200]))
+        generate = self.measure("peer.left_to_right", real, [QUESTION])["seconds"][QUESTION]
+
+        def best(sources: list[list[int]], canvas: int, steps: int) -> float:
+            runs = self.with_and_without_kernels("ours.sampling", sources, [(canvas, steps)])
+            return min(run["seconds"][canvas][steps] for run in runs)
+
+        long, short = best(full, PAPER_CANVAS, 200), best(real, SHIPPED, 8)
+        yield Check("Milliseconds a sample at 200 steps", 1000 * long / 16, most=15)
+        yield Check("Share of the faster peer's time", long / peer, most=2 / 3)
+        yield Check("Speed-up of 8 steps over generate", generate / short, 10)
+
+    def h100_training(self) -> Iterator[Check]:
+        changes = {"model.attention_dropout": 0.0, "train.microbatch_size": 128}
+        runs = self.with_and_without_kernels("ours.training", 512, changes)
+        yield Check("BART's share of peak FLOPs", max(run["utilisation"] for run in runs), 0.4)
+
+    def h100_long_text(self) -> Iterator[Check]:
+        runs = self.with_and_without_kernels("ours.long_text_training")
+        yield Check("Tokens a second at length 1,024", max(run["tokens_per_second"] for run in runs), 400_000)
+
+
+CPU_PARTS = ["latency", "training", "insertion", "scaling"]
+GPU_PARTS = ["kernels", "h100_sampling", "h100_training", "h100_long_text"]
+
+
+def _call(name: str, *arguments: Any, **options: Any) -> Any:
+    module, function = name.split(".")
+    return getattr(importlib.import_module(f"benchmarks.{module}"), function)(*arguments, **options)
+
+
+def _table(name: str, keys: list[int], rows: dict[str, dict[int, float]]) -> None:
+    print(f"\n| Seconds a batch, by {name} | {' | '.join(map(str, keys))} |\n|{'---|' * (len(keys) + 1)}")
+    for label, seconds in rows.items():
+        print(f"| {label} | {' | '.join(f'{seconds[key]:.3g}' for key in keys)} |")
+    print()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.run", description=__doc__)
+    add: Callable = parser.add_argument
+    add("--device", choices=["cpu", "gpu"], default="cpu", help="float32 on a CPU, bfloat16 on a GPU")
+    add("--weights", choices=["pretrained", "random", "tiny"], default="pretrained", help="only the first downloads")
+    add("--squad", metavar="FILE", help="SQuAD rows (default: random tokens in rows of SQuAD's lengths)")
+    add("--only", nargs="+", choices=CPU_PARTS + GPU_PARTS, help="default: the parts with targets on this device")
+    add("--steps", nargs="+", type=int, help="default: 2 8 16 on a CPU, and the paper's on a GPU")
+    add("--lengths", nargs="+", type=int, default=[32, 64], help=f"of the output, beside {QUESTION}")
+    add("--repeats", type=int, default=3, help="timed calls, of which the median counts")
+    add("--output", type=Path, default=Path("runs/benchmark.json"))
+    args = parser.parse_args()
+    gpu = args.device == "gpu"
+    steps = sorted(set(args.steps or ([2, 8, 20, 100, 200, 400, 1000] if gpu else [2, 8, 16])))
+    if len(steps) < 2 or args.repeats < 1 or (args.squad and args.weights == "tiny"):
+        parser.error("Give at least two --steps and one repeat, and no --squad with tiny weights.")
+    os.environ["JAX_PLATFORMS"] = "cuda" if gpu else "cpu"
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    work = Workload(gpu, args.weights, args.repeats, *squad_rows(args.squad))
+    bench, checks = Bench(work, steps, sorted({QUESTION, *args.lengths})), []
+    args.output.parent.mkdir(parents=True, exist_ok=True)
+    for part in args.only or (GPU_PARTS if gpu else CPU_PARTS):
+        for check in getattr(bench, part)():
+            checks.append(check)
+            print(check, flush=True)
+        found = [{"name": check.name, "value": check.value, "met": check.met} for check in checks]
+        args.output.write_text(
+            json.dumps({"arguments": sys.argv[1:], "checks": found, "measured": bench.measured}, indent=2)
+        )
+    return int(not all(check.met for check in checks))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
