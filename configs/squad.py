@@ -12,4 +12,6 @@ def get_config(words: str = "") -> ConfigDict:
     if small:
         config.data.max_target_len = 24
         config.data.window.words = 30
+    else:
+        config.train.length_buckets = 5  # The passages vary widely in length.
     return config

@@ -42,7 +42,7 @@ class Stepper:
         method, task, train = blueprint.method, blueprint.task, config.train
         widths = corpus.longest["source"], task.room if method.needs.full_canvas else corpus.longest["target"]
         self.batches = Batcher(corpus, mesh, config.seed, train.batch_size, widths, task.vocabulary.pad)
-        self.grouping = Grouping(method, task, mesh, train.microbatch_size or (4 if sharding.on_cpu() else 32))
+        self.grouping = Grouping(method, task, mesh, train.microbatch_size or (2 if sharding.on_cpu() else 32))
         if train.length_buckets > 1:
             self.grouping = self.grouping.fitted(self._survey(), widths[0] or widths[1], train.length_buckets)
         self.shapes = jax.eval_shape(functools.partial(initial_state, config), networks.param_shapes(blueprint.spec))

@@ -23,12 +23,14 @@ import jaxdiff
 from jaxdiff import hosts
 from jaxdiff.blueprint import Blueprint, new_params
 from jaxdiff.checkpoint import saved_steps
+from jaxdiff.files import read_log
 from jaxdiff.methods import METHODS
 from jaxdiff.train import prepare, train
 from jaxdiff.train_step import Stepper, training_mesh
 
 SOURCES = [source for source, _ in PAIRS[-7:]]
-SOME = list(METHODS) if os.environ.get("EVERY_LAYOUT") else ["dilm_m", "arm"]
+EVERY_LAYOUT = bool(os.environ.get("EVERY_LAYOUT"))
+SOME = list(METHODS) if EVERY_LAYOUT else ["dilm_m", "arm"]
 
 
 def config_for(name, root, **changes):
@@ -113,39 +115,36 @@ def test_two_processes_give_the_losses_of_one(root, two, name):
 
 def test_two_processes_stop_together_and_pass_over_a_damaged_checkpoint(root, tmp_path):
     """Through the launch script, with a stand-in for ssh that runs its command here."""
-    changes = {"train__steps": 300, "train__checkpoint_every": 100, "mesh__fsdp": 0, "train__validation_examples": 5}
+    changes = {"train__steps": 9999, "train__checkpoint_every": 3, "mesh__fsdp": 0, "train__validation_examples": 5}
     config, folder = config_for("arm", root, **changes), tmp_path / "a $run's folder"
     (ssh := tmp_path / "ssh").write_text('#!/bin/sh\nbash -c "$2"; exit $?')
     ssh.chmod(0o755)
     environment = {"HOSTS": "127.0.0.1 127.0.0.1", "SSH": str(ssh), "PYTHON": sys.executable}
     script = Path(__file__).parents[1] / "launch/several_hosts.sh"
 
-    def launch():
-        arguments = [script, config_file(tmp_path / "config.py", config), f"--workdir={folder}"]
+    def launch(*flags):
+        arguments = [script, config_file(tmp_path / "config.py", config), f"--workdir={folder}", *flags]
         settings = os.environ | environment | {"PORT": str(free_port())}
         return subprocess.Popen(arguments, env=settings, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
     with launch() as process:
-        wait_until(
-            lambda: (folder / "metrics.jsonl").exists() and '"step": 101' in (folder / "metrics.jsonl").read_text(),
-            process,
-        )
+        wait_until(lambda: len(read_log(folder / "metrics.jsonl")) > 3, process)
         process.send_signal(signal.SIGTERM)
         output, step = process.communicate(timeout=120)[0], saved_steps(folder)[-1]
-    assert (process.returncode, output.count(f"Step {step} is saved"), 100 < step < 300) == (130, 2, True), output
+    assert (process.returncode, output.count(f"Step {step} is saved")) == (130, 2), output
 
     for path in folder.glob(f"checkpoints/{step}/params/ocdbt.process_1/d/*"):  # the second process's share
         path.write_bytes(b"")
-    with launch() as process:
+    with launch(f"--config.train.steps={step}") as process:
         output = process.communicate(timeout=300)[0]
     assert (process.returncode, f"step {step} is damaged" in output, output.count("Wrote")) == (0, True, 1), output
-    assert [line["step"] for line in read_lines(folder / "metrics.jsonl")] == list(range(1, 301))
-    assert [line["step"] for line in read_lines(folder / "validation.jsonl")] == [100, 200, 300]
+    assert [line["step"] for line in read_lines(folder / "metrics.jsonl")] == list(range(1, step + 1))
+    assert [line["step"] for line in read_lines(folder / "validation.jsonl")] == [*range(3, step, 3), step]
     predictions = [row["prediction"] for row in read_lines(folder / "predictions.jsonl")]
     assert predictions == jaxdiff.load(folder).generate([source for source, _ in PAIRS])
 
 
-@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("victim", [0, 1] if EVERY_LAYOUT else [1])
 def test_killing_one_of_two_processes_ends_the_other(root, tmp_path, victim):
     config = config_for("arm", root, train__steps=10**6, train__checkpoint_every=10**6)
     flags = [config_file(tmp_path / "config.py", config), f"--workdir={tmp_path}", "--num_processes=2"]
