@@ -31,7 +31,6 @@ RUNS = {
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
-    """Half-trained models, whose text still depends on the masks that are drawn."""
     folder = tmp_path_factory.mktemp("exports")
     for name, (method, changes) in RUNS.items():
         config = tiny_config(method, write_pairs(folder / "pairs.jsonl"), train__steps=20, **BART, **changes)
@@ -81,15 +80,20 @@ def test_stock_generate_gives_the_text_of_arm(root, flags, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["ctc", "bidirectional", "mdm"])
-def test_a_diffusion_export_runs_its_own_sampler_or_none(root, name):
+def test_a_diffusion_export_runs_its_own_sampler_or_none(root, name, tmp_path):
+    # A trained model writes much the same under any masks, so the weights are shaken until they matter.
+    model, rng = jaxdiff.load(root / name), np.random.default_rng(0)
+    model.params = {key: x + rng.normal(0, 0.2, x.shape).astype(np.float32) for key, x in model.params.items()}
+    model.params["final_logits_bias"] = model.params["final_logits_bias"].at[0].set(-1e4)  # the unknown word
+    model.export(tmp_path)
     with pytest.raises(ValueError, match="decoder_start_token_id"):
-        pytorch_texts(root / name, trust=False)
-    expected = [jaxdiff.load(root / name).generate(SOURCES, seed=seed) for seed in (0, 5)]
+        pytorch_texts(tmp_path, trust=False)
+    expected = [model.generate(SOURCES, seed=seed) for seed in (0, 5)]
     assert expected[0] != expected[1]
-    assert [pytorch_texts(root / name, True), pytorch_texts(root / name, True, seed=5)] == expected
-    assert pytorch_texts(root / name, False, custom_generate=str(root / name), trust_remote_code=True) == expected[0]
+    assert [pytorch_texts(tmp_path, True), pytorch_texts(tmp_path, True, seed=5)] == expected
+    assert pytorch_texts(tmp_path, False, custom_generate=str(tmp_path), trust_remote_code=True) == expected[0]
     with pytest.raises(ValueError, match="not num_beams"):
-        pytorch_texts(root / name, True, num_beams=2)
+        pytorch_texts(tmp_path, True, num_beams=2)
 
 
 def test_the_pytorch_sampler_draws_tokens_too(root):
