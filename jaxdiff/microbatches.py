@@ -61,9 +61,9 @@ class Grouping:
 
     def total(self, compute: Callable[[Microbatch], Any], batch: Batch, keys: Keys, real: Bool[Array, "batch"]) -> Any:
         """The sum of `compute` over the microbatches: one loop a width, each as long as this batch needs."""
-        places, whole = self._places(len(keys)), Microbatch(self.task, batch, keys, real)
+        places = self._places(len(keys))
         if len(places) == 1 and not self.widths:
-            return compute(whole)
+            return compute(Microbatch(self.task, batch, keys, real))
         lengths = self.lengths(batch, keys)
         order = lengths.argsort(stable=True)[np.maximum(places, 0)]
         grouped = jax.tree.map(lambda x: x[order], (batch, keys, real))

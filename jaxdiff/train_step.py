@@ -21,7 +21,7 @@ from jaxdiff.microbatches import Grouping, Microbatch
 from jaxdiff.networks import Params
 from jaxdiff.optimizer import make_optimizer
 from jaxdiff.randomness import root_key, row_keys
-from jaxdiff.types import Batch, Keys, Loss, Network
+from jaxdiff.types import Batch, Keys, Loss, Method, Network
 
 State = dict[str, Any]  # the items of a checkpoint
 Metrics = dict[str, dict[str, Float[Array, ""]]]  # "means" and "counts", by name
@@ -80,7 +80,7 @@ class Stepper:
 
         def objective(trainable: Params, part: Microbatch) -> tuple[Array, Loss]:
             net = self.blueprint.network(sharding.gathered(self.mesh, state["params"] | trainable))
-            sums = summed_loss(self.blueprint, net, part, (step + 1) / train.steps)
+            sums = summed_loss(self.blueprint.method, net, part, (step + 1) / train.steps)
             return sums.total, sums
 
         def differentiate(part: Microbatch) -> tuple[Params, Loss]:
@@ -117,8 +117,8 @@ def initial_state(config: ConfigDict, params: Params) -> State:
     return state | {"ema": params} if config.train.ema_decay else state
 
 
-def summed_loss(blueprint: Blueprint, net: Network, part: Microbatch, progress: Array) -> Loss:
-    loss = blueprint.method.loss(part.task, net, part.batch, part.keys, progress)
+def summed_loss(method: Method, net: Network, part: Microbatch, progress: Array) -> Loss:
+    loss = method.loss(part.task, net, part.batch, part.keys, progress)
     return jax.tree.map(lambda x: jnp.where(part.real, x, 0.0).sum(), loss)
 
 

@@ -45,7 +45,7 @@ class Validator:
         def validate(params: Params, batch: Batch, real: Array) -> dict[str, Array]:
             def compute(part: Microbatch) -> tuple[Loss, Array]:
                 net = blueprint.network(sharding.gathered(mesh, params))
-                sums, paths = summed_loss(blueprint, net, part, jnp.float32(1)), jnp.zeros(2)
+                sums, paths = summed_loss(blueprint.method, net, part, jnp.float32(1)), jnp.zeros(2)
                 if compares_paths:
                     paths = blueprint.method.path_losses(part.task, net, part.batch, part.keys)  # type: ignore[attr-defined]
                     paths = jnp.where(part.real, paths, 0.0).sum(axis=1)

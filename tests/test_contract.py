@@ -23,7 +23,6 @@ from helpers import (
 
 import jaxdiff
 from jaxdiff import canvas, noising, sampling, schedules, sharding
-from jaxdiff.blueprint import Blueprint
 from jaxdiff.methods import METHODS
 from jaxdiff.microbatches import Grouping
 from jaxdiff.train import train
@@ -158,7 +157,7 @@ def test_microbatches_and_buckets_do_not_change_the_loss(name):
     widths = () if method.needs.full_canvas else (8, 16)
 
     def loss(part):
-        return summed_loss(Blueprint(method, task, None, None), random_stub(9), part, 0.5)
+        return summed_loss(method, random_stub(9), part, 0.5)
 
     @jax.jit
     def total():

@@ -51,11 +51,9 @@ def decode_rows(
 
     def visit(index: Array, hidden: Array) -> Array:
         new = decode(jnp.asarray(index, jnp.int32))
-        return (
-            new
-            if few == own
-            else jax.vmap(lambda rows, picks, new: rows.at[picks].set(new))(hidden, picks_of(index), new)
-        )
+        if few == own:
+            return new
+        return jax.vmap(lambda rows, picks, new: rows.at[picks].set(new))(hidden, picks_of(index), new)
 
     like, rounds = decode.eval_shape(jnp.int32(0)), -(-wanted.reshape(devices, own).sum(axis=1).max() // few)
     hidden = jax.lax.fori_loop(0, rounds, visit, jnp.zeros((devices, own, *like.shape[2:]), like.dtype))
