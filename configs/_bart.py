@@ -2,25 +2,29 @@
 
 from ml_collections import ConfigDict
 
-from jaxdiff.config import from_words
+from jaxdiff.config import from_words, make_method
 
 
 def fine_tuning(words: str, *, steps: int, canvas: int, questions: bool = False) -> tuple[ConfigDict, bool]:
     config, small = from_words(words, method="two_step")
+    needs = make_method(config).needs
     config.model.pretrained = "facebook/bart-base"
     config.data.max_target_len = canvas
     config.train.steps = steps
     config.eval.rouge_l = "coco" if questions else "rouge-score"
     config.eval.meteor = questions
-    if config.method.name == "arm":
+    if needs.causal or needs.infills:
         config.sample.greedy = True
+    if needs.timed:
+        config.method.weight_offset = 0.05
+        config.sample.steps = 4 * canvas
     if small:
         config.data.max_source_len = 128
         config.model.attention_dropout = 0.0
         config.train.update(steps=260, batch_size=16, microbatch_size=8, length_buckets=2, learning_rate=2e-4)
         config.train.update(freeze_embeddings=True, validation_examples=32, log_every=10, checkpoint_every=50)
         config.eval.max_examples = 200
-        if config.method.name == "two_step":
+        if "objective" in config.method:
             config.method.objective = "cross_entropy"
             config.sample.steps = 20
     return config, small

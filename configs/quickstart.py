@@ -16,6 +16,6 @@ def get_config(words: str = "") -> ConfigDict:
     needs = make_method(config).needs
     if needs.timed or needs.scalar_head:
         config.model.network = "rotary"
-    if config.method.name == "two_step":
+    if "objective" in config.method:
         config.sample.steps = 8
     return config

@@ -2,7 +2,10 @@
 
 import dataclasses
 from dataclasses import dataclass
+from pathlib import Path
 
+import jax
+from jaxtyping import Array
 from ml_collections import ConfigDict
 
 from jaxdiff import hub, networks, sharding
@@ -13,6 +16,7 @@ from jaxdiff.errors import UserError, require
 from jaxdiff.files import read_json
 from jaxdiff.networks import Params, Spec, pretrained
 from jaxdiff.networks.bart import BartSpec
+from jaxdiff.networks.gpt2 import Gpt2Spec
 from jaxdiff.networks.layers import Runtime
 from jaxdiff.networks.rotary import RotarySpec
 from jaxdiff.randomness import root_key
@@ -53,79 +57,100 @@ def new_tokenizer(config: ConfigDict) -> Tokenizer:
 
 
 def new_spec(config: ConfigDict, vocabulary: Vocabulary) -> Spec:
-    model, data = config.model, config.data
-    if model.pretrained:
-        spec = (_exported_rotary_spec if model.network == "rotary" else _pretrained_spec)(config, vocabulary)
-        layers = spec.decoder_layers if isinstance(spec, BartSpec) else spec.layers
-        for key, size in {"layers": layers, "width": spec.width, "heads": spec.heads}.items():
-            require(
-                model[key] in (0, size),
-                f"A pretrained model has its own size: set model.{key}={size}, or leave model.pretrained empty.",
-            )
-        return spec
-    if model.network == "rotary":
-        needs = make_method(config).needs
-        return RotarySpec(
-            vocabulary=vocabulary.size,
-            width=model.width,
-            heads=model.heads,
-            layers=model.layers,
-            causal=model.causal_decoder,
-            timed=needs.timed,
-            scalar_head=needs.scalar_head,
-            source_sees_target=not (model.encode_source_once or model.causal_decoder),
-            neighbours=model.neighbour_embeddings,
-            source_positions=data.max_source_len if model.source_positions else 0,
+    model = config.model
+    if not model.pretrained:
+        return _spec_from_scratch(config, vocabulary)
+    folder = hub.fetch(model.pretrained, hub.MODEL_FILES)
+    is_stock = model.network != "rotary" and pretrained.is_stock(folder)
+    spec = (_stock_spec if is_stock else _exported_spec)(folder, config, vocabulary)
+    layers = spec.decoder_layers if isinstance(spec, BartSpec) else spec.layers
+    for key, size in {"layers": layers, "width": spec.width, "heads": spec.heads}.items():
+        require(
+            model[key] in (0, size),
+            f"A pretrained model has its own size: set model.{key}={size}, or leave model.pretrained empty.",
         )
-    return BartSpec(
-        vocabulary=vocabulary.size,
-        width=model.width,
-        heads=model.heads,
-        hidden_width=4 * model.width,
-        encoder_layers=model.layers,
-        decoder_layers=model.layers,
-        positions=max(data.max_source_len, data.max_target_len),
-        causal=model.causal_decoder,
-    )
+    if isinstance(spec, RotarySpec):
+        _check_features(config, spec)
+    else:
+        for keys, length in _lengths_read(config).items():
+            require(
+                length <= spec.positions,
+                f"{keys} must be at most {spec.positions}, the positions of {model.pretrained}.",
+            )
+    return dataclasses.replace(spec, lora_rank=config.train.lora_rank)
 
 
 def new_params(config: ConfigDict, spec: Spec) -> Params:
-    if config.model.pretrained:
-        folder = hub.fetch(config.model.pretrained, hub.MODEL_FILES)
-        return (
-            pretrained.bart_params(folder, spec)
-            if isinstance(spec, BartSpec)
-            else pretrained.exported_params(folder, spec)
-        )
-    return networks.initial_params(spec, root_key(config.seed, "weights"))
+    """What a pretrained model lacks, such as adapters and new heads, starts as it would from scratch."""
+    key = root_key(config.seed, "weights")
+    if not config.model.pretrained:
+        return networks.initial_params(spec, key)
+    stored = pretrained.read_params(hub.fetch(config.model.pretrained, hub.MODEL_FILES), spec)
+
+    def missing(key: Array) -> Params:
+        return {name: array for name, array in networks.initial_params(spec, key).items() if name not in stored}
+
+    return stored | jax.jit(missing)(key)
 
 
-def _pretrained_spec(config: ConfigDict, vocabulary: Vocabulary) -> Spec:
-    name = config.model.pretrained
-    spec = pretrained.bart_spec(hub.fetch(name, hub.MODEL_FILES), config.model.causal_decoder)
-    for key in ("max_source_len", "max_target_len"):
-        require(
-            config.data[key] <= spec.positions, f"data.{key} must be at most {spec.positions}, the positions of {name}."
+def _spec_from_scratch(config: ConfigDict, vocabulary: Vocabulary) -> Spec:
+    model, needs = config.model, make_method(config).needs
+    common = {"vocabulary": vocabulary.size, "width": model.width, "heads": model.heads, "causal": model.causal_decoder}
+    common |= {"timed": needs.timed, "scalar_head": needs.scalar_head}
+    if model.network == "rotary":
+        return RotarySpec(
+            **common,
+            layers=model.layers,
+            source_sees_target=not (model.encode_source_once or model.causal_decoder),
+            neighbours=model.neighbour_embeddings,
+            source_positions=config.data.max_source_len if model.source_positions else 0,
         )
+    positions = max(_lengths_read(config).values())
+    if model.network == "gpt2":
+        return Gpt2Spec(**common, layers=model.layers, positions=positions)
+    depths = {"encoder_layers": model.layers, "decoder_layers": model.layers}
+    return BartSpec(**common, **depths, hidden_width=4 * model.width, positions=positions)
+
+
+def _lengths_read(config: ConfigDict) -> dict[str, int]:
+    """The longest sequences that a table of positions must cover, by the keys that set them."""
+    source, target = config.data.max_source_len, config.data.max_target_len
+    if config.model.network == "bart":
+        return {"data.max_source_len": source, "data.max_target_len": target}
+    if config.data.source:
+        return {"data.max_source_len + data.max_target_len": source + target}
+    return {"data.max_target_len": target}
+
+
+def _stock_spec(folder: Path, config: ConfigDict, vocabulary: Vocabulary) -> Spec:
+    model, needs = config.model, make_method(config).needs
+    spec = (pretrained.bart_spec if model.network == "bart" else pretrained.gpt2_spec)(folder, model.causal_decoder)
     require(
         set(range(spec.vocabulary, vocabulary.size)) <= set(vocabulary.control),
-        f"The tokenizer has {vocabulary.size:,} tokens, but {name} has embeddings for {spec.vocabulary:,}. "
+        f"The tokenizer has {vocabulary.size:,} tokens, but {model.pretrained} has embeddings for {spec.vocabulary:,}. "
         "Set data.tokenizer to the model's own.",
     )
-    return dataclasses.replace(spec, vocabulary=max(spec.vocabulary, vocabulary.size))
+    size = max(spec.vocabulary, vocabulary.size)
+    return dataclasses.replace(spec, vocabulary=size, timed=needs.timed, scalar_head=needs.scalar_head)
 
 
-def _exported_rotary_spec(config: ConfigDict, vocabulary: Vocabulary) -> Spec:
-    name, needs = config.model.pretrained, make_method(config).needs
-    folder = hub.fetch(name, hub.MODEL_FILES)
+def _exported_spec(folder: Path, config: ConfigDict, vocabulary: Vocabulary) -> Spec:
+    name, network, needs = config.model.pretrained, config.model.network, make_method(config).needs
     spec = networks.spec_from_json(read_json(folder / hub.EXPORT_MARKER)["network"]) if hub.is_export(folder) else None
-    if not isinstance(spec, RotarySpec):
-        raise UserError(f"With model.network=rotary, model.pretrained must be an export of one, and {name} is not.")
-    wanted = config.model.causal_decoder, needs.timed, needs.scalar_head, vocabulary.size
+    if spec is None or networks.kind(spec) != network:
+        raise UserError(f"With model.network={network}, model.pretrained must be an export of one, and {name} is not.")
+    wanted = config.model.causal_decoder, needs.timed, needs.scalar_head
+    # A pretrained table may have spare rows.
+    fits = spec.vocabulary == vocabulary.size if network == "rotary" else spec.vocabulary >= vocabulary.size
     require(
-        (spec.causal, spec.timed, spec.scalar_head, spec.vocabulary) == wanted,
+        fits and (spec.causal, spec.timed, spec.scalar_head) == wanted,
         f"{name} was made for another method or tokenizer than {config.method.name} has here.",
     )
+    return spec
+
+
+def _check_features(config: ConfigDict, spec: RotarySpec) -> None:
+    name = config.model.pretrained
     features = {"neighbour_embeddings": spec.neighbours, "source_positions": bool(spec.source_positions)}
     for key, value in (features | ({} if spec.causal else {"encode_source_once": not spec.source_sees_target})).items():
         require(config.model[key] == value, f"{name} needs model.{key}={value}.")
@@ -133,4 +158,3 @@ def _exported_rotary_spec(config: ConfigDict, vocabulary: Vocabulary) -> Spec:
         config.data.max_source_len <= (spec.source_positions or config.data.max_source_len),
         f"data.max_source_len must be at most {spec.source_positions}, the positions of {name}.",
     )
-    return spec

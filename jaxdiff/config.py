@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.util
+import logging
 import math
 import numbers
 import runpy
@@ -15,6 +16,8 @@ from jaxdiff.data import examples, readers
 from jaxdiff.errors import UserError, require, require_choice, suggestion
 from jaxdiff.methods import METHODS
 from jaxdiff.types import Method
+
+log = logging.getLogger(__name__)
 
 _POSITIVE = (
     "data.vocabulary_size",
@@ -34,7 +37,7 @@ _FRACTIONS = (
     "train.ema_decay",
 )
 _CHOICES = {
-    "model.network": ("bart", "rotary"),
+    "model.network": ("bart", "gpt2", "rotary"),
     "model.dtype": ("auto", "float32", "bfloat16"),
     "model.kernels": ("none", "head", "attention", "all"),
     "train.optimizer": ("adamw", "muon"),
@@ -91,6 +94,7 @@ def defaults(method: str) -> ConfigDict:
                 "weight_decay": 0.001,
                 "clip_norm": 1.0,
                 "freeze_embeddings": False,
+                "lora_rank": 0,
                 "ema_decay": 0.0,
                 "rematerialize": False,
                 "validation_examples": 256,
@@ -219,6 +223,9 @@ def finalize(unchecked: ConfigDict) -> ConfigDict:
         data.source = ""
         if "greedy" in config.sample:  # With no source to tell them apart, all samples would be the same.
             config.sample.greedy = False
+    if config.train.lora_rank and not config.model.pretrained:  # No error, since a preset may have set it.
+        log.warning("There is no model.pretrained to adapt, so train.lora_rank is set to 0.")
+        config.train.lora_rank = 0
     data.tokenizer = data.tokenizer or config.model.pretrained or "bpe"
     return config
 
@@ -242,15 +249,14 @@ def check(config: ConfigDict) -> None:
     causal = needs.causal
     make_options(config, {})
     require(causal in (None, model.causal_decoder), f"{config.method.name} needs model.causal_decoder={causal}.")
-    if model.network == "bart":
-        require(not (needs.timed or needs.scalar_head), f"{config.method.name} needs model.network=rotary.")
+    if model.network != "rotary":
         for key in ("encode_source_once", "neighbour_embeddings", "source_positions"):
             require(not model[key], f"model.{key} applies only to model.network=rotary.")
     if model.kernels in ("attention", "all"):
         require(model.dtype != "float32", f"model.kernels={model.kernels} needs model.dtype=bfloat16.")
         require(
             model.network == "bart" or not config.data.source,
-            "cuDNN attention does not apply to a rotary network with a source: set model.kernels=head.",
+            f"cuDNN attention does not apply to a {model.network} network with a source: set model.kernels=head.",
         )
         require(
             model.width % (8 * model.heads or 1) == 0, "cuDNN attention needs heads whose width is a multiple of 8."

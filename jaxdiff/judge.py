@@ -23,7 +23,8 @@ _BATCH = 8
 @functools.partial(jax.jit, static_argnames=("spec", "start"))
 def _summed_nll(spec: Gpt2Spec, start: int, params: Params, tokens: Tokens) -> Float[Array, "batch"]:
     net = networks.bind(spec, Runtime(), params)
-    hidden = net(canvas.prepend(start, tokens).ids[:, :-1])
+    no_source = Tokens(tokens.ids[:, :0], jnp.zeros_like(tokens.length))
+    hidden = net.decode(net.encode(no_source), canvas.whole(canvas.prepend(start, tokens).ids[:, :-1]))
     return jnp.where(canvas.in_use(tokens), cross_entropy(hidden, net.head(), tokens.ids), 0.0).sum(axis=1)
 
 

@@ -54,8 +54,9 @@ class Model:
     """Made by `jaxdiff.load` or `jaxdiff.fit`. `generate`, `infill`, `export` and `results` are public."""
 
     def __init__(self, description: Description, params: Params, step: int, folder: Path | None = None) -> None:
-        self.config, self.tokenizer, self.params, self.step = description.config, description.tokenizer, params, step
-        self.description, self.folder = description, folder
+        spec, self.params = networks.merged(description.spec, params)
+        self.config, self.tokenizer, self.step = description.config, description.tokenizer, step
+        self.description, self.folder = description._replace(spec=spec), folder
         self.results: dict[str, Any] | None = None  # the saved scores of these weights, as in results.json
 
     @property
@@ -192,17 +193,13 @@ def load(path: str | os.PathLike[str], checkpoint: str | int | None = None) -> M
         folder = hub.fetch(name, export.FILES)
         require(hub.is_export(folder), f"{name} is not a jaxdiff export: it has no {export.MARKER}.")
     require(folder.is_dir(), f"There is no model at {folder}: name a workdir, an export or a Hub id.")
-    layout = sharding.replicated(sharding.make_mesh())
     if hub.is_export(folder):
         require(checkpoint is None, f"{name} is an export, which has no checkpoints to choose from.")
         description, params, step, results = export.read(folder)
-        params = sharding.place(params, layout)
+        params = sharding.place(params, sharding.replicated(sharding.make_mesh()))
     else:
         description = read_description(folder)
-        like = jax.tree.map(lambda x: x.update(sharding=layout), networks.param_shapes(description.spec))
-        item, chosen = final_weights(description.config), _chosen_step(folder, checkpoint)
-        step, items, _ = restore(folder, {item: like}, chosen)
-        params, results = items[item], None
+        (step, params), results = saved_weights(folder, description, checkpoint), None
         with contextlib.suppress(OSError, ValueError):  # The weights are of use without their scores.
             results = read_json(folder / "results.json")
     if not sharding.on_gpu():  # They are a way to run the weights, and no part of them.
@@ -210,6 +207,13 @@ def load(path: str | os.PathLike[str], checkpoint: str | int | None = None) -> M
     model = Model(description, params, step, folder)
     model.results = results if isinstance(results, dict) and results.get("step") == step else None
     return model
+
+
+def saved_weights(folder: Path, description: Description, checkpoint: str | int | None = None) -> tuple[int, Params]:
+    layout, item = sharding.replicated(sharding.make_mesh()), final_weights(description.config)
+    like = jax.tree.map(lambda x: x.update(sharding=layout), networks.param_shapes(description.spec))
+    step, items, _ = restore(folder, {item: like}, _chosen_step(folder, checkpoint))
+    return step, items[item]
 
 
 def _chosen_step(folder: Path, checkpoint: str | int | None) -> int | None:

@@ -19,7 +19,7 @@ from jaxdiff.blueprint import Blueprint
 from jaxdiff.checkpoint import saved_steps
 from jaxdiff.files import write_json
 from jaxdiff.generation import Request
-from jaxdiff.model import Model, load
+from jaxdiff.model import Model, saved_weights
 from jaxdiff.train import prepare
 from jaxdiff.train_step import State, Stepper, training_mesh
 
@@ -33,8 +33,9 @@ def profile(config: ConfigDict, folder: Path, repeats: int) -> dict[str, Any]:
     stepper = Stepper(config, Blueprint.of(config, description.task, description.spec), corpus, training_mesh(config))
 
     def weights() -> Any:
-        params = load(folder).params if saved_steps(folder) else blueprints.new_params(config, description.spec)
-        return sharding.to_host(params)
+        if not saved_steps(folder):
+            return sharding.to_host(blueprints.new_params(config, description.spec))
+        return sharding.to_host(saved_weights(folder, description)[1])
 
     peak, peak_source = hardware.peak_flops()
     results: dict[str, Any] = {"devices": sharding.describe(), "peak_flops": peak, "peak_flops_source": peak_source}

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+from jaxdiff import consensus
 from jaxdiff.randomness import fold
 from jaxdiff.types import Keys, Output, Sampler, Tokens
 
@@ -21,6 +22,11 @@ def run_recorded(sampler: Sampler, keys: Keys) -> tuple[Output, Tokens]:
 
 
 def _scan(sampler: Sampler, keys: Keys, record: Callable[[Any], Any]) -> tuple[Output, Any]:
+    count = sampler.candidates
+    if count > 1:  # The first candidate is what the row would get alone.
+        others = [fold(fold(keys, "candidate"), number) for number in range(1, count)]
+        keys = jnp.stack([keys, *others], axis=1).ravel()
+
     def advance(state: Any, index: Int[Array, ""]) -> tuple[Any, Any]:
         def step() -> Any:
             return sampler.step(state, index, fold(keys, index))
@@ -30,4 +36,8 @@ def _scan(sampler: Sampler, keys: Keys, record: Callable[[Any], Any]) -> tuple[O
         return jax.lax.cond(sampler.done(state).all(), lambda: state, step), record(state)
 
     state, records = jax.lax.scan(advance, sampler.init(), jnp.arange(sampler.steps))
-    return sampler.finish(state), records
+    output = sampler.finish(state)
+    if count == 1:
+        return output, records
+    chosen = jnp.arange(0, len(keys), count) + consensus.choose(output.tokens, count)
+    return jax.tree.map(lambda x: x[chosen], output), jax.tree.map(lambda x: x[:, chosen], records)

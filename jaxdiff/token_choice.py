@@ -63,3 +63,11 @@ class TokenChoice:
 
         # Drawing costs more than the projection, so no more positions are taken at a time than must be.
         return skipping.choose_where(wanted, hidden, choose)
+
+    def choose_with_confidence(
+        self, keys: Keys, wanted: Bool[Array, "batch length"], hidden: Hidden, head: Head
+    ) -> tuple[Int[Array, "batch length"], Float[Array, "batch length"]]:
+        """Also each token's log-probability, before any temperature or cut-off."""
+        likeliest, normalizer = skipping.project_where(vocabulary_head.peak, wanted, hidden, head)
+        tokens = likeliest if self.greedy else self.choose_where(keys, wanted, hidden, head)
+        return tokens, vocabulary_head.logits_at(hidden, head, tokens) - normalizer

@@ -127,5 +127,9 @@ def means(sums: Loss) -> dict[str, Array]:
 
 
 def _trainable(config: ConfigDict, params: Params) -> Params:
-    frozen = config.train.freeze_embeddings
-    return {name: array for name, array in params.items() if not (frozen and networks.is_embedding(name))}
+    def is_frozen(name: str) -> bool:
+        if networks.is_embedding(name):
+            return bool(config.train.freeze_embeddings or config.train.lora_rank)
+        return networks.is_layer_matrix(name) and bool(config.train.lora_rank)
+
+    return {name: array for name, array in params.items() if not is_frozen(name)}

@@ -130,7 +130,8 @@ class Network(Protocol):
 class Sampler(NamedTuple):
     """`step` takes the state, the step's index and that step's keys; `done` lets the driver skip the rest.
 
-    `draft` shows a state that `finish` would not, such as a canvas with its masks.
+    `draft` shows a state that `finish` would not, such as a canvas with its masks. With several `candidates`, the state
+    has that many rows in turn for each of the prompt's, and the driver chooses among their outputs.
     """
 
     steps: int
@@ -139,6 +140,7 @@ class Sampler(NamedTuple):
     finish: Callable[[Any], Output]
     done: Callable[[Any], Bool[Array, "batch"]] | None = None
     draft: Callable[[Any], Tokens] | None = None
+    candidates: int = 1
 
 
 class Method(Protocol):

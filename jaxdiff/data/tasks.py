@@ -55,9 +55,23 @@ def _draw_date(rng: random.Random) -> Drawn:
     return date, date.isoformat(), date_in_words(date)
 
 
-_TASKS: dict[str, Callable[[random.Random], Drawn]] = {"dates": _draw_date} | {
-    name: level.draw for name, level in LEVELS.items()
-}
+def number_in_words(number: int) -> str:
+    words = []
+    for size, name in ((10**6, ["million"]), (1000, ["thousand"]), (1, [])):
+        if group := number // size % 1000:
+            hundreds = [*_cardinal(group // 100), "hundred"] if group >= 100 else []
+            words += [*hundreds, *_cardinal(group % 100), *name]
+    return " ".join(words)
+
+
+def _draw_number(rng: random.Random) -> Drawn:
+    """Zeros and teens are frequent. They shorten the text, so a word's place depends on all the digits before it."""
+    digits = rng.choice("123456789") + "".join(rng.choices("0001123456789", k=rng.randint(5, 8)))
+    return digits, digits, number_in_words(int(digits))
+
+
+_TASKS: dict[str, Callable[[random.Random], Drawn]] = {"dates": _draw_date, "numbers": _draw_number}
+_TASKS |= {name: level.draw for name, level in LEVELS.items()}
 
 
 @functools.cache

@@ -15,7 +15,6 @@ from jaxdiff.errors import require
 from jaxdiff.export import card, stock
 from jaxdiff.files import read_json, write_json, write_text
 from jaxdiff.networks import Params, pretrained
-from jaxdiff.networks.bart import BartSpec
 from jaxdiff.workdir import HELD_OUT_OF, Description
 
 FORMAT_VERSION = 1
@@ -55,7 +54,7 @@ def read(folder: Path) -> tuple[Description, Params, int, dict[str, Any] | None]
         model = read_json(folder / MARKER)
         workdir.check_version(model, FORMAT_VERSION)
         description = workdir.describe(folder, model, model["settings"])
-        return description, pretrained.exported_params(folder, description.spec), model["step"], model["results"]
+        return description, pretrained.read_params(folder, description.spec), model["step"], model["results"]
 
 
 def _write(
@@ -68,11 +67,13 @@ def _write(
     write_text(folder / "README.md", card.model_card(description, settings, step, results))
     stock.write_tokenizer(folder, description)
     tensors = {name: np.asarray(array) for name, array in params.items()}
-    if isinstance(description.spec, BartSpec):
+    if stock.can_run(description.spec):
         tensors = stock.bart_tensors(tensors)
         stock.write_bart_configs(folder, description, description.spec)
     else:  # transformers refuses a type that it does not know, which is the right outcome.
-        write_json(folder / "config.json", {"model_type": "jaxdiff"} | networks.spec_to_json(description.spec))
+        write_json(
+            folder / "config.json", {"model_type": pretrained.OWN_TYPE} | networks.spec_to_json(description.spec)
+        )
     contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
     (folder / "model.safetensors").write_bytes(safetensors.numpy.save(contiguous, {"format": "pt"}))
 

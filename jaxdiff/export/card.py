@@ -9,7 +9,6 @@ from typing import Any
 from jaxdiff import hub
 from jaxdiff.config import flatten, make_method
 from jaxdiff.export import stock
-from jaxdiff.networks.bart import BartSpec
 from jaxdiff.workdir import Description
 
 _PYTORCH = """\
@@ -47,7 +46,7 @@ def model_card(
 
 
 def _pytorch(description: Description) -> list[str]:
-    if not (isinstance(description.spec, BartSpec) and description.config.data.source):
+    if not (stock.can_run(description.spec) and description.config.data.source):
         return []
     if stock.is_left_to_right(description):
         parts = ["In PyTorch, stock `generate` runs it:", _code(_PYTORCH.format(trust=""), "python")]

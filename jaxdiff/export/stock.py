@@ -2,18 +2,22 @@
 
 import importlib.resources
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import tokenizers
 
 from jaxdiff.config import make_method
 from jaxdiff.files import write_json, write_text
-from jaxdiff.networks import pretrained
+from jaxdiff.networks import Spec, pretrained
 from jaxdiff.networks.bart import BartSpec
 from jaxdiff.workdir import Description
 
 SAMPLER = "custom_generate/generate.py"
+
+
+def can_run(spec: Spec) -> TypeGuard[BartSpec]:
+    return isinstance(spec, BartSpec) and not (spec.timed or spec.scalar_head)
 
 
 def is_left_to_right(description: Description) -> bool:

@@ -5,12 +5,12 @@ from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxdiff import noising, schedules
 from jaxdiff.errors import require, require_choice
-from jaxdiff.methods import insertion
-from jaxdiff.methods.insertion import Gaps, Proposal, State
+from jaxdiff.methods import insertion, jumps
+from jaxdiff.methods.insertion import Gaps, GapStates, Proposal, State
 from jaxdiff.ops.vocabulary_head import forbid
 from jaxdiff.randomness import fold, uniform
 from jaxdiff.types import Batch, Deletion, Keys, Loss, Needs, Network, Prompt, Sampler, Task, Tokens
@@ -20,11 +20,13 @@ from jaxdiff.types import Batch, Deletion, Keys, Loss, Needs, Network, Prompt, S
 class DilmSOptions(insertion.JointChoice):
     steps: int = 1024
     rate_multiplier: float = 1.0
+    sampler: str = "paper"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.steps >= 1, "steps must be at least 1.")
         require(self.rate_multiplier > 0, "rate_multiplier must be above 0.")
+        require_choice("sampler", self.sampler, ("paper", "jumps"))
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,13 @@ class DilmS:
         noise, memory, head = self.noise(task), net.encode(prompt.source), forbid(net.head(), task.vocabulary.control)
         infill_time = jnp.minimum(noise.time_of(insertion.expected_tokens(task, prompt)), 1.0)
         start_time = jnp.where(prompt.given.length > 0, infill_time, 1.0)
+
+        def read(tokens: Tokens, total: Float[Array, "batch"], rows: Bool[Array, "batch"] | None) -> GapStates:
+            gaps = insertion.read_gaps(task, net, memory, tokens, noise.time_of(total), rows=rows)
+            return gaps._replace(scalars=gaps.scalars + jnp.log(options.rate_multiplier))
+
+        if options.sampler == "jumps":
+            return jumps.sampler(task, prompt, read, noise.total(start_time), options, head, options.steps)
 
         def step(state: State, index: Int[Array, ""], keys: Keys) -> State:
             t, s = schedules.step_times(start_time, index, options.steps)

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from jaxdiff.token_choice import TokenChoice
 from jaxdiff.types import Deletion, Head, Hidden, Keys, Memory, Network, Output, Prompt, Task, Tokens
 
 Gaps = Bool[Array, "batch gaps"]
+T = TypeVar("T")
 
 
 class GapStates(NamedTuple):
@@ -81,13 +82,18 @@ def expected_tokens(task: Task, prompt: Prompt) -> Float[Array, "batch"]:
 
 def propose(state: State, compute: Callable[[Tokens, Gaps], Proposal]) -> Proposal:
     """Runs `compute` on the narrowest of a few widths that holds every row."""
+    return propose_with(state, lambda *text: (compute(*text), None))[0]
+
+
+def propose_with(state: State, compute: Callable[[Tokens, Gaps], tuple[Proposal, T]]) -> tuple[Proposal, T]:
+    """The same, with a second result whose shape does not depend on the width."""
     full = state.open_gaps.shape[1]
     widths = buffer_widths(full)
 
-    def at(width: int) -> Proposal:
-        inserts, ids, owed = compute(canvas.trim(state.tokens, width - 1), state.open_gaps[:, :width])
+    def at(width: int) -> tuple[Proposal, T]:
+        (inserts, ids, owed), other = compute(canvas.trim(state.tokens, width - 1), state.open_gaps[:, :width])
         padding = ((0, 0), (0, full - width))
-        return Proposal(jnp.pad(inserts, padding), jnp.pad(ids, padding), owed)
+        return Proposal(jnp.pad(inserts, padding), jnp.pad(ids, padding), owed), other
 
     branch = (jnp.array(widths) <= state.tokens.length.max()).sum()
     return jax.lax.switch(branch, [functools.partial(at, width) for width in widths])

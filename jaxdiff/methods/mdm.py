@@ -5,26 +5,26 @@ from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxdiff import canvas, noising, schedules
 from jaxdiff.errors import require
-from jaxdiff.methods import own_path
+from jaxdiff.methods import own_path, unmasking
+from jaxdiff.methods.unmasking import Canvas, Places, UnmaskingOptions
 from jaxdiff.ops.skipping import decode_rows
 from jaxdiff.ops.vocabulary_head import cross_entropy, forbid
 from jaxdiff.randomness import fold, uniform
 from jaxdiff.token_choice import TokenChoice
-from jaxdiff.types import Batch, Keys, Loss, Needs, Network, Output, Prompt, Sampler, Task, Tokens
-
-Canvas = Int[Array, "batch canvas"]
+from jaxdiff.types import Batch, Hidden, Keys, Loss, Memory, Needs, Network, Output, Prompt, Sampler, Task
 
 
 @dataclass(frozen=True)
-class MdmOptions(TokenChoice):
+class MdmOptions(TokenChoice, UnmaskingOptions):
     steps: int = 1024
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        TokenChoice.__post_init__(self)
+        UnmaskingOptions.__post_init__(self)
         require(self.steps >= 1, "steps must be at least 1.")
 
 
@@ -37,6 +37,7 @@ class Mdm:
     needs: ClassVar[Needs] = Needs(extra_tokens=("mask",), full_canvas=True)
 
     weight_offset: float = 0.0
+    shifted: bool = False  # a token is predicted at the position before it, as in pretraining
 
     def __post_init__(self) -> None:
         require(self.weight_offset >= 0, "method.weight_offset must not be negative.")
@@ -46,8 +47,7 @@ class Mdm:
         gold, t = canvas.terminate(batch.target, task.vocabulary).ids, schedules.training_time(fold(keys, "time"))
         kept = noising.survivors(fold(keys, "mask"), 1 - t, gold.shape[1])
         memory = net.encode(batch.source, fold(keys, "encoder"))
-        inputs = _inputs(task, jnp.where(kept, gold, task.vocabulary.mask))
-        hidden = net.decode(memory, inputs, dropout=fold(keys, "dropout"))[:, 1:]
+        hidden = self._read(task, net, memory, jnp.where(kept, gold, task.vocabulary.mask), fold(keys, "dropout"))
         total = jnp.where(kept, 0.0, cross_entropy(hidden, net.head(), gold)).sum(axis=1) / (t + self.weight_offset)
         return Loss(total, batch.target.length + 1.0, {}, {})
 
@@ -59,7 +59,7 @@ class Mdm:
         masked = own == task.vocabulary.mask
 
         def score(ids: Canvas) -> Array:
-            losses = cross_entropy(net.decode(memory, _inputs(task, ids))[:, 1:], net.head(), gold)
+            losses = cross_entropy(self._read(task, net, memory, ids), net.head(), gold)
             return jnp.where(masked, losses, 0.0).sum(axis=1) / jnp.maximum(masked.sum(axis=1), 1)
 
         return jax.lax.map(score, jnp.stack([own, jnp.where(masked, own, gold)]))
@@ -67,23 +67,38 @@ class Mdm:
     def sampler(self, task: Task, net: Network, prompt: Prompt, options: MdmOptions) -> Sampler:
         vocabulary, mask = task.vocabulary, task.vocabulary.mask
         assert mask is not None
-        memory, head = net.encode(prompt.source), forbid(net.head(), [mask, vocabulary.bos])
+        memory, head = options.encode(net, prompt), forbid(net.head(), [mask, vocabulary.bos])
+        blank = jnp.full((len(prompt.source.ids) * options.candidates, task.room + 1), mask, jnp.int32)
 
-        def init() -> Canvas:
-            return jnp.full((len(prompt.source.ids), task.room + 1), mask, jnp.int32)
+        def predict(shown: Canvas, wanted: Places, keys: Keys) -> tuple[Canvas, Array]:
+            hidden = self._read(task, net, memory, shown, rows=wanted.any(axis=1))
+            return options.choose_with_confidence(keys, wanted, hidden, head)
 
         def step(ids: Canvas, index: Int[Array, ""], keys: Keys) -> Canvas:
             # (t - s)/t on an even grid; it is 1 in the last step.
             revealed = (ids == mask) & (uniform(fold(keys, "reveal"), ids.shape[1]) < 1 / (options.steps - index))
-            hidden = decode_rows(revealed.any(axis=1), net, memory, _inputs(task, ids))[:, 1:]
+            hidden = self._read(task, net, memory, ids, rows=revealed.any(axis=1))
             chosen = options.choose_where(fold(keys, "token"), revealed, hidden, head)
             return jnp.where(revealed, chosen, ids)
 
         def finish(ids: Canvas) -> Output:
             return Output(canvas.read_text(ids, vocabulary), ~canvas.has_end(ids, vocabulary))
 
-        return Sampler(options.steps, init, step, finish, lambda ids: (ids != mask).all(axis=1), canvas.whole)
+        def done(ids: Canvas) -> Bool[Array, "batch"]:
+            return (ids != mask).all(axis=1)
 
+        if options.sampler == "confidence":
+            return unmasking.by_confidence(options, options.steps, blank, vocabulary, predict, finish, revises=False)
+        return Sampler(options.steps, lambda: blank, step, finish, done, canvas.whole, options.candidates)
 
-def _inputs(task: Task, ids: Canvas) -> Tokens:
-    return canvas.prepend(task.vocabulary.bos, canvas.whole(ids))
+    def _read(
+        self,
+        task: Task,
+        net: Network,
+        memory: Memory,
+        ids: Canvas,
+        dropout: Keys | None = None,
+        rows: Bool[Array, "batch"] | None = None,
+    ) -> Hidden:
+        hidden = decode_rows(rows, net, memory, canvas.prepend(task.vocabulary.bos, canvas.whole(ids)), dropout=dropout)
+        return hidden[:, :-1] if self.shifted else hidden[:, 1:]

@@ -9,11 +9,13 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxdiff import canvas, noising, schedules
 from jaxdiff.errors import require, require_choice
-from jaxdiff.methods import own_path
+from jaxdiff.methods import own_path, unmasking
+from jaxdiff.methods.unmasking import Canvas, Places, UnmaskingOptions
 from jaxdiff.ops import vocabulary_head
 from jaxdiff.ops.ctc import ctc_loss
 from jaxdiff.ops.skipping import argmax_where, decode_rows
 from jaxdiff.randomness import fold, uniform
+from jaxdiff.token_choice import TokenChoice
 from jaxdiff.types import (
     Batch,
     Head,
@@ -30,16 +32,14 @@ from jaxdiff.types import (
     Vocabulary,
 )
 
-Canvas = Int[Array, "batch canvas"]
-Kept = Bool[Array, "batch canvas"]
-
 
 @dataclass(frozen=True)
-class TwoStepOptions:
+class TwoStepOptions(UnmaskingOptions):
     steps: int = 200
     merge_repeats: bool = False
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require(self.steps >= 1, "steps must be at least 1.")
 
 
@@ -53,6 +53,7 @@ class TwoStep:
     timesteps: int = 1000
     final_mask_rate: float = 0.005
     replace_probability: float = 0.1
+    shifted: bool = False  # position i reads token i - 1, as in pretraining
 
     def __post_init__(self) -> None:
         require_choice("method.objective", self.objective, ("ctc", "cross_entropy"))
@@ -80,10 +81,10 @@ class TwoStep:
         gold = canvas.frame(batch.target, vocabulary)
         memory = net.encode(batch.source, fold(keys, "encoder"))
 
-        def denoise(text: Canvas, kept: Kept, keys: Keys, rows: Bool[Array, "batch"] | None = None) -> Hidden:
+        def denoise(text: Canvas, kept: Places, keys: Keys, rows: Bool[Array, "batch"] | None = None) -> Hidden:
             masked = _mask(text, kept, vocabulary)
             noisy = noising.replace_randomly(fold(keys, "replace"), masked, self.replace_probability, vocabulary)
-            return decode_rows(rows, net, memory, canvas.whole(noisy), dropout=fold(keys, "dropout"))
+            return decode_rows(rows, net, memory, self._inputs(noisy, vocabulary), dropout=fold(keys, "dropout"))
 
         keep_probability = schedules.keep_probabilities(self.timesteps, self.final_mask_rate)
         t = jax.vmap(lambda key: jax.random.randint(key, (), 1, self.timesteps + 1))(fold(keys, "time"))
@@ -113,7 +114,7 @@ class TwoStep:
         assert mask is not None
 
         def score(text: Canvas) -> Array:
-            hidden = net.decode(memory, canvas.whole(_mask(text, own != mask, vocabulary)))
+            hidden = net.decode(memory, self._inputs(_mask(text, own != mask, vocabulary), vocabulary))
             return _score(hidden, net.head(), gold, vocabulary)[0]
 
         return jax.lax.map(score, jnp.stack([own, gold.ids]))
@@ -122,18 +123,21 @@ class TwoStep:
         vocabulary, mask, width = task.vocabulary, task.vocabulary.mask, task.room + 2
         assert mask is not None
         ctc = vocabulary.blank is not None
-        memory, head = net.encode(prompt.source), vocabulary_head.forbid(net.head(), [mask])
+        memory, head = options.encode(net, prompt), vocabulary_head.forbid(net.head(), [mask])
         keep_probability = schedules.keep_probabilities(self.timesteps, self.final_mask_rate)
         # A step draws the next one's mask, so that it need not predict the tokens about to be hidden.
         keep_next = jnp.append(keep_probability[schedules.strided_times(self.timesteps, options.steps)[1:]], 1.0)
+        blank = jnp.full((len(prompt.source.ids) * options.candidates, width), mask, jnp.int32)
 
-        def init() -> Canvas:
-            return jnp.full((len(prompt.source.ids), width), mask, jnp.int32)
+        def read(guess: Canvas, rows: Bool[Array, "batch"] | None = None) -> Hidden:
+            return decode_rows(rows, net, memory, self._inputs(_mask(guess, jnp.array(True), vocabulary), vocabulary))
+
+        def predict(shown: Canvas, wanted: Places, keys: Keys) -> tuple[Canvas, Array]:
+            return TokenChoice(greedy=True).choose_with_confidence(keys, wanted, read(shown, wanted.any(axis=1)), head)
 
         def step(guess: Canvas, index: Int[Array, ""], keys: Keys) -> Canvas:
-            hidden = net.decode(memory, canvas.whole(_mask(guess, jnp.array(True), vocabulary)))
             kept = noising.survivors(keys, keep_next[index], width)
-            return jnp.where(kept, argmax_where(kept, hidden, head), mask)
+            return jnp.where(kept, argmax_where(kept, read(guess), head), mask)
 
         def finish(guess: Canvas) -> Output:
             keep = canvas.is_text(guess, vocabulary)
@@ -143,7 +147,13 @@ class TwoStep:
                 keep &= canvas.before_end(guess, vocabulary)
             return Output(canvas.compact(guess, keep, vocabulary.pad), ~canvas.has_end(guess, vocabulary))
 
-        return Sampler(options.steps, init, step, finish, draft=canvas.whole)
+        if options.sampler == "confidence":
+            return unmasking.by_confidence(options, options.steps, blank, vocabulary, predict, finish, revises=True)
+        return Sampler(options.steps, lambda: blank, step, finish, None, canvas.whole, options.candidates)
+
+    def _inputs(self, text: Canvas, vocabulary: Vocabulary) -> Tokens:
+        """BART's decoder starts from `</s>`."""
+        return canvas.prepend(vocabulary.eos, canvas.whole(text[:, :-1])) if self.shifted else canvas.whole(text)
 
 
 def _score(hidden: Hidden, head: Head, gold: Tokens, vocabulary: Vocabulary) -> tuple[Array, dict[str, Array]]:
@@ -153,7 +163,7 @@ def _score(hidden: Hidden, head: Head, gold: Tokens, vocabulary: Vocabulary) -> 
     return total / gold.length, {"ctc_impossible_rows": ~fits}
 
 
-def _mask(text: Canvas, kept: Kept, vocabulary: Vocabulary) -> Canvas:
+def _mask(text: Canvas, kept: Places, vocabulary: Vocabulary) -> Canvas:
     """A predicted blank is always fed back as a mask."""
     assert vocabulary.mask is not None
     if vocabulary.blank is not None:

@@ -1,21 +1,23 @@
 """Flax networks. Outside this package a network is a spec and a flat dictionary of weights."""
 
 import dataclasses
+import re
 from typing import Any
 
 import jax
 from flax import nnx
 from jaxtyping import Array
 
+from jaxdiff.networks import lora
 from jaxdiff.networks.bart import Bart, BartSpec
 from jaxdiff.networks.gpt2 import Gpt2, Gpt2Spec
-from jaxdiff.networks.layers import Runtime
+from jaxdiff.networks.layers import Linear, Runtime
 from jaxdiff.networks.rotary import Rotary, RotarySpec
 
 Params = dict[str, Array]
-Spec = BartSpec | RotarySpec
+Spec = BartSpec | RotarySpec | Gpt2Spec
 
-_KINDS: dict[str, tuple[type, type]] = {
+KINDS: dict[str, tuple[type, type]] = {
     "bart": (BartSpec, Bart),
     "rotary": (RotarySpec, Rotary),
     "gpt2": (Gpt2Spec, Gpt2),
@@ -23,27 +25,32 @@ _KINDS: dict[str, tuple[type, type]] = {
 
 
 def spec_to_json(spec: Spec) -> dict[str, Any]:
-    return {"kind": _kind(spec), **dataclasses.asdict(spec)}
+    return {"kind": kind(spec), **dataclasses.asdict(spec)}
 
 
 def spec_from_json(fields: dict[str, Any]) -> Spec:
-    return _KINDS[fields["kind"]][0](**{name: value for name, value in fields.items() if name != "kind"})
+    return KINDS[fields["kind"]][0](**{name: value for name, value in fields.items() if name != "kind"})
 
 
-def initial_params(spec: Spec | Gpt2Spec, key: Array) -> Params:
-    state = nnx.state(_KINDS[_kind(spec)][1](spec, Runtime(), nnx.Rngs(key)))
+def initial_params(spec: Spec, key: Array) -> Params:
+    state = nnx.state(_build(spec, Runtime(), nnx.Rngs(key)))
     return {_name(path): variable[...] for path, variable in nnx.to_flat_state(state)}
 
 
-def param_shapes(spec: Spec | Gpt2Spec) -> dict[str, jax.ShapeDtypeStruct]:
+def param_shapes(spec: Spec) -> dict[str, jax.ShapeDtypeStruct]:
     return jax.eval_shape(lambda: initial_params(spec, jax.random.key(0)))
 
 
-def bind(spec: Spec | Gpt2Spec, runtime: Runtime, params: Params) -> Any:
+def bind(spec: Spec, runtime: Runtime, params: Params) -> Any:
     """The network with these weights."""
-    graph, state = nnx.split(nnx.eval_shape(lambda: _KINDS[_kind(spec)][1](spec, runtime, nnx.Rngs(0))))
+    graph, state = nnx.split(nnx.eval_shape(lambda: _build(spec, runtime, nnx.Rngs(0))))
     filled = {path: variable.replace(params[_name(path)]) for path, variable in nnx.to_flat_state(state)}
     return nnx.merge(graph, nnx.from_flat_state(filled))
+
+
+def merged(spec: Spec, params: Params) -> tuple[Spec, Params]:
+    """The same network with any adapters folded into its matrices."""
+    return dataclasses.replace(spec, lora_rank=0), lora.merge(params)
 
 
 def for_sampling(params: Params, runtime: Runtime) -> Params:
@@ -52,15 +59,23 @@ def for_sampling(params: Params, runtime: Runtime) -> Params:
 
 
 def is_layer_matrix(name: str) -> bool:
-    return "layers." in name and name.endswith(".kernel")
+    return bool(re.search(r"\b(layers|h)\.\d+\..*\.kernel$", name))
 
 
 def is_embedding(name: str) -> bool:
     return name.endswith((".embedding", "logits_bias"))
 
 
-def _kind(spec: Spec | Gpt2Spec) -> str:
-    return next(kind for kind, (spec_class, _) in _KINDS.items() if isinstance(spec, spec_class))
+def kind(spec: Spec) -> str:
+    return next(name for name, (spec_class, _) in KINDS.items() if isinstance(spec, spec_class))
+
+
+def _build(spec: Spec, runtime: Runtime, rngs: nnx.Rngs) -> nnx.Module:
+    network = KINDS[kind(spec)][1](spec, runtime, rngs)
+    for path, module in list(nnx.iter_modules(network)) if spec.lora_rank else ():
+        if isinstance(module, Linear) and is_layer_matrix(_name((*path, "kernel"))):
+            lora.attach(module, spec.lora_rank, rngs)
+    return network
 
 
 def _name(path: tuple[Any, ...]) -> str:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from jaxdiff.networks.additions import ScalarHead, TimeShift
 from jaxdiff.networks.layers import Runtime, embedding, layer_norm, linear
 from jaxdiff.ops.attention import KeysValues, Prefix, Visible, attend, split_heads
 from jaxdiff.ops.dropout import Dropout
@@ -28,6 +29,9 @@ class BartSpec:
     positions: int
     causal: bool
     scale_embedding: bool = False
+    timed: bool = False
+    scalar_head: bool = False
+    lora_rank: int = 0
 
     def forward_flops(self, source: float, target: float) -> float:
         """Of the matrix products, for one example of these lengths."""
@@ -109,6 +113,10 @@ class Bart(nnx.Module):
         self.encoder = Stack(spec, runtime, rngs, spec.encoder_layers, cross_attention=False)
         self.decoder = Stack(spec, runtime, rngs, spec.decoder_layers, cross_attention=True)
         self.final_logits_bias = nnx.Param(jnp.zeros(spec.vocabulary))
+        if spec.timed:
+            self.time_shift = TimeShift(spec.width, runtime, rngs)
+        if spec.scalar_head:
+            self.scalar_head = ScalarHead(spec.width, runtime, rngs)
 
     def encode(self, source: Tokens, dropout: Keys | None = None) -> BartMemory:
         drop, visible = Dropout(dropout), Prefix(source.length)
@@ -121,13 +129,16 @@ class Bart(nnx.Module):
         self, memory: BartMemory, tokens: Tokens, time: Float[Array, "batch"] | None = None, dropout: Keys | None = None
     ) -> Hidden:
         drop, visible = Dropout(dropout), Prefix(tokens.length, self.spec.causal)
-        x = self._embed(self.decoder, tokens.ids, drop)
+        x, shift = self._embed(self.decoder, tokens.ids, drop), 0 if time is None else self.time_shift(time)
         for layer, source in zip(self.decoder.layers, memory.layers, strict=True):
-            x = self.runtime.run_layer(layer, x, None, visible, drop, (source, Prefix(memory.length)))
+            x = self.runtime.run_layer(layer, x + shift, None, visible, drop, (source, Prefix(memory.length)))
         return x
 
     def head(self) -> Head:
         return self.runtime.head(self.shared.embedding[...], self.final_logits_bias[...])
+
+    def scalar(self, hidden: Hidden) -> Float[Array, "batch length"]:
+        return self.scalar_head(hidden)
 
     def start_cache(self, memory: BartMemory, length: int) -> list[KeysValues]:
         def empty(like: Array) -> Array:

@@ -7,11 +7,13 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from jaxdiff.types import Head
 
 T = TypeVar("T")
+
+TIME_FEATURES = 32
 
 
 @dataclass(frozen=True)
@@ -35,9 +37,19 @@ class Runtime:
         return Head(table, bias, self.dtype, self.head_kernel)
 
 
-def linear(inputs: int, outputs: int, runtime: Runtime, rngs: nnx.Rngs, scale: float = 1.0) -> nnx.Linear:
+class Linear(nnx.Linear):
+    """`lora.attach` may give it an adapter. The two are applied apart, which saves the kernel's gradient."""
+
+    adapter: nnx.LoRA
+
+    def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
+        outputs = super().__call__(inputs)
+        return outputs + self.adapter(inputs) if hasattr(self, "adapter") else outputs
+
+
+def linear(inputs: int, outputs: int, runtime: Runtime, rngs: nnx.Rngs, scale: float = 1.0) -> Linear:
     init = jax.nn.initializers.normal(scale * inputs**-0.5)
-    return nnx.Linear(inputs, outputs, dtype=jnp.dtype(runtime.dtype), kernel_init=init, rngs=rngs)
+    return Linear(inputs, outputs, dtype=jnp.dtype(runtime.dtype), kernel_init=init, rngs=rngs)
 
 
 def layer_norm(width: int, rngs: nnx.Rngs) -> nnx.LayerNorm:
@@ -46,3 +58,9 @@ def layer_norm(width: int, rngs: nnx.Rngs) -> nnx.LayerNorm:
 
 def embedding(rows: int, width: int, rngs: nnx.Rngs) -> nnx.Embed:
     return nnx.Embed(rows, width, embedding_init=jax.nn.initializers.normal(width**-0.5), rngs=rngs)
+
+
+def time_features(time: Float[Array, "batch"]) -> Float[Array, "batch features"]:
+    """Counts follow powers of t, so the features are of log t."""
+    angles = jnp.log(time)[:, None] * jnp.geomspace(0.1, 8.0, TIME_FEATURES // 2)
+    return jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=-1)

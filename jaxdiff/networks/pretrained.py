@@ -1,5 +1,6 @@
 """Hugging Face safetensors as this package's weights."""
 
+import dataclasses
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,7 +14,9 @@ from jaxdiff.files import read_json
 from jaxdiff.networks import Params, Spec, param_shapes
 from jaxdiff.networks.bart import BartSpec
 from jaxdiff.networks.gpt2 import Gpt2Spec
+from jaxdiff.networks.rotary import RotarySpec
 
+OWN_TYPE = "jaxdiff"  # the model_type of an export that `transformers` cannot run
 _TIED_COPIES = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight", "lm_head.weight")
 
 
@@ -38,44 +41,54 @@ def bart_spec(folder: Path, causal: bool) -> BartSpec:
 
 
 def bart_params(folder: Path, spec: BartSpec) -> Params:
-    """Where `spec` has a larger vocabulary than the file, the new tokens are drawn like the others."""
+    """Those that the file has, and rows for the tokens by which `spec` has a larger vocabulary."""
     stored = bart_spec(folder, spec.causal)
     tensors = {name.removeprefix("model."): tensor for name, tensor in _read_tensors(folder)}
     _drop_tied_copies(folder, tensors, "shared.weight")
     tensors["final_logits_bias"] = tensors.get("final_logits_bias", np.zeros(stored.vocabulary, np.float32)).ravel()
-
-    params = _match(folder, tensors, stored, transposed=True)
-    table, bias, added = (
-        np.asarray(params["shared.embedding"]),
-        params["final_logits_bias"],
-        spec.vocabulary - stored.vocabulary,
-    )
-    # At the mean itself a token could never have the largest logit, which matters while the table is frozen.
-    rows = np.random.RandomState(0).normal(table.mean(axis=0), table[:4096].std(axis=0), (added, spec.width))
-    params["shared.embedding"] = np.concatenate([table, rows], dtype=np.float32)
-    params["final_logits_bias"] = np.pad(bias, (0, added), mode="mean")
+    params, added = _match(folder, tensors, stored, transposed=True), spec.vocabulary - stored.vocabulary
+    params["shared.embedding"] = _with_new_tokens(params["shared.embedding"], added)
+    params["final_logits_bias"] = np.pad(params["final_logits_bias"], (0, added), mode="mean")
     return params
 
 
-def exported_params(folder: Path, spec: Spec) -> Params:
-    require((folder / "model.safetensors").is_file(), f"{folder} has no model.safetensors.")
-    if isinstance(spec, BartSpec):
-        return bart_params(folder, spec)
-    return _match(folder, {stock_name(name): x for name, x in _read_tensors(folder)}, spec, transposed=False)
+def _with_new_tokens(table: np.ndarray, count: int) -> np.ndarray:
+    """New rows have the mean and covariance of the others, and so logits like theirs.
+
+    At the mean itself a token could never have the largest logit, which matters while the table is frozen.
+    """
+    mean, some = table.mean(axis=0), table[:: -(-len(table) // 4096)]
+    mixture = np.random.RandomState(0).normal(0, len(some) ** -0.5, (count, len(some)))
+    return np.concatenate([table, mean + mixture @ (some - mean)], dtype=np.float32)
+
+
+def is_stock(folder: Path) -> bool:
+    """Whether it is in the form of `transformers`, as against an export of a network that is not there."""
+    return not (folder / "config.json").is_file() or read_json(folder / "config.json").get("model_type") != OWN_TYPE
+
+
+def read_params(folder: Path, spec: Spec) -> Params:
+    require(any(folder.glob("model*.safetensors")), f"{folder} has no model.safetensors.")
+    if is_stock(folder) and not isinstance(spec, RotarySpec):
+        return bart_params(folder, spec) if isinstance(spec, BartSpec) else gpt2_params(folder, spec)
+    tensors = {stock_name(name): x for name, x in _read_tensors(folder)}
+    return _match(folder, tensors, dataclasses.replace(spec, lora_rank=0), transposed=False)
 
 
 def stock_name(name: str) -> str:
     return re.sub(r"\.(kernel|scale|embedding)$", ".weight", name)
 
 
-def gpt2_spec(folder: Path) -> Gpt2Spec:
+def gpt2_spec(folder: Path, causal: bool = True) -> Gpt2Spec:
     supported = {
         "activation_function": "gelu_new",
         "layer_norm_epsilon": 1e-5,
         "scale_attn_by_inverse_layer_idx": False,
     }
     config = _read_config(folder, "gpt2", **supported)
-    return Gpt2Spec(*(config[name] for name in ("vocab_size", "n_embd", "n_head", "n_layer", "n_positions")))
+    return Gpt2Spec(
+        *(config[name] for name in ("vocab_size", "n_embd", "n_head", "n_layer", "n_positions")), causal=causal
+    )
 
 
 def gpt2_params(folder: Path, spec: Gpt2Spec) -> Params:
@@ -85,7 +98,10 @@ def gpt2_params(folder: Path, spec: Gpt2Spec) -> Params:
         if not name.endswith((".attn.bias", ".attn.masked_bias"))  # the causal mask, in older files
     }
     _drop_tied_copies(folder, tensors, "wte.weight")
-    return _match(folder, tensors, spec, transposed=False)
+    stored = gpt2_spec(folder)
+    params = _match(folder, tensors, stored, transposed=False)
+    params["wte.embedding"] = _with_new_tokens(params["wte.embedding"], spec.vocabulary - stored.vocabulary)
+    return params
 
 
 def _drop_tied_copies(folder: Path, tensors: dict[str, np.ndarray], original: str) -> None:
@@ -121,7 +137,7 @@ def _read_tensors(folder: Path) -> Iterable[tuple[str, np.ndarray]]:
             raise UserError(f"{path} is damaged: {error}") from error
 
 
-def _match(folder: Path, tensors: dict[str, np.ndarray], spec: Spec | Gpt2Spec, transposed: bool) -> dict[str, Any]:
+def _match(folder: Path, tensors: dict[str, np.ndarray], spec: Spec, transposed: bool) -> dict[str, Any]:
     """Every weight must find exactly one tensor of its shape, and every tensor a weight."""
     shapes = param_shapes(spec)
     stored_name = {name: stock_name(name) for name in shapes}

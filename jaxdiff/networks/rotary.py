@@ -14,15 +14,14 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from jaxdiff import canvas
-from jaxdiff.networks.layers import Runtime, embedding, layer_norm, linear
-from jaxdiff.ops.attention import Heads, KeysValues, Prefix, Visible, attend, split_heads, visibility
+from jaxdiff.networks import joined
+from jaxdiff.networks.joined import Positions
+from jaxdiff.networks.layers import TIME_FEATURES, Runtime, embedding, layer_norm, linear, time_features
+from jaxdiff.ops.attention import Heads, KeysValues, Prefix, Visible, attend, split_heads
 from jaxdiff.ops.dropout import Dropout
 from jaxdiff.types import Head, Hidden, Keys, Tokens
 
-Positions = Int[Array, "batch length"]
 Condition = Float[Array, "batch condition"] | None
-
-_TIME_FREQUENCIES = 16
 
 
 @dataclass(frozen=True)
@@ -37,15 +36,14 @@ class RotarySpec:
     source_sees_target: bool
     neighbours: bool
     source_positions: int  # rows of a learned position table for the source; 0 for none
+    lora_rank: int = 0
 
     @property
     def condition_width(self) -> int:
         return min(self.width, 128)
 
     def forward_flops(self, source: float, target: float) -> float:
-        """Of the matrix products, for one example of these lengths."""
-        length = source + target
-        return 2 * self.width * (self.layers * length * (12 * self.width + 2 * length) + target * self.vocabulary)
+        return joined.forward_flops(self.width, self.layers, self.vocabulary, source, target)
 
 
 class RotaryMemory(NamedTuple):
@@ -138,7 +136,7 @@ class Rotary(nnx.Module):
         if spec.source_positions:
             self.source_positions = embedding(spec.source_positions, spec.width, rngs)
         if spec.timed:
-            self.time_in = linear(2 * _TIME_FREQUENCIES, spec.condition_width, runtime, rngs)
+            self.time_in = linear(TIME_FEATURES, spec.condition_width, runtime, rngs)
             self.time_out = linear(spec.condition_width, spec.condition_width, runtime, rngs)
         self.layers = nnx.List([Block(spec, runtime, rngs) for _ in range(spec.layers)])
         self.final_norm = AdaptiveNorm(spec, runtime, rngs)
@@ -170,7 +168,7 @@ class Rotary(nnx.Module):
             return RotaryMemory(source, x, [])
         drop, visible, contexts = Dropout(dropout), Prefix(source.length), []
         for block in self.layers:
-            x, context = self.runtime.run_layer(block, x, _source_positions(source), visible, None, drop)
+            x, context = self.runtime.run_layer(block, x, joined.source_positions(source), visible, None, drop)
             contexts.append(context)
         return RotaryMemory(source, None, contexts)
 
@@ -184,11 +182,9 @@ class Rotary(nnx.Module):
         source, drop, condition = memory.source, Dropout(dropout), self._condition(time)
         start, width = source.ids.shape[1], tokens.ids.shape[1]
         x = self._embed(tokens, look_right=not self.spec.causal)
-        positions = jnp.concatenate([_source_positions(source), source.length[:, None] + jnp.arange(width)], axis=1)
-        used = jnp.concatenate([canvas.in_use(source), canvas.in_use(tokens)], axis=1)
-        visible = visibility(used, self.spec.causal) if start else Prefix(tokens.length, self.spec.causal)
+        positions, visible = joined.layout(source, tokens, self.spec.causal)
         if memory.embedded is None:
-            for block, past in zip(self.layers, _with_room(memory.layers, width), strict=True):
+            for block, past in zip(self.layers, joined.with_room(memory.layers, width), strict=True):
                 x, _ = self.runtime.run_layer(block, x, positions, visible, condition, drop, cached=(past, start))
         else:
             x = jnp.concatenate([memory.embedded, x], axis=1)
@@ -205,15 +201,14 @@ class Rotary(nnx.Module):
 
     def start_cache(self, memory: RotaryMemory, length: int) -> RotaryCache:
         nobody = jnp.full(len(memory.source.ids), self.spec.vocabulary, jnp.int32)
-        return RotaryCache(_with_room(memory.layers, length), nobody)
+        return RotaryCache(joined.with_room(memory.layers, length), nobody)
 
     def extend(
         self, memory: RotaryMemory, cache: RotaryCache, token: Int[Array, "batch"], position: Int[Array, ""]
     ) -> tuple[Float[Array, "batch width"], RotaryCache]:
         source, start = memory.source, memory.source.ids.shape[1]
         x = self._embed(canvas.whole(jnp.stack([cache.previous, token], axis=1)), look_right=False)[:, 1:]
-        slot = jnp.arange(cache.layers[0].keys.shape[2])
-        visible = ((slot < source.length[:, None]) | ((slot >= start) & (slot <= start + position)))[:, None]
+        visible = joined.visible_in_cache(source, cache.layers, position)
         positions, layers = source.length[:, None] + position, []
         for block, past in zip(self.layers, cache.layers, strict=True):
             x, context = block(x, positions, visible, None, Dropout(None), cached=(past, start + position))
@@ -233,15 +228,4 @@ class Rotary(nnx.Module):
     def _condition(self, time: Float[Array, "batch"] | None) -> Condition:
         if time is None:
             return None
-        # Counts follow powers of t, so the features are of log t.
-        angles = jnp.log(time)[:, None] * jnp.geomspace(0.1, 8.0, _TIME_FREQUENCIES)
-        features = jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=-1)
-        return jax.nn.silu(self.time_out(jax.nn.silu(self.time_in(features))))
-
-
-def _with_room(layers: list[KeysValues], length: int) -> list[KeysValues]:
-    return jax.tree.map(lambda array: jnp.pad(array, ((0, 0), (0, 0), (0, length), (0, 0))), layers)
-
-
-def _source_positions(source: Tokens) -> Positions:
-    return jnp.broadcast_to(jnp.arange(source.ids.shape[1]), source.ids.shape)
+        return jax.nn.silu(self.time_out(jax.nn.silu(self.time_in(time_features(time)))))

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,9 @@ from jaxdiff import sharding
 from jaxdiff.ops import vocabulary_head
 from jaxdiff.types import Head, Hidden, Keys, Memory, Network, Tokens
 
-_SIZES = 16  # of the vocabulary projection that `argmax_where` compiles
+T = TypeVar("T")
+
+_SIZES = 16  # of the vocabulary projection that `project_where` compiles
 _LARGE_VOCABULARY = 1024  # below it, the projection is not worth more than one
 
 
@@ -61,21 +63,29 @@ def decode_rows(
 
 
 def argmax_where(wanted: Bool[Array, "batch length"], hidden: Hidden, head: Head) -> Int[Array, "batch length"]:
+    return project_where(vocabulary_head.argmax, wanted, hidden, head)
+
+
+def project_where(
+    project: Callable[[Hidden, Head], T], wanted: Bool[Array, "batch length"], hidden: Hidden, head: Head
+) -> T:
     """One projection, of the smallest size that takes in the wanted positions. Elsewhere the result means nothing."""
     devices = math.gcd(len(wanted), jax.device_count())
     flags, states = wanted.reshape(devices, -1), hidden.reshape(devices, -1, hidden.shape[-1])
     order, total = jnp.argsort(~flags, axis=1, stable=True), flags.shape[1]
     stride = max(sharding.busy_positions() // 8, -(-total // _SIZES)) if head.bias.size >= _LARGE_VOCABULARY else total
+    like = jax.eval_shape(project, states, head)
 
-    def first(count: int) -> Array:
-        chosen, places = jnp.zeros(flags.shape, jnp.int32), order[:, :count]
+    def first(count: int) -> T:
+        zeros, places = jax.tree.map(jnp.zeros_like, like), order[:, :count]
         if not count:
-            return chosen
-        tokens = vocabulary_head.argmax(jnp.take_along_axis(states, places[..., None], axis=1), head)
-        return jnp.put_along_axis(chosen, places, tokens, axis=1, inplace=False)
+            return zeros
+        found = project(jnp.take_along_axis(states, places[..., None], axis=1), head)
+        return jax.tree.map(lambda x, new: jnp.put_along_axis(x, places, new, axis=1, inplace=False), zeros, found)
 
     branches = [functools.partial(first, count) for count in range(0, total + stride, stride)]
-    return jax.lax.switch(-(-flags.sum(axis=1).max() // stride), branches).reshape(wanted.shape)
+    results = jax.lax.switch(-(-flags.sum(axis=1).max() // stride), branches)
+    return jax.tree.map(lambda x: x.reshape(wanted.shape), results)
 
 
 def choose_where(

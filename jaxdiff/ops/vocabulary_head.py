@@ -54,19 +54,33 @@ def log_normalizer(hidden: Hidden, head: Head) -> Float[Array, "batch length"]:
 
 
 def argmax(hidden: Hidden, head: Head) -> Int[Array, "batch length"]:
-    if head.kernel:
-        return head_kernels.argmax(hidden, head)
-    if _is_small(hidden, head):
-        return logits(hidden, head).argmax(axis=-1)
+    return _peak(hidden, head, normalized=False)[0]
 
-    def visit(carry: tuple[Array, Array], start: Array, part: Head) -> tuple[Array, Array]:
-        best, index = carry
+
+def peak(hidden: Hidden, head: Head) -> tuple[Int[Array, "batch length"], Float[Array, "batch length"]]:
+    """The likeliest token and the log-sum-exp, from one projection."""
+    return _peak(hidden, head, normalized=True)
+
+
+def _peak(hidden: Hidden, head: Head, normalized: bool) -> tuple[Array, Any]:
+    if head.kernel:
+        return head_kernels.argmax(hidden, head), head_kernels.log_normalizer(hidden, head) if normalized else None
+    if _is_small(hidden, head):
+        scores = logits(hidden, head)
+        return scores.argmax(axis=-1), jax.nn.logsumexp(scores, axis=-1) if normalized else None
+
+    def visit(carry: tuple[Array, Array, Any], start: Array, part: Head) -> tuple[Array, Array, Any]:
+        best, index, normalizer = carry
         scores = logits(hidden, part)
         top = scores.max(axis=-1)
-        return jnp.maximum(top, best), jnp.where(top > best, start + scores.argmax(axis=-1), index)
+        if normalized:
+            normalizer = jnp.logaddexp(normalizer, jax.nn.logsumexp(scores, axis=-1))
+        return jnp.maximum(top, best), jnp.where(top > best, start + scores.argmax(axis=-1), index), normalizer
 
-    shape = hidden.shape[:-1]
-    return _fold_chunks(visit, (jnp.full(shape, -jnp.inf), jnp.zeros(shape, jnp.int32)), head)[1]
+    nothing = jnp.full(hidden.shape[:-1], -jnp.inf)
+    return _fold_chunks(visit, (nothing, jnp.zeros(nothing.shape, jnp.int32), nothing if normalized else None), head)[
+        1:
+    ]
 
 
 def _is_small(hidden: Hidden, head: Head) -> bool:

@@ -1,0 +1,112 @@
+"""The few-step sampler of the methods that work on a canvas: each pass keeps its surest tokens, and masks the rest."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxdiff import canvas
+from jaxdiff.errors import require, require_choice
+from jaxdiff.randomness import fold, uniform
+from jaxdiff.types import Keys, Memory, Network, Output, Prompt, Sampler, Vocabulary
+
+Canvas = Int[Array, "batch canvas"]
+Places = Bool[Array, "batch canvas"]
+# From the canvas to read, the places wanted and the keys: a token for each of them, and its log-probability.
+Predict = Callable[[Canvas, Places, Keys], tuple[Canvas, Float[Array, "batch canvas"]]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnmaskingOptions:
+    sampler: str = "paper"
+    threshold: float = 1.0
+    patience: int = 0
+    candidates: int = 1
+
+    def __post_init__(self) -> None:
+        require_choice("sampler", self.sampler, ("paper", "confidence"))
+        require(0 <= self.threshold <= 1, "threshold must be from 0 to 1.")
+        require(self.patience >= 0, "patience must not be negative.")
+        require(self.candidates >= 1, "candidates must be at least 1.")
+        require(
+            self.sampler == "confidence" or (self.threshold, self.patience) == (1, 0),
+            "threshold and patience apply only with sampler=confidence; otherwise set them to 1 and 0.",
+        )
+
+    def encode(self, net: Network, prompt: Prompt) -> Memory:
+        """Once a source, for all of its candidates."""
+        return jax.tree.map(lambda x: jnp.repeat(x, self.candidates, axis=0), net.encode(prompt.source))
+
+
+class State(NamedTuple):
+    guess: Canvas
+    kept: Places  # shown to the next pass
+    committed: Places  # kept, and never predicted again
+    unchanged: Int[Array, "batch"]  # passes in a row that left the guess as it was
+    done: Bool[Array, "batch"]
+
+
+def by_confidence(
+    options: UnmaskingOptions,
+    steps: int,
+    blank: Canvas,
+    vocabulary: Vocabulary,
+    predict: Predict,
+    finish: Callable[[Canvas], Output],
+    revises: bool,
+) -> Sampler:
+    """`blank` is the canvas of masks. `revises` says whether the network learned to correct the tokens it reads."""
+    # The first candidate is the plain output; noise in the order of unmasking makes the others differ from it.
+    is_varied = (jnp.arange(len(blank)) % options.candidates > 0)[:, None]
+
+    def shown(state: State) -> Canvas:
+        return jnp.where(state.kept, state.guess, blank)
+
+    def init() -> State:
+        nowhere, rows = jnp.zeros(blank.shape, bool), len(blank)
+        return State(blank, nowhere, nowhere, jnp.zeros(rows, jnp.int32), jnp.zeros(rows, bool))
+
+    def step(state: State, index: Int[Array, ""], keys: Keys) -> State:
+        wanted = ~state.committed & ~state.done[:, None]
+        tokens, confidence = predict(shown(state), wanted, fold(keys, "token"))
+        guess = jnp.where(wanted, tokens, state.guess)
+        committed = state.committed | (jnp.minimum(confidence, 0) > jnp.log(options.threshold))
+        gumbel = -jnp.log(-jnp.log(jnp.maximum(uniform(fold(keys, "order"), blank.shape[1]), 1e-7)))
+        scores = jnp.where(committed, jnp.inf, confidence + jnp.where(is_varied, gumbel, 0))
+
+        text = _text_places(guess, vocabulary)
+        due = -(-(index + 1) * text.sum(axis=1) // steps)
+        count = jnp.maximum(due, jnp.maximum(index, (text & state.committed).sum(axis=1)) + 1)
+        kept = scores >= _nth_largest(jnp.where(text, scores, -jnp.inf), count)
+        committed = committed if revises else kept
+
+        unchanged = jnp.where((guess == state.guess).all(axis=1), state.unchanged + 1, 0)
+        is_fixed = committed.all(axis=1) | ((unchanged > 0) & (state.kept & kept).all(axis=1))
+        done = state.done | is_fixed | (unchanged >= (options.patience or steps))
+        return State(guess, kept | done[:, None], committed, unchanged, done)
+
+    return Sampler(
+        steps,
+        init,
+        step,
+        lambda state: finish(state.guess),
+        lambda state: state.done,
+        lambda state: canvas.whole(shown(state)),
+        options.candidates,
+    )
+
+
+def _text_places(guess: Canvas, vocabulary: Vocabulary) -> Places:
+    """Up to the first `</s>`. Padding and blanks are easy to be sure of, and would use up the early passes."""
+    is_end = guess == vocabulary.eos
+    fillers = jnp.array([token for token in (vocabulary.pad, vocabulary.blank) if token is not None])
+    return (jnp.cumsum(is_end, axis=1) == is_end) & ~jnp.isin(guess, fillers)
+
+
+def _nth_largest(scores: Float[Array, "batch canvas"], n: Int[Array, "batch"]) -> Float[Array, "batch 1"]:
+    """-inf where there are fewer."""
+    descending = jnp.pad(-jnp.sort(-scores, axis=1), ((0, 0), (0, 1)), constant_values=-jnp.inf)
+    return jnp.take_along_axis(descending, jnp.minimum(n - 1, scores.shape[1])[:, None], axis=1)
