@@ -78,10 +78,10 @@ def _samples(model: Model, examples: list[Example]) -> list[dict[str, str]]:
     ]
 
 
-def prepare(config: ConfigDict, folder: Path | None) -> tuple[Description, Corpus]:
+def prepare(config: ConfigDict, folder: Path) -> tuple[Description, Corpus]:
     """What the run in `folder` began with, or else a new description."""
-    saved = workdir.read_description(folder) if folder and saved_steps(folder) else None
-    if folder and saved:
+    saved = workdir.read_description(folder) if saved_steps(folder) else None
+    if saved:
         workdir.check_resumable(folder, saved.config, config)
         step, steps = saved_steps(folder)[-1], config.train.steps
         require(step <= steps, f"The run in {folder} is at step {step}, past train.steps={steps}.")

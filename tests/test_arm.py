@@ -12,6 +12,7 @@ from jaxdiff import canvas, networks
 from jaxdiff.methods.arm import Arm
 from jaxdiff.networks import pretrained
 from jaxdiff.networks.bart import BartSpec
+from jaxdiff.networks.gpt2 import Gpt2Spec
 from jaxdiff.networks.layers import Runtime
 from jaxdiff.networks.rotary import RotarySpec
 from jaxdiff.types import Task, Vocabulary
@@ -32,7 +33,12 @@ ROTARY = RotarySpec(
 
 @pytest.mark.parametrize(
     ("spec", "sources"),
-    [(BartSpec(12, 16, 2, 32, 1, 2, 8, causal=True), [[3, 4, 5], [6]]), (ROTARY, [[3, 4, 5], [6]]), (ROTARY, [[], []])],
+    [
+        (BartSpec(12, 16, 2, 32, 1, 2, 8, causal=True), [[3, 4, 5], [6]]),
+        (ROTARY, [[3, 4, 5], [6]]),
+        (ROTARY, [[], []]),
+        (Gpt2Spec(12, 16, 2, 2, 16), [[3, 4, 5], [6]]),
+    ],
 )
 def test_the_cache_gives_the_states_of_a_full_pass(spec, sources):
     ids = jnp.array([[2, 0, 7, 8, 9], [2, 0, 4, 4, 11]])

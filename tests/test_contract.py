@@ -44,7 +44,13 @@ CHANGED_OPTIONS = {
     "grid_power": {"grid_power": 3.0},
     "beams": {"beams": 3},
     "length_penalty": {"length_penalty": 4.0},
+    "sampler": {"sampler": "confidence"},
+    "threshold": {"threshold": 0.3},
+    "patience": {"patience": 1},
+    "candidates": {"candidates": 3},
 }
+# What an option needs before it applies.
+PRECONDITIONS = {"length_penalty": {"beams": 3, "length_penalty": 0.0}, "threshold": {"sampler": "confidence"}}
 
 
 @pytest.fixture(scope="module", params=METHODS)
@@ -194,11 +200,11 @@ def test_every_option_changes_the_output(name):
         return rows_of(sample(*stub_setup(name), random_stub(9, seed=1), rows=16, **{"steps": 12} | options).tokens)
 
     plain = text()
-    for option in dataclasses.fields(METHODS[name]().options()):
-        if option.name == "length_penalty":
-            assert text(beams=3, length_penalty=4.0) != text(beams=3, length_penalty=0.0)
-        else:
-            assert text(**CHANGED_OPTIONS[option.name]) != plain, option.name
+    for option in (field.name for field in dataclasses.fields(METHODS[name]().options())):
+        base = PRECONDITIONS.get(option, {})
+        change = {"sampler": "jumps"} if (name, option) == ("dilm_s", "sampler") else CHANGED_OPTIONS[option]
+        if option != "patience":  # This network's guess never settles; test_unmasking.py has one that does.
+            assert text(**base | change) != (text(**base) if base else plain), option
 
 
 def test_an_option_that_does_not_apply_is_refused(model):

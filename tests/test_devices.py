@@ -161,7 +161,7 @@ def test_killing_one_of_two_processes_ends_the_other(root, tmp_path, victim):
 
 
 def share_on_a_device(config):
-    description, corpus = prepare(config, None)
+    description, corpus = prepare(config, Path(config.data.train).parent / "unused")
     stepper = Stepper(config, Blueprint.of(config, description.task, description.spec), corpus, training_mesh(config))
     state, _ = stepper(stepper.start(new_params(config, description.spec)), stepper.inputs(0))
     items = [jax.tree.leaves(state[item]) for item in ("params", "optimizer")]

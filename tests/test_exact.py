@@ -89,6 +89,17 @@ def test_the_sampler_returns_the_distribution(name):
     assert scipy.stats.chisquare(observed, observed.sum() * np.array(list(DATA.values()))).pvalue > 1e-3
 
 
+def jump_error(rows):
+    """The total variation, with no clash excused."""
+    net = Stub(exact_heads("dilm_s"), SIZE)
+    seen = Counter(rows_of(sample(METHODS["dilm_s"], TASK, net, rows, sampler="jumps").tokens))
+    return sum(max(p - seen[text] / rows, 0) for text, p in DATA.items())
+
+
+def test_jumps_return_the_distribution_nearly():
+    assert jump_error(10_000) < 0.04
+
+
 def test_heads_without_the_empty_state_factor_do_not():
     seen = sampled("dilm_s", empty_factor=False)
     assert sum(max(p - seen[text] / seen.total(), 0) for text, p in DATA.items()) > 0.1

@@ -23,7 +23,10 @@ SOURCES = ["red red", "blue <pad> green </s>", "black blue black blue", *(source
 BART = {"model__network": "bart", "model__neighbour_embeddings": False, "model__source_positions": False}
 RUNS = {
     "ctc": ("two_step", {}),
-    "bidirectional": ("two_step", {"model__causal_decoder": False, "method__objective": "cross_entropy"}),
+    "bidirectional": (
+        "two_step",
+        {"model__causal_decoder": False, "method__objective": "cross_entropy", "method__shifted": True},
+    ),
     "mdm": ("mdm", {"sample__greedy": True}),
     "arm": ("arm", {"sample__greedy": True}),
 }
@@ -92,6 +95,9 @@ def test_a_diffusion_export_runs_its_own_sampler_or_none(root, name, tmp_path):
     assert expected[0] != expected[1]
     assert [pytorch_texts(tmp_path, True), pytorch_texts(tmp_path, True, seed=5)] == expected
     assert pytorch_texts(tmp_path, False, custom_generate=str(tmp_path), trust_remote_code=True) == expected[0]
+    few_steps = [{"sampler": "confidence", "steps": 4, "threshold": 0.9, "candidates": 3}]
+    for options in [*few_steps, *([{"sampler": "confidence", "patience": 1}] if name == "bidirectional" else [])]:
+        assert pytorch_texts(tmp_path, True, **options) == model.generate(SOURCES, **options) != expected[0]
     with pytest.raises(ValueError, match="not num_beams"):
         pytorch_texts(tmp_path, True, num_beams=2)
 

@@ -4,13 +4,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import Stub, empty_prompt, random_stub, rows_of, sample, tokens_of
+from helpers import Stub, empty_prompt, keys_for, random_stub, rows_of, sample, tokens_of
 
-from jaxdiff import UserError
+from jaxdiff import UserError, sampling
 from jaxdiff.data.infilling import encode_draft
 from jaxdiff.data.tokenizer import Tokenizer, learn_backend
 from jaxdiff.methods import METHODS, insertion
-from jaxdiff.types import Task, Vocabulary
+from jaxdiff.types import Sampler, Task, Vocabulary
 
 NAMES = [name for name, method in METHODS.items() if method().needs.infills]
 NEW, X, Y, Z = 3, 4, 5, 6
@@ -75,6 +75,41 @@ def test_running_out_of_steps_or_room_is_flagged(name, room, steps, flagged):
     output = sample(METHODS[name](), task_of(room), net, rows=32, steps=steps)
     assert output.tokens.length.max() <= room
     assert ((output.tokens.length < 8) == flagged).all()
+    assert (output.unfinished == flagged).all()
+
+
+def jumps(net, room, prompt, **options):
+    """The output, and for each row the passes that it took after the survey of the empty text."""
+    method = METHODS["dilm_s"]()
+
+    @jax.jit
+    def run():
+        sampler = method.sampler(task_of(room), net, prompt, method.options(sampler="jumps", **options))
+
+        def step(state, index, keys):
+            return sampler.step(state[0], index, keys), state[1] + ~sampler.done(state[0])
+
+        def finish(state):
+            return sampler.finish(state[0]), state[1]
+
+        counted = Sampler(sampler.steps, lambda: (sampler.init(), 0 * prompt.given.length), step, finish)
+        return sampling.run(counted, keys_for(len(prompt.expected)))
+
+    return run()
+
+
+def test_jumps_take_at_most_two_passes_a_token_even_if_the_counts_mislead():
+    net = writer(lambda m, t: jnp.where(m == 0, 3.0, 1.2 + jnp.sin(40 * t + m)))
+    output, passes = jumps(net, 12, empty_prompt(500, 12), steps=10**6)
+    assert len(set(output.tokens.length.tolist())) > 8
+    assert (passes - 2 * output.tokens.length).max() == 1
+
+
+@pytest.mark.parametrize(("room", "steps", "flagged"), [(20, 300, False), (20, 3, True), (4, 300, True)])
+def test_jumps_fill_only_open_gaps_and_flag_running_out(room, steps, flagged):
+    output, _ = jumps(writer(lambda m, t: (8.0 - m) * (m < 8)), room, prompt_of([1], 5.0, room, 32), steps=steps)
+    assert all(row == (X, *[NEW] * (len(row) - 3), Y, Z) for row in rows_of(output.tokens))
+    assert ((output.tokens.length == 8) != flagged).all()
     assert (output.unfinished == flagged).all()
 
 

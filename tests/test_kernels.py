@@ -92,7 +92,7 @@ def test_a_loss_and_its_gradient_lower_for_cuda_with_all_kernels(name, source, t
     monkeypatch.setattr(cudnn, "is_cuda_compute_capability_equal", lambda version: version == "9.0")
     changes = {"model__kernels": "all", "model__dtype": "bfloat16", "data__source": source}
     config = tiny_config(name, write_pairs(tmp_path / "pairs.jsonl"), **changes)
-    description = prepare(config, None)[0]
+    description = prepare(config, tmp_path)[0]
     blueprint = Blueprint.of(config, description.task, description.spec)
     batch = Batch(tokens_of([[3] * 5 if source else []] * 4, 5 if source else 0), tokens_of([[4, 5]] * 4, 6))
 

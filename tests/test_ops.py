@@ -50,6 +50,9 @@ def test_cross_entropy_and_argmax_match_pytorch(size):
     weighted = jax.grad(lambda *x: (vocabulary_head.cross_entropy(*x, ids) * jnp.arange(7)).sum(), (0, 1))
     assert_same_gradients(jax.jit(weighted)(hidden, head), leaves)
     np.testing.assert_array_equal(vocabulary_head.argmax(hidden, head), logits.argmax(-1))
+    likeliest, normalizer = vocabulary_head.peak(hidden, head)
+    np.testing.assert_array_equal(likeliest, logits.argmax(-1))
+    np.testing.assert_allclose(normalizer, logits.logsumexp(-1).detach(), atol=1e-4)
 
 
 def test_bfloat16_products_keep_the_gradient_of_a_frequent_token():

@@ -113,10 +113,10 @@ def test_uneven_microbatches_buckets_and_rematerialisation_do_not_change_the_los
 
 
 @pytest.mark.parametrize("name", ["two_step", "arm"])
-def test_rematerialisation_keeps_less_for_the_backward_pass(name, data):
+def test_rematerialisation_keeps_less_for_the_backward_pass(name, data, tmp_path):
     def kept(on):
         config = tiny_config(name, data, train__rematerialize=on, model__layers=2)
-        description = prepare(config, None)[0]
+        description = prepare(config, tmp_path)[0]
         plan, tokens = (
             blueprint.Blueprint.of(config, description.task, description.spec),
             tokens_of([[3] * 32] * 64, 32),

@@ -5,7 +5,7 @@ Masks are drawn as in JAX, so a list of sources and a seed give jaxdiff's text w
 
 import itertools
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import torch
 
 Keys = tuple[np.ndarray, np.ndarray]  # the two words of each row's key
 Denoiser = Callable[[torch.Tensor], torch.Tensor]
+Predict = Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]  # tokens, and their log-probabilities
 
 
 @torch.no_grad()
@@ -32,8 +33,10 @@ def generate(
         raise ValueError(f"This sampler takes {', '.join(settings['sample'])} and seed, not {', '.join(unknown)}.")
     options = settings["sample"] | options
     source = input_ids if inputs is None else inputs
-    if source is None or options["steps"] < 1:
-        raise ValueError("This sampler needs input_ids, and at least one step.")
+    if source is None or min(options["steps"], options["candidates"]) < 1:
+        raise ValueError("This sampler needs input_ids, and at least one step and one candidate.")
+    if options["sampler"] not in ("paper", "confidence"):
+        raise ValueError(f"sampler must be paper or confidence, not {options['sampler']!r}.")
     attention_mask = source != config.pad_token_id if attention_mask is None else attention_mask
     encoded = model.get_encoder()(input_ids=source, attention_mask=attention_mask)
 
@@ -44,8 +47,12 @@ def generate(
     root = _fold((np.zeros(1, np.uint32), np.full(1, settings["seed"] if seed is None else seed, np.uint32)), "sample")
     sample = {"two_step": _two_step, "mdm": _mdm}[settings["method"]["name"]]
     control = config.pad_token_id, config.bos_token_id, config.eos_token_id, settings["blank_token_id"]
-    rows = sample(config, options, denoise, _fold(root, np.arange(len(source))))
-    texts = [source.new_tensor([token for token in row if token not in control]) for row in rows]
+    keys, candidates = _fold(root, np.arange(len(source))), []
+    for number in range(options["candidates"]):
+        own_keys = _fold(_fold(keys, "candidate"), number) if number else keys
+        rows = sample(config, options | {"varied": number > 0}, denoise, own_keys)
+        candidates.append([[token for token in row if token not in control] for row in rows])
+    texts = [source.new_tensor(_consensus(group)) for group in zip(*candidates, strict=True)]
     return torch.nn.utils.rnn.pad_sequence(texts, batch_first=True, padding_value=config.pad_token_id)
 
 
@@ -54,13 +61,20 @@ def _two_step(config: Any, options: dict[str, Any], denoise: Denoiser, keys: Key
     total, steps, width = method["timesteps"], options["steps"], config.jaxdiff["room"] + 2
     keep = np.cumprod(1 - np.linspace(0, method["final_mask_rate"], total + 1)).astype(np.float32)
     guess = torch.full((len(keys[0]), width), mask)
-    for step in range(steps):
-        if step:
-            hidden = _uniform(_fold(keys, step - 1), width) >= keep[total - step * total // steps]
-            guess = guess.masked_fill(hidden if blank is None else hidden | (guess == blank), mask)
-        logits = denoise(guess)
+
+    def predict(ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        ids = ids if blank is None else ids.masked_fill(ids == blank, mask)
+        logits = denoise(_prepend(config.eos_token_id, ids[:, :-1]) if method["shifted"] else ids)
         logits[..., mask] = -torch.inf
-        guess = logits.argmax(-1).cpu()
+        best = logits.log_softmax(-1).max(-1)
+        return best.indices.cpu(), best.values.cpu()
+
+    if options["sampler"] == "confidence":
+        guess = _by_confidence(config, options, predict, guess, keys, revises=True)
+    else:
+        for step in range(steps):
+            hidden = _uniform(_fold(keys, max(step - 1, 0)), width) >= keep[total - step * total // steps]
+            guess = predict(guess.masked_fill(hidden, mask))[0]
     rows = guess.tolist()
     if blank is not None or options["merge_repeats"]:
         rows = [[token for token, _ in itertools.groupby(row)] for row in rows]
@@ -70,13 +84,69 @@ def _two_step(config: Any, options: dict[str, Any], denoise: Denoiser, keys: Key
 def _mdm(config: Any, options: dict[str, Any], denoise: Denoiser, keys: Keys) -> list[list[int]]:
     mask, steps, width = config.jaxdiff["mask_token_id"], options["steps"], config.jaxdiff["room"] + 1
     ids, generator = torch.full((len(keys[0]), width), mask), torch.Generator().manual_seed(int(keys[0][0]))
-    for step in range(steps):
-        revealed = (ids == mask) & (_uniform(_fold(_fold(keys, step), "reveal"), width) < 1 / (steps - step))
-        if revealed.any():
-            logits = denoise(torch.nn.functional.pad(ids, (1, 0), value=config.bos_token_id))[:, 1:][revealed].cpu()
-            logits[:, [mask, config.bos_token_id]] = -torch.inf
-            ids[revealed] = logits.argmax(-1) if options["greedy"] else _draw(logits, options, generator)
+
+    def predict(ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        logits = denoise(_prepend(config.bos_token_id, ids))
+        wanted = ids == mask
+        logits = (logits[:, :-1] if config.jaxdiff["method"]["shifted"] else logits[:, 1:])[wanted].cpu()
+        logits[:, [mask, config.bos_token_id]] = -torch.inf
+        chosen = logits.argmax(-1) if options["greedy"] else _draw(logits, options, generator)
+        confidence = logits.log_softmax(-1).gather(1, chosen[:, None])[:, 0]
+        return ids.masked_scatter(wanted, chosen), torch.zeros(ids.shape).masked_scatter(wanted, confidence)
+
+    if options["sampler"] == "confidence":
+        ids = _by_confidence(config, options, predict, ids, keys, revises=False)
+    else:
+        for step in range(steps):
+            revealed = (ids == mask) & (_uniform(_fold(_fold(keys, step), "reveal"), width) < 1 / (steps - step))
+            ids = torch.where(revealed, predict(ids)[0], ids) if revealed.any() else ids
     return _until_end(ids.tolist(), config)
+
+
+def _by_confidence(
+    config: Any, options: dict[str, Any], predict: Predict, blank: torch.Tensor, keys: Keys, revises: bool
+) -> torch.Tensor:
+    steps, (rows, width) = options["steps"], blank.shape
+    fillers = torch.tensor([x for x in (config.pad_token_id, config.jaxdiff["blank_token_id"]) if x is not None])
+    guess, kept, committed = blank, blank < 0, blank < 0
+    unchanged, done = torch.zeros(rows), torch.zeros(rows, dtype=torch.bool)
+    for step in range(steps):
+        tokens, scores = predict(torch.where(kept, guess, blank))
+        before, guess = guess, torch.where(committed | done[:, None], guess, tokens)
+        is_end = guess == config.eos_token_id
+        text = (is_end.cumsum(1) == is_end) & ~torch.isin(guess, fillers)
+        count = torch.maximum(-(-(step + 1) * text.sum(1) // steps), (text & committed).sum(1).clamp(min=step) + 1)
+        committed = committed | (scores > torch.tensor(float(options["threshold"])).log())
+        if options["varied"]:
+            scores = scores - (-_uniform(_fold(_fold(keys, step), "order"), width).clamp(min=1e-7).log()).log()
+        scores = scores.masked_fill(committed, torch.inf)
+        ranked = scores.masked_fill(~text, -torch.inf).sort(descending=True).values
+        cut = ranked.gather(1, count.clamp(max=width)[:, None] - 1)
+        was_whole, kept = kept.all(1), (scores >= cut) | (count >= text.sum(1))[:, None]
+        committed = committed if revises else kept
+        unchanged = (unchanged + 1) * (guess == before).all(1)
+        done |= committed.all(1) | ((unchanged > 0) & was_whole & kept.all(1))
+        done |= unchanged >= (options["patience"] or steps)
+        if done.all():
+            break
+    return guess
+
+
+def _consensus(texts: Sequence[list[int]]) -> list[int]:
+    """The candidate that has the longest subsequences in common with the others."""
+
+    def agreement(first: list[int], second: list[int]) -> int:
+        row = [0] * (len(second) + 1)
+        for token in first:
+            matched = (max(row[i + 1], row[i] + (token == other)) for i, other in enumerate(second))
+            row = list(itertools.accumulate(matched, max, initial=0))
+        return round(2**16 * (2 * row[-1] / (len(first) + len(second)) if first or second else 1))
+
+    return max(texts, key=lambda text: sum(agreement(text, other) for other in texts if other is not text))
+
+
+def _prepend(token: int, ids: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.pad(ids, (1, 0), value=token)
 
 
 def _draw(logits: torch.Tensor, options: dict[str, Any], generator: torch.Generator) -> torch.Tensor:

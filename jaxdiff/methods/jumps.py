@@ -49,17 +49,21 @@ def sampler(
         added = state.text.tokens.length - prompt.given.length
         is_last_chance = index >= 2 * added + is_draft
 
+        def is_accepted(missing: PerRow) -> Rows:
+            return uniform(fold(keys, "accept")) * state.bound <= missing
+
         def compute(tokens: Tokens, open_gaps: Gaps) -> tuple[Proposal, PerRow]:
             gaps = read(tokens, noise, noise > 0)
             missing = _missing(gaps)
-            accepted = uniform(fold(keys, "accept")) * state.bound <= missing
             # With no pass to spare, Δ̂ stands in for the chance that anything is missing.
-            wanted = (noise > 0) & (accepted | (is_last_chance & (uniform(fold(keys, "last")) < missing)))
-            pair = choice.choose_pair(keys, wanted, gaps.hidden, head, open_gaps)
+            wanted = is_accepted(missing) | (is_last_chance & (uniform(fold(keys, "last")) < missing))
+            pair = choice.choose_pair(keys, wanted & (noise > 0), gaps.hidden, head, open_gaps)
             return Proposal(*pair, jnp.zeros_like(missing)), missing
 
         proposal, missing = insertion.propose_with(state.text, compute)
         text, inserted = insertion.insert(task, state.text, proposal), proposal.inserts.any(axis=1)
+        delay = uniform(fold(keys, "delay")) ** (1 / jnp.maximum(missing, 1))  # until such a token would have come
+        noise = jnp.where(inserted & ~is_accepted(missing), noise * delay, noise)
         # The empty text's Δ̂ is no count of what is missing, but its first insertion comes near σ̄ = length.
         missing = jnp.where(state.bound == 0, noise + 2 * jnp.sqrt(noise), missing)
         ratio, bound = _propose(uniform(fold(keys, "time")), missing + _HEADROOM * inserted)

@@ -80,7 +80,9 @@ def by_confidence(
         text = _text_places(guess, vocabulary)
         due = -(-(index + 1) * text.sum(axis=1) // steps)
         count = jnp.maximum(due, jnp.maximum(index, (text & state.committed).sum(axis=1)) + 1)
-        kept = scores >= _nth_largest(jnp.where(text, scores, -jnp.inf), count)
+        ranked = -jnp.sort(jnp.where(text, -scores, jnp.inf), axis=1)
+        cut = jnp.take_along_axis(ranked, count[:, None] - 1, axis=1, mode="clip")
+        kept = (scores >= cut) | (count >= text.sum(axis=1))[:, None]
         committed = committed if revises else kept
 
         unchanged = jnp.where((guess == state.guess).all(axis=1), state.unchanged + 1, 0)
@@ -104,9 +106,3 @@ def _text_places(guess: Canvas, vocabulary: Vocabulary) -> Places:
     is_end = guess == vocabulary.eos
     fillers = jnp.array([token for token in (vocabulary.pad, vocabulary.blank) if token is not None])
     return (jnp.cumsum(is_end, axis=1) == is_end) & ~jnp.isin(guess, fillers)
-
-
-def _nth_largest(scores: Float[Array, "batch canvas"], n: Int[Array, "batch"]) -> Float[Array, "batch 1"]:
-    """-inf where there are fewer."""
-    descending = jnp.pad(-jnp.sort(-scores, axis=1), ((0, 0), (0, 1)), constant_values=-jnp.inf)
-    return jnp.take_along_axis(descending, jnp.minimum(n - 1, scores.shape[1])[:, None], axis=1)

@@ -18,10 +18,16 @@ class Point(NamedTuple):
     interval: Sequence[float] | None = None
 
 
-def line_plot(title: str, x_name: str, series: Mapping[str, Sequence[Point]], doubling: bool = False) -> str:
+def line_plot(
+    title: str,
+    x_name: str,
+    series: Mapping[str, Sequence[Point]],
+    doubling: bool = False,
+    size: tuple[float, float] = (4.6, 2.9),
+) -> str:
     """`doubling` puts x on a logarithmic scale, with a tick at each value."""
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
-        figure = Figure((4.6, 2.9))
+        figure = Figure(size)
         figure.subplots_adjust(left=0.13, right=0.97, bottom=0.16, top=0.9)
         axes, lines = figure.subplots(), []
         for points in series.values():
