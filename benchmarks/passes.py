@@ -1,6 +1,6 @@
 """Quality and latency of trained models against the passes that they are allowed: a table and a plot.
 
-Each figure is kept in --output, so a second call measures only what is missing.
+Each figure is kept in a folder within its workdir, so a second call measures only what is missing.
 """
 
 import argparse
@@ -40,9 +40,9 @@ def measure(args: argparse.Namespace, label: str, workdir: str, *settings: str) 
     typical = ordered[max(0, len(ordered) - args.timed) // 2 :][: args.timed]
     for passes in args.passes if model.config.sample.steps else [0]:
         options = {"steps": passes, **dict(setting.split("=", 1) for setting in settings)}
-        folder = Path(args.output, "-".join([Path(workdir).name, *settings]), f"steps-{passes}")
+        folder = Path(workdir, "-".join([f"step{model.step}", f"rows{args.examples}", *settings, f"passes{passes}"]))
         folder.mkdir(parents=True, exist_ok=True)
-        results, timing = folder / "results.json", folder / "latency.json"
+        results, timing = folder / "results.json", folder / f"latency-{args.timed}.json"
         if not results.exists():
             evaluate(model, data, folder, None, args.batch_size, options)
         if typical and not timing.exists():
@@ -77,12 +77,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--examples", type=int, default=200, help="the first rows of each run's evaluation data")
     add("--batch_size", type=int, default=50, help="for the scores; latency is of one text at a time")
     add("--timed", type=int, default=7, help="how many texts to time; 0 leaves latency out")
-    add("--output", default="runs/passes")
+    add("--output", default="passes.svg", help="the plot")
     args = parser.parse_args(argv)
     if min(map(len, args.series)) < 2:
         parser.error("--series takes a label and a workdir.")
     rows = [row for series in args.series for row in measure(args, *series)]
-    write_text(Path(args.output, "passes.svg"), plot(rows, args.passes))
+    write_text(Path(args.output), plot(rows, args.passes))
     print(table(rows))
 
 

@@ -15,7 +15,7 @@ def fine_tuning(words: str, *, steps: int, canvas: int, questions: bool = False)
     config.eval.meteor = questions
     if needs.causal or needs.infills:
         config.sample.greedy = True
-    if needs.timed:
+    if needs.infills and "weight_offset" in config.method:
         config.method.weight_offset = 0.05
         config.sample.steps = 4 * canvas
     if small:

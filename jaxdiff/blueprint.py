@@ -61,7 +61,7 @@ def new_spec(config: ConfigDict, vocabulary: Vocabulary) -> Spec:
     if not model.pretrained:
         return _spec_from_scratch(config, vocabulary)
     folder = hub.fetch(model.pretrained, hub.MODEL_FILES)
-    is_stock = model.network != "rotary" and pretrained.is_stock(folder)
+    is_stock = model.network != "rotary" and pretrained.model_type(folder) != pretrained.OWN_TYPE
     spec = (_stock_spec if is_stock else _exported_spec)(folder, config, vocabulary)
     layers = spec.decoder_layers if isinstance(spec, BartSpec) else spec.layers
     for key, size in {"layers": layers, "width": spec.width, "heads": spec.heads}.items():
@@ -124,6 +124,11 @@ def _lengths_read(config: ConfigDict) -> dict[str, int]:
 
 def _stock_spec(folder: Path, config: ConfigDict, vocabulary: Vocabulary) -> Spec:
     model, needs = config.model, make_method(config).needs
+    found = pretrained.model_type(folder)
+    require(
+        found == model.network or found not in networks.KINDS,
+        f"{model.pretrained} is a {found} model: set model.network={found}.",
+    )
     spec = (pretrained.bart_spec if model.network == "bart" else pretrained.gpt2_spec)(folder, model.causal_decoder)
     require(
         set(range(spec.vocabulary, vocabulary.size)) <= set(vocabulary.control),

@@ -72,3 +72,8 @@ def interleave(
 ) -> Shaped[Array, "batch 2*length+1"]:
     """Gap 0, token 0, gap 1, … and the last gap."""
     return jax.lax.collapse(jnp.stack([gaps, jnp.pad(tokens, ((0, 0), (0, 1)))], axis=2), 1)[:, :-1]
+
+
+def fill_with_end(tokens: Tokens, vocabulary: Vocabulary) -> Tokens:
+    """`</s>` in place of the padding. Unlike `<pad>`, a pretrained network has learned to predict it."""
+    return tokens._replace(ids=jnp.where(in_use(tokens), tokens.ids, vocabulary.eos))

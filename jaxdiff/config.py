@@ -163,8 +163,14 @@ def override(config: ConfigDict, changes: Mapping[str, Any]) -> None:
 
 
 def override_by_user(config: ConfigDict, changes: Mapping[str, Any]) -> None:
-    """A new data.eval clears the config's own test set, which would otherwise be scored in its place."""
-    override(config, {"data.test": "", **changes} if "data.eval" in changes else changes)
+    """A change also clears a setting of the config's own that would defeat it.
+
+    Its test set would be scored in place of a new data.eval, and its greedy choice would refuse a temperature.
+    """
+    cleared: dict[str, Any] = {"data.test": ""} if "data.eval" in changes else {}
+    if "greedy" in config.sample and changes.keys() & {"sample.temperature", "sample.top_k", "sample.top_p"}:
+        cleared["sample.greedy"] = False
+    override(config, {**cleared, **changes})
 
 
 def convert(name: str, value: Any, kind: type) -> Any:

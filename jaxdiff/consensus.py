@@ -12,7 +12,7 @@ def choose(outputs: Tokens, candidates: int) -> Int[Array, "batch"]:
     """Each row's candidates lie together in `outputs`. Agreement is the F-measure of the longest common subsequence."""
     groups = jax.tree.map(lambda x: x.reshape(-1, candidates, *x.shape[1:]), outputs)
     lengths = groups.length[:, :, None] + groups.length[:, None]
-    agreement = jnp.where(lengths > 0, 2 * jax.vmap(common_lengths)(groups) / lengths, 1.0)
+    agreement = 2 * jax.vmap(common_lengths)(groups) / jnp.maximum(lengths, 1)
     # In whole numbers, so that a tie goes to the first candidate whatever the order of the sum.
     return jnp.round(agreement * 2**16).astype(jnp.int32).sum(axis=2).argmax(axis=1)
 

@@ -6,6 +6,7 @@ import optax
 from ml_collections import ConfigDict
 
 from jaxdiff.networks import Params, is_layer_matrix
+from jaxdiff.networks.lora import is_adapter
 
 
 def learning_rate(train: ConfigDict) -> optax.Schedule:
@@ -31,5 +32,8 @@ def _decayed(params: Params) -> dict[str, bool]:
 
 
 def _matrices(params: Params) -> dict[str, Any]:
-    """Muon takes the layers' matrices, and leaves the rest to Adam."""
-    return {name: optax.contrib.MuonDimensionNumbers() if is_layer_matrix(name) else None for name in params}
+    """Muon takes the layers' matrices or their adapters, and leaves the rest to Adam."""
+    return {
+        name: optax.contrib.MuonDimensionNumbers() if is_layer_matrix(name) or is_adapter(name) else None
+        for name in params
+    }

@@ -53,12 +53,12 @@ def train(config: ConfigDict, folder: Path) -> None:
         with contextlib.closing(Journal(folder, start, notes.get("metrics"))) as journal:
 
             def save(step: int, state: State, due: bool) -> None:
-                model = Model(description, state[final_weights(config)], step)
+                params = state[final_weights(config)]
                 if validator and due:
-                    journal.validated(step, validator(model.params))
+                    journal.validated(step, validator(params))
                 checkpoints.save(step, state, {"metrics": journal.pending}, journal.validation)
                 if validator and due:
-                    journal.sampled(step, _samples(model, validator.examples))
+                    journal.sampled(step, _samples(Model(description, params, step), validator.examples))
 
             if start < config.train.steps:
                 _warn_if_long(config, stepper.blueprint, corpus, config.train.steps - start)

@@ -4,6 +4,7 @@ Each layout but the first lives in processes of its own, which run this file. To
 methods are run in the second and the last, unless EVERY_LAYOUT=1.
 """
 
+import contextlib
 import json
 import os
 import shutil
@@ -122,10 +123,17 @@ def test_two_processes_stop_together_and_pass_over_a_damaged_checkpoint(root, tm
     environment = {"HOSTS": "127.0.0.1 127.0.0.1", "SSH": str(ssh), "PYTHON": sys.executable}
     script = Path(__file__).parents[1] / "launch/several_hosts.sh"
 
+    @contextlib.contextmanager
     def launch(*flags):
         arguments = [script, config_file(tmp_path / "config.py", config), f"--workdir={folder}", *flags]
         settings = os.environ | environment | {"PORT": str(free_port())}
-        return subprocess.Popen(arguments, env=settings, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        with subprocess.Popen(arguments, env=settings, start_new_session=True, **pipes) as process:
+            try:
+                yield process
+            finally:  # After a timeout, leaving the block would wait for ever.
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
 
     with launch() as process:
         wait_until(lambda: len(read_log(folder / "metrics.jsonl")) > 3, process)

@@ -111,6 +111,7 @@ def test_gpt2s_dropout_does_not_depend_on_the_padding():
 @pytest.mark.parametrize(("method", "network"), [("dilm_m", "bart"), ("dilm_s", "gpt2"), ("mdm", "gpt2")])
 def test_adapters_learn_the_task_alone_and_the_export_has_them_merged(root, tmp_path, method, network):
     changes = {"train__steps": 500, "train__lora_rank": 8, "method__weight_offset": 0.1, "sample__greedy": True}
+    changes |= {"train__validation_examples": 4, "train__optimizer": "muon"} if network == "bart" else {}
     changes |= {"dilm_m": {"sample__steps": 64}, "dilm_s": {"sample__sampler": "jumps"}}.get(
         method, {"method__shifted": True, "sample__sampler": "confidence"}
     )

@@ -59,6 +59,12 @@ def test_only_a_method_that_learned_to_correct_changes_a_token(name):
     assert ((ids[:-1] != MASK) & (ids[1:] != ids[:-1])).any() == (name == "two_step")
 
 
+def test_padding_that_cannot_be_revised_waits_for_the_end():
+    ids = drafts(Mdm(), sampler="confidence", steps=50, greedy=True)[1][:, 0]
+    assert ((ids[:, 5] == PAD) == (ids[:, 4] == EOS)).all()
+    assert (ids[2, 5], ids[3, 5]) == (MASK, PAD)
+
+
 @pytest.mark.parametrize("method", [TwoStep("cross_entropy", shifted=True), Mdm(shifted=True)])
 def test_a_shifted_network_that_knows_only_the_next_token_writes_its_chain(method):
     following = jnp.array([PAD, A, BOS, MASK, C, EOS, B, PAD, PAD])  # </s> starts BART's decoder
@@ -105,7 +111,7 @@ def test_a_row_gets_the_same_candidates_in_any_batch():
     [
         ({"sampler": "best"}, "paper"),
         ({"threshold": 0.5}, "only with sampler=confidence"),
-        ({"candidates": 0}, "least"),
+        ({"candidates": 2}, "always tie"),
     ],
 )
 def test_options_are_checked(options, message):

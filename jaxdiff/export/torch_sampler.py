@@ -33,10 +33,9 @@ def generate(
         raise ValueError(f"This sampler takes {', '.join(settings['sample'])} and seed, not {', '.join(unknown)}.")
     options = settings["sample"] | options
     source = input_ids if inputs is None else inputs
-    if source is None or min(options["steps"], options["candidates"]) < 1:
-        raise ValueError("This sampler needs input_ids, and at least one step and one candidate.")
-    if options["sampler"] not in ("paper", "confidence"):
-        raise ValueError(f"sampler must be paper or confidence, not {options['sampler']!r}.")
+    if source is None:
+        raise ValueError("This sampler needs input_ids.")
+    _check(options)
     attention_mask = source != config.pad_token_id if attention_mask is None else attention_mask
     encoded = model.get_encoder()(input_ids=source, attention_mask=attention_mask)
 
@@ -54,6 +53,19 @@ def generate(
         candidates.append([[token for token in row if token not in control] for row in rows])
     texts = [source.new_tensor(_consensus(group)) for group in zip(*candidates, strict=True)]
     return torch.nn.utils.rnn.pad_sequence(texts, batch_first=True, padding_value=config.pad_token_id)
+
+
+def _check(options: dict[str, Any]) -> None:
+    threshold, patience, by_confidence = options["threshold"], options["patience"], options["sampler"] == "confidence"
+    rules = {
+        "steps must be at least 1.": options["steps"] >= 1,
+        "sampler must be paper or confidence.": by_confidence or options["sampler"] == "paper",
+        "candidates must be 1, or 3 or more.": options["candidates"] == 1 or options["candidates"] >= 3,
+        "threshold must be from 0 to 1, and patience not negative.": 0 <= threshold <= 1 and patience >= 0,
+        "threshold and patience apply only with sampler=confidence.": by_confidence or (threshold, patience) == (1, 0),
+    }
+    if broken := [message for message, holds in rules.items() if not holds]:
+        raise ValueError(" ".join(broken))
 
 
 def _two_step(config: Any, options: dict[str, Any], denoise: Denoiser, keys: Keys) -> list[list[int]]:
@@ -116,16 +128,18 @@ def _by_confidence(
         is_end = guess == config.eos_token_id
         text = (is_end.cumsum(1) == is_end) & ~torch.isin(guess, fillers)
         count = torch.maximum(-(-(step + 1) * text.sum(1) // steps), (text & committed).sum(1).clamp(min=step) + 1)
-        committed = committed | (scores > torch.tensor(float(options["threshold"])).log())
+        was_committed, committed = committed, committed | (scores > torch.tensor(float(options["threshold"])).log())
         if options["varied"]:
             scores = scores - (-_uniform(_fold(_fold(keys, step), "order"), width).clamp(min=1e-7).log()).log()
         scores = scores.masked_fill(committed, torch.inf)
         ranked = scores.masked_fill(~text, -torch.inf).sort(descending=True).values
         cut = ranked.gather(1, count.clamp(max=width)[:, None] - 1)
-        was_whole, kept = kept.all(1), (scores >= cut) | (count >= text.sum(1))[:, None]
-        committed = committed if revises else kept
+        was_kept, is_whole = kept, count >= text.sum(1)
+        kept = (scores >= cut) | is_whole[:, None]
+        if not revises:
+            committed = kept = kept & (text | (kept & text & is_end).any(1, keepdim=True) | was_committed)
         unchanged = (unchanged + 1) * (guess == before).all(1)
-        done |= committed.all(1) | ((unchanged > 0) & was_whole & kept.all(1))
+        done |= committed.all(1) | ((unchanged > 0) & is_whole & (was_kept == kept).all(1))
         done |= unchanged >= (options["patience"] or steps)
         if done.all():
             break
@@ -140,9 +154,9 @@ def _consensus(texts: Sequence[list[int]]) -> list[int]:
         for token in first:
             matched = (max(row[i + 1], row[i] + (token == other)) for i, other in enumerate(second))
             row = list(itertools.accumulate(matched, max, initial=0))
-        return round(2**16 * (2 * row[-1] / (len(first) + len(second)) if first or second else 1))
+        return round(2**16 * 2 * row[-1] / max(len(first) + len(second), 1))
 
-    return max(texts, key=lambda text: sum(agreement(text, other) for other in texts if other is not text))
+    return max(texts, key=lambda text: sum(agreement(text, other) for other in texts))
 
 
 def _prepend(token: int, ids: torch.Tensor) -> torch.Tensor:

@@ -27,6 +27,9 @@ class DilmSOptions(insertion.JointChoice):
         require(self.steps >= 1, "steps must be at least 1.")
         require(self.rate_multiplier > 0, "rate_multiplier must be above 0.")
         require_choice("sampler", self.sampler, ("paper", "jumps"))
+        require(
+            self.sampler == "paper" or self.rate_multiplier == 1, "rate_multiplier applies only with sampler=paper."
+        )
 
 
 @dataclass(frozen=True)
@@ -79,8 +82,7 @@ class DilmS:
         start_time = jnp.where(prompt.given.length > 0, infill_time, 1.0)
 
         def read(tokens: Tokens, total: Float[Array, "batch"], rows: Bool[Array, "batch"] | None) -> GapStates:
-            gaps = insertion.read_gaps(task, net, memory, tokens, noise.time_of(total), rows=rows)
-            return gaps._replace(scalars=gaps.scalars + jnp.log(options.rate_multiplier))
+            return insertion.read_gaps(task, net, memory, tokens, noise.time_of(total), rows=rows)
 
         if options.sampler == "jumps":
             return jumps.sampler(task, prompt, read, noise.total(start_time), options, head, options.steps)

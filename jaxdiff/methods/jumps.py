@@ -91,13 +91,13 @@ def _propose(survival: PerRow, most: PerRow) -> tuple[PerRow, PerRow]:
 
 
 def _first_jump(keys: Keys, prompt: Prompt, read: Read, start: PerRow) -> PerRow:
-    """The empty text's rate rises as the noise falls, so it is integrated, from one pass at all the levels at once.
+    """The empty text's rate rises as the noise falls, so it is integrated, from a survey of many levels.
 
     The levels are even in √σ̄, where the first jump has the same spread for any length.
     """
     empty, middles = canvas.trim(prompt.given, 0), 1 - (jnp.arange(_SURVEYED) + 0.5) / _SURVEYED
     empty = empty._replace(length=jnp.zeros_like(empty.length))
-    rates = jax.vmap(lambda root: _missing(read(empty, start * root**2, None)), out_axes=1)(middles)
+    rates = jax.lax.map(lambda root: _missing(read(empty, start * root**2, None)), middles, batch_size=8).T
     hazards, needed = 2 * rates / (middles * _SURVEYED), -jnp.log1p(-uniform(keys))
     before = jnp.cumsum(hazards, axis=1) - hazards
     crossed = jnp.clip((needed[:, None] - before) / jnp.maximum(hazards, 1e-30), 0, 1).sum(axis=1)

@@ -15,7 +15,7 @@ from jaxdiff.ops.skipping import decode_rows
 from jaxdiff.ops.vocabulary_head import cross_entropy, forbid
 from jaxdiff.randomness import fold, uniform
 from jaxdiff.token_choice import TokenChoice
-from jaxdiff.types import Batch, Hidden, Keys, Loss, Memory, Needs, Network, Output, Prompt, Sampler, Task
+from jaxdiff.types import Batch, Hidden, Keys, Loss, Memory, Needs, Network, Output, Prompt, Sampler, Task, Tokens
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Mdm:
 
     def loss(self, task: Task, net: Network, batch: Batch, keys: Keys, progress: Float[Array, ""]) -> Loss:
         assert task.vocabulary.mask is not None
-        gold, t = canvas.terminate(batch.target, task.vocabulary).ids, schedules.training_time(fold(keys, "time"))
+        gold, t = self._gold(task, batch.target), schedules.training_time(fold(keys, "time"))
         kept = noising.survivors(fold(keys, "mask"), 1 - t, gold.shape[1])
         memory = net.encode(batch.source, fold(keys, "encoder"))
         hidden = self._read(task, net, memory, jnp.where(kept, gold, task.vocabulary.mask), fold(keys, "dropout"))
@@ -52,7 +52,7 @@ class Mdm:
         return Loss(total, batch.target.length + 1.0, {}, {})
 
     def path_losses(self, task: Task, net: Network, batch: Batch, keys: Keys) -> Float[Array, "2 batch"]:
-        gold, memory = canvas.terminate(batch.target, task.vocabulary).ids, net.encode(batch.source)
+        gold, memory = self._gold(task, batch.target), net.encode(batch.source)
         options = MdmOptions(greedy=True, steps=own_path.STEPS)
         own = own_path.random_draft(self.sampler(task, net, own_path.blank_prompt(task, batch.source), options), keys)
         assert task.vocabulary.mask is not None
@@ -90,6 +90,10 @@ class Mdm:
         if options.sampler == "confidence":
             return unmasking.by_confidence(options, options.steps, blank, vocabulary, predict, finish, revises=False)
         return Sampler(options.steps, lambda: blank, step, finish, done, canvas.whole, options.candidates)
+
+    def _gold(self, task: Task, target: Tokens) -> Canvas:
+        ended = canvas.terminate(target, task.vocabulary)
+        return (canvas.fill_with_end(ended, task.vocabulary) if self.shifted else ended).ids
 
     def _read(
         self,

@@ -78,7 +78,7 @@ class TwoStep:
 
     def loss(self, task: Task, net: Network, batch: Batch, keys: Keys, progress: Float[Array, ""]) -> Loss:
         vocabulary, head = task.vocabulary, net.head()
-        gold = canvas.frame(batch.target, vocabulary)
+        gold = self._gold(batch.target, vocabulary)
         memory = net.encode(batch.source, fold(keys, "encoder"))
 
         def denoise(text: Canvas, kept: Places, keys: Keys, rows: Bool[Array, "batch"] | None = None) -> Hidden:
@@ -106,7 +106,7 @@ class TwoStep:
     def path_losses(self, task: Task, net: Network, batch: Batch, keys: Keys) -> Float[Array, "2 batch"]:
         vocabulary, gold, memory = (
             task.vocabulary,
-            canvas.frame(batch.target, task.vocabulary),
+            self._gold(batch.target, task.vocabulary),
             net.encode(batch.source),
         )
         sampler = self.sampler(task, net, own_path.blank_prompt(task, batch.source), TwoStepOptions(own_path.STEPS))
@@ -150,6 +150,10 @@ class TwoStep:
         if options.sampler == "confidence":
             return unmasking.by_confidence(options, options.steps, blank, vocabulary, predict, finish, revises=True)
         return Sampler(options.steps, lambda: blank, step, finish, None, canvas.whole, options.candidates)
+
+    def _gold(self, target: Tokens, vocabulary: Vocabulary) -> Tokens:
+        framed = canvas.frame(target, vocabulary)
+        return canvas.fill_with_end(framed, vocabulary) if self.shifted else framed
 
     def _inputs(self, text: Canvas, vocabulary: Vocabulary) -> Tokens:
         """BART's decoder starts from `</s>`."""

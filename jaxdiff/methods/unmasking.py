@@ -30,7 +30,7 @@ class UnmaskingOptions:
         require_choice("sampler", self.sampler, ("paper", "confidence"))
         require(0 <= self.threshold <= 1, "threshold must be from 0 to 1.")
         require(self.patience >= 0, "patience must not be negative.")
-        require(self.candidates >= 1, "candidates must be at least 1.")
+        require(self.candidates == 1 or self.candidates >= 3, "candidates must be 1, or 3 or more: two always tie.")
         require(
             self.sampler == "confidence" or (self.threshold, self.patience) == (1, 0),
             "threshold and patience apply only with sampler=confidence; otherwise set them to 1 and 0.",
@@ -82,11 +82,14 @@ def by_confidence(
         count = jnp.maximum(due, jnp.maximum(index, (text & state.committed).sum(axis=1)) + 1)
         ranked = -jnp.sort(jnp.where(text, -scores, jnp.inf), axis=1)
         cut = jnp.take_along_axis(ranked, count[:, None] - 1, axis=1, mode="clip")
-        kept = (scores >= cut) | (count >= text.sum(axis=1))[:, None]
-        committed = committed if revises else kept
+        is_whole = count >= text.sum(axis=1)
+        kept = (scores >= cut) | is_whole[:, None]
+        if not revises:  # Padding that stays for good must wait for `</s>`, or it would cut texts short.
+            has_ended = (kept & text & (guess == vocabulary.eos)).any(axis=1, keepdims=True)
+            committed = kept = kept & (text | has_ended | state.committed)
 
         unchanged = jnp.where((guess == state.guess).all(axis=1), state.unchanged + 1, 0)
-        is_fixed = committed.all(axis=1) | ((unchanged > 0) & (state.kept & kept).all(axis=1))
+        is_fixed = committed.all(axis=1) | ((unchanged > 0) & is_whole & (state.kept == kept).all(axis=1))
         done = state.done | is_fixed | (unchanged >= (options.patience or steps))
         return State(guess, kept | done[:, None], committed, unchanged, done)
 

@@ -43,8 +43,11 @@ class Linear(nnx.Linear):
     adapter: nnx.LoRA
 
     def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
-        outputs = super().__call__(inputs)
-        return outputs + self.adapter(inputs) if hasattr(self, "adapter") else outputs
+        outputs = super().__call__(inputs, out_sharding)
+        if not hasattr(self, "adapter"):
+            return outputs
+        # XLA's CPU backend is slower with the three products fused.
+        return jax.lax.optimization_barrier(outputs) + jax.lax.optimization_barrier(self.adapter(inputs))
 
 
 def linear(inputs: int, outputs: int, runtime: Runtime, rngs: nnx.Rngs, scale: float = 1.0) -> Linear:

@@ -18,9 +18,13 @@ def attach(layer: Linear, rank: int, rngs: nnx.Rngs) -> None:
     )
 
 
+def is_adapter(name: str) -> bool:
+    return name.endswith((_A, _B))
+
+
 def merge(params: dict[str, Array]) -> dict[str, Array]:
     """The weights of the same network without adapters."""
-    merged = {name: array for name, array in params.items() if not name.endswith((_A, _B))}
+    merged = {name: array for name, array in params.items() if not is_adapter(name)}
     for layer in (name.removesuffix(_A) for name in params if name.endswith(_A)):
         change = jnp.matmul(params[layer + _A], params[layer + _B], precision="highest")
         merged[layer + ".kernel"] = params[layer + ".kernel"] + change

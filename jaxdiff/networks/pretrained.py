@@ -62,14 +62,14 @@ def _with_new_tokens(table: np.ndarray, count: int) -> np.ndarray:
     return np.concatenate([table, mean + mixture @ (some - mean)], dtype=np.float32)
 
 
-def is_stock(folder: Path) -> bool:
-    """Whether it is in the form of `transformers`, as against an export of a network that is not there."""
-    return not (folder / "config.json").is_file() or read_json(folder / "config.json").get("model_type") != OWN_TYPE
+def model_type(folder: Path) -> str | None:
+    require((folder / "config.json").is_file(), f"{folder} has no config.json.")
+    return read_json(folder / "config.json").get("model_type")
 
 
 def read_params(folder: Path, spec: Spec) -> Params:
     require(any(folder.glob("model*.safetensors")), f"{folder} has no model.safetensors.")
-    if is_stock(folder) and not isinstance(spec, RotarySpec):
+    if model_type(folder) != OWN_TYPE and not isinstance(spec, RotarySpec):
         return bart_params(folder, spec) if isinstance(spec, BartSpec) else gpt2_params(folder, spec)
     tensors = {stock_name(name): x for name, x in _read_tensors(folder)}
     return _match(folder, tensors, dataclasses.replace(spec, lora_rank=0), transposed=False)
@@ -112,11 +112,10 @@ def _drop_tied_copies(folder: Path, tensors: dict[str, np.ndarray], original: st
             require(same, f"{folder}: {name} differs from the embedding that it is tied to.")
 
 
-def _read_config(folder: Path, model_type: str, **supported: Any) -> dict[str, Any]:
-    require((folder / "config.json").is_file(), f"{folder} has no config.json.")
+def _read_config(folder: Path, wanted: str, **supported: Any) -> dict[str, Any]:
+    found = model_type(folder)
+    require(found == wanted, f"{folder} holds a model of type {found!r}; a {wanted} model is needed here.")
     config = read_json(folder / "config.json")
-    found = config.get("model_type")
-    require(found == model_type, f"{folder} holds a model of type {found!r}; a {model_type} model is needed here.")
     for name, value in supported.items():
         require(config.get(name, value) == value, f"{folder}: only {name}={value} is supported.")
     require(

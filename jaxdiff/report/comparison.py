@@ -14,6 +14,9 @@ from jaxdiff.report.page import render
 from jaxdiff.report.plots import Point, line_plot
 from jaxdiff.report.terminal import printable
 
+# What results from before these options were made with.
+_LATER_OPTIONS = {"sampler": "paper", "threshold": 1.0, "patience": 0, "candidates": 1}
+
 
 class Entry(NamedTuple):
     folder: str
@@ -54,9 +57,8 @@ def _entries(run: Path) -> list[Entry]:
     for path in paths:
         try:
             results = read_json(path)
-            kind = repr(
-                [results["sample"] | {"steps": 0}, *(results[key] for key in ("method", "step", "data", "seed"))]
-            )
+            options = sorted((_LATER_OPTIONS | results["sample"] | {"steps": 0}).items())
+            kind = repr([options, *(results[key] for key in ("method", "step", "data", "seed"))])
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(f"{path} does not hold jaxdiff's results: {first_line(error)}") from error
         is_another_run = path.parent != run and (path.parent / "model.json").exists()
