@@ -28,3 +28,14 @@ def fine_tuning(words: str, *, steps: int, canvas: int, questions: bool = False)
             config.method.objective = "cross_entropy"
             config.sample.steps = 20
     return config, small
+
+
+def adapt_quickly(config: ConfigDict) -> None:
+    """The best recipe found for minutes of training and 8 passes. docs/results.md has the evidence."""
+    config.model.dropout = 0.0
+    config.train.update(lora_rank=16, learning_rate=1e-3, batch_size=8)
+    if "shifted" in config.method:
+        config.method.shifted = True
+    if "own_prediction" in config.method:
+        config.method.own_prediction = "never"
+        config.sample.update(sampler="confidence", steps=8, lookahead=3, merge_repeats=True)

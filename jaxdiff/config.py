@@ -167,10 +167,18 @@ def override_by_user(config: ConfigDict, changes: Mapping[str, Any]) -> None:
 
     Its test set would be scored in place of a new data.eval, and its greedy choice would refuse a temperature.
     """
-    cleared: dict[str, Any] = {"data.test": ""} if "data.eval" in changes else {}
+    cleared = dict(flatten(_of_other_samplers(config, changes.get("sample.sampler")), "sample."))
+    if "data.eval" in changes:
+        cleared["data.test"] = ""
     if "greedy" in config.sample and changes.keys() & {"sample.temperature", "sample.top_k", "sample.top_p"}:
         cleared["sample.greedy"] = False
     override(config, {**cleared, **changes})
+
+
+def _of_other_samplers(config: ConfigDict, sampler: str | None) -> dict[str, Any]:
+    """The defaults of the options that belong to another sampler than the one chosen, if one is."""
+    fields = dataclasses.fields(METHODS[config.method.name]().options()) if sampler else ()
+    return {field.name: field.default for field in fields if field.metadata.get("sampler", sampler) != sampler}
 
 
 def convert(name: str, value: Any, kind: type) -> Any:
@@ -202,7 +210,7 @@ def make_method(config: ConfigDict) -> Method:
 
 def make_options(config: ConfigDict, changes: Mapping[str, Any]) -> Any:
     """The sampler's options: the config's, then `changes`."""
-    options = config.sample.to_dict()
+    options = config.sample.to_dict() | _of_other_samplers(config, changes.get("sampler"))
     for name, value in changes.items():
         require(
             name in options,

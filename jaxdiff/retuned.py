@@ -1,6 +1,7 @@
 """Values that the shipped presets once had. A run that began with one keeps it, so that its command still resumes."""
 
 from pathlib import Path
+from typing import Any
 
 from ml_collections import ConfigDict
 
@@ -10,17 +11,46 @@ from jaxdiff.files import read_json
 
 _STARS = {"train.learning_rate": 1e-2}
 _TEXT = {"train.learning_rate": 8e-3, "train.steps": 1000, "data.vocabulary_size": 4096}
-_FORMER_SMALL = dict.fromkeys(("star_easy", "star_medium", "star_hard"), _STARS)
-_FORMER_SMALL |= dict.fromkeys(("lm1b", "owt", "custom"), _TEXT)
+_INSERTION_ON_BART = {"method.weight_offset": 0.0, "sample.greedy": False, "sample.steps": 1024}
+_BEFORE_ADAPTERS = {
+    "model.dropout": 0.1,
+    "train.lora_rank": 0,
+    "train.learning_rate": 2e-4,
+    "train.batch_size": 16,
+    "train.steps": 260,
+    "method.shifted": False,
+    "method.own_prediction": "linear",
+    "sample.sampler": "paper",
+    "sample.steps": 20,
+    "sample.lookahead": 0,
+    "sample.merge_repeats": False,
+}
+_SQUAD = {"data.max_source_len": 128, "data.window.words": 30, "train.length_buckets": 2}
 
 
 def keep_former_values(config: ConfigDict, name: str, folder: Path) -> None:
     """`name` is the config's with its words, as in a default workdir."""
-    stem, *words = name.split("-")
-    if "small" not in words or config.model.network != "rotary" or not (folder / "checkpoints").is_dir():
+    if not (folder / "checkpoints").is_dir():
         return
     with workdir.opening(folder):
-        saved = dict(configs.flatten(read_json(folder / "config.json")))
-    for key, former in _FORMER_SMALL.get(stem, {}).items():
-        if saved.get(key) == former:
-            configs.override(config, {key: former})
+        saved = dict(configs.flatten(configs.from_dict(read_json(folder / "config.json"))))
+    if saved["method.name"] == config.method.name:
+        for former in _former_values(config, name):
+            configs.override(config, {key: value for key, value in former.items() if saved.get(key) == value})
+
+
+def _former_values(config: ConfigDict, name: str) -> list[dict[str, Any]]:
+    stem, *words = name.split("-")
+    small = "small" in words
+    if config.model.network == "rotary":
+        tables = [(_STARS, small and stem.startswith("star_")), (_TEXT, small and stem in ("lm1b", "owt", "custom"))]
+    else:
+        tables = [
+            (
+                _INSERTION_ON_BART,
+                stem in ("squad", "xsum", "msnews", "msqg") and configs.make_method(config).needs.infills,
+            ),
+            (_BEFORE_ADAPTERS, small and stem in ("squad", "custom")),
+            (_SQUAD, small and stem == "squad"),
+        ]
+    return [table for table, applies in tables if applies]

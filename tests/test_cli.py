@@ -118,7 +118,7 @@ def test_bart_takes_plain_text_too():
         ("--config=configs/xsum.py --config.method.objective=mse", "one of: ctc, cross_entropy"),
         ("--config=configs/xsum.py --config.method.name=arm", "FILE.py:arm"),
         ("--config=configs/custom.py --config.data.train=RUN/pairs.jsonl --config.model.layers=2", "has its own size"),
-        ("--config=configs/xsum.py --config.sample.merge_repeats=true", "merge_repeats does not apply"),
+        ("--config=configs/xsum.py --config.sample.lookahead=2", "only with sampler=confidence"),
         ("--config=configs/xsum.py:arm --config.model.causal_decoder=false", "arm needs model.causal_decoder=True"),
         ("--config=configs/msnews.py", "github.com/microsoft/glge"),
         ("--config=configs/msqg.py:small", "github.com/microsoft/glge"),
@@ -221,6 +221,33 @@ def test_a_workdir_from_before_its_preset_was_retuned_goes_on_as_it_began(run):
 
     assert (settled("new"), settled("old")) == ((6e-3, 2400, 8192), (8e-3, 1000, 4096))
     assert settled("old", **{"train.steps": 2400}) == (8e-3, 2400, 4096)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "former"),
+    [
+        (
+            "configs/squad.py:small",
+            {},
+            {"method.own_prediction": "linear", "train.lora_rank": 0, "data.window.words": 30},
+        ),
+        ("configs/xsum.py:dilm_m", {"sample.temperature": 0.8}, {"method.weight_offset": 0.0}),
+    ],
+)
+def test_so_does_one_on_bart(run, name, flags, former):
+    folder, (config, _) = shutil.copytree(run, Path("old")), settle(name, "new", flags)
+    assert all(dict(configs.flatten(config))[key] != value for key, value in former.items())
+    configs.override(config, former)
+    settings = config.to_dict()
+    del settings["train"]["lora_rank"]
+    (folder / "config.json").write_text(json.dumps(settings))
+    assert settle(name, folder, flags)[0].to_dict() == config.to_dict()
+
+
+def test_the_papers_sampler_is_had_by_its_name_alone():
+    config, _ = settle("configs/squad.py:small", "new", {})
+    assert (config.sample.lookahead, configs.make_options(config, {"sampler": "paper"}).lookahead) == (3, 0)
+    assert settle("configs/squad.py:small", "new", {"sample.sampler": "paper"})[0].sample.lookahead == 0
 
 
 def test_a_folder_with_other_files_of_the_same_names_is_left_alone(run, capsys):

@@ -47,10 +47,12 @@ CHANGED_OPTIONS = {
     "sampler": {"sampler": "confidence"},
     "threshold": {"threshold": 0.3},
     "patience": {"patience": 1},
+    "lookahead": {"lookahead": 4},
     "candidates": {"candidates": 3},
 }
 # What an option needs before it applies.
-PRECONDITIONS = {"length_penalty": {"beams": 3, "length_penalty": 0.0}, "threshold": {"sampler": "confidence"}}
+PRECONDITIONS = {"length_penalty": {"beams": 3, "length_penalty": 0.0}}
+PRECONDITIONS |= {option: {"sampler": "confidence"} for option in ("threshold", "lookahead")}
 
 
 @pytest.fixture(scope="module", params=METHODS)

@@ -96,7 +96,10 @@ def test_a_diffusion_export_runs_its_own_sampler_or_none(root, name, tmp_path):
     assert [pytorch_texts(tmp_path, True), pytorch_texts(tmp_path, True, seed=5)] == expected
     assert pytorch_texts(tmp_path, False, custom_generate=str(tmp_path), trust_remote_code=True) == expected[0]
     few_steps = [{"sampler": "confidence", "steps": 4, "threshold": 0.9, "candidates": 3}]
-    for options in [*few_steps, *([{"sampler": "confidence", "patience": 1}] if name == "bidirectional" else [])]:
+    for options in [
+        *few_steps,
+        *([{"sampler": "confidence", "patience": 2, "lookahead": 2}] if name == "bidirectional" else []),
+    ]:
         assert pytorch_texts(tmp_path, True, **options) == model.generate(SOURCES, **options) != expected[0]
     with pytest.raises(ValueError, match="not num_beams"):
         pytorch_texts(tmp_path, True, num_beams=2)

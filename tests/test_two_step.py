@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from helpers import Stub, batch_of, keys_for, random_stub, rows_of, sample
 
-from jaxdiff import UserError, canvas, schedules
+from jaxdiff import canvas, schedules
 from jaxdiff.methods import two_step
 from jaxdiff.methods.two_step import TwoStep
 from jaxdiff.randomness import fold, uniform
@@ -68,8 +68,6 @@ def test_repeats_are_merged_under_ctc_and_otherwise_only_on_request():
     net = always([BOS, B, A, A, A, EOS, B, PAD])
     assert rows_of(sample(*setup("cross_entropy", 6), net).tokens)[0] == (B, A, A, A)
     assert rows_of(sample(*setup("cross_entropy", 6), net, merge_repeats=True).tokens)[0] == (B, A)
-    with pytest.raises(UserError, match="merge_repeats does not apply"):
-        sample(*setup("ctc", 6), net, merge_repeats=True)
 
 
 def decoder_inputs(objective="cross_entropy", predicted=B, progress=1.0, **settings):

@@ -46,6 +46,10 @@ def test_a_token_above_the_threshold_does_not_wait_for_its_turn():
     assert shown(steps=6, threshold=0.55)[1:3] == ["x_x_x_x_", "x_x_xxx_"]
 
 
+def test_lookahead_also_shows_the_tokens_after_those_that_have_settled():
+    assert shown(steps=6, lookahead=2)[1:3] == ["xx____x_", "xxxx__x_"]
+
+
 def test_it_stops_at_a_fixed_point_or_when_its_patience_ends():
     assert shown(steps=50).index("x" * 8) == 6
     assert shown(steps=50, patience=2).index("x" * 8) == 3

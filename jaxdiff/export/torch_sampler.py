@@ -15,6 +15,8 @@ Keys = tuple[np.ndarray, np.ndarray]  # the two words of each row's key
 Denoiser = Callable[[torch.Tensor], torch.Tensor]
 Predict = Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]  # tokens, and their log-probabilities
 
+_WITHOUT_CONFIDENCE = {"threshold": 1.0, "patience": 0, "lookahead": 0}
+
 
 @torch.no_grad()
 def generate(
@@ -31,7 +33,7 @@ def generate(
     options = {name: value for name, value in options.items() if value is not None}
     if unknown := options.keys() - settings["sample"].keys():
         raise ValueError(f"This sampler takes {', '.join(settings['sample'])} and seed, not {', '.join(unknown)}.")
-    options = settings["sample"] | options
+    options = settings["sample"] | (_WITHOUT_CONFIDENCE if options.get("sampler") == "paper" else {}) | options
     source = input_ids if inputs is None else inputs
     if source is None:
         raise ValueError("This sampler needs input_ids.")
@@ -56,13 +58,15 @@ def generate(
 
 
 def _check(options: dict[str, Any]) -> None:
-    threshold, patience, by_confidence = options["threshold"], options["patience"], options["sampler"] == "confidence"
+    own = {name: options[name] for name in _WITHOUT_CONFIDENCE}
+    by_confidence = options["sampler"] == "confidence"
     rules = {
         "steps must be at least 1.": options["steps"] >= 1,
         "sampler must be paper or confidence.": by_confidence or options["sampler"] == "paper",
         "candidates must be 1, or 3 or more.": options["candidates"] == 1 or options["candidates"] >= 3,
-        "threshold must be from 0 to 1, and patience not negative.": 0 <= threshold <= 1 and patience >= 0,
-        "threshold and patience apply only with sampler=confidence.": by_confidence or (threshold, patience) == (1, 0),
+        "threshold must be at most 1.": own["threshold"] <= 1,
+        f"{', '.join(own)} must not be negative.": min(own.values()) >= 0,
+        f"{', '.join(own)} apply only with sampler=confidence.": by_confidence or own == _WITHOUT_CONFIDENCE,
     }
     if broken := [message for message, holds in rules.items() if not holds]:
         raise ValueError(" ".join(broken))
@@ -135,7 +139,9 @@ def _by_confidence(
         ranked = scores.masked_fill(~text, -torch.inf).sort(descending=True).values
         cut = ranked.gather(1, count.clamp(max=width)[:, None] - 1)
         was_kept, is_whole = kept, count >= text.sum(1)
-        kept = (scores >= cut) | is_whole[:, None]
+        settled = (kept & (guess == before)).cumprod(1).sum(1, keepdim=True)
+        is_next = (torch.arange(width) < settled + options["lookahead"]) & (options["lookahead"] > 0)
+        kept = (scores >= cut) | is_whole[:, None] | is_next
         if not revises:
             committed = kept = kept & (text | (kept & text & is_end).any(1, keepdim=True) | was_committed)
         unchanged = (unchanged + 1) * (guess == before).all(1)

@@ -1,6 +1,6 @@
 """DILM-S (Patel et al., 2026): Poisson deletion, and at most one insertion a step."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import jax
@@ -19,7 +19,7 @@ from jaxdiff.types import Batch, Deletion, Keys, Loss, Needs, Network, Prompt, S
 @dataclass(frozen=True)
 class DilmSOptions(insertion.JointChoice):
     steps: int = 1024
-    rate_multiplier: float = 1.0
+    rate_multiplier: float = field(default=1.0, metadata={"sampler": "paper"})
     sampler: str = "paper"
 
     def __post_init__(self) -> None:

@@ -1,7 +1,7 @@
 """Two-step mask diffusion (Asada and Miwa, 2025)."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -46,6 +46,7 @@ class TwoStepOptions(UnmaskingOptions):
 @dataclass(frozen=True)
 class TwoStep:
     title: ClassVar[str] = "Two-step mask diffusion (Asada and Miwa, 2025)"
+    options: ClassVar[type] = TwoStepOptions
 
     objective: str = "ctc"
     own_prediction: str = "linear"  # how p_k, the chance of training on the first pass's output, grows
@@ -67,14 +68,6 @@ class TwoStep:
     def needs(self) -> Needs:
         extra_tokens = ("mask", "blank") if self.objective == "ctc" else ("mask",)
         return Needs(causal=None, extra_tokens=extra_tokens, full_canvas=True)
-
-    def options(self, **values: Any) -> TwoStepOptions:
-        options = TwoStepOptions(**values)
-        require(
-            not (self.objective == "ctc" and options.merge_repeats),
-            "merge_repeats does not apply to CTC, which always merges them.",
-        )
-        return options
 
     def loss(self, task: Task, net: Network, batch: Batch, keys: Keys, progress: Float[Array, ""]) -> Loss:
         vocabulary, head = task.vocabulary, net.head()

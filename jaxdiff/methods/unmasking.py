@@ -1,7 +1,7 @@
 """The few-step sampler of the methods that work on a canvas: each pass keeps its surest tokens, and masks the rest."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import jax
@@ -22,18 +22,19 @@ Predict = Callable[[Canvas, Places, Keys], tuple[Canvas, Float[Array, "batch can
 @dataclass(frozen=True, kw_only=True)
 class UnmaskingOptions:
     sampler: str = "paper"
-    threshold: float = 1.0
-    patience: int = 0
+    threshold: float = field(default=1.0, metadata={"sampler": "confidence"})
+    patience: int = field(default=0, metadata={"sampler": "confidence"})
+    lookahead: int = field(default=0, metadata={"sampler": "confidence"})
     candidates: int = 1
 
     def __post_init__(self) -> None:
         require_choice("sampler", self.sampler, ("paper", "confidence"))
         require(0 <= self.threshold <= 1, "threshold must be from 0 to 1.")
-        require(self.patience >= 0, "patience must not be negative.")
+        require(min(self.patience, self.lookahead) >= 0, "patience and lookahead must not be negative.")
         require(self.candidates == 1 or self.candidates >= 3, "candidates must be 1, or 3 or more: two always tie.")
         require(
-            self.sampler == "confidence" or (self.threshold, self.patience) == (1, 0),
-            "threshold and patience apply only with sampler=confidence; otherwise set them to 1 and 0.",
+            self.sampler == "confidence" or (self.threshold, self.patience, self.lookahead) == (1, 0, 0),
+            "threshold, patience and lookahead apply only with sampler=confidence.",
         )
 
     def encode(self, net: Network, prompt: Prompt) -> Memory:
@@ -83,7 +84,9 @@ def by_confidence(
         ranked = -jnp.sort(jnp.where(text, -scores, jnp.inf), axis=1)
         cut = jnp.take_along_axis(ranked, count[:, None] - 1, axis=1, mode="clip")
         is_whole = count >= text.sum(axis=1)
-        kept = (scores >= cut) | is_whole[:, None]
+        settled = jnp.cumprod(state.kept & (guess == state.guess), axis=1).sum(axis=1, keepdims=True)
+        is_next = (jnp.arange(blank.shape[1]) < settled + options.lookahead) & (options.lookahead > 0)
+        kept = (scores >= cut) | is_whole[:, None] | is_next
         if not revises:  # Padding that stays for good must wait for `</s>`, or it would cut texts short.
             has_ended = (kept & text & (guess == vocabulary.eos)).any(axis=1, keepdims=True)
             committed = kept = kept & (text | has_ended | state.committed)

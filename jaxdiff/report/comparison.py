@@ -15,7 +15,7 @@ from jaxdiff.report.plots import Point, line_plot
 from jaxdiff.report.terminal import printable
 
 # What results from before these options were made with.
-_LATER_OPTIONS = {"sampler": "paper", "threshold": 1.0, "patience": 0, "candidates": 1}
+_LATER_OPTIONS = {"sampler": "paper", "threshold": 1.0, "patience": 0, "lookahead": 0, "candidates": 1}
 
 
 class Entry(NamedTuple):
