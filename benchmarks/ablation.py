@@ -13,7 +13,7 @@ from jaxdiff.config import load_file
 from jaxdiff.evaluate import eval_set
 from jaxdiff.process import tune_process
 
-_CE = {"method.objective": "cross_entropy"}
+_CE: dict[str, object] = {"method.objective": "cross_entropy"}
 VARIANTS: dict[str, dict[str, object]] = {
     "ctc": {},
     "ctc-no-two-step-loss": {"method.own_prediction": "never"},

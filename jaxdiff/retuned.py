@@ -41,16 +41,17 @@ def keep_former_values(config: ConfigDict, name: str, folder: Path) -> None:
 
 def _former_values(config: ConfigDict, name: str) -> list[dict[str, Any]]:
     stem, *words = name.split("-")
-    small = "small" in words
+    small, tables = "small" in words, list[dict[str, Any]]()
     if config.model.network == "rotary":
-        tables = [(_STARS, small and stem.startswith("star_")), (_TEXT, small and stem in ("lm1b", "owt", "custom"))]
-    else:
-        tables = [
-            (
-                _INSERTION_ON_BART,
-                stem in ("squad", "xsum", "msnews", "msqg") and configs.make_method(config).needs.infills,
-            ),
-            (_BEFORE_ADAPTERS, small and stem in ("squad", "custom")),
-            (_SQUAD, small and stem == "squad"),
-        ]
-    return [table for table, applies in tables if applies]
+        if small and stem in ("star_easy", "star_medium", "star_hard"):
+            tables.append(_STARS)
+        if small and stem in ("lm1b", "owt", "custom"):
+            tables.append(_TEXT)
+        return tables
+    if stem in ("squad", "xsum", "msnews", "msqg") and configs.make_method(config).needs.infills:
+        tables.append(_INSERTION_ON_BART)
+    if small and stem in ("squad", "custom"):
+        tables.append(_BEFORE_ADAPTERS)
+    if small and stem == "squad":
+        tables.append(_SQUAD)
+    return tables

@@ -86,9 +86,8 @@ def gpt2_spec(folder: Path, causal: bool = True) -> Gpt2Spec:
         "scale_attn_by_inverse_layer_idx": False,
     }
     config = _read_config(folder, "gpt2", **supported)
-    return Gpt2Spec(
-        *(config[name] for name in ("vocab_size", "n_embd", "n_head", "n_layer", "n_positions")), causal=causal
-    )
+    vocabulary, width, heads, layers = (config[name] for name in ("vocab_size", "n_embd", "n_head", "n_layer"))
+    return Gpt2Spec(vocabulary, width, heads, layers, config["n_positions"], causal)
 
 
 def gpt2_params(folder: Path, spec: Gpt2Spec) -> Params:
