@@ -1,10 +1,13 @@
 """That the benchmark still runs against the package. No time is checked."""
 
 import pytest
+from helpers import tiny_config, write_pairs
 
-from benchmarks import ours, peer
+import jaxdiff
+from benchmarks import ablation, ours, passes, peer
 from benchmarks.run import Check
 from benchmarks.workload import LM1B, Workload, squad_rows
+from jaxdiff.runs import settle
 
 WORK = Workload(False, "tiny", 1, *squad_rows(None))
 
@@ -24,6 +27,20 @@ def test_scripted_insertion_grows_texts_of_lm1bs_lengths():
     assert ours.insertion_sampling(WORK, full_width=True)["mean_length"] == pytest.approx(
         sum(LM1B) / len(LM1B), rel=0.1
     )
+
+
+def test_the_table_of_passes_has_the_runs_own_score(tmp_path, capsys):
+    config = tiny_config("two_step", write_pairs(tmp_path / "pairs.jsonl"), sample__steps=2)
+    score = jaxdiff.fit(config, tmp_path / "run").results["rougeL"]
+    flags = ["--passes", "2", "--batch_size=16", "--timed=1", f"--output={tmp_path}/plot.svg"]
+    passes.main(["--series", "tiny", str(tmp_path / "run"), *flags])
+    assert f"| tiny | 2 | {score:.1f} [" in capsys.readouterr().out
+    assert ">tiny<" in (tmp_path / "plot.svg").read_text()
+
+
+def test_the_ablations_variants_all_differ(tmp_path):
+    configs = {settle(ablation.CONFIG, tmp_path, changes)[0].to_json() for changes in ablation.VARIANTS.values()}
+    assert len(configs) == len(ablation.VARIANTS)
 
 
 def test_a_figure_that_is_not_a_number_misses_its_target():
