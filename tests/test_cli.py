@@ -109,7 +109,7 @@ def test_bart_takes_plain_text_too():
     ("arguments", "message"),
     [
         ("", "needs --config"),
-        ("--config=configs/nothing.py", "The shipped configs are: configs/custom.py"),
+        ("--config=configs/nothing.py", "The shipped configs are: configs/ablation.py, configs/custom.py"),
         ("--config=configs/xsum.py:tiny", "'tiny'; it must be one of"),
         ("--config=configs/xsum.py --steps=3", "--steps does not apply to --mode=train"),
         ("--config=configs/xsum.py --config.train.step=3", "Did you mean train.steps?"),

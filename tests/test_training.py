@@ -10,7 +10,7 @@ import pytest
 from helpers import PAIRS, assert_same_run, read_lines, tiny_config, tokens_of, write_pairs
 
 import jaxdiff
-from jaxdiff import blueprint, workdir
+from jaxdiff import blueprint, networks, workdir
 from jaxdiff.checkpoint import best_step, restore, saved_steps
 from jaxdiff.networks import param_shapes
 from jaxdiff.optimizer import learning_rate
@@ -192,9 +192,9 @@ def test_format_1_keeps_its_names(finished):
     description = json.loads((finished / "model.json").read_text())
     assert description.keys() == {"format_version", "network", "targets", "data_digest"}
     sizes = {"width": 32, "heads": 2, "hidden_width": 128, "encoder_layers": 1, "decoder_layers": 1, "positions": 32}
-    assert (
-        description["network"] == {"kind": "bart", "vocabulary": 14, "causal": True, "scale_embedding": False} | sizes
-    )
+    first = {"kind": "bart", "vocabulary": 14, "causal": True, "scale_embedding": False} | sizes
+    assert description["network"] == first | {"timed": False, "scalar_head": False, "lora_rank": 0}
+    assert networks.spec_from_json(first) == networks.spec_from_json(description["network"])
     with ocp.StandardCheckpointer() as reader:
         names = reader.metadata(finished / "checkpoints/10/optimizer").item_metadata.tree.keys()
     moments = {f"1.0.{moment}.{name}" for moment in ("mu", "nu") for name in jaxdiff.load(finished).params}
