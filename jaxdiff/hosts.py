@@ -7,6 +7,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from jaxdiff.errors import UserError, first_line, require
+from jaxdiff.sharding import on_cpu
 
 _SILENT_SECONDS = 30  # after which a process counts as dead, and the others end
 
@@ -30,6 +31,10 @@ def connect(coordinator: str, count: int | None, index: int | None) -> None:
         jax.distributed.initialize(**settings, heartbeat_timeout_seconds=_SILENT_SECONDS)
     except (ValueError, RuntimeError) as error:
         raise UserError(f"Could not join the run at --coordinator={coordinator}: {first_line(error)}") from error
+    if on_cpu():
+        # Only the first process finds its programs in the cache, and one that it loads may order its exchanges
+        # unlike the one that the others compile. They would then wait for each other for ever.
+        jax.config.update("jax_enable_compilation_cache", False)
     wait()  # The first exchange sets up the connections, and has little patience with a host that is busy.
 
 

@@ -121,6 +121,7 @@ def test_two_processes_stop_together_and_pass_over_a_damaged_checkpoint(root, tm
     (ssh := tmp_path / "ssh").write_text('#!/bin/sh\nbash -c "$2"; exit $?')
     ssh.chmod(0o755)
     environment = {"HOSTS": "127.0.0.1 127.0.0.1", "SSH": str(ssh), "PYTHON": sys.executable}
+    environment["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path / "compiled")
     script = Path(__file__).parents[1] / "launch/several_hosts.sh"
 
     @contextlib.contextmanager
@@ -140,6 +141,7 @@ def test_two_processes_stop_together_and_pass_over_a_damaged_checkpoint(root, tm
         process.send_signal(signal.SIGTERM)
         output, step = process.communicate(timeout=120)[0], saved_steps(folder)[-1]
     assert (process.returncode, output.count(f"Step {step} is saved")) == (130, 2), output
+    assert not list(tmp_path.glob("compiled/*"))  # With a cached program, resuming hangs on jax 0.12.1.
 
     for path in folder.glob(f"checkpoints/{step}/params/ocdbt.process_1/d/*"):  # the second process's share
         path.write_bytes(b"")
