@@ -4,6 +4,9 @@ import dataclasses
 import re
 from typing import Any
 
+import jaxdiff.networks.flax_repair  # noqa: F401
+
+# isort: split
 import jax
 from flax import nnx
 from jaxtyping import Array
