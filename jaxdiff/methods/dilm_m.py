@@ -68,7 +68,7 @@ class DilmM:
             def compute(tokens: Tokens, open_gaps: Gaps) -> Proposal:
                 gaps = insertion.read_gaps(task, net, memory, tokens, t)
                 # What closed gaps lack goes to the open ones, so that the total is the one that fits the time.
-                missing = jnp.exp(gaps.scalars).sum(axis=1)[:, None] * jax.nn.softmax(gaps.scalars, where=open_gaps)
+                missing = gaps.missing()[:, None] * jax.nn.softmax(gaps.scalars, where=open_gaps)
                 chance = jnp.where(missing >= options.min_count, missing, 0.0) * (1 - s / t)[:, None]
                 inserts = uniform(fold(keys, "insert"), chance.shape[1]) < chance
                 ids = options.choose_where(fold(keys, "token"), inserts, gaps.hidden, head)

@@ -92,8 +92,7 @@ class DilmS:
 
             def compute(tokens: Tokens, open_gaps: Gaps) -> Proposal:
                 gaps = insertion.read_gaps(task, net, memory, tokens, t)
-                missing = jnp.exp(gaps.scalars).sum(axis=1)
-                chance = options.rate_multiplier * missing * (1 - noise.total(s) / noise.total(t))
+                chance = options.rate_multiplier * gaps.missing() * (1 - noise.total(s) / noise.total(t))
                 wanted = uniform(fold(keys, "insert")) < chance
                 return Proposal(
                     *options.choose_pair(keys, wanted, gaps.hidden, head, open_gaps), jnp.maximum(chance - 1, 0)

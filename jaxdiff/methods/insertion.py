@@ -25,6 +25,10 @@ class GapStates(NamedTuple):
     exists: Gaps
     scalars: Float[Array, "batch gaps"]  # -inf where there is no gap
 
+    def missing(self) -> Float[Array, "batch"]:
+        """Δ̂, where the scalars are the logs of each gap's expected count."""
+        return jnp.exp(self.scalars).sum(axis=1)
+
 
 def read_gaps(
     task: Task,

@@ -54,7 +54,7 @@ def sampler(
 
         def compute(tokens: Tokens, open_gaps: Gaps) -> tuple[Proposal, PerRow]:
             gaps = read(tokens, noise, noise > 0)
-            missing = _missing(gaps)
+            missing = gaps.missing()
             # With no pass to spare, Δ̂ stands in for the chance that anything is missing.
             wanted = is_accepted(missing) | (is_last_chance & (uniform(fold(keys, "last")) < missing))
             pair = choice.choose_pair(keys, wanted & (noise > 0), gaps.hidden, head, open_gaps)
@@ -76,10 +76,6 @@ def sampler(
     return Sampler(min(limit, 2 * task.room + 2), init, step, finish, lambda state: state.noise == 0)
 
 
-def _missing(gaps: GapStates) -> PerRow:
-    return jnp.exp(gaps.scalars).sum(axis=1)
-
-
 def _propose(survival: PerRow, most: PerRow) -> tuple[PerRow, PerRow]:
     """The next σ̄ over the present one, 0 for never, and the bound on Δ̂ there, if Δ̂ is at most `most` now.
 
@@ -97,7 +93,7 @@ def _first_jump(keys: Keys, prompt: Prompt, read: Read, start: PerRow) -> PerRow
     """
     empty, middles = canvas.trim(prompt.given, 0), 1 - (jnp.arange(_SURVEYED) + 0.5) / _SURVEYED
     empty = empty._replace(length=jnp.zeros_like(empty.length))
-    rates = jax.lax.map(lambda root: _missing(read(empty, start * root**2, None)), middles, batch_size=8).T
+    rates = jax.lax.map(lambda root: read(empty, start * root**2, None).missing(), middles, batch_size=8).T
     hazards, needed = 2 * rates / (middles * _SURVEYED), -jnp.log1p(-uniform(keys))
     before = jnp.cumsum(hazards, axis=1) - hazards
     crossed = jnp.clip((needed[:, None] - before) / jnp.maximum(hazards, 1e-30), 0, 1).sum(axis=1)
