@@ -1,10 +1,12 @@
 """All of a model but its weights and tokenizer: hashable, so that compiled functions can be keyed by it."""
 
 import dataclasses
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 
 import jax
+import tokenizers
 from jaxtyping import Array
 from ml_collections import ConfigDict
 
@@ -12,7 +14,7 @@ from jaxdiff import hub, networks, sharding
 from jaxdiff.config import make_method
 from jaxdiff.data import corpus
 from jaxdiff.data.tokenizer import LEARNED, Tokenizer, read_backend
-from jaxdiff.errors import UserError, require
+from jaxdiff.errors import require
 from jaxdiff.files import read_json
 from jaxdiff.networks import Params, Spec, pretrained
 from jaxdiff.networks.bart import BartSpec
@@ -21,6 +23,8 @@ from jaxdiff.networks.layers import Runtime
 from jaxdiff.networks.rotary import RotarySpec
 from jaxdiff.randomness import root_key
 from jaxdiff.types import Method, Network, Task, Vocabulary
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -45,10 +49,8 @@ class Blueprint:
 
 def new_tokenizer(config: ConfigDict) -> Tokenizer:
     data = config.data
-    if data.tokenizer in LEARNED and config.model.pretrained:  # An export brings the one that was learned for it.
-        folder = hub.fetch(config.model.pretrained, [hub.EXPORT_MARKER, *hub.TOKENIZER_FILES])
-        require(hub.is_export(folder), f"A pretrained model cannot use data.tokenizer={data.tokenizer}.")
-        backend = read_backend(folder)
+    if config.model.pretrained:
+        backend = _pretrained_backend(config.model.pretrained, data.tokenizer)
     elif data.tokenizer in LEARNED:
         backend = corpus.learned_backend(data)
     else:
@@ -77,6 +79,8 @@ def new_spec(config: ConfigDict, vocabulary: Vocabulary) -> Spec:
                 length <= spec.positions,
                 f"{keys} must be at most {spec.positions}, the positions of {model.pretrained}.",
             )
+    if hub.is_export(folder):
+        _warn_of_another_shift(config, read_json(folder / hub.EXPORT_MARKER)["settings"]["method"])
     return dataclasses.replace(spec, lora_rank=config.train.lora_rank)
 
 
@@ -91,6 +95,27 @@ def new_params(config: ConfigDict, spec: Spec) -> Params:
         return {name: array for name, array in networks.initial_params(spec, key).items() if name not in stored}
 
     return stored | jax.jit(missing)(key)
+
+
+def _pretrained_backend(model: str, tokenizer: str) -> tokenizers.Tokenizer:
+    """Embeddings mean nothing under other ids, so an export brings its tokenizer whatever the config names."""
+    folder = hub.fetch(model, [hub.EXPORT_MARKER, *hub.TOKENIZER_FILES])
+    if hub.is_export(folder):
+        if tokenizer not in (model, *LEARNED):
+            log.info("The tokenizer is that of %s, and data.tokenizer=%s is not read.", model, tokenizer)
+        return read_backend(folder)
+    require(tokenizer not in LEARNED, f"A pretrained model cannot use data.tokenizer={tokenizer}.")
+    backend = read_backend(hub.fetch(tokenizer, hub.TOKENIZER_FILES))
+    if tokenizer != model and (folder / "tokenizer.json").is_file():
+        own = read_backend(folder).get_vocab()
+        if any(own.get(token, number) != number for token, number in backend.get_vocab().items()):
+            log.warning(
+                "data.tokenizer=%s numbers its tokens unlike %s, whose embeddings will not fit them. "
+                "An empty data.tokenizer takes the model's own.",
+                tokenizer,
+                model,
+            )
+    return backend
 
 
 def _spec_from_scratch(config: ConfigDict, vocabulary: Vocabulary) -> Spec:
@@ -141,9 +166,13 @@ def _stock_spec(folder: Path, config: ConfigDict, vocabulary: Vocabulary) -> Spe
 
 def _exported_spec(folder: Path, config: ConfigDict, vocabulary: Vocabulary) -> Spec:
     name, network, needs = config.model.pretrained, config.model.network, make_method(config).needs
-    spec = networks.spec_from_json(read_json(folder / hub.EXPORT_MARKER)["network"]) if hub.is_export(folder) else None
-    if spec is None or networks.kind(spec) != network:
-        raise UserError(f"With model.network={network}, model.pretrained must be an export of one, and {name} is not.")
+    require(
+        hub.is_export(folder),
+        f"With model.network={network}, model.pretrained must be an export of one, and {name} is not.",
+    )
+    spec = networks.spec_from_json(read_json(folder / hub.EXPORT_MARKER)["network"])
+    kind = networks.kind(spec)
+    require(kind == network, f"{name} is a {kind} model: set model.network={kind}.")
     wanted = config.model.causal_decoder, needs.timed, needs.scalar_head
     # A pretrained table may have spare rows.
     fits = spec.vocabulary == vocabulary.size if network == "rotary" else spec.vocabulary >= vocabulary.size
@@ -152,6 +181,15 @@ def _exported_spec(folder: Path, config: ConfigDict, vocabulary: Vocabulary) -> 
         f"{name} was made for another method or tokenizer than {config.method.name} has here.",
     )
     return spec
+
+
+def _warn_of_another_shift(config: ConfigDict, trained: dict[str, object]) -> None:
+    if "shifted" in trained and config.method.get("shifted", trained["shifted"]) != trained["shifted"]:
+        log.warning(
+            "%s was trained with method.shifted=%s. Without that, it starts by predicting each token one place off.",
+            config.model.pretrained,
+            trained["shifted"],
+        )
 
 
 def _check_features(config: ConfigDict, spec: RotarySpec) -> None:

@@ -12,7 +12,7 @@ import jax
 from ml_collections import ConfigDict
 
 from jaxdiff import config as configs
-from jaxdiff import hosts, sharding
+from jaxdiff import hosts, hub, sharding
 from jaxdiff.data.examples import read_examples
 from jaxdiff.errors import UserError, first_line, require
 from jaxdiff.evaluate import Evaluation, eval_set, evaluate
@@ -133,6 +133,8 @@ def _eval(args: Namespace, model: Model, options: Flags) -> None:
     require(args.output or Path(args.model).is_dir(), "A model from the Hub needs --output=FOLDER for its results.")
     folder = Path(args.output or args.model)
     data = eval_set(model.config, args.input, trained=model.folder)
+    if hub.is_export(folder):
+        log.warning("This puts rows of the data in the export %s. --output=FOLDER keeps them out of it.", folder)
     folder.mkdir(parents=True, exist_ok=True)
     _show(evaluate(model, data, folder, args.seed, args.batch_size, options), folder)
 

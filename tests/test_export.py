@@ -1,5 +1,6 @@
 """Exports in stock transformers, and on a stand-in for the Hub."""
 
+import importlib.metadata
 import json
 import os
 import shutil
@@ -15,8 +16,9 @@ from helpers import PAIRS, config_file, tiny_config, tokens_of, write_pairs
 from local_hub import LocalHub
 
 import jaxdiff
-from jaxdiff import canvas
+from jaxdiff import blueprint, canvas
 from jaxdiff.main import main
+from jaxdiff.metrics import fluency
 from jaxdiff.ops import vocabulary_head
 
 SOURCES = ["red red", "blue <pad> green </s>", "black blue black blue", *(source for source, _ in PAIRS[::5])]
@@ -105,6 +107,14 @@ def test_a_diffusion_export_runs_its_own_sampler_or_none(root, name, tmp_path):
         pytorch_texts(tmp_path, True, num_beams=2)
 
 
+def test_the_pytorch_sampler_refuses_a_transformers_that_would_make_its_decoder_causal(root, monkeypatch):
+    (causal, _, inputs), bidirectional = in_pytorch(root / "ctc", True), in_pytorch(root / "bidirectional", True)[0]
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: "5.1.0")
+    assert len(causal.generate(**inputs)) == len(SOURCES)
+    with pytest.raises(ImportError, match="would run as a causal one"):
+        bidirectional.generate(**inputs)
+
+
 def test_the_pytorch_sampler_draws_tokens_too(root):
     greedy = pytorch_texts(root / "mdm", True)
     assert pytorch_texts(root / "mdm", True, greedy=False, temperature=3.0) != greedy
@@ -123,6 +133,37 @@ def test_the_card_says_that_rows_were_held_out(root, tmp_path):
     model.results["data"] = "held out of /home/someone/pairs.csv"
     model.export(tmp_path)
     assert "data: held out of pairs.csv\n" in (tmp_path / "README.md").read_text()
+
+
+@pytest.mark.parametrize(("judge", "shown"), [("/home/someone/judge", "judge"), ("someone/judge", "someone/judge")])
+def test_the_scores_name_a_local_judge_without_its_path(root, tmp_path, judge, shown):
+    model = jaxdiff.load(root / "arm")
+    model.results |= fluency.score([[1, 2]], [[3]], judge, lambda texts: [1.0])
+    model.export(tmp_path)
+    assert f"nats a token under {shown}\n" in (tmp_path / "README.md").read_text()
+    assert not any("/home/" in (tmp_path / name).read_text() for name in ("README.md", "jaxdiff.json"))
+
+
+def test_scoring_into_an_export_says_that_it_leaves_rows_there(root, tmp_path, capsys):
+    folder = shutil.copytree(root / "arm", tmp_path / "export")
+    for flags, warned in (([f"--output={tmp_path}/scores"], False), ([], True)):
+        assert main(["--mode=eval", f"--model={folder}", f"--input={root}/pairs.jsonl", *flags]) == 0
+        assert ("rows of the data in the export" in capsys.readouterr().err) == warned
+
+
+def test_training_from_an_export_keeps_its_tokenizer_whatever_the_config_names(root, tmp_path):
+    other = tiny_config("arm", write_pairs(tmp_path / "other.jsonl", [("a b", "c")]))
+    (tmp_path / "tokenizer.json").write_text(blueprint.new_tokenizer(other).to_json())
+    config = tiny_config("arm", other.data.train, model__pretrained=root / "arm", data__tokenizer=tmp_path, **BART)
+    assert blueprint.new_tokenizer(config).encode(SOURCES) == jaxdiff.load(root / "arm").tokenizer.encode(SOURCES)
+
+
+@pytest.mark.parametrize(("name", "shifted", "count"), [("ctc", False, 0), ("ctc", True, 1), ("arm", True, 0)])
+def test_training_from_an_export_warns_of_another_shift(root, warnings, name, shifted, count):
+    changes = {"model__pretrained": root / name, "method__shifted": shifted}
+    config = tiny_config("two_step", str(root / "pairs.jsonl"), **changes)
+    blueprint.new_spec(config, blueprint.new_tokenizer(config).vocabulary)
+    assert ["trained with method.shifted=False" in message for message in warnings] == [True] * count
 
 
 def test_a_new_export_replaces_the_old_one_and_leaves_other_files(root, tmp_path):

@@ -1,6 +1,7 @@
 """Insertion and masking started from BART and GPT-2, and adapters."""
 
 import dataclasses
+import shutil
 
 import jax
 import jax.numpy as jnp
@@ -140,6 +141,20 @@ def test_adapters_learn_the_task_alone_and_the_export_has_them_merged(root, tmp_
     with pytest.raises(jaxdiff.UserError, match="another method"):
         other = config_for(root, "ilm", network, model__pretrained=tmp_path / "export")
         blueprint.new_spec(other, model.tokenizer.vocabulary)
+    with pytest.raises(jaxdiff.UserError, match=f"set model.network={network}"):
+        other = config_for(root, method, "rotary", model__pretrained=tmp_path / "export")
+        blueprint.new_spec(other, model.tokenizer.vocabulary)
+
+
+def test_a_tokenizer_that_is_not_the_pretrained_models_gets_a_warning(root, tmp_path, warnings):
+    model = shutil.copytree(root / "gpt2", tmp_path / "gpt2")
+    shutil.copy(root / "tokenizer.json", model)
+    blueprint.new_tokenizer(config_for(root, "mdm", "gpt2", model__pretrained=model))
+    assert warnings == []
+    other = tiny_config("arm", write_pairs(tmp_path / "other.jsonl", [("a b", "c")]))
+    (tmp_path / "tokenizer.json").write_text(blueprint.new_tokenizer(other).to_json())
+    blueprint.new_tokenizer(config_for(root, "mdm", "gpt2", model__pretrained=model, data__tokenizer=tmp_path))
+    assert "numbers its tokens unlike" in warnings[0]
 
 
 def test_gpt2s_positions_must_hold_the_source_and_the_target(root):

@@ -14,6 +14,7 @@ from jaxdiff.data.examples import is_file
 from jaxdiff.errors import require
 from jaxdiff.export import card, stock
 from jaxdiff.files import read_json, write_json, write_text
+from jaxdiff.metrics.fluency import judge_of
 from jaxdiff.networks import Params, pretrained
 from jaxdiff.workdir import HELD_OUT_OF, Description
 
@@ -61,7 +62,7 @@ def _write(
     folder: Path, description: Description, params: Params, step: int, results: Mapping[str, Any] | None
 ) -> None:
     settings = _without_paths(description.config.to_dict())
-    results = results and {**results, "data": _file_name(results["data"])}
+    results = results and _results_without_paths(results)
     model = workdir.summary(description) | {"format_version": FORMAT_VERSION, "step": step}
     write_json(folder / MARKER, model | {"settings": settings, "results": results})
     write_text(folder / "README.md", card.model_card(description, settings, step, results))
@@ -84,10 +85,20 @@ def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:
     data["train"] = _file_name(data["train"])
     data |= {split: "" for split in ("eval", "test") if is_file(data[split])}
     for section, key in ((data, "tokenizer"), (model, "pretrained")):
-        section[key] = PurePath(section[key]).name if hub.is_local(section[key]) else section[key]
+        section[key] = _model_name(section[key])
     if hub.is_local(scoring["judge"]):
         scoring["judge"] = configs.defaults(settings["method"]["name"]).eval.judge
     return settings
+
+
+def _results_without_paths(results: Mapping[str, Any]) -> dict[str, Any]:
+    judge = judge_of(results["scorers"])
+    scorers = {name: scorer.replace(judge, _model_name(judge)) for name, scorer in results["scorers"].items()}
+    return {**results, "data": _file_name(results["data"]), "scorers": scorers}
+
+
+def _model_name(name: str) -> str:
+    return PurePath(name).name if hub.is_local(name) else name
 
 
 def _file_name(location: str) -> str:

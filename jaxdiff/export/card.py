@@ -55,6 +55,7 @@ def _pytorch(description: Description) -> list[str]:
             f"This model does not write left to right. In PyTorch, `trust_remote_code=True` loads its sampler from "
             f"`{stock.SAMPLER}`; without that, `generate` stops with an error about `decoder_start_token_id`."
         )
+        remark += "" if description.spec.causal else " Its bidirectional decoder needs `transformers` 5.2 or later."
         parts = [textwrap.fill(remark, 120), _code(_PYTORCH.format(trust=", trust_remote_code=True"), "python")]
     window = "Training cut each source to the `data.window` below. jaxdiff does so too; in PyTorch, cut it yourself."
     return [*parts, window] if description.config.data.window.words else parts

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from transformers.utils.versions import require_version
 
 Keys = tuple[np.ndarray, np.ndarray]  # the two words of each row's key
 Denoiser = Callable[[torch.Tensor], torch.Tensor]
@@ -38,6 +39,10 @@ def generate(
     if source is None:
         raise ValueError("This sampler needs input_ids.")
     _check(options)
+    if not getattr(config, "is_causal", True):
+        require_version(
+            "transformers>=5.2", "Before that, this model's bidirectional decoder would run as a causal one."
+        )
     attention_mask = source != config.pad_token_id if attention_mask is None else attention_mask
     encoded = model.get_encoder()(input_ids=source, attention_mask=attention_mask)
 

@@ -1,7 +1,7 @@
 """Scores for text without a reference. A low NLL can be had by repeating words, so entropy always comes with it."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -42,3 +42,8 @@ def score(
     for prefix, texts in zip(("", "real_"), own, strict=False):
         scores[prefix + "own_mean_length"] = estimate("in the model's tokens", list(map(len, texts)))
     return as_results(scores)
+
+
+def judge_of(scorers: Mapping[str, str]) -> str:
+    """The name that `score` was given, which an evaluation may have set apart from the run's."""
+    return scorers.get("mean_length", "").removeprefix("in ").removesuffix("'s tokens")
