@@ -9,6 +9,7 @@ from pathlib import Path
 import jax
 import pytest
 from helpers import PAIRS, config_file, read_lines, tiny_config, write_pairs
+from huggingface_hub.utils import disable_progress_bars
 
 import jaxdiff
 from jaxdiff import commands, generation, train
@@ -153,7 +154,8 @@ def test_bart_takes_plain_text_too():
     ],
 )
 def test_a_mistake_gets_a_short_message(run, capsys, arguments, message):
-    assert main(arguments.replace("RUN", str(run)).split()) == 1
+    with disable_progress_bars():  # A first download may be slow enough to draw one.
+        assert main(arguments.replace("RUN", str(run)).split()) == 1
     error = capsys.readouterr().err
     assert message in error
     assert len(error.splitlines()) <= 3
