@@ -21,6 +21,7 @@ from jaxdiff.networks.bart import BartSpec
 from jaxdiff.networks.gpt2 import Gpt2Spec
 from jaxdiff.networks.layers import Runtime
 from jaxdiff.networks.rotary import RotarySpec
+from jaxdiff.ops import head_kernels
 from jaxdiff.randomness import root_key
 from jaxdiff.types import Method, Network, Task, Vocabulary
 
@@ -40,6 +41,9 @@ class Blueprint:
         dtype = model.dtype if model.dtype != "auto" else "float32" if sharding.on_cpu() else "bfloat16"
         head, attention = (model.kernels in (name, "all") for name in ("head", "attention"))
         require(sharding.on_gpu() or model.kernels == "none", "model.kernels needs a GPU. Set it to none.")
+        if head and not head_kernels.HAS_TRITON:
+            log.warning("%s The plain head is used, which differs only by rounding.", head_kernels.NEEDS_TRITON)
+            head = False
         runtime = Runtime(dtype, model.dropout, model.attention_dropout, head, attention, config.train.rematerialize)
         return cls(make_method(config), task, spec, runtime)
 

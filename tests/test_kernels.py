@@ -9,12 +9,14 @@ from helpers import keys_for, tiny_config, tokens_of, write_pairs
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
-from jaxdiff import networks, sharding
+from jaxdiff import UserError, networks, sharding
 from jaxdiff.blueprint import Blueprint
 from jaxdiff.ops import head_kernels, vocabulary_head
 from jaxdiff.ops.attention import KeysValues, Prefix, attend
 from jaxdiff.train import prepare
 from jaxdiff.types import Batch, Head
+
+WITH_TRITON = jax.__version_info__ < (0, 12, 2)
 
 
 def lowered_for_h100(function, *arguments, devices=1):
@@ -55,6 +57,7 @@ def test_the_head_kernels_match_pytorch(size, positions, width, programs, monkey
         np.testing.assert_allclose(ours, leaf.grad, atol=3e-4)
 
 
+@pytest.mark.skipif(not WITH_TRITON, reason=head_kernels.NEEDS_TRITON)
 @pytest.mark.parametrize("devices", [1, 4])
 def test_the_head_kernels_lower_for_cuda_at_barts_size(devices, monkeypatch):
     monkeypatch.setattr(sharding, "on_gpu", lambda: True)
@@ -100,4 +103,18 @@ def test_a_loss_and_its_gradient_lower_for_cuda_with_all_kernels(name, source, t
         return blueprint.method.loss(blueprint.task, blueprint.network(params), batch, keys_for(4), 0.5).total.sum()
 
     program = lowered_for_h100(jax.value_and_grad(total), networks.param_shapes(description.spec))
-    assert all(call in program for call in ("xla.gpu.triton", "__cudnn$fmhaSoftmax", "fmhaSoftmaxBackward"))
+    assert all(call in program for call in ("__cudnn$fmhaSoftmax", "fmhaSoftmaxBackward"))
+    assert ("xla.gpu.triton" in program) == WITH_TRITON
+
+
+def test_without_triton_a_run_takes_the_plain_head_and_a_direct_call_says_why_it_cannot(
+    tmp_path, monkeypatch, warnings
+):
+    monkeypatch.setattr(sharding, "on_gpu", lambda: True)
+    monkeypatch.setattr(head_kernels, "HAS_TRITON", False)
+    config = tiny_config("arm", write_pairs(tmp_path / "pairs.jsonl"), model__kernels="head")
+    description = prepare(config, tmp_path)[0]
+    assert not Blueprint.of(config, description.task, description.spec).runtime.head_kernel
+    assert "The plain head is used" in warnings[-1]
+    with pytest.raises(UserError, match="Triton backend"):
+        head_kernels.argmax(jnp.ones((1, 1, 8)), Head(jnp.ones((4, 8)), jnp.ones(4), kernel=True))

@@ -4,6 +4,7 @@ Off a GPU they run in Pallas's interpreter, which is for tests.
 """
 
 import functools
+import importlib.util
 from collections.abc import Callable
 from typing import Any
 
@@ -13,12 +14,16 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int
 
 from jaxdiff import sharding
+from jaxdiff.errors import require
 from jaxdiff.types import Head, Hidden
 
 # Triton's blocks are powers of two.
 ROWS, TOKENS, DEPTH = 128, 128, 64
 _PROGRAMS = 264  # two for each multiprocessor of an H100; with few rows, the vocabulary is split to reach it
 _LOWEST = float(jnp.finfo(jnp.float32).min)
+
+HAS_TRITON = importlib.util.find_spec("jax.experimental.pallas.triton") is not None
+NEEDS_TRITON = "The head's kernels need Pallas's Triton backend, which jax 0.12.2 removed."
 
 
 def log_normalizer(hidden: Hidden, head: Head) -> Float[Array, "batch length"]:
@@ -132,8 +137,10 @@ def _pad_to(x: Array, *shape: int, value: float = 0.0) -> Array:
 
 
 def _call(kernel: Callable, operands: tuple[Array, ...], **layout: Any) -> Any:
-    from jax.experimental.pallas import triton  # JAX has deprecated it, so nothing else may depend on it.
-
+    if not sharding.on_gpu():
+        return pl.pallas_call(kernel, **layout, interpret=True)(*operands)
+    require(HAS_TRITON, NEEDS_TRITON)
+    triton = importlib.import_module("jax.experimental.pallas.triton")
     # Naming Triton's parameters selects it; the default backend differs between releases of JAX.
     settings = triton.CompilerParams(num_warps=8, num_stages=3)
-    return pl.pallas_call(kernel, **layout, compiler_params=settings, interpret=not sharding.on_gpu())(*operands)
+    return pl.pallas_call(kernel, **layout, compiler_params=settings)(*operands)
