@@ -4,6 +4,7 @@ import base64
 import hashlib
 import http.server
 import json
+import os
 import re
 import threading
 
@@ -12,8 +13,13 @@ class LocalHub(http.server.ThreadingHTTPServer):
     def __init__(self, user):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.user, self.files, self.private = user, {}, {}
+        self.announced_commit = None  # A mirror may be behind the commit that it gives as the newest.
         self.address = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def environment(self, home):
+        settings = {"HF_ENDPOINT": self.address, "HF_HOME": str(home), "HF_TOKEN": "local", "HF_HUB_DISABLE_XET": "1"}
+        return {name: value for name, value in os.environ.items() if not name.startswith("HF_HUB_CACHE")} | settings
 
     def __exit__(self, *_):
         self.shutdown()
@@ -38,12 +44,15 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         files = self.server.files.get(found and found[1])
         if files is None:
             self.reply({"error": "no such repository"}, 404, X_Error_Code="RepoNotFound")
+        elif f"/tree/{self.server.announced_commit}" in self.path:
+            self.reply({}, 404)
         elif found[2] == "resolve":
             self.reply(files[found[3]], ETag=_digest(files[found[3]]), X_Repo_Commit=_digest(files))
         elif found[2] == "tree":
             self.reply([{"type": "file", "path": name, "size": len(x), "oid": _digest(x)} for name, x in files.items()])
         else:
-            self.reply({"id": found[1], "sha": _digest(files), "siblings": [{"rfilename": name} for name in files]})
+            commit = self.server.announced_commit or _digest(files)
+            self.reply({"id": found[1], "sha": commit, "siblings": [{"rfilename": name} for name in files]})
 
     do_HEAD = do_GET
 

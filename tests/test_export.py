@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -208,15 +207,7 @@ with pytest.raises(jaxdiff.UserError, match="The export is in out, but could not
     jaxdiff.load("out").export("out", push_to_hub="nobody/model")
 """
     with LocalHub("someone") as hub:
-        settings = {
-            "HF_ENDPOINT": hub.address,
-            "HF_HOME": str(tmp_path / "home"),
-            "HF_TOKEN": "local",
-            "HF_HUB_DISABLE_XET": "1",
-        }
-        environment = {
-            name: value for name, value in os.environ.items() if not name.startswith("HF_HUB_CACHE")
-        } | settings
+        environment = hub.environment(tmp_path / "home")
         output = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=environment)
     assert json.loads(output) == jaxdiff.load(root / "arm").generate(SOURCES)
     assert hub.private == {"someone/model": True}
