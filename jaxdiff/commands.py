@@ -20,7 +20,6 @@ from jaxdiff.files import atomic_text, json_line
 from jaxdiff.model import Job, Model, load
 from jaxdiff.process import tune_process
 from jaxdiff.profiling import profile
-from jaxdiff.progress import tracked
 from jaxdiff.report import terminal
 from jaxdiff.runs import settle, train_and_score
 
@@ -115,8 +114,8 @@ def _write_predictions(args: Namespace, model: Model, options: Flags, jobs: Iter
     require(not output.is_dir(), f"--output must be a file, and {output} is a folder.")
     require(not args.input or Path(args.input).resolve() != output.resolve(), "--output would overwrite --input.")
     jobs, echoed = itertools.tee(jobs)
-    predictions = tracked(
-        model.predict(jobs, Counter(), args.seed, args.batch_size, options), "Generating", args.num_samples
+    predictions = model.predict(
+        jobs, Counter(), args.seed, args.batch_size, options, show_progress=True, total=args.num_samples
     )
     rows = zip(predictions, echoed, strict=True)
     if not hosts.is_writer():

@@ -20,7 +20,6 @@ from jaxdiff.files import atomic_text, json_line, read_log, write_json
 from jaxdiff.judge import Judge
 from jaxdiff.metrics import fluency, overlap
 from jaxdiff.model import Job, Model
-from jaxdiff.progress import tracked
 from jaxdiff.report.page import write_report
 from jaxdiff.workdir import HELD_OUT, HELD_OUT_OF, METRICS, VALIDATION
 
@@ -70,8 +69,8 @@ def evaluate(
     """
     config, counts = model.config, Counter[str]()
     sources, references = zip(*data.examples, strict=True)
-    stream = model.predict(map(Job, sources), counts, seed, batch_size, options)
-    predictions = list(tracked(stream, "Generating", len(sources)))
+    jobs = map(Job, sources)
+    predictions = list(model.predict(jobs, counts, seed, batch_size, options, show_progress=True, total=len(sources)))
     rows = [
         {
             "source": source,

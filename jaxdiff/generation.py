@@ -1,7 +1,7 @@
 """Runs a sampler over a stream of requests, in batches of like length, and answers in their order."""
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -70,7 +70,10 @@ class Generator:
     max_source_len: int
     record: bool = False
 
-    def __call__(self, requests: Iterable[Request]) -> Iterator[Answer]:
+    def __call__(
+        self, requests: Iterable[Request], on_batch: Callable[[int], Any] = lambda _: None
+    ) -> Iterator[Answer]:
+        """`on_batch` gets the size of each batch as it ends, which may be long before its answers are in order."""
         rows = 0
         for group in chunks(enumerate(requests), self.batch_size * _BATCHES_SORTED_TOGETHER):
             # A few requests get a smaller batch; a last batch is filled up, to save a compilation.
@@ -78,6 +81,7 @@ class Generator:
             answers: dict[int, Answer] = {}
             for batch in chunks(sorted(group, key=lambda item: -len(item[1].source)), rows):
                 answers |= self._answer(batch, sharding.round_up(rows, self.mesh.size))
+                on_batch(len(batch))
             yield from (answers[number] for number, _ in group)
 
     def _answer(self, batch: list[tuple[int, Request]], rows: int) -> dict[int, Answer]:

@@ -23,6 +23,7 @@ from jaxdiff.errors import require, require_choice
 from jaxdiff.files import read_json, read_log
 from jaxdiff.generation import Generator, Request
 from jaxdiff.networks import Params
+from jaxdiff.progress import progress_bar
 from jaxdiff.replay import Frame, frames
 from jaxdiff.workdir import VALIDATION, Description, read_description
 
@@ -128,9 +129,12 @@ class Model:
         seed: int | None,
         batch_size: int | None,
         options: Mapping[str, Any],
+        *,
+        show_progress: bool = False,
+        total: int | None = None,
     ) -> Iterator[Prediction]:
         """Checks the settings, then streams. What was cut or left unfinished is logged and added to `counts`."""
-        return self._stream(self.generator(seed, batch_size, options), jobs, counts)
+        return self._stream(self.generator(seed, batch_size, options), jobs, counts, show_progress, total)
 
     def replays(self, jobs: Iterable[Job], seed: int | None, options: Mapping[str, Any]) -> Iterator[Replay]:
         generator = dataclasses.replace(self.generator(seed, _REPLAYS_AT_A_TIME, options), record=True)
@@ -147,11 +151,14 @@ class Model:
         width = self.config.data.max_source_len
         return Generator(self.blueprint, self.params, mesh, make_options(self.config, options), seed, batch_size, width)
 
-    def _stream(self, generator: Generator, jobs: Iterable[Job], counts: Counter[str]) -> Iterator[Prediction]:
+    def _stream(
+        self, generator: Generator, jobs: Iterable[Job], counts: Counter[str], show_progress: bool, total: int | None
+    ) -> Iterator[Prediction]:
         encoder = Encoder(self.config.data, self.tokenizer)
-        for answer in generator(self._requests(jobs, encoder)):
-            encoder.counts["unfinished"] += answer.unfinished
-            yield Prediction(self.tokenizer.decode(answer.ids), answer.unfinished)
+        with progress_bar("Generating", total, shown=show_progress) as bar:
+            for answer in generator(self._requests(jobs, encoder), bar.update):
+                encoder.counts["unfinished"] += answer.unfinished
+                yield Prediction(self.tokenizer.decode(answer.ids), answer.unfinished)
         for remark in remarks(encoder.counts):
             log.warning(remark)
         counts.update(encoder.counts)

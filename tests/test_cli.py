@@ -55,6 +55,17 @@ def test_generate_gives_a_line_for_each_row_like_the_python_call(run, count):
     assert [row["prediction"] for row in rows] == model.generate([{"Source": source} for source in sources], steps=3)
 
 
+def test_progress_is_told_after_each_batch_and_before_the_answers(run, capsys):
+    events, model = [], jaxdiff.load(run)
+    for _ in model.generator(0, 16, {})([generation.Request([5, 6])] * 40, events.append):
+        events.append("answer")
+    assert events == [16, 16, 8] + ["answer"] * 40
+    assert main(["--mode=eval", f"--model={run}", "--output=scored"]) == 0
+    assert "40/40" in capsys.readouterr().err
+    model.generate(["red"])
+    assert "Generating" not in capsys.readouterr().err
+
+
 def test_references_never_reach_the_sampler(run):
     write_pairs(Path("other.jsonl"), [(source, "x") for source, _ in PAIRS])
     assert main(["--mode=eval", f"--model={run}", "--input=other.jsonl", "--output=scored"]) == 0
