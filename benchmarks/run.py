@@ -6,6 +6,7 @@ import importlib
 import json
 import multiprocessing
 import os
+import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -167,6 +168,9 @@ def main() -> int:
         parser.error("Give at least two --steps and one repeat, and no --squad with tiny weights.")
     os.environ["JAX_PLATFORMS"] = "cuda" if gpu else "cpu"
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    # Asked of another process, since this one must not hold the device.
+    if gpu and subprocess.run([sys.executable, "-c", "import jax; jax.devices()"], capture_output=True).returncode:
+        parser.error("--device=gpu needs an NVIDIA GPU, and JAX for it: make install EXTRAS=cuda.")
     work = Workload(gpu, args.weights, args.repeats, *squad_rows(args.squad))
     bench, checks = Bench(work, steps, sorted({QUESTION, *args.lengths})), []
     args.output.parent.mkdir(parents=True, exist_ok=True)

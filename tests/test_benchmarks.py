@@ -1,5 +1,10 @@
 """That the benchmark still runs against the package. No time is checked."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 from helpers import tiny_config, write_pairs
 
@@ -45,3 +50,11 @@ def test_the_ablations_variants_all_differ(tmp_path):
 
 def test_a_figure_that_is_not_a_number_misses_its_target():
     assert [Check("", value, least=2).met for value in (1, 2, float("nan"))] == [False, True, False]
+
+
+def test_asking_for_a_gpu_that_is_not_there_gets_a_short_message():
+    command = [sys.executable, "-m", "benchmarks.run", "--device=gpu", "--weights=tiny"]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True)
+    assert done.returncode == 2
+    assert "needs an NVIDIA GPU" in done.stderr
