@@ -2,8 +2,11 @@ PYTHON ?= python3
 # For an accelerator: make install EXTRAS=cuda
 EXTRAS ?=
 BIN := .venv/bin
+# Of gpu-check: which parts, and REHEARSE=1 for tiny sizes on the CPU.
+PARTS ?=
+REHEARSE ?=
 
-.PHONY: install quickstart test lint benchmark
+.PHONY: install quickstart test lint benchmark plan-check gpu-wheels gpu-check
 
 install: $(BIN)/python
 	$(BIN)/python -m pip install -e ".$(if $(EXTRAS),[$(EXTRAS)])"
@@ -24,11 +27,32 @@ lint: .venv/test-installed
 benchmark: .venv/test-installed
 	$(BIN)/python -m benchmarks.run
 
+# Needs no GPU, but the cuda extra, which is too large for .ci/run.
+plan-check: .venv/cuda-installed
+	$(BIN)/python -m benchmarks.plans
+
+# Before going to a machine without a network: what a stock JAX and PyTorch image lacks, all pure Python.
+gpu-wheels:
+	$(PYTHON) -m pip download --no-deps --only-binary=:all: --dest wheels ml-collections jaxtyping wadler-lindig
+
+# Uses .venv if there is one. Otherwise it puts the checkout and any wheels beside the machine's own packages.
+gpu-check:
+ifeq ($(wildcard .venv/installed),)
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --upgrade --target build/site . $(wildcard wheels/*.whl)
+	cd build/site && cp -r ../../benchmarks . && PYTHONPATH=$$PWD $(PYTHON) -m benchmarks.gpu_check $(PARTS) $(if $(REHEARSE),--rehearse) --output ../../runs/gpu-check
+else
+	$(BIN)/python -m benchmarks.gpu_check $(PARTS) $(if $(REHEARSE),--rehearse)
+endif
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/installed: setup.cfg
 	$(MAKE) install
+
+.venv/cuda-installed: setup.cfg
+	$(MAKE) install EXTRAS=cuda
+	@touch $@
 
 .venv/test-installed: setup.cfg | $(BIN)/python
 	$(BIN)/python -m pip install --no-compile -e ".[test]"

@@ -3,8 +3,11 @@
 import dataclasses
 import functools
 import itertools
+import re
 import types
+from collections import Counter
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -13,7 +16,20 @@ import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 
-from benchmarks.workload import BOS, EOS, LM1B, PAD, PAPER_SOURCE, SQUAD_SOURCES, Rows, Workload, framed, random_rows
+from benchmarks.workload import (
+    BOS,
+    EOS,
+    LM1B,
+    PAD,
+    PAPER_SOURCE,
+    SQUAD_SOURCES,
+    XSUM_SOURCES,
+    XSUM_SUMMARIES,
+    Rows,
+    Workload,
+    framed,
+    random_rows,
+)
 from jaxdiff import blueprint as blueprints
 from jaxdiff import config as configs
 from jaxdiff import hardware, profiling, sharding
@@ -59,6 +75,32 @@ def training(work: Workload, batch_size: int, changes: Changes, kernels: str = "
     return _training(work, config, blueprint, work.sources, [row[: blueprint.task.room] for row in work.questions])
 
 
+def xsum_profile(work: Workload, trace: str) -> dict[str, Any]:
+    """The step of configs/xsum.py on rows of XSum's lengths: its time, and a trace with its costliest operations."""
+    config, blueprint = _bart(work, "two_step", {} if work.gpu else {"train.batch_size": 4}, "xsum")
+    targets = [row[: blueprint.task.room] for row in random_rows(XSUM_SUMMARIES, 2048, seed=1)]
+    stepper, run, taken = _steps(config, blueprint, framed(random_rows(XSUM_SOURCES, 2048)), targets)
+    seconds = work.seconds(run)
+    flops = np.mean([profiling.work(stepper, step)[1] for step in taken[1:]])
+    with jax.profiler.trace(trace):
+        run()
+    utilisation = flops / seconds / hardware.peak_flops()[0]
+    return {"seconds": seconds, "utilisation": utilisation, "operations": _costliest_operations(Path(trace))}
+
+
+def _costliest_operations(trace: Path) -> dict[str, float]:
+    """Seconds, summed over the operations whose names differ only by a number."""
+    newest = max(trace.rglob("*.xplane.pb"), key=lambda path: path.stat().st_mtime)
+    seconds: Counter[str] = Counter()
+    for plane in jax.profiler.ProfileData.from_file(str(newest)).planes:
+        # A GPU has a line for each stream, and the CPU one for each of XLA's threads.
+        for line in (line for line in plane.lines if line.name.startswith(("Stream", "tf_XLA"))):
+            for event in line.events:
+                if "hlo_op" in dict(event.stats) and not event.name.startswith(("while", "cond", "call")):
+                    seconds[re.sub(r"[._]\d+$", "", event.name)[:100]] += event.duration_ns / 1e9
+    return dict(seconds.most_common(20))
+
+
 def insertion_training(work: Workload, full_width: bool) -> dict[str, Any]:
     config, blueprint = _rotary(work, "lm1b", "dilm_m", {"train.length_buckets": 1} if full_width else {})
     targets = [*random_rows(LM1B, 4095), [4] * blueprint.task.room]
@@ -101,8 +143,8 @@ def scaling(work: Workload, rows: int) -> dict[str, Any]:
     }
 
 
-def _bart(work: Workload, method: str, changes: Changes) -> tuple[ConfigDict, Blueprint]:
-    config, sizes = configs.load_file(f"configs/squad.py:{method}")[0], work.bart
+def _bart(work: Workload, method: str, changes: Changes, name: str = "squad") -> tuple[ConfigDict, Blueprint]:
+    config, sizes = configs.load_file(f"configs/{name}.py:{method}")[0], work.bart
     if work.weights != "pretrained":
         config.model.update(pretrained="", **{name: sizes[name] for name in ("layers", "width", "heads")})
     size, ctc = sizes["vocabulary"], "blank" in configs.make_method(config).needs.extra_tokens
@@ -135,23 +177,33 @@ def _generation(config: ConfigDict, blueprint: Blueprint, params: Params, source
 
 
 def _training(work: Workload, config: ConfigDict, blueprint: Blueprint, *sides: Rows) -> dict[str, Any]:
-    """Halfway through a run, where half of the rows take the first pass. Each step has a new batch."""
-    stepper = Stepper(config, blueprint, _Corpus(*sides), sharding.make_mesh())  # type: ignore[arg-type]
-    state, first = stepper.start(blueprints.new_params(config, blueprint.spec)), config.train.steps // 2
-    steps = itertools.count(first)
-
-    def run() -> None:
-        nonlocal state
-        state, _ = jax.block_until_ready(stepper(state, stepper.inputs(next(steps))))
-
+    stepper, run, taken = _steps(config, blueprint, *sides)
     seconds, peak_memory = work.seconds(run), hardware.peak_memory()
-    tokens, flops = np.mean([profiling.work(stepper, step) for step in range(first + 1, next(steps))], axis=0)
+    tokens, flops = np.mean([profiling.work(stepper, step) for step in taken[1:]], axis=0)
     return {
         "seconds": seconds,
         "peak_memory": peak_memory,
         "tokens_per_second": tokens / seconds,
         "utilisation": flops / seconds / hardware.peak_flops()[0],
+        "batches": [stepper.batches.rows(step).tolist() for step in taken],
     }
+
+
+def _steps(config: ConfigDict, blueprint: Blueprint, *sides: Rows) -> tuple[Stepper, Callable[[], None], list[int]]:
+    """A function that takes a step on a new batch, and the steps that it has taken.
+
+    They lie halfway through a run, where half of the rows take the first pass.
+    """
+    stepper = Stepper(config, blueprint, _Corpus(*sides), sharding.make_mesh())  # type: ignore[arg-type]
+    state = stepper.start(stepper.place(blueprints.new_params(config, blueprint.spec)))
+    taken: list[int] = []
+
+    def run() -> None:
+        nonlocal state
+        taken.append(config.train.steps // 2 + len(taken))
+        state, _ = jax.block_until_ready(stepper(state, stepper.inputs(taken[-1])))
+
+    return stepper, run, taken
 
 
 class _Column(list):

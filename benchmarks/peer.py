@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 
-from benchmarks.workload import BOS, EOS, PAD, PAPER_CANVAS, PAPER_SOURCE, PRETRAINED, Rows, Workload
+from benchmarks.workload import BOS, EOS, PAD, PAPER_CANVAS, PAPER_SOURCE, PRETRAINED, SQUAD_CANVAS, Rows, Workload
 
 _TIMESTEPS = 1000
 _KEEP = torch.cumprod(1 - torch.linspace(0, 0.005, _TIMESTEPS + 1), 0)
@@ -93,11 +93,60 @@ def training(work: Workload, batch_size: int, compiled: bool = False) -> dict[st
     return {"seconds": seconds, "peak_memory": _peak_memory(work)}
 
 
-def _bart(work: Workload, blank: bool, dtype: torch.dtype) -> Any:
+def like_for_like_training(work: Workload, batches: Rows, microbatch: int) -> dict[str, Any]:
+    """The same loss with jaxdiff's savings: the shipped canvas, no attention dropout, microbatches of rows sorted by
+    length and padded to their longest, and a first pass only for the rows and positions that are used.
+
+    `batches` holds the numbers of each step's rows.
+    """
+    model = _bart(work, blank=True, dtype=torch.float32, attention_dropout=0.0).train()
+    optimizer = torch.optim.AdamW(model.parameters(), 5e-5, weight_decay=0.001, fused=True)
+    blank, keep = model.config.vocab_size - 1, _KEEP.to(model.device)
+    decoder = model.get_decoder()
+
+    def denoise(text: torch.Tensor, kept: torch.Tensor, encoded: torch.Tensor, visible: torch.Tensor) -> torch.Tensor:
+        replaced = torch.where(torch.rand(text.shape, device=text.device) < 0.1, torch.randint_like(text, blank), text)
+        noisy = torch.where(kept & (text != blank), replaced, blank - 1)
+        inputs = {"encoder_hidden_states": encoded, "encoder_attention_mask": visible, "use_cache": False}
+        return decoder(input_ids=noisy, **inputs).last_hidden_state
+
+    def summed_loss(rows: list[int]) -> torch.Tensor:
+        sources = [work.sources[row] for row in rows]
+        source = _padded(sources, max(map(len, sources)), model)
+        gold = _padded([[BOS, *work.questions[row][: SQUAD_CANVAS - 2], EOS] for row in rows], SQUAD_CANVAS, model)
+        encoded, visible, text = _encode(model, source), source != PAD, gold.clone()
+        kept = torch.rand(gold.shape, device=gold.device) < keep[torch.randint_like(gold[:, :1], 1, _TIMESTEPS + 1)]
+        own = torch.rand(len(rows), device=gold.device) < 0.5
+        if own.any():
+            with torch.no_grad():
+                hidden = denoise(gold[own], kept[own], encoded[own], visible[own])
+                text[own[:, None] & kept] = model.lm_head(hidden[kept[own]]).argmax(-1)
+        scores = model.lm_head(denoise(text, kept, encoded, visible)).float().log_softmax(-1).transpose(0, 1)
+        lengths = torch.full_like(gold[:, 0], SQUAD_CANVAS), (gold != PAD).sum(1)
+        return len(rows) * torch.nn.functional.ctc_loss(scores, gold, *lengths, blank=blank, zero_infinity=True)
+
+    def step(rows: list[int]) -> None:
+        rows = sorted(rows, key=lambda row: len(work.sources[row]))
+        for start in range(0, len(rows), microbatch):
+            with torch.autocast("cuda", torch.bfloat16, enabled=work.gpu):
+                loss = summed_loss(rows[start : start + microbatch]) / len(rows)
+            loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    upcoming = iter(batches)
+    seconds = work.seconds(lambda: step(next(upcoming)))
+    return {"seconds": seconds, "peak_memory": _peak_memory(work)}
+
+
+def _bart(work: Workload, blank: bool, dtype: torch.dtype, attention_dropout: float = 0.1) -> Any:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     if work.weights == "pretrained":
-        model = transformers.BartForConditionalGeneration.from_pretrained(PRETRAINED)
+        model = transformers.BartForConditionalGeneration.from_pretrained(
+            PRETRAINED, attention_dropout=attention_dropout
+        )
     else:
         sizes = {
             "layers": work.bart["layers"],
@@ -106,7 +155,7 @@ def _bart(work: Workload, blank: bool, dtype: torch.dtype) -> Any:
         }
         settings = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()}
         settings |= {"vocab_size": work.bart["vocabulary"], "d_model": work.bart["width"]}
-        config = transformers.BartConfig(**settings, attention_dropout=0.1, activation_dropout=0.1)
+        config = transformers.BartConfig(**settings, attention_dropout=attention_dropout, activation_dropout=0.1)
         model = transformers.BartForConditionalGeneration(config)
     if blank:
         model.resize_token_embeddings(model.config.vocab_size + 1, mean_resizing=False)

@@ -42,15 +42,16 @@ class Check(NamedTuple):
 
 
 class Bench:
-    def __init__(self, work: Workload, steps: list[int], lengths: list[int]) -> None:
-        self.work, self.steps, self.lengths = work, steps, lengths
+    def __init__(self, work: Workload, steps: list[int], lengths: list[int], folder: Path) -> None:
+        self.work, self.steps, self.lengths, self.folder = work, steps, lengths, folder
         self.measured: list[dict[str, Any]] = []
 
     def measure(self, name: str, *arguments: Any, **options: Any) -> dict[str, Any]:
         """In a process of its own, so that its peak memory is its own and the two sides never share a device."""
         with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             result = pool.submit(_call, name, self.work, *arguments, **options).result()
-        self.measured.append({"name": name, **options, **result})
+        figures = {key: value for key, value in result.items() if key != "batches"}
+        self.measured.append({"name": name, **options, **figures})
         print(json.dumps(self.measured[-1]), file=sys.stderr, flush=True)
         return result
 
@@ -94,6 +95,12 @@ class Bench:
         yield Check("Training speed-up at batch 16", peer["seconds"] / ours["seconds"], 4)
         yield Check("Share of the peer's peak memory", ours["peak_memory"] / peer["peak_memory"], most=0.5)
 
+    def like_for_like(self) -> Iterator[Check]:
+        """Against PyTorch doing the same work on the same batches, at its best size of microbatch."""
+        ours = self.measure("ours.training", 16, {})
+        peers = [self.measure("peer.like_for_like_training", ours["batches"], microbatch=size) for size in (2, 4, 8)]
+        yield Check("Training speed-up, like for like", min(peer["seconds"] for peer in peers) / ours["seconds"], 1.2)
+
     def insertion(self) -> Iterator[Check]:
         for name in ("training", "sampling"):
             full, used = (self.measure(f"ours.insertion_{name}", full_width=on)["seconds"] for on in (True, False))
@@ -105,8 +112,7 @@ class Bench:
         yield Check("Device memory for ten times the rows", many["device_memory"] / few["device_memory"], most=1)
 
     def kernels(self) -> Iterator[Check]:
-        names = ["argmax", "log-sum-exp", *(["cross-attention", "causal attention"] if self.work.gpu else [])]
-        for name, result in self.measure("kernels.compare", names).items():
+        for name, result in self.measure("kernels.compare").items():
             yield Check(f"{name}, relative error", result["error"], most=0.03)
             yield Check(f"{name}, speed-up", result["plain_seconds"] / result["kernel_seconds"])
 
@@ -125,17 +131,31 @@ class Bench:
         yield Check("Speed-up of 8 steps over generate", generate / short, 10)
 
     def h100_training(self) -> Iterator[Check]:
-        changes = {"model.attention_dropout": 0.0, "train.microbatch_size": 128}
-        runs = self.with_and_without_kernels("ours.training", 512, changes)
+        changes = {"train.microbatch_size": 128}
+        runs = self.with_and_without_kernels("ours.training", 512 if self.work.gpu else 4, changes)
         yield Check("BART's share of peak FLOPs", max(run["utilisation"] for run in runs), 0.4)
 
     def h100_long_text(self) -> Iterator[Check]:
         runs = self.with_and_without_kernels("ours.long_text_training")
         yield Check("Tokens a second at length 1,024", max(run["tokens_per_second"] for run in runs), 400_000)
 
+    def xsum_profile(self) -> Iterator[Check]:
+        result = self.measure("ours.xsum_profile", str(self.folder / "xsum-trace"))
+        print("\n| Operation | Milliseconds in a step |\n|---|---|")
+        for name, seconds in result["operations"].items():
+            print(f"| {name} | {1000 * seconds:.3g} |")
+        yield Check("Seconds an XSum step", result["seconds"])
+        yield Check("Its share of peak FLOPs", result["utilisation"])
 
-CPU_PARTS = ["latency", "training", "insertion", "scaling"]
-GPU_PARTS = ["kernels", "h100_sampling", "h100_training", "h100_long_text"]
+
+CPU_PARTS = ["latency", "training", "like_for_like", "insertion", "scaling"]
+GPU_PARTS = ["kernels", "h100_sampling", "h100_training", "h100_long_text", "xsum_profile"]
+
+
+def has_gpu() -> bool:
+    """Asked of another process, since this one must not hold the device."""
+    question = [sys.executable, "-c", "import jax; jax.devices('cuda')"]
+    return not subprocess.run(question, capture_output=True, env=os.environ | {"JAX_PLATFORMS": "cuda"}).returncode
 
 
 def _call(name: str, *arguments: Any, **options: Any) -> Any:
@@ -168,11 +188,10 @@ def main() -> int:
         parser.error("Give at least two --steps and one repeat, and no --squad with tiny weights.")
     os.environ["JAX_PLATFORMS"] = "cuda" if gpu else "cpu"
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    # Asked of another process, since this one must not hold the device.
-    if gpu and subprocess.run([sys.executable, "-c", "import jax; jax.devices()"], capture_output=True).returncode:
+    if gpu and not has_gpu():
         parser.error("--device=gpu needs an NVIDIA GPU, and JAX for it: make install EXTRAS=cuda.")
     work = Workload(gpu, args.weights, args.repeats, *squad_rows(args.squad))
-    bench, checks = Bench(work, steps, sorted({QUESTION, *args.lengths})), []
+    bench, checks = Bench(work, steps, sorted({QUESTION, *args.lengths}), args.output.parent), []
     args.output.parent.mkdir(parents=True, exist_ok=True)
     for part in args.only or (GPU_PARTS if gpu else CPU_PARTS):
         for check in getattr(bench, part)():

@@ -11,12 +11,16 @@ import numpy as np
 PRETRAINED = "facebook/bart-base"
 BOS, PAD, EOS = 0, 1, 2
 PAPER_SOURCE, PAPER_CANVAS = 512, 128
+SQUAD_CANVAS = 48  # of configs/squad.py
 
-# 24 evenly spaced quantiles of validation rows: SQuAD v1.1 in BART's tokens, and LM1B in BERT's.
+# 24 evenly spaced quantiles of validation rows: SQuAD v1.1 and XSum in BART's tokens, and LM1B in BERT's.
 # fmt: off
 SQUAD_SOURCES = (59, 84, 103, 111, 118, 122, 127, 132, 137, 142, 146, 152, 159, 164, 171, 178, 185, 194, 204, 215, 230,
                  253, 279, 367)
 SQUAD_QUESTIONS = (6, 7, 8, 9, 9, 10, 10, 10, 11, 11, 11, 12, 12, 13, 13, 14, 14, 15, 15, 16, 17, 18, 19, 23)
+XSUM_SOURCES = (69, 89, 113, 150, 183, 214, 243, 269, 288, 310, 334, 352, 371, 402, 441, 486, 535, 603, 661, 718, 845,
+                1000, 1182, 1584)
+XSUM_SUMMARIES = (14, 17, 19, 20, 21, 21, 22, 23, 23, 24, 25, 25, 26, 26, 27, 28, 29, 29, 30, 31, 32, 33, 36, 41)
 LM1B = (7, 10, 12, 14, 16, 17, 19, 20, 21, 23, 24, 26, 27, 29, 30, 32, 33, 35, 37, 39, 42, 45, 51, 63)
 # fmt: on
 

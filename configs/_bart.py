@@ -9,6 +9,7 @@ def fine_tuning(words: str, *, steps: int, canvas: int, questions: bool = False)
     config, small = from_words(words, method="two_step")
     needs = make_method(config).needs
     config.model.pretrained = "facebook/bart-base"
+    config.model.attention_dropout = 0.0  # The authors' 0.1, which launch/ keeps, would rule out fused attention.
     config.data.max_target_len = canvas
     config.train.steps = steps
     config.eval.rouge_l = "coco" if questions else "rouge-score"
@@ -19,23 +20,21 @@ def fine_tuning(words: str, *, steps: int, canvas: int, questions: bool = False)
         config.method.weight_offset = 0.05
         config.sample.steps = 4 * canvas
     if small:
-        config.data.max_source_len = 128
-        config.model.attention_dropout = 0.0
-        config.train.update(steps=260, batch_size=16, microbatch_size=8, length_buckets=2, learning_rate=2e-4)
-        config.train.update(freeze_embeddings=True, validation_examples=32, log_every=10, checkpoint_every=50)
-        config.eval.max_examples = 200
-        if "objective" in config.method:
-            config.method.objective = "cross_entropy"
-            config.sample.steps = 20
+        _shrink(config)
     return config, small
 
 
-def adapt_quickly(config: ConfigDict) -> None:
-    """The best recipe found for minutes of training and 8 passes. docs/results.md has the evidence."""
+def _shrink(config: ConfigDict) -> None:
+    """For minutes of training: LoRA, and an objective close to BART's own. docs/results.md has the evidence."""
+    config.data.max_source_len = 128
     config.model.dropout = 0.0
-    config.train.update(lora_rank=16, learning_rate=1e-3, batch_size=8)
+    config.train.update(steps=260, batch_size=8, microbatch_size=8, length_buckets=2)
+    config.train.update(lora_rank=16, learning_rate=1e-3, freeze_embeddings=True, log_every=10, checkpoint_every=50)
+    config.eval.max_examples = 200
     if "shifted" in config.method:
         config.method.shifted = True
-    if "own_prediction" in config.method:
-        config.method.own_prediction = "never"
-        config.sample.update(sampler="confidence", steps=8, lookahead=3, merge_repeats=True)
+    if "objective" in config.method:
+        config.method.update(objective="cross_entropy", own_prediction="never")
+        config.method.update(final_mask_rate=0.002, replace_probability=0.0)
+        # A limit: the sampler stops once the text has settled, which takes at most about a pass a token.
+        config.sample.update(sampler="confidence", steps=256, lookahead=3)

@@ -9,5 +9,6 @@ def get_config(words: str = "") -> ConfigDict:
     config.data.update(train="hf:EdinburghNLP/xsum:train", eval="hf:EdinburghNLP/xsum:validation")
     config.data.update(source="{document}", target="{summary}")
     if small:
-        config.data.max_target_len = 40
+        config.data.update(max_source_len=256, max_target_len=48)
+        config.train.update(steps=125, length_buckets=1, checkpoint_every=63)
     return config

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import jax
 import tokenizers
+from jax.sharding import Mesh
 from jaxtyping import Array
 from ml_collections import ConfigDict
 
-from jaxdiff import hub, networks, sharding
+from jaxdiff import hub, kernels, networks, sharding
 from jaxdiff.config import make_method
 from jaxdiff.data import corpus
 from jaxdiff.data.tokenizer import LEARNED, Tokenizer, read_backend
@@ -21,7 +22,6 @@ from jaxdiff.networks.bart import BartSpec
 from jaxdiff.networks.gpt2 import Gpt2Spec
 from jaxdiff.networks.layers import Runtime
 from jaxdiff.networks.rotary import RotarySpec
-from jaxdiff.ops import head_kernels
 from jaxdiff.randomness import root_key
 from jaxdiff.types import Method, Network, Task, Vocabulary
 
@@ -36,15 +36,26 @@ class Blueprint:
     runtime: Runtime
 
     @classmethod
-    def of(cls, config: ConfigDict, task: Task, spec: Spec) -> "Blueprint":
+    def of(
+        cls,
+        config: ConfigDict,
+        task: Task,
+        spec: Spec,
+        mesh: Mesh | None = None,
+        training: bool = True,
+        check_kernels: bool = True,
+    ) -> "Blueprint":
+        """For the devices of `mesh`, or else for those that are here."""
         model = config.model
-        dtype = model.dtype if model.dtype != "auto" else "float32" if sharding.on_cpu() else "bfloat16"
-        head, attention = (model.kernels in (name, "all") for name in ("head", "attention"))
-        require(sharding.on_gpu() or model.kernels == "none", "model.kernels needs a GPU. Set it to none.")
-        if head and not head_kernels.HAS_TRITON:
-            log.warning("%s The plain head is used, which differs only by rounding.", head_kernels.NEEDS_TRITON)
-            head = False
-        runtime = Runtime(dtype, model.dropout, model.attention_dropout, head, attention, config.train.rematerialize)
+        dtype = model.dtype
+        if dtype == "auto":
+            dtype = "float32" if sharding.on_cpu(mesh) else "bfloat16"
+        dropout, attention_dropout = (model.dropout, model.attention_dropout) if training else (0.0, 0.0)
+        use = kernels.Use(dtype, spec.width, spec.heads, attention_dropout)
+        fused = kernels.choose(model.kernels, use, sharding.on_gpu(mesh), check_kernels)
+        runtime = Runtime(
+            dtype, dropout, attention_dropout, "head" in fused, "attention" in fused, config.train.rematerialize
+        )
         return cls(make_method(config), task, spec, runtime)
 
     def network(self, params: Params) -> Network:
@@ -58,15 +69,29 @@ def new_tokenizer(config: ConfigDict) -> Tokenizer:
     elif data.tokenizer in LEARNED:
         backend = corpus.learned_backend(data)
     else:
-        backend = read_backend(hub.fetch(data.tokenizer, hub.TOKENIZER_FILES))
+        backend = _named_backend(data.tokenizer)
     return Tokenizer(backend, make_method(config).needs.extra_tokens)
+
+
+def planned_vocabulary(config: ConfigDict) -> Vocabulary:
+    """Without reading the data: a tokenizer that would be learned from it is taken at its largest."""
+    if config.model.pretrained or config.data.tokenizer not in LEARNED:
+        return new_tokenizer(config).vocabulary
+    roles = "pad", "bos", "eos", *make_method(config).needs.extra_tokens
+    ids = {role: config.data.vocabulary_size + place for place, role in enumerate(roles)}
+    return Vocabulary(config.data.vocabulary_size + len(roles), **ids)
 
 
 def new_spec(config: ConfigDict, vocabulary: Vocabulary) -> Spec:
     model = config.model
     if not model.pretrained:
         return _spec_from_scratch(config, vocabulary)
-    folder = hub.fetch(model.pretrained, hub.MODEL_FILES)
+    with hub.opened(model.pretrained, hub.CONFIG_FILES) as folder:  # A model that will not do is refused unfetched.
+        return _pretrained_spec(folder, config, vocabulary)
+
+
+def _pretrained_spec(folder: Path, config: ConfigDict, vocabulary: Vocabulary) -> Spec:
+    model = config.model
     is_stock = model.network != "rotary" and pretrained.model_type(folder) != pretrained.OWN_TYPE
     spec = (_stock_spec if is_stock else _exported_spec)(folder, config, vocabulary)
     layers = spec.decoder_layers if isinstance(spec, BartSpec) else spec.layers
@@ -93,12 +118,19 @@ def new_params(config: ConfigDict, spec: Spec) -> Params:
     key = root_key(config.seed, "weights")
     if not config.model.pretrained:
         return networks.initial_params(spec, key)
-    stored = pretrained.read_params(hub.fetch(config.model.pretrained, hub.MODEL_FILES), spec)
+    with hub.opened(config.model.pretrained, hub.MODEL_FILES) as folder:
+        stored = pretrained.read_params(folder, spec)
+    names = set(stored)
 
     def missing(key: Array) -> Params:
-        return {name: array for name, array in networks.initial_params(spec, key).items() if name not in stored}
+        return {name: array for name, array in networks.initial_params(spec, key).items() if name not in names}
 
     return stored | jax.jit(missing)(key)
+
+
+def _named_backend(name: str) -> tokenizers.Tokenizer:
+    with hub.opened(name, hub.TOKENIZER_FILES) as folder:
+        return read_backend(folder)
 
 
 def _pretrained_backend(model: str, tokenizer: str) -> tokenizers.Tokenizer:
@@ -109,7 +141,7 @@ def _pretrained_backend(model: str, tokenizer: str) -> tokenizers.Tokenizer:
             log.info("The tokenizer is that of %s, and data.tokenizer=%s is not read.", model, tokenizer)
         return read_backend(folder)
     require(tokenizer not in LEARNED, f"A pretrained model cannot use data.tokenizer={tokenizer}.")
-    backend = read_backend(hub.fetch(tokenizer, hub.TOKENIZER_FILES))
+    backend = _named_backend(tokenizer)
     if tokenizer != model and (folder / "tokenizer.json").is_file():
         own = read_backend(folder).get_vocab()
         if any(own.get(token, number) != number for token, number in backend.get_vocab().items()):

@@ -12,12 +12,13 @@ import jax
 from ml_collections import ConfigDict
 
 from jaxdiff import config as configs
-from jaxdiff import hosts, hub, sharding
+from jaxdiff import hardware, hosts, hub, sharding
 from jaxdiff.data.examples import read_examples
 from jaxdiff.errors import UserError, first_line, require
 from jaxdiff.evaluate import Evaluation, eval_set, evaluate
-from jaxdiff.files import atomic_text, json_line
+from jaxdiff.files import atomic_text, json_line, write_json
 from jaxdiff.model import Job, Model, load
+from jaxdiff.planning.plan import plan
 from jaxdiff.process import tune_process
 from jaxdiff.profiling import profile
 from jaxdiff.report import terminal
@@ -26,15 +27,19 @@ from jaxdiff.runs import settle, train_and_score
 log = logging.getLogger(__name__)
 
 Flags = dict[str, str]
-_MAY_CHANGE_IN_A_MODEL = ("data.eval", "data.test", "data.source", "data.target", "model.kernels")
+_MAY_CHANGE_IN_A_MODEL = ("data.eval", "data.test", "data.source", "data.target", "model.kernels", "model.dtype")
 
 
 def run(args: Namespace, overrides: Flags, options: Flags) -> None:
+    if args.mode == "plan":
+        _plan(args, overrides)
+        return
     tune_process()
     if args.coordinator:
         hosts.connect(args.coordinator, args.num_processes, args.process_id)
     if not hosts.is_writer():
         logging.getLogger("jaxdiff").setLevel(logging.ERROR)
+    hardware.check_not_on_cpu_by_mistake()
     log.info("Devices: %s.", sharding.describe())
     try:
         if args.mode in ("train", "profile"):
@@ -65,6 +70,15 @@ def _profile(args: Namespace, config: ConfigDict, folder: Path) -> None:
     require(repeats >= 1, "--repeats must be at least 1.")
     terminal.show_profile(profile(config, folder, repeats))
     print(f"Wrote profile.json and the traces in {folder / 'profile'}.")
+
+
+def _plan(args: Namespace, overrides: Flags) -> None:
+    jax.config.update("jax_platforms", "cpu")  # A GPU that is here stays free.
+    config, folder = settle(args.config, args.workdir, overrides, needs_data=False)
+    figures = plan(config, args.accelerator or "h100", 1 if args.devices is None else args.devices)
+    write_json(folder / "plan.json", figures)
+    terminal.show_plan(figures)
+    print(f"Wrote {folder / 'plan.json'}.")
 
 
 def _load(args: Namespace, overrides: Flags) -> Model:

@@ -1,7 +1,7 @@
 """The config's keys and defaults, config files, overrides and checks. docs/configuration.md explains each key."""
 
 import dataclasses
-import importlib.util
+import importlib
 import logging
 import math
 import numbers
@@ -39,7 +39,7 @@ _FRACTIONS = (
 _CHOICES = {
     "model.network": ("bart", "gpt2", "rotary"),
     "model.dtype": ("auto", "float32", "bfloat16"),
-    "model.kernels": ("none", "head", "attention", "all"),
+    "model.kernels": ("auto", "none", "head", "attention", "all"),
     "train.optimizer": ("adamw", "muon"),
     "eval.rouge_l": ("rouge-score", "coco"),
 }
@@ -52,6 +52,7 @@ def defaults(method: str) -> ConfigDict:
     return ConfigDict(
         {
             "seed": 0,
+            "preset": "",
             "data": {
                 "train": "",
                 "eval": "",
@@ -78,7 +79,7 @@ def defaults(method: str) -> ConfigDict:
                 "dropout": 0.1,
                 "attention_dropout": 0.1,
                 "dtype": "auto",
-                "kernels": "none",
+                "kernels": "auto",
             },
             "mesh": {"fsdp": 1},
             "method": {"name": method, **dataclasses.asdict(settings)},
@@ -97,7 +98,7 @@ def defaults(method: str) -> ConfigDict:
                 "lora_rank": 0,
                 "ema_decay": 0.0,
                 "rematerialize": False,
-                "validation_examples": 256,
+                "validation_examples": -1,
                 "log_every": 50,
                 "checkpoint_every": 1000,
                 "keep_checkpoints": 2,
@@ -127,18 +128,33 @@ def from_words(words: str, method: str) -> tuple[ConfigDict, bool]:
 
 def load_file(argument: str) -> tuple[ConfigDict, str]:
     """The config for `FILE[:WORDS]`, and a name for its run."""
-    name, colon, words = argument.partition(".py:")
-    path = Path(name + ".py" if colon else name)
-    if not path.is_file():
-        package = importlib.util.find_spec("jaxdiff.configs")
-        folder = Path(package.origin).parent if package and package.origin else Path("configs")
-        shipped = {f"configs/{file.name}": file for file in sorted(folder.glob("[!_]*.py"))}
-        require(path.as_posix() in shipped, f"{path} does not exist. The shipped configs are: {', '.join(shipped)}.")
-        path = shipped[path.as_posix()]
+    path, words = _locate(argument)
     require(path.suffix == ".py", f"{path} is not a Python file. --config takes one that defines get_config(words).")
     namespace = runpy.run_path(str(path))
     require("get_config" in namespace, f"{path} must define get_config(words).")
     return namespace["get_config"](words), "-".join([path.stem, *sorted(words.replace(",", " ").split())])
+
+
+def is_shipped(argument: str) -> bool:
+    """Whether `FILE[:WORDS]` is a preset of this release, in the package or in a checkout of it."""
+    path, _ = _locate(argument)
+    shipped = _shipped_files().get(f"configs/{path.name}")
+    return shipped is not None and path.parent.resolve().name == "configs" and path.read_bytes() == shipped.read_bytes()
+
+
+def _locate(argument: str) -> tuple[Path, str]:
+    name, colon, words = argument.partition(".py:")
+    path = Path(name + ".py" if colon else name)
+    if path.is_file():
+        return path, words
+    shipped = _shipped_files()
+    require(path.as_posix() in shipped, f"{path} does not exist. The shipped configs are: {', '.join(shipped)}.")
+    return shipped[path.as_posix()], words
+
+
+def _shipped_files() -> dict[str, Path]:
+    package = importlib.import_module("jaxdiff.configs")
+    return {f"configs/{name}.py": Path(package.__path__[0], f"{name}.py") for name in package.NAMES}
 
 
 def flatten(values: Mapping[str, Any] | ConfigDict, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -220,17 +236,18 @@ def make_options(config: ConfigDict, changes: Mapping[str, Any]) -> Any:
     return make_method(config).options(**options)
 
 
-def finalize(unchecked: ConfigDict) -> ConfigDict:
+def finalize(unchecked: ConfigDict, needs_data: bool = True) -> ConfigDict:
     """A checked copy, with the values that follow from others filled in."""
     config = from_dict(unchecked.to_dict())
     check(config)
+    require(config.data.train or not needs_data, "Name the training data with --config.data.train=FILE.")
     require(
         not (config.model.attention_dropout and config.model.kernels in ("attention", "all")),
-        "cuDNN attention has no dropout: set model.attention_dropout=0, or model.kernels=head.",
+        "cuDNN attention has no dropout: set model.attention_dropout=0, or model.kernels=auto.",
     )
     data = config.data
     for split in ("train", "eval", "test"):
-        if data[split] and examples.is_file(data[split]):
+        if needs_data and data[split] and examples.is_file(data[split]):
             data[split] = str(Path(data[split]).expanduser().absolute())
             examples.check_exists(data[split])
     if readers.is_plain_text(data.train) and data.source == "{source}":
@@ -248,13 +265,12 @@ def check(config: ConfigDict) -> None:
     values = dict(flatten(config))
     for key, value in values.items():
         if isinstance(value, int | float) and not key.startswith(("method.", "sample.")):
-            require(value >= 0, f"{key} must not be negative.")
+            require(value >= 0 or (key, value) == ("train.validation_examples", -1), f"{key} must not be negative.")
             require(value > 0 or key not in _POSITIVE, f"{key} must be above 0.")
             require(value < 1 or key not in _FRACTIONS, f"{key} must be below 1.")
     for key, choices in _CHOICES.items():
         require_choice(key, values[key], choices)
     require(config.seed < 2**32, "seed must be below 2^32.")
-    require(config.data.train, "Name the training data with --config.data.train=FILE.")
     require(config.data.target, "data.target must name a column.")
     for key in ("data.max_source_len", "data.max_target_len"):
         require(values[key] >= 3, f"{key} must be at least 3: it counts the start and end tokens.")
@@ -268,10 +284,6 @@ def check(config: ConfigDict) -> None:
             require(not model[key], f"model.{key} applies only to model.network=rotary.")
     if model.kernels in ("attention", "all"):
         require(model.dtype != "float32", f"model.kernels={model.kernels} needs model.dtype=bfloat16.")
-        require(
-            model.network == "bart" or not config.data.source,
-            f"cuDNN attention does not apply to a {model.network} network with a source: set model.kernels=head.",
-        )
         require(
             model.width % (8 * model.heads or 1) == 0, "cuDNN attention needs heads whose width is a multiple of 8."
         )

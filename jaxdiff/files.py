@@ -3,13 +3,28 @@
 import contextlib
 import json
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+from jaxdiff.errors import require
+
+_ADDRESS = re.compile(r"(gs|gcs|s3a?|az|abfss?|hdfs|https?):/|[a-z][a-z0-9+]+://", re.IGNORECASE)
+
+
+def local_path(path: str | os.PathLike[str], name: str) -> Path:
+    """`Path` would take gs://bucket/run for the local folder gs:/bucket/run. `name` is for the message."""
+    require(
+        not _ADDRESS.match(os.fspath(path)),
+        f"{name} must be on a file system, and {path} is not. Mount the bucket, with gcsfuse for example, "
+        "or use a local folder and copy it.",
+    )
+    return Path(path).expanduser()
+
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("JAXDIFF_CACHE") or Path.home() / ".cache" / "jaxdiff")
+    return local_path(os.environ.get("JAXDIFF_CACHE") or Path.home() / ".cache" / "jaxdiff", "$JAXDIFF_CACHE")
 
 
 @contextlib.contextmanager

@@ -46,11 +46,20 @@ def sample_batch(
     key: Key[Array, ""],
     numbers: Int[Array, "batch"],
 ) -> tuple[Output, Tokens | None]:
-    net = blueprint.network(sharding.gathered(mesh, for_sampling(params, blueprint.runtime)))
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        sampler, keys = blueprint.method.sampler(blueprint.task, net, prompt, options), row_keys(key, numbers)
-        output = sampling.run_recorded(sampler, keys) if record else (sampling.run(sampler, keys), None)
-    return jax.lax.with_sharding_constraint(output, sharding.replicated(mesh))
+    def sample(shared: tuple[Params, Key[Array, ""]], rows: tuple[Prompt, Array]) -> tuple[Output, Tokens | None]:
+        params, key = shared
+        prompt, numbers = rows
+        sampler = blueprint.method.sampler(blueprint.task, blueprint.network(params), prompt, options)
+        keys = row_keys(key, numbers)
+        return sampling.run_recorded(sampler, keys) if record else (sampling.run(sampler, keys), None)
+
+    # A GPU would otherwise round float32 products to TF32, and so not give a CPU's text.
+    with jax.default_matmul_precision("highest" if blueprint.runtime.dtype == "float32" else None):
+        shared = for_sampling(params, blueprint.runtime), key
+        output, drafts = sharding.on_each_device(mesh, sample, shared, (prompt, numbers))
+    output = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), output)
+    drafts = jax.tree.map(lambda x: jax.lax.collapse(x.swapaxes(0, 1), 1, 3), drafts)  # Their steps come first.
+    return jax.lax.with_sharding_constraint((output, drafts), sharding.replicated(mesh))
 
 
 def padded_width(length: int, limit: int) -> int:

@@ -1,15 +1,22 @@
 """Several processes as one run. All of them compute; the first one writes."""
 
+import contextlib
+import ipaddress
+import os
+import secrets
+import socket
+import time
 import zlib
+from pathlib import Path
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
 from jaxdiff.errors import UserError, first_line, require
-from jaxdiff.sharding import on_cpu
 
 _SILENT_SECONDS = 30  # after which a process counts as dead, and the others end
+_SHARING_SECONDS = 10  # that a network file system may take to show one host the file of another
 
 
 def connect(coordinator: str, count: int | None, index: int | None) -> None:
@@ -23,7 +30,7 @@ def connect(coordinator: str, count: int | None, index: int | None) -> None:
             count is not None and index is not None and 0 <= index < count,
             "--coordinator=HOST:PORT needs --num_processes=N and a --process_id from 0 to N - 1.",
         )
-        settings = {"coordinator_address": coordinator, "coordinator_bind_address": coordinator}
+        settings = {"coordinator_address": coordinator, "coordinator_bind_address": _bind_address(coordinator)}
         settings |= {"num_processes": count, "process_id": index, "cluster_detection_method": "deactivate"}
     # JAX's own handler would swallow a SIGTERM that arrives outside the training loop.
     jax.config.update("jax_enable_preemption_service", False)
@@ -31,11 +38,40 @@ def connect(coordinator: str, count: int | None, index: int | None) -> None:
         jax.distributed.initialize(**settings, heartbeat_timeout_seconds=_SILENT_SECONDS)
     except (ValueError, RuntimeError) as error:
         raise UserError(f"Could not join the run at --coordinator={coordinator}: {first_line(error)}") from error
-    if on_cpu():
-        # Only the first process finds its programs in the cache, and one that it loads may order its exchanges
-        # unlike the one that the others compile. They would then wait for each other for ever.
-        jax.config.update("jax_enable_compilation_cache", False)
+    # Only the first process writes to the cache. With a program from there it would skip the autotuning that other
+    # GPUs wait for, or on CPUs order its exchanges unlike the others, and all would wait for ever.
+    jax.config.update("jax_enable_compilation_cache", False)
     wait()  # The first exchange sets up the connections, and has little patience with a host that is busy.
+
+
+def _bind_address(coordinator: str) -> str:
+    """Debian resolves a host's own name to 127.0.1.1, where no other host could reach it, so that means everywhere."""
+    if chosen := os.environ.get("JAX_COORDINATOR_BIND_ADDRESS"):
+        return chosen
+    host, _, port = coordinator.rpartition(":")
+    with contextlib.suppress(OSError):  # JAX reports a name that does not resolve.
+        address = socket.gethostbyname(host)
+        if host not in (address, "localhost") and ipaddress.ip_address(address).is_loopback:
+            return f"[::]:{port}"
+    return coordinator
+
+
+def share(folder: Path) -> bool:
+    """Whether every process sees a file that the first one puts in `folder`. Equal paths do not prove it."""
+    if not several():
+        return True
+    probe = folder / f".shared-{multihost_utils.broadcast_one_to_all(np.uint32(secrets.randbits(32)))}"
+    if is_writer():
+        folder.mkdir(parents=True, exist_ok=True)
+        probe.touch()
+    wait()
+    deadline = time.monotonic() + _SHARING_SECONDS
+    while probe not in folder.glob(".shared-*") and time.monotonic() < deadline:  # A listing renews NFS's caches.
+        time.sleep(0.2)
+    is_shared = not anyone(not probe.exists())
+    if is_writer():
+        probe.unlink()
+    return is_shared
 
 
 def is_writer() -> bool:

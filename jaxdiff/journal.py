@@ -1,12 +1,19 @@
 """What a run logs: metrics.jsonl, validation.jsonl and TensorBoard. All hosts keep count, and the first one writes."""
 
+import importlib.util
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxdiff import hosts
 from jaxdiff.files import atomic_text, json_line, read_log
 from jaxdiff.workdir import METRICS, VALIDATION
+
+if TYPE_CHECKING:
+    from jaxdiff.board import Board
+
+log = logging.getLogger(__name__)
 
 
 class Journal:
@@ -14,12 +21,10 @@ class Journal:
 
     def __init__(self, folder: Path, step: int, pending: dict[str, Any] | None) -> None:
         """Drops what was logged after `step`, which is about to be logged again."""
-        from jaxdiff.board import Board  # Only training needs TensorBoard.
-
         self._folder, self.pending = folder, pending or _empty()
         self._rewind(METRICS, step)
         self.validation = self._rewind(VALIDATION, step)
-        self._board = Board(folder / "tensorboard", step) if hosts.is_writer() else None
+        self._board = _open_board(folder / "tensorboard", step) if hosts.is_writer() else None
 
     def add(self, metrics: dict[str, dict[str, float]]) -> None:
         self.pending["steps"] += 1
@@ -61,6 +66,16 @@ class Journal:
         if self._board:
             self._board.scalars(group, step, {name: x for name, x in values.items() if name != "rows_hash"})
         return line
+
+
+def _open_board(folder: Path, step: int) -> "Board | None":
+    """A borrowed machine may lack TensorBoard, and can train without it."""
+    if importlib.util.find_spec("tensorboard") is None:
+        log.warning("TensorBoard is not installed, so the run is logged to %s alone.", METRICS)
+        return None
+    from jaxdiff.board import Board
+
+    return Board(folder, step)
 
 
 def _empty() -> dict[str, Any]:

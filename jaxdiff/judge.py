@@ -32,8 +32,9 @@ class Judge:
     """Fetches the files at once, so that a wrong name shows early, and reads the weights only when it scores."""
 
     def __init__(self, name: str) -> None:
+        with hub.opened(name, hub.CONFIG_FILES) as folder:
+            self._spec = pretrained.gpt2_spec(folder)
         self.name, self._folder = name, hub.fetch(name, hub.MODEL_FILES + hub.TOKENIZER_FILES)
-        self._spec = pretrained.gpt2_spec(self._folder)
         self.tokenizer = Tokenizer(read_backend(self._folder))
 
     @functools.cached_property

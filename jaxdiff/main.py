@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jaxdiff.errors import Stopped, UserError, first_line, require
+from jaxdiff.files import local_path
 
 # For each mode, the flags that it needs and those that it also takes.
 _HOSTS = ["coordinator", "num_processes", "process_id"]
@@ -24,6 +25,7 @@ _FLAGS = {
     "export": (["model", "output"], ["checkpoint", "push_to_hub"]),
     "compare": (["runs"], ["output"]),
     "profile": (["config"], ["workdir", "repeats"]),
+    "plan": (["config"], ["workdir", "accelerator", "devices"]),
 }
 _EPILOG = """\
 other flags:
@@ -34,6 +36,7 @@ examples:
   python -m jaxdiff.main --config=configs/quickstart.py
   python -m jaxdiff.main --config=configs/custom.py:small --config.data.train=pairs.csv
   python -m jaxdiff.main --mode=generate --model=runs/quickstart --input=dates.txt --output=out.jsonl
+  python -m jaxdiff.main --mode=plan --config=configs/xsum.py --accelerator=h100 --devices=8
 """
 
 
@@ -61,6 +64,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--push_to_hub", metavar="USER/NAME", help="export: also upload to this repository")
     add("--runs", nargs="+", metavar="DIR", help="compare: folders that hold results")
     add("--repeats", type=int, metavar="N", help="profile: how many steps and batches to time (default: 5)")
+    add("--accelerator", metavar="CARD", help="plan: a100, h100 or h200 (default: h100)")
+    add("--devices", type=int, metavar="N", help="plan: how many of them (default: 1)")
     add("--coordinator", metavar="HOST:PORT", help="several processes: the first one's address, or auto")
     add("--num_processes", type=int, metavar="N", help="several processes: how many")
     add("--process_id", type=int, metavar="N", help="several processes: which this is, from 0")
@@ -92,6 +97,8 @@ def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, dict[str, st
     for name in given if "model" in needed else [*given, *(options if "config" in needed else others)]:
         require(name in needed + optional, f"--{name} does not apply to --mode={args.mode}. See --help.")
     require(args.coordinator or not set(given) & set(_HOSTS), "--num_processes and --process_id need --coordinator.")
+    for name in ("workdir", "output"):
+        local_path(getattr(args, name) or ".", f"--{name}")
     return args, overrides, options
 
 

@@ -59,29 +59,51 @@ class Grouping:
             widths = best
         return replace(self, widths=tuple(widths[:-1]))
 
-    def total(self, compute: Callable[[Microbatch], Any], batch: Batch, keys: Keys, real: Bool[Array, "batch"]) -> Any:
-        """The sum of `compute` over the microbatches: one loop a width, each as long as this batch needs."""
+    def total(
+        self,
+        compute: Callable[[Any, Microbatch], Any],
+        shared: Any,
+        batch: Batch,
+        keys: Keys,
+        real: Bool[Array, "batch"],
+    ) -> Any:
+        """The sum of `compute(shared, microbatch)`. Each device sums its own rows, and the devices then sum once."""
         places = self._places(len(keys))
-        if len(places) == 1 and not self.widths:
-            return compute(Microbatch(self.task, batch, keys, real))
         lengths = self.lengths(batch, keys)
-        order = lengths.argsort(stable=True)[np.maximum(places, 0)]
-        grouped = jax.tree.map(lambda x: x[order], (batch, keys, real))
-        grouped = jax.lax.with_sharding_constraint(grouped, sharding.by_rows(self.mesh, axis=1))
-        bounds = [0, *((lengths[order[:, -1]] <= width).sum() for width in self.widths), len(places)]
+        is_one_piece = len(places) == 1 and not self.widths
+        order = places if is_one_piece else lengths.argsort(stable=True)[np.maximum(places, 0)]
+        batches, keys, real = jax.tree.map(lambda x: x[None] if is_one_piece else x[order], (batch, keys, real))
+        ends = [(lengths[order[:, -1]] <= width).sum() for width in self.widths]
+        own_total = functools.partial(self._own_total, compute)
+        rows = batches, keys, real & (places >= 0)
+        totals = sharding.on_each_device(self.mesh, own_total, (shared, ends), rows, axis=1)
+        return jax.tree.map(lambda x: x.sum(axis=0), totals)
+
+    def microbatch_count(self, rows: int) -> int:
+        return len(self._places(rows))
+
+    def rows_a_device(self, rows: int) -> int:
+        """In each microbatch of a batch of `rows`."""
+        return self._places(rows).shape[1] // self.mesh.size
+
+    def _own_total(self, compute: Callable[[Any, Microbatch], Any], common: tuple[Any, list[Array]], rows: Any) -> Any:
+        """One loop a width. `ends` says where each width's microbatches end in this batch."""
+        shared, ends = common
+        count = len(rows[-1])
 
         @functools.partial(jax.jit, static_argnums=0, inline=True)  # so that asking for its shapes traces it once
         def compute_at(width: int | None, index: Array) -> Any:
-            batch, keys, real = jax.tree.map(lambda x: x[index], grouped)
-            part = Microbatch(self.task, batch, keys, real & (jnp.asarray(places)[index] >= 0))
-            return compute(self._narrow(part, width) if width else part)
+            part = Microbatch(self.task, *jax.tree.map(lambda x: x[index], rows))
+            return compute(shared, self._narrow(part, width) if width else part)
 
         def add(width: int | None, index: Array, total: Any) -> Any:
             return jax.tree.map(jnp.add, total, compute_at(width, jnp.asarray(index, jnp.int32)))
 
+        if count == 1 and not self.widths:
+            return compute_at(None, jnp.int32(0))
         total = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), compute_at.eval_shape(None, jnp.int32(0)))
-        for number, width in enumerate([*self.widths, None]):
-            total = jax.lax.fori_loop(bounds[number], bounds[number + 1], functools.partial(add, width), total)
+        for width, start, end in zip([*self.widths, None], [0, *ends], [*ends, count], strict=True):
+            total = jax.lax.fori_loop(start, end, functools.partial(add, width), total)
         return total
 
     def _places(self, rows: int) -> np.ndarray:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxdiff import export, hosts, hub, networks, sharding
+from jaxdiff import export, hardware, hosts, hub, networks, sharding
 from jaxdiff.blueprint import Blueprint
 from jaxdiff.checkpoint import best_step, final_weights, restore, saved_steps
 from jaxdiff.config import convert, make_options
@@ -20,7 +20,7 @@ from jaxdiff.data.examples import select_cells
 from jaxdiff.data.infilling import Draft, encode_draft
 from jaxdiff.data.templates import Template
 from jaxdiff.errors import require, require_choice
-from jaxdiff.files import read_json, read_log
+from jaxdiff.files import local_path, read_json, read_log
 from jaxdiff.generation import Generator, Request
 from jaxdiff.networks import Params
 from jaxdiff.progress import progress_bar
@@ -62,7 +62,7 @@ class Model:
 
     @property
     def blueprint(self) -> Blueprint:
-        return Blueprint.of(self.config, self.description.task, self.description.spec)
+        return Blueprint.of(self.config, self.description.task, self.description.spec, training=False)
 
     def generate(
         self,
@@ -106,7 +106,7 @@ class Model:
         """Writes a Hugging Face folder, and uploads it if `push_to_hub` names a repository, as USER/NAME."""
         require(push_to_hub is None or hub.is_id(push_to_hub), "push_to_hub must name a repository, as USER/NAME.")
         if hosts.is_writer():
-            path = Path(folder).expanduser()
+            path = local_path(folder, "An export")
             export.write(path, self.description, self.params, self.step, self.results)
             log.info("Wrote %s.", path)
             if push_to_hub:
@@ -195,10 +195,12 @@ def load(path: str | os.PathLike[str], checkpoint: str | int | None = None) -> M
 
     A workdir gives its newest readable checkpoint, unless `checkpoint` is a step or "best", by validation loss.
     """
-    name, folder = os.fspath(path), Path(path).expanduser()
+    hardware.check_not_on_cpu_by_mistake()
+    name, folder = os.fspath(path), local_path(path, "A model")
     if not folder.exists() and hub.is_id(name) and not folder.parent.is_dir():
+        is_export = hub.is_export(hub.fetch(name, hub.CONFIG_FILES))
+        require(is_export, f"{name} is not a jaxdiff export: it has no {export.MARKER}.")
         folder = hub.fetch(name, export.FILES)
-        require(hub.is_export(folder), f"{name} is not a jaxdiff export: it has no {export.MARKER}.")
     require(folder.is_dir(), f"There is no model at {folder}: name a workdir, an export or a Hub id.")
     if hub.is_export(folder):
         require(checkpoint is None, f"{name} is an export, which has no checkpoints to choose from.")
@@ -209,8 +211,8 @@ def load(path: str | os.PathLike[str], checkpoint: str | int | None = None) -> M
         (step, params), results = saved_weights(folder, description, checkpoint), None
         with contextlib.suppress(OSError, ValueError):  # The weights are of use without their scores.
             results = read_json(folder / "results.json")
-    if not sharding.on_gpu():  # They are a way to run the weights, and no part of them.
-        description.config.model.kernels = "none"
+    if not sharding.on_gpu() and description.config.model.kernels != "none":
+        description.config.model.kernels = "auto"  # Kernels are a way to run the weights, and no part of them.
     model = Model(description, params, step, folder)
     model.results = results if isinstance(results, dict) and results.get("step") == step else None
     return model

@@ -3,7 +3,6 @@
 import functools
 import statistics
 import time
-from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,7 +13,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from jaxdiff import blueprint as blueprints
-from jaxdiff import hardware, sharding
+from jaxdiff import costs, hardware, sharding
 from jaxdiff.blueprint import Blueprint
 from jaxdiff.checkpoint import saved_steps
 from jaxdiff.files import write_json
@@ -39,7 +38,9 @@ def profile(config: ConfigDict, folder: Path, repeats: int) -> dict[str, Any]:
 
     peak, peak_source = hardware.peak_flops()
     results: dict[str, Any] = {"devices": sharding.describe(), "peak_flops": peak, "peak_flops_source": peak_source}
-    results["training"] = _training(stepper, stepper.start(weights()), folder / "profile/training", repeats)
+    results["training"] = _training(
+        stepper, stepper.start(stepper.place(weights())), folder / "profile/training", repeats
+    )
     model = Model(description, sharding.place(weights(), sharding.replicated(stepper.mesh)), 0)
     sources = [corpus.source[row % len(corpus)].tolist() for row in range(config.eval.batch_size)]
     results["sampling"] = _sampling(model, sources, folder / "profile/sampling", repeats)
@@ -85,7 +86,7 @@ def work(stepper: Stepper, step: int) -> tuple[float, float]:
     batch, read = stepper.batches(step), jax.jit(stepper.grouping.target_lengths)
     lengths = batch.source.length, batch.target.length, read(batch.target, stepper.keys(jnp.int32(step)))
     sources, targets, inputs = (np.asarray(x, float) for x in lengths)
-    return sources.sum() + targets.sum(), 3 * sum(map(stepper.blueprint.spec.forward_flops, sources, inputs + 1))
+    return sources.sum() + targets.sum(), costs.training_flops(stepper.blueprint.spec, sources, inputs)
 
 
 def _sampling(model: Model, sources: list[list[int]], trace: Path, repeats: int) -> Figures:
@@ -98,24 +99,15 @@ def _sampling(model: Model, sources: list[list[int]], trace: Path, repeats: int)
     seconds = statistics.median(_timed(run)[1] for _ in range(repeats))
     with jax.profiler.trace(trace):
         run()
-    sizes = Counter(zip(map(len, sources), lengths, strict=True))
+    sizes = zip(map(len, sources), lengths, strict=True)
     return {
         "seconds": seconds,
         "examples_per_second": len(sources) / seconds,
         "tokens_per_second": sum(lengths) / seconds,
-        "flops": sum(count * _sampling_flops(model, *size) for size, count in sizes.items()),
+        "flops": sum(costs.sampling_flops(generator.blueprint, model.config.sample.steps, *size) for size in sizes),
         "compile_seconds": max(0.0, first - seconds),
         "peak_memory_bytes": hardware.peak_memory(),
     }
-
-
-def _sampling_flops(model: Model, source: int, output: int) -> float:
-    """Of the source once and of every pass in full, so work that the sampler skips counts as done."""
-    needs, flops = model.blueprint.method.needs, model.blueprint.spec.forward_flops
-    if needs.causal:
-        return flops(source, output + 2)
-    width = model.config.data.max_target_len if needs.full_canvas else output / 2 + 1
-    return flops(source, 0) + (model.config.sample.steps or output + 1) * (flops(source, width) - flops(source, 0))
 
 
 def _timed(run: Callable[[], T]) -> tuple[T, float]:

@@ -1,7 +1,7 @@
 """The device mesh, and where arrays go on it. Rows are split over both axes, and weights over the second."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,16 +13,16 @@ from jaxdiff.errors import require
 DATA, FSDP = ROWS = "data", "fsdp"
 
 
-def make_mesh(fsdp: int = 1) -> Mesh:
-    """`fsdp` devices share one copy of the weights; 0 means all of them."""
-    devices = jax.device_count()
-    fsdp = fsdp or devices
+def make_mesh(fsdp: int = 1, devices: Sequence[Any] | None = None) -> Mesh:
+    """`fsdp` devices share one copy of the weights; 0 means all of them. `devices` default to those that are here."""
+    devices = devices or jax.devices()
+    fsdp = fsdp or len(devices)
     require(
-        devices % fsdp == 0,
-        f"mesh.fsdp is {fsdp}, which does not divide the {devices} devices here. Set it to 0 to use them all.",
+        len(devices) % fsdp == 0,
+        f"mesh.fsdp is {fsdp}, which does not divide the {len(devices)} devices. Set it to 0 to use them all.",
     )
     # Unlike jax.make_mesh's, this order keeps a host's devices together and works across slices.
-    return Mesh(np.reshape(jax.devices(), (-1, fsdp)), ROWS, axis_types=(AxisType.Auto,) * 2)
+    return Mesh(np.array(devices).reshape(-1, fsdp), ROWS, axis_types=(AxisType.Auto,) * 2)
 
 
 def describe() -> str:
@@ -30,12 +30,18 @@ def describe() -> str:
     return f"{jax.device_count()} x {jax.devices()[0].device_kind}{hosts}"
 
 
-def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
+def platform(mesh: Mesh | None = None) -> str:
+    """Of `mesh`, or of the one that is being traced for. A plan compiles for devices other than those here."""
+    device = (jax.sharding.get_abstract_mesh() if mesh is None else mesh.abstract_mesh).abstract_device
+    return jax.default_backend() if device is None else device.platform
 
 
-def on_gpu() -> bool:
-    return jax.default_backend() == "gpu"
+def on_cpu(mesh: Mesh | None = None) -> bool:
+    return platform(mesh) == "cpu"
+
+
+def on_gpu(mesh: Mesh | None = None) -> bool:
+    return platform(mesh) == "gpu"
 
 
 def busy_positions() -> int:
@@ -63,17 +69,20 @@ def by_weights(mesh: Mesh, tree: Any) -> Any:
     return jax.tree.map(layout, tree)
 
 
-def gathered(mesh: Mesh, weights: Any) -> Any:
-    """Whole on every device, for use. Left to itself, the compiler may move the activations instead."""
-    return jax.lax.with_sharding_constraint(weights, replicated(mesh))
+def on_each_device(mesh: Mesh, function: Callable[[Any, Any], Any], shared: Any, rows: Any, axis: int = 0) -> Any:
+    """Runs `function(shared, rows)` on each device, with all of `shared` and its own part of `rows` along `axis`.
 
+    The results are stacked on a new first axis. Networks run only in here, so no loop holds an exchange between
+    devices, and no kernel has to be split by the compiler.
+    """
 
-def on_each_device(function: Callable[..., Any], rows: Any, shared: Any) -> Any:
-    """`function(rows, shared)` on each device's own rows: the compiler cannot split a kernel by itself."""
-    if jax.sharding.get_abstract_mesh().size <= 1:
-        return function(rows, shared)
-    split = PartitionSpec(ROWS)
-    return jax.shard_map(function, in_specs=(split, PartitionSpec()), out_specs=split, check_vma=False)(rows, shared)
+    def run(shared: Any, rows: Any) -> Any:
+        return jax.tree.map(lambda x: x[None], function(shared, rows))
+
+    in_specs = PartitionSpec(), by_rows(mesh, axis).spec
+    return jax.shard_map(run, mesh=mesh, in_specs=in_specs, out_specs=PartitionSpec(ROWS), check_vma=False)(
+        shared, rows
+    )
 
 
 def round_up(number: int, multiple: int) -> int:

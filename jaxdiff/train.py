@@ -25,7 +25,7 @@ from jaxdiff.optimizer import learning_rate
 from jaxdiff.progress import progress_bar
 from jaxdiff.train_step import Report, State, Stepper, training_mesh
 from jaxdiff.types import Task
-from jaxdiff.validation import Validator
+from jaxdiff.validation import Validator, row_count
 from jaxdiff.workdir import Description
 
 log = logging.getLogger(__name__)
@@ -39,13 +39,14 @@ def train(config: ConfigDict, folder: Path) -> None:
     mesh = training_mesh(config)
     if hosts.is_writer():
         workdir.check_ours(folder)
+    require(hosts.share(folder), f"The hosts do not share {folder}. Put --workdir on a file system that all mount.")
     description, corpus = prepare(config, folder)
     require(
         hosts.agree((corpus.digest, saved_steps(folder), config.seed, config.train, config.method, description.spec)),
-        "The hosts differ in their settings, their training data or their workdir, which they must share.",
+        "The hosts differ in their settings or their training data.",
     )
-    stepper = Stepper(config, Blueprint.of(config, description.task, description.spec), corpus, mesh)
-    validator = Validator(stepper, description.tokenizer) if config.train.validation_examples else None
+    stepper = Stepper(config, Blueprint.of(config, description.task, description.spec, mesh), corpus, mesh)
+    validator = Validator(stepper, description.tokenizer) if row_count(config.train) else None
     if hosts.is_writer():
         workdir.write_description(folder, description)
     with Checkpoints(folder, config.train.keep_checkpoints) as checkpoints:
@@ -65,8 +66,6 @@ def train(config: ConfigDict, folder: Path) -> None:
                 for outdated in workdir.RESULTS:
                     (folder / outdated).unlink(missing_ok=True)
                 _run(stepper, state, start, journal, save)
-            elif not notes:
-                save(0, state, due=False)
 
 
 def _samples(model: Model, examples: list[Example]) -> list[dict[str, str]]:
@@ -101,12 +100,19 @@ def prepare(config: ConfigDict, folder: Path) -> tuple[Description, Corpus]:
 
 
 def _starting_point(stepper: Stepper, folder: Path, checkpoints: Checkpoints) -> tuple[int, State, dict[str, Any]]:
-    if not saved_steps(folder):
-        return 0, stepper.start(blueprints.new_params(stepper.config, stepper.blueprint.spec)), {}
-    like = jax.tree.map(lambda x, layout: x.update(sharding=layout), stepper.shapes, stepper.layouts)
-    step, state, notes = checkpoints.restore(like)
-    log.info("Resuming from step %d.", step)
-    return step, state, notes
+    """A run of no steps saves its weights alone: the optimiser's state is all zeros, and twice their size."""
+    config, like = stepper.config, stepper.abstract_state
+    if any(saved_steps(folder)):
+        step, state, notes = checkpoints.restore(like)
+        log.info("Resuming from step %d.", step)
+        return step, state, notes
+    if saved_steps(folder):
+        params = checkpoints.restore({"params": like["params"]})[1]["params"]
+    else:
+        params = stepper.place(blueprints.new_params(config, stepper.blueprint.spec))
+        if not config.train.steps:
+            checkpoints.save(0, {"params": params, final_weights(config): params}, {})
+    return 0, stepper.start(params) if config.train.steps else {}, {}
 
 
 def _warn_if_long(config: ConfigDict, blueprint: Blueprint, corpus: Corpus, steps: int) -> None:

@@ -5,11 +5,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import filelock
 from ml_collections import ConfigDict
 
 from jaxdiff import config as configs
-from jaxdiff import hosts, networks
+from jaxdiff import hosts, locks, networks
 from jaxdiff.data.corpus import held_out_examples
 from jaxdiff.data.tokenizer import Tokenizer, read_backend
 from jaxdiff.errors import UserError, first_line, require
@@ -24,6 +23,7 @@ _FILES = ("model.json", "config.json", "tokenizer.json", METRICS, VALIDATION, "c
 
 # What may differ when a run is resumed. The training data is compared by its tokens, not by its name.
 _MAY_CHANGE = (
+    "preset",
     "sample.",
     "eval.",
     "data.train",
@@ -86,6 +86,12 @@ def read_description(folder: Path) -> Description:
         return describe(folder, model, read_json(folder / "config.json"))
 
 
+def saved_settings(folder: Path) -> ConfigDict:
+    with opening(folder):
+        check_version(read_json(folder / "model.json"), FORMAT_VERSION)
+        return configs.from_dict(read_json(folder / "config.json"))
+
+
 def describe(folder: Path, model: Mapping[str, Any], settings: Mapping[str, Any]) -> Description:
     config, targets = configs.from_dict(settings), model["targets"]
     tokenizer = Tokenizer(read_backend(folder), configs.make_method(config).needs.extra_tokens)
@@ -123,14 +129,12 @@ def check_resumable(folder: Path, saved: ConfigDict, config: ConfigDict) -> None
 
 @contextlib.contextmanager
 def exclusive(folder: Path) -> Iterator[None]:
-    """The system lets go of the lock when the process dies, however it does."""
     if not hosts.is_writer():
         yield
         return
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        lock = filelock.FileLock(folder / ".lock").acquire(timeout=0)
-    except filelock.Timeout as error:
+        with locks.locked(folder / ".lock", wait=False):
+            yield
+    except locks.Held as error:
         raise UserError(f"Another run is writing to {folder}. Wait for it, or choose a new --workdir.") from error
-    with lock:
-        yield

@@ -14,14 +14,18 @@ class LocalHub(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.user, self.files, self.private = user, {}, {}
         self.announced_commit = None  # A mirror may be behind the commit that it gives as the newest.
+        self.refusals = {}  # For a path that holds a key: a status and an error code, or None to stall.
+        self.downloaded, self.closing = [], threading.Event()
         self.address = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def environment(self, home):
         settings = {"HF_ENDPOINT": self.address, "HF_HOME": str(home), "HF_TOKEN": "local", "HF_HUB_DISABLE_XET": "1"}
+        settings["JAXDIFF_CACHE"] = str(home / "jaxdiff")
         return {name: value for name, value in os.environ.items() if not name.startswith("HF_HUB_CACHE")} | settings
 
     def __exit__(self, *_):
+        self.closing.set()
         self.shutdown()
         self.server_close()
 
@@ -42,11 +46,17 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         found = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/(\w+)/[^/]+(?:/(.*))?)?", self.path.partition("?")[0])
         files = self.server.files.get(found and found[1])
-        if files is None:
+        refusals = [refusal for key, refusal in self.server.refusals.items() if key in self.path]
+        if refusals == [None]:
+            self.server.closing.wait()
+        elif refusals:
+            self.reply({"error": "refused"}, refusals[0][0], X_Error_Code=refusals[0][1])
+        elif files is None:
             self.reply({"error": "no such repository"}, 404, X_Error_Code="RepoNotFound")
         elif f"/tree/{self.server.announced_commit}" in self.path:
             self.reply({}, 404)
         elif found[2] == "resolve":
+            self.server.downloaded.append(found[3])
             self.reply(files[found[3]], ETag=_digest(files[found[3]]), X_Repo_Commit=_digest(files))
         elif found[2] == "tree":
             self.reply([{"type": "file", "path": name, "size": len(x), "oid": _digest(x)} for name, x in files.items()])

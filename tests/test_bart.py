@@ -83,6 +83,25 @@ def test_a_saved_folder_gives_pytorchs_logits(tmp_path, saving):
     np.testing.assert_allclose(our_logits(*inputs), torch_logits(*inputs), atol=1e-4)
 
 
+@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_pickled_weights_give_pytorchs_logits(tmp_path, zipped, dtype):
+    inputs = save_tiny(tmp_path, dtype), True, pad_rows([[0, 5, 6, 7, 2]], 6, 1), np.array([[0, 4, 8]])
+    expected = torch_logits(*inputs)
+    tensors = transformers.BartForConditionalGeneration.from_pretrained(tmp_path).state_dict()  # with its tied copies
+    tensors[FC1] = torch.cat([tensors[FC1].T] * 2)[16:].T  # a view with an offset and strides
+    torch.save(tensors, tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
+    (tmp_path / "model.safetensors").unlink()
+    np.testing.assert_allclose(our_logits(*inputs), expected, atol=1e-4)
+
+
+def test_a_pickle_of_anything_but_tensors_is_refused(tmp_path):
+    (save_tiny(tmp_path) / "model.safetensors").unlink()
+    torch.save({"hook": print}, tmp_path / "pytorch_model.bin")
+    with pytest.raises(UserError, match=r"holds a .*print, and only tensors are read"):
+        pretrained.bart_params(tmp_path, pretrained.bart_spec(tmp_path, True))
+
+
 FC1 = "model.encoder.layers.0.fc1.weight"
 
 

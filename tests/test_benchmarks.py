@@ -7,11 +7,12 @@ from pathlib import Path
 
 import pytest
 from helpers import tiny_config, write_pairs
+from jaxdiff.configs import squad
 
 import jaxdiff
-from benchmarks import ablation, ours, passes, peer
+from benchmarks import ablation, gpu_check, ours, passes, peer
 from benchmarks.run import Check
-from benchmarks.workload import LM1B, Workload, squad_rows
+from benchmarks.workload import LM1B, SQUAD_CANVAS, Workload, squad_rows
 from jaxdiff.runs import settle
 
 WORK = Workload(False, "tiny", 1, *squad_rows(None))
@@ -25,7 +26,15 @@ def test_both_sides_sample_and_train():
         == peer.sampling(WORK, sources, [2])["seconds"].keys()
     )
     assert ours.left_to_right(WORK, sources, [4]).keys() == peer.left_to_right(WORK, sources, [4]).keys()
-    assert ours.training(WORK, 2, {"train.length_buckets": 1}).keys() > peer.training(WORK, 2).keys()
+    trained = ours.training(WORK, 2, {"train.length_buckets": 1})
+    assert trained.keys() > peer.training(WORK, 2).keys()
+    assert trained.keys() > peer.like_for_like_training(WORK, trained["batches"], microbatch=2).keys()
+    assert squad.get_config().data.max_target_len == SQUAD_CANVAS
+
+
+def test_a_part_of_the_gpu_check_is_rehearsed_and_one_that_overruns_is_stopped(tmp_path):
+    assert gpu_check.outcome("kernels", tmp_path, rehearse=True) == "done"
+    assert not gpu_check.run_within([sys.executable, "-c", "import time; time.sleep(60)"], 0.2, os.environ)
 
 
 def test_scripted_insertion_grows_texts_of_lm1bs_lengths():

@@ -37,6 +37,22 @@ def test_a_hub_name_may_have_a_revision_and_a_subset(monkeypatch):
         read("hf:a/b")
 
 
+def test_the_first_rows_of_a_hub_split_need_only_its_first_shard_and_only_once(tmp_path, monkeypatch):
+    import datasets
+
+    (tmp_path / "train-0.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
+    (tmp_path / "train-1.jsonl").write_text("A shard that cannot be read.")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(
+        datasets,
+        "load_dataset",
+        lambda _, *args, load=datasets.load_dataset, **kwargs: load(str(tmp_path), *args, **kwargs),
+    )
+    assert read("hf:someone/rows:train[1:3]") == EXPECTED[1:]
+    (tmp_path / "train-0.jsonl").unlink()
+    assert read("hf:someone/rows:train[1:3]") == EXPECTED[1:]
+
+
 def test_tfds(tmp_path, monkeypatch):
     import tensorflow_datasets as tfds
 

@@ -10,6 +10,7 @@ import jax
 import pytest
 from helpers import PAIRS, config_file, read_lines, tiny_config, write_pairs
 from huggingface_hub.utils import disable_progress_bars
+from jaxdiff.configs import NAMES
 
 import jaxdiff
 from jaxdiff import commands, generation, train
@@ -144,7 +145,12 @@ def test_bart_takes_plain_text_too():
         ("--config=configs/quickstart.py --config.data.eval=RUN/tiny.py", "the name must end in"),
         ("--config=RUN/tiny.py --config.mesh.fsdp=3", "does not divide the 1 devices"),
         ("--config=RUN/tiny.py --config.model.kernels=head", "model.kernels needs a GPU"),
-        ("--config=configs/xsum.py --config.data.train=task:dates:train --config.model.kernels=all", "has no dropout"),
+        ("--config=RUN/tiny.py --config.model.attention_dropout=0.1 --config.model.kernels=all", "has no dropout"),
+        ("--config=RUN/tiny.py --workdir=gs://bucket/run", "--workdir must be on a file system"),
+        ("--mode=export --model=RUN --output=s3://bucket/model", "--output must be on a file system"),
+        ("--mode=eval --model=gs://bucket/run", "must be on a file system"),
+        ("--mode=plan --config=configs/xsum.py --accelerator=t4", "one of: a100, h100, h200"),
+        ("--mode=plan --config=configs/xsum.py --devices=0", "--devices must be from 1 to 1024"),
         ("--config=configs/xsum.py --process_id=1", "need --coordinator"),
         (
             "--config=configs/squad.py --config.data.max_source_len=2000 --config.data.train=RUN/pairs.jsonl "
@@ -220,41 +226,69 @@ def test_fit_does_what_the_command_line_does(run):
     assert model.results["rougeL"] == jaxdiff.load("runs/tiny").results["rougeL"]
 
 
-def test_a_workdir_from_before_its_preset_was_retuned_goes_on_as_it_began(run):
-    folder, name = shutil.copytree(run, Path("old")), "configs/custom.py:dilm_m,small"
-    settings = configs.load_file(name)[0].to_dict()
+@pytest.fixture
+def begun_long_ago(run):
+    """A workdir of squad.py:small, from a release with other values and fewer keys."""
+    folder = shutil.copytree(run, Path("old"))
+    settings = settle("configs/squad.py:small", "new", {})[0].to_dict()
     settings["train"] |= {"learning_rate": 8e-3, "steps": 1000}
-    settings["data"] |= {"vocabulary_size": 4096}
-    del settings["mesh"], settings["model"]["kernels"], settings["train"]["ema_decay"], settings["eval"]["replays"]
+    del settings["preset"], settings["mesh"], settings["train"]["lora_rank"]
     (folder / "config.json").write_text(json.dumps(settings))
+    return folder
 
+
+def test_a_shipped_config_takes_a_workdirs_settings_and_then_the_overrides(begun_long_ago):
     def settled(workdir, **changes):
-        config, _ = settle(name, workdir, {"data.train": "task:dates:train"} | changes)
-        return config.train.learning_rate, config.train.steps, config.data.vocabulary_size
+        train = settle("configs/squad.py:small", workdir, changes)[0].train
+        return train.learning_rate, train.steps, train.lora_rank
 
-    assert (settled("new"), settled("old")) == ((6e-3, 2400, 8192), (8e-3, 1000, 4096))
-    assert settled("old", **{"train.steps": 2400}) == (8e-3, 2400, 4096)
+    assert (settled("new"), settled("old")) == ((1e-3, 200, 16), (8e-3, 1000, 0))
+    assert settled("old", **{"train.steps": 200}) == (8e-3, 200, 0)
 
 
-@pytest.mark.parametrize(
-    ("name", "flags", "former"),
-    [
-        (
-            "configs/squad.py:small",
-            {},
-            {"method.own_prediction": "linear", "train.lora_rank": 0, "data.window.words": 30},
-        ),
-        ("configs/xsum.py:dilm_m", {"sample.temperature": 0.8}, {"method.weight_offset": 0.0}),
-    ],
-)
-def test_so_does_one_on_bart(run, name, flags, former):
-    folder, (config, _) = shutil.copytree(run, Path("old")), settle(name, "new", flags)
-    assert all(dict(configs.flatten(config))[key] != value for key, value in former.items())
-    configs.override(config, former)
-    settings = config.to_dict()
-    del settings["train"]["lora_rank"]
-    (folder / "config.json").write_text(json.dumps(settings))
-    assert settle(name, folder, flags)[0].to_dict() == config.to_dict()
+def test_a_users_own_file_is_taken_as_written_whatever_its_name(begun_long_ago, capsys):
+    Path("configs").mkdir()
+    Path("configs/squad.py").write_text("from jaxdiff.configs.squad import get_config")
+    assert settle("configs/squad.py:small", "old", {})[0].train.learning_rate == 1e-3
+    Path("keywords.jsonl").write_text('{"answer": "a", "context": "a", "question": "q"}')
+    assert main(["--config=configs/squad.py:small", "--workdir=old", "--config.data.eval=keywords.jsonl"]) == 1
+    assert "train.learning_rate (0.008 -> 0.001)" in capsys.readouterr().err
+
+
+def test_another_preset_does_not_adopt_a_workdir(begun_long_ago):
+    config, _ = settle("configs/squad.py:small", "old", {})
+    (begun_long_ago / "config.json").write_text(config.to_json())
+    assert settle("configs/squad.py:two_step,small", "old", {})[0].train.steps == 1000
+    assert settle("configs/xsum.py:small", "old", {})[0].data.source == "{document}"
+    assert settle("configs/squad.py", "old", {})[0].train.steps == 10_000
+
+
+def test_the_shipped_configs_are_all_listed():
+    assert list(NAMES) == SHIPPED
+
+
+def test_ddim_is_the_first_papers_sampler(run):
+    model, sources = jaxdiff.load(run), [source for source, _ in PAIRS]
+    texts = [model.generate(sources, sampler=name, steps=2) for name in ("ddim", "paper", "confidence")]
+    assert texts[0] == texts[1] != texts[2]
+    with pytest.raises(jaxdiff.UserError, match="one of: paper, confidence"):
+        METHODS["mdm"].options(sampler="ddim")
+
+
+def test_a_trained_model_runs_in_another_dtype(run, monkeypatch):
+    programs, sample_batch = [], generation.sample_batch
+
+    def lower_and_sample(*inputs):
+        programs.append(sample_batch.lower(*inputs).as_text())
+        return sample_batch(*inputs)
+
+    monkeypatch.setattr(generation, "sample_batch", lower_and_sample)
+    Path("in.txt").write_text("red")
+    for dtype in ("bfloat16", "float32"):
+        flags = ["--input=in.txt", f"--output={dtype}.jsonl", f"--config.model.dtype={dtype}"]
+        assert main(["--mode=generate", f"--model={run}", *flags]) == 0
+    assert ["bf16" in program for program in programs] == [True, False]
+    assert programs[1].count("dot_general") == programs[1].count("HIGHEST, HIGHEST")  # so not TF32 on a GPU
 
 
 def test_the_papers_sampler_is_had_by_its_name_alone():

@@ -26,6 +26,7 @@ from jaxdiff.blueprint import Blueprint, new_params
 from jaxdiff.checkpoint import saved_steps
 from jaxdiff.files import read_log
 from jaxdiff.methods import METHODS
+from jaxdiff.planning import programs
 from jaxdiff.train import prepare, train
 from jaxdiff.train_step import Stepper, training_mesh
 
@@ -109,6 +110,12 @@ def test_a_device_holds_a_quarter_of_the_weights_and_the_optimiser(root, four, r
     assert all(0.25 <= share < 0.26 for share in shares)
 
 
+def test_the_gradient_is_summed_over_devices_once_a_step(root, four):
+    exchanged = json.loads((root / "exchanged.json").read_text())
+    assert exchanged["in_loops"] == 0
+    assert 1 <= exchanged["share_of_the_weights"] < 1.2
+
+
 @pytest.mark.parametrize("name", SOME)
 def test_two_processes_give_the_losses_of_one(root, two, name):
     assert_same_losses(root / "two" / name, root / "one" / name)
@@ -173,9 +180,20 @@ def test_killing_one_of_two_processes_ends_the_other(root, tmp_path, victim):
 def share_on_a_device(config):
     description, corpus = prepare(config, Path(config.data.train).parent / "unused")
     stepper = Stepper(config, Blueprint.of(config, description.task, description.spec), corpus, training_mesh(config))
-    state, _ = stepper(stepper.start(new_params(config, description.spec)), stepper.inputs(0))
+    state, _ = stepper(stepper.start(stepper.place(new_params(config, description.spec))), stepper.inputs(0))
     items = [jax.tree.leaves(state[item]) for item in ("params", "optimizer")]
     return [sum(x.addressable_shards[0].data.nbytes for x in item) / sum(x.nbytes for x in item) for item in items]
+
+
+def exchanged_in_a_step(config):
+    description, corpus = prepare(config, Path(config.data.train).parent / "unused")
+    stepper = Stepper(config, Blueprint.of(config, description.task, description.spec), corpus, training_mesh(config))
+    exchanges = programs.collectives(programs.instructions(stepper.compile(stepper.abstract_state).as_text()))
+    weights = sum(4 * x.size for x in stepper.shapes["params"].values())
+    return {
+        "in_loops": sum(exchange.in_loop for exchange in exchanges),
+        "share_of_the_weights": sum(exchange.size for exchange in exchanges) / weights,
+    }
 
 
 def on_four_devices(root):
@@ -189,6 +207,8 @@ def on_four_devices(root):
         (root / f"{name}.json").write_text(json.dumps(jaxdiff.load(root / "fsdp" / name).generate(SOURCES)))
     shares = [share for name in SOME for share in share_on_a_device(config_for(name, root, mesh__fsdp=4))]
     (root / "shares.json").write_text(json.dumps(shares))
+    exchanged = exchanged_in_a_step(config_for("two_step", root, train__microbatch_size=1))
+    (root / "exchanged.json").write_text(json.dumps(exchanged))
 
 
 def in_two_processes(root, port, index):
@@ -197,6 +217,9 @@ def in_two_processes(root, port, index):
         train(config_for(name, root, mesh__fsdp=1 + number % 2), root / "two" / name)
     with pytest.raises(jaxdiff.UserError, match="The hosts differ"):
         train(config_for("arm", root, seed=index), root / "unequal")
+    hosts._SHARING_SECONDS = 0.5
+    with pytest.raises(jaxdiff.UserError, match="The hosts do not share"):
+        train(config_for("arm", root), root / f"disk {index}")
 
 
 if __name__ == "__main__":

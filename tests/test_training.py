@@ -1,6 +1,7 @@
 """The trainer: resuming, devices and checkpoints."""
 
 import json
+import logging
 import shutil
 
 import jax
@@ -10,7 +11,7 @@ import pytest
 from helpers import PAIRS, assert_same_run, read_lines, tiny_config, tokens_of, write_pairs
 
 import jaxdiff
-from jaxdiff import blueprint, networks, workdir
+from jaxdiff import blueprint, networks, validation, workdir
 from jaxdiff.checkpoint import best_step, restore, saved_steps
 from jaxdiff.networks import param_shapes
 from jaxdiff.optimizer import learning_rate
@@ -95,13 +96,39 @@ def test_zero_steps_save_the_initial_weights_and_frozen_embeddings_keep_them(dat
     } | positions
 
 
+def test_zero_steps_make_no_optimiser_and_the_run_can_go_on_from_there(data, finished, tmp_path):
+    train(tiny_config("two_step", data, train__steps=0, **SETTINGS), tmp_path)
+    assert not (tmp_path / "checkpoints/0/optimizer").exists()
+    train(tiny_config("two_step", data, **SETTINGS), tmp_path)
+    assert_same_run(tmp_path, finished)
+
+
+@pytest.mark.parametrize(
+    ("steps", "batch", "asked", "rows"), [(4, 2, -1, 1), (100, 8, -1, 25), (10**5, 512, -1, 256), (4, 2, 9, 9)]
+)
+def test_validation_takes_a_small_share_of_the_rows_trained_on_unless_told(data, steps, batch, asked, rows):
+    changes = {"train__steps": steps, "train__batch_size": batch, "train__validation_examples": asked}
+    assert validation.row_count(tiny_config("arm", data, **changes).train) == rows
+
+
+def test_validation_shows_progress_and_does_not_depend_on_its_batches(data, tmp_path, capsys, caplog):
+    caplog.set_level(logging.INFO, "jaxdiff")
+    for size in (16, 3):
+        changes = {"train__microbatch_size": size, "train__validation_examples": 7}
+        train(tiny_config("arm", data, train__steps=1, train__learning_rate=1e-9, **changes), tmp_path / str(size))
+    whole, in_parts = (read_lines(tmp_path / f"{size}/validation.jsonl")[0] for size in (16, 3))
+    assert in_parts == pytest.approx(whole, rel=1e-5)
+    assert "Validating" in capsys.readouterr().err
+
+
 def test_a_loss_that_is_not_finite_is_never_saved(data, tmp_path):
     with pytest.raises(jaxdiff.UserError, match="not finite at step 2"):
         train(tiny_config("arm", data, train__learning_rate=1e30, train__checkpoint_every=1), tmp_path)
     assert saved_steps(tmp_path) == [1]
 
 
-def test_uneven_microbatches_buckets_and_rematerialisation_do_not_change_the_loss(tmp_path):
+def test_uneven_microbatches_buckets_and_rematerialisation_do_not_change_the_loss(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxdiff.train_step._MICROBATCHES_TO_REPAY_A_WIDTH", 1)
     pairs = [(" ".join([source] * (1 + row % 9)), target) for row, (source, target) in enumerate(PAIRS)]
     data, logs = write_pairs(tmp_path / "pairs.jsonl", pairs), []
     for size in (14, 4):  # 14 rows make four microbatches of 4, with two filler rows

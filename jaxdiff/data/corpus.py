@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
 import numpy as np
 import tokenizers
 from ml_collections import ConfigDict
@@ -23,6 +22,7 @@ from jaxdiff.data.examples import Example
 from jaxdiff.data.tokenizer import Tokenizer, learn_backend, read_backend
 from jaxdiff.errors import require
 from jaxdiff.files import cache_folder, read_json, write_json, write_text
+from jaxdiff.locks import locked
 
 _CACHE_VERSION = 1  # Raise it when the same input would give other files.
 _SIDES = ("source", "target")
@@ -122,7 +122,7 @@ def _cached(key: Any, build: Callable[[Path], None]) -> Path:
     folder = cache_folder() / "data" / name
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(folder.with_suffix(".lock")):
+        with locked(folder.with_suffix(".lock"), wait=True):
             if not folder.exists():  # Another process may have built it meanwhile.
                 partial = folder.with_suffix(".partial")
                 partial.mkdir(exist_ok=True)

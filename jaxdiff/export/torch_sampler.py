@@ -34,11 +34,13 @@ def generate(
     options = {name: value for name, value in options.items() if value is not None}
     if unknown := options.keys() - settings["sample"].keys():
         raise ValueError(f"This sampler takes {', '.join(settings['sample'])} and seed, not {', '.join(unknown)}.")
-    options = settings["sample"] | (_WITHOUT_CONFIDENCE if options.get("sampler") == "paper" else {}) | options
+    options = (
+        settings["sample"] | (_WITHOUT_CONFIDENCE if options.get("sampler") in ("ddim", "paper") else {}) | options
+    )
     source = input_ids if inputs is None else inputs
     if source is None:
         raise ValueError("This sampler needs input_ids.")
-    _check(options)
+    _check(options, settings["method"]["name"])
     if not getattr(config, "is_causal", True):
         require_version(
             "transformers>=5.2", "Before that, this model's bidirectional decoder would run as a causal one."
@@ -62,12 +64,13 @@ def generate(
     return torch.nn.utils.rnn.pad_sequence(texts, batch_first=True, padding_value=config.pad_token_id)
 
 
-def _check(options: dict[str, Any]) -> None:
+def _check(options: dict[str, Any], method: str) -> None:
+    samplers = ["ddim", "paper", "confidence"] if method == "two_step" else ["paper", "confidence"]
     own = {name: options[name] for name in _WITHOUT_CONFIDENCE}
     by_confidence = options["sampler"] == "confidence"
     rules = {
         "steps must be at least 1.": options["steps"] >= 1,
-        "sampler must be paper or confidence.": by_confidence or options["sampler"] == "paper",
+        f"sampler must be {' or '.join(samplers)}.": options["sampler"] in samplers,
         "candidates must be 1, or 3 or more.": options["candidates"] == 1 or options["candidates"] >= 3,
         "threshold must be at most 1.": own["threshold"] <= 1,
         f"{', '.join(own)} must not be negative.": min(own.values()) >= 0,

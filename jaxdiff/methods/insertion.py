@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxdiff import canvas, randomness
 from jaxdiff.ops import vocabulary_head
-from jaxdiff.ops.skipping import decode_rows
+from jaxdiff.ops.skipping import can_skip, decode_rows, only_if
 from jaxdiff.schedules import SMALLEST_TIME
 from jaxdiff.token_choice import TokenChoice
 from jaxdiff.types import Deletion, Head, Hidden, Keys, Memory, Network, Output, Prompt, Task, Tokens
@@ -92,7 +92,7 @@ def propose(state: State, compute: Callable[[Tokens, Gaps], Proposal]) -> Propos
 def propose_with(state: State, compute: Callable[[Tokens, Gaps], tuple[Proposal, T]]) -> tuple[Proposal, T]:
     """The same, with a second result whose shape does not depend on the width."""
     full = state.open_gaps.shape[1]
-    widths = buffer_widths(full)
+    widths = buffer_widths(full) if can_skip() else [full]
 
     def at(width: int) -> tuple[Proposal, T]:
         (inserts, ids, owed), other = compute(canvas.trim(state.tokens, width - 1), state.open_gaps[:, :width])
@@ -137,4 +137,4 @@ class JointChoice(TokenChoice):
             inserts = wanted[:, None] & (jnp.arange(open_gaps.shape[1]) == gap[:, None])
             return inserts, jnp.broadcast_to(token[:, None], inserts.shape)
 
-        return jax.lax.cond(wanted.any(), choose, lambda: (open_gaps & False, jnp.zeros(open_gaps.shape, jnp.int32)))
+        return only_if(wanted.any(), choose)  # Either way, a row that is not wanted gets no insertion.

@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxdiff import canvas
 from jaxdiff.methods import insertion
 from jaxdiff.methods.insertion import Gaps, GapStates, Proposal
+from jaxdiff.ops.skipping import only_if
 from jaxdiff.randomness import fold, uniform
 from jaxdiff.types import Head, Keys, Output, Prompt, Sampler, Task, Tokens
 
@@ -36,16 +37,14 @@ def sampler(
 ) -> Sampler:
     """`start` is the total noise at which each row begins."""
     is_draft = prompt.given.length > 0
+    hazards = only_if(~is_draft.all(), lambda: _survey(prompt, read, start))
 
     def init() -> State:
         # Nothing bounds a draft's Δ̂, so its first pass only measures it.
         return State(insertion.start(prompt), start, jnp.where(is_draft, jnp.inf, 0.0))
 
     def step(state: State, index: Int[Array, ""], keys: Keys) -> State:
-        def first_noise() -> PerRow:
-            return jnp.where(is_draft, start, _first_jump(fold(keys, "first"), prompt, read, start))
-
-        noise = jax.lax.cond((index == 0) & ~is_draft.all(), first_noise, lambda: state.noise)
+        noise = jnp.where((index == 0) & ~is_draft, _first_jump(fold(keys, "first"), hazards, start), state.noise)
         added = state.text.tokens.length - prompt.given.length
         is_last_chance = index >= 2 * added + is_draft
 
@@ -86,15 +85,20 @@ def _propose(survival: PerRow, most: PerRow) -> tuple[PerRow, PerRow]:
     return jnp.where(most < 1, excess / most, survival ** (1 / most)), jnp.where(most < 1, excess / survival, most)
 
 
-def _first_jump(keys: Keys, prompt: Prompt, read: Read, start: PerRow) -> PerRow:
-    """The empty text's rate rises as the noise falls, so it is integrated, from a survey of many levels.
+def _survey(prompt: Prompt, read: Read, start: PerRow) -> Float[Array, "batch levels"]:
+    """The empty text's rate rises as the noise falls, so it is integrated, over each of many levels.
 
     The levels are even in √σ̄, where the first jump has the same spread for any length.
     """
     empty, middles = canvas.trim(prompt.given, 0), 1 - (jnp.arange(_SURVEYED) + 0.5) / _SURVEYED
     empty = empty._replace(length=jnp.zeros_like(empty.length))
     rates = jax.lax.map(lambda root: read(empty, start * root**2, None).missing(), middles, batch_size=8).T
-    hazards, needed = 2 * rates / (middles * _SURVEYED), -jnp.log1p(-uniform(keys))
+    return 2 * rates / (middles * _SURVEYED)
+
+
+def _first_jump(keys: Keys, hazards: Float[Array, "batch levels"], start: PerRow) -> PerRow:
+    """The noise at which the integrated rate reaches an exponential draw."""
+    needed = -jnp.log1p(-uniform(keys))
     before = jnp.cumsum(hazards, axis=1) - hazards
     crossed = jnp.clip((needed[:, None] - before) / jnp.maximum(hazards, 1e-30), 0, 1).sum(axis=1)
     return start * (1 - crossed / _SURVEYED) ** 2

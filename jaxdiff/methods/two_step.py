@@ -35,6 +35,8 @@ from jaxdiff.types import (
 
 @dataclass(frozen=True)
 class TwoStepOptions(UnmaskingOptions):
+    samplers: ClassVar[tuple[str, ...]] = ("ddim", "paper", "confidence")  # The first two are one sampler.
+
     steps: int = 200
     merge_repeats: bool = False
 

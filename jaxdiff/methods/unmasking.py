@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,8 @@ Predict = Callable[[Canvas, Places, Keys], tuple[Canvas, Float[Array, "batch can
 
 @dataclass(frozen=True, kw_only=True)
 class UnmaskingOptions:
+    samplers: ClassVar[tuple[str, ...]] = ("paper", "confidence")
+
     sampler: str = "paper"
     threshold: float = field(default=1.0, metadata={"sampler": "confidence"})
     patience: int = field(default=0, metadata={"sampler": "confidence"})
@@ -28,7 +30,7 @@ class UnmaskingOptions:
     candidates: int = 1
 
     def __post_init__(self) -> None:
-        require_choice("sampler", self.sampler, ("paper", "confidence"))
+        require_choice("sampler", self.sampler, self.samplers)
         require(0 <= self.threshold <= 1, "threshold must be from 0 to 1.")
         require(min(self.patience, self.lookahead) >= 0, "patience and lookahead must not be negative.")
         require(self.candidates == 1 or self.candidates >= 3, "candidates must be 1, or 3 or more: two always tie.")

@@ -53,7 +53,11 @@ def bind(spec: Spec, runtime: Runtime, params: Params) -> Any:
 
 def merged(spec: Spec, params: Params) -> tuple[Spec, Params]:
     """The same network with any adapters folded into its matrices."""
-    return dataclasses.replace(spec, lora_rank=0), lora.merge(params)
+    return without_adapters(spec), lora.merge(params)
+
+
+def without_adapters(spec: Spec) -> Spec:
+    return dataclasses.replace(spec, lora_rank=0)
 
 
 def for_sampling(params: Params, runtime: Runtime) -> Params:

@@ -1,4 +1,4 @@
-"""Hugging Face safetensors as this package's weights."""
+"""Hugging Face's weights files as this package's weights."""
 
 import dataclasses
 import re
@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 
-from jaxdiff.errors import UserError, require
+from jaxdiff.errors import UserError, first_line, require
 from jaxdiff.files import read_json
-from jaxdiff.networks import Params, Spec, param_shapes
+from jaxdiff.networks import Params, Spec, param_shapes, torch_file
 from jaxdiff.networks.bart import BartSpec
 from jaxdiff.networks.gpt2 import Gpt2Spec
 from jaxdiff.networks.rotary import RotarySpec
@@ -68,7 +68,6 @@ def model_type(folder: Path) -> str | None:
 
 
 def read_params(folder: Path, spec: Spec) -> Params:
-    require(any(folder.glob("model*.safetensors")), f"{folder} has no model.safetensors.")
     if model_type(folder) != OWN_TYPE and not isinstance(spec, RotarySpec):
         return bart_params(folder, spec) if isinstance(spec, BartSpec) else gpt2_params(folder, spec)
     tensors = {stock_name(name): x for name, x in _read_tensors(folder)}
@@ -117,22 +116,27 @@ def _read_config(folder: Path, wanted: str, **supported: Any) -> dict[str, Any]:
     config = read_json(folder / "config.json")
     for name, value in supported.items():
         require(config.get(name, value) == value, f"{folder}: only {name}={value} is supported.")
-    require(
-        any(folder.glob("model*.safetensors")),
-        f"{folder} has no model.safetensors. Name a revision that has one (NAME@REVISION), "
-        "or save the model to a folder with transformers' save_pretrained.",
-    )
     return config
 
 
 def _read_tensors(folder: Path) -> Iterable[tuple[str, np.ndarray]]:
-    for path in sorted(folder.glob("model*.safetensors")):
+    paths = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
+    require(paths, f"{folder} has no model.safetensors or pytorch_model.bin.")
+    for path in paths:
         try:
-            with safe_open(path, framework="numpy") as file:
-                for name in file.keys():  # noqa: SIM118 (not iterable)
-                    yield name, file.get_tensor(name).astype(np.float32, copy=False)
-        except SafetensorError as error:
-            raise UserError(f"{path} is damaged: {error}") from error
+            tensors = _read_safetensors(path) if path.suffix == ".safetensors" else torch_file.read(path).items()
+            for name, tensor in tensors:
+                yield name, tensor.astype(np.float32, copy=False)
+        except MemoryError:
+            raise
+        except Exception as error:  # A damaged pickle may raise anything.
+            raise UserError(f"{path} is damaged or cannot be read: {first_line(error)}") from error
+
+
+def _read_safetensors(path: Path) -> Iterable[tuple[str, np.ndarray]]:
+    with safe_open(path, framework="numpy") as file:
+        for name in file.keys():  # noqa: SIM118 (not iterable)
+            yield name, file.get_tensor(name)
 
 
 def _match(folder: Path, tensors: dict[str, np.ndarray], spec: Spec, transposed: bool) -> dict[str, Any]:

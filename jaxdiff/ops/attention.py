@@ -2,13 +2,11 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
-
-from jaxdiff import sharding
 
 Heads = Float[Array, "batch heads length depth"]
 Mask = Bool[Array, "#batch #queries keys"]
@@ -45,10 +43,10 @@ def attend(
     drop: Callable[[Array], Array] = lambda weights: weights,
     cudnn: bool = False,
 ) -> Float[Array, "batch queries width"]:
-    """`cudnn` takes a Prefix with several queries. It has no dropout, so the config refuses the two together."""
+    """softmax(QKᵀ/√depth)·V over the visible keys. `cudnn` fuses it for several queries, and has no dropout."""
+    if cudnn and queries.shape[2] > 1:
+        return _fused(queries, context, visible)
     if isinstance(visible, Prefix):
-        if cudnn and queries.shape[2] > 1:
-            return _fused(queries, context, visible)
         visible = visibility(jnp.arange(context.keys.shape[2]) < visible.length[:, None], visible.causal)
     queries = queries * queries.shape[-1] ** -0.5
     scores = jnp.einsum("bhqd,bhkd->bhqk", queries, context.keys, preferred_element_type=jnp.float32)
@@ -61,17 +59,19 @@ def visibility(used: Bool[Array, "batch length"], causal: bool) -> Mask:
     return used[:, None] & jnp.tri(used.shape[1], dtype=bool) if causal else used[:, None]
 
 
-def _fused(queries: Heads, context: KeysValues, visible: Prefix) -> Float[Array, "batch queries width"]:
+def _fused(queries: Heads, context: KeysValues, visible: Visible) -> Float[Array, "batch queries width"]:
     def even(x: Heads) -> Float[Array, "batch length heads depth"]:  # cuDNN has no gradient at odd lengths.
         return jnp.pad(x.swapaxes(1, 2), ((0, 0), (0, x.shape[2] % 2), (0, 0), (0, 0)))
 
-    def run(rows: tuple[Array, ...], _: None) -> Array:
-        *arrays, length = rows
-        return jax.nn.dot_product_attention(
-            *arrays, is_causal=visible.causal, key_value_seq_lengths=length, implementation="cudnn"
-        )
-
-    if not context.keys.shape[2]:
+    batch, _, asking, _ = queries.shape
+    keys = context.keys.shape[2]
+    if not keys:
         return jnp.zeros_like(jax.lax.collapse(queries.swapaxes(1, 2), 2))
-    mixed = sharding.on_each_device(run, (*map(even, (queries, *context)), visible.length.astype(jnp.int32)), None)
-    return jax.lax.collapse(mixed[:, : queries.shape[2]], 2)
+    masking: dict[str, Any]
+    if isinstance(visible, Prefix):
+        masking = {"is_causal": visible.causal, "key_value_seq_lengths": visible.length.astype(jnp.int32)}
+    else:  # cuDNN broadcasts a mask over the heads only.
+        mask = jnp.pad(jnp.broadcast_to(visible, (batch, asking, keys)), ((0, 0), (0, 0), (0, keys % 2)))
+        masking = {"mask": jnp.pad(mask, ((0, 0), (0, asking % 2), (0, 0)), mode="edge")[:, None]}
+    mixed = jax.nn.dot_product_attention(*map(even, (queries, *context)), **masking, implementation="cudnn")
+    return jax.lax.collapse(mixed[:, :asking], 2)

@@ -40,22 +40,18 @@ def scaled_softmax(
     hidden: Hidden, head: Head, normalizer: Float[Array, "batch length"], scale: Float[Array, "batch length"]
 ) -> Float[Array, "batch length vocabulary"]:
     """exp(logits - normalizer)·scale in the products' type: the gradient at the logits, for a slice of the table."""
-
-    def run(rows: tuple[Array, Array, Array], head: Head) -> Array:
-        hidden, table, bias = _operands(rows[0], head, sharding.round_up(head.bias.size, TOKENS))
-        columns = [_pad_to(x.ravel(), len(hidden)) for x in rows[1:]]
-        by_row = pl.BlockSpec((ROWS,), lambda row, _: (row,))
-        weights = _call(
-            _softmax_kernel,
-            (hidden, table, bias, *columns),
-            grid=(len(hidden) // ROWS, len(bias) // TOKENS),
-            in_specs=[*_operand_specs(table), by_row, by_row],
-            out_specs=pl.BlockSpec((ROWS, TOKENS), lambda row, block: (row, block)),
-            out_shape=jax.ShapeDtypeStruct((len(hidden), len(bias)), head.dtype),
-        )
-        return weights[: rows[1].size, : head.bias.size].reshape(*rows[1].shape, -1)
-
-    return sharding.on_each_device(run, (hidden, normalizer, scale), head)
+    states, table, bias = _operands(hidden, head, sharding.round_up(head.bias.size, TOKENS))
+    columns = [_pad_to(x.ravel(), len(states)) for x in (normalizer, scale)]
+    by_row = pl.BlockSpec((ROWS,), lambda row, _: (row,))
+    weights = _call(
+        _softmax_kernel,
+        (states, table, bias, *columns),
+        grid=(len(states) // ROWS, len(bias) // TOKENS),
+        in_specs=[*_operand_specs(table), by_row, by_row],
+        out_specs=pl.BlockSpec((ROWS, TOKENS), lambda row, block: (row, block)),
+        out_shape=jax.ShapeDtypeStruct((len(states), len(bias)), head.dtype),
+    )
+    return weights[: scale.size, : head.bias.size].reshape(*scale.shape, -1)
 
 
 def _tile(hidden: Any, table: Any, bias: Any, start: Array) -> Float[Array, "ROWS TOKENS"]:
@@ -98,25 +94,21 @@ def _reduce_kernel(visit: Callable, blocks: int, hidden: Any, table: Any, bias: 
     top[...], other[...] = jax.lax.fori_loop(0, blocks, body, nothing)
 
 
-def _reduce(visit: Callable, dtype: Any, hidden: Hidden, head: Head) -> tuple[Array, Array]:
+def _reduce(visit: Callable, dtype: Any, hidden: Hidden, head: Head) -> list[Array]:
     """For each position and each share of the vocabulary, the largest logit and what `visit` keeps beside it."""
-
-    def run(rows: Hidden, head: Head) -> list[Array]:
-        hidden, table, bias = _operands(rows, head, max(head.bias.size, TOKENS))
-        row_blocks, token_blocks = len(hidden) // ROWS, pl.cdiv(len(bias), TOKENS)
-        blocks = pl.cdiv(token_blocks, pl.cdiv(_PROGRAMS, row_blocks))
-        shares = pl.cdiv(token_blocks, blocks)
-        results = _call(
-            functools.partial(_reduce_kernel, visit, blocks),
-            (hidden, table, bias),
-            grid=(row_blocks, shares),
-            in_specs=_operand_specs(table),
-            out_specs=[pl.BlockSpec((None, ROWS), lambda row, share: (share, row))] * 2,
-            out_shape=[jax.ShapeDtypeStruct((shares, len(hidden)), kind) for kind in (jnp.float32, dtype)],
-        )
-        return [x.T[: rows.shape[0] * rows.shape[1]].reshape(*rows.shape[:2], shares) for x in results]
-
-    return sharding.on_each_device(run, hidden, head)
+    states, table, bias = _operands(hidden, head, max(head.bias.size, TOKENS))
+    row_blocks, token_blocks = len(states) // ROWS, pl.cdiv(len(bias), TOKENS)
+    blocks = pl.cdiv(token_blocks, pl.cdiv(_PROGRAMS, row_blocks))
+    shares = pl.cdiv(token_blocks, blocks)
+    results = _call(
+        functools.partial(_reduce_kernel, visit, blocks),
+        (states, table, bias),
+        grid=(row_blocks, shares),
+        in_specs=_operand_specs(table),
+        out_specs=[pl.BlockSpec((None, ROWS), lambda row, share: (share, row))] * 2,
+        out_shape=[jax.ShapeDtypeStruct((shares, len(states)), kind) for kind in (jnp.float32, dtype)],
+    )
+    return [x.T[: hidden.shape[0] * hidden.shape[1]].reshape(*hidden.shape[:2], shares) for x in results]
 
 
 def _operands(hidden: Hidden, head: Head, tokens: int) -> tuple[Array, Array, Array]:

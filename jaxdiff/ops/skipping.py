@@ -1,9 +1,11 @@
-"""Work for only some rows or positions. Each device picks among its own, so that none has to move."""
+"""Work for only some rows or positions.
+
+How much work there is depends on the data. A GPU would have to stop and tell the host, so there nothing is skipped.
+"""
 
 import functools
-import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +19,18 @@ T = TypeVar("T")
 
 _SIZES = 16  # of the vocabulary projection that `project_where` compiles
 _LARGE_VOCABULARY = 1024  # below it, the projection is not worth more than one
+
+
+def can_skip() -> bool:
+    return not sharding.on_gpu()
+
+
+def only_if(needed: Bool[Array, ""], compute: Callable[[], T]) -> T:
+    """`compute()`. Unless it is `needed`, the result means nothing."""
+    if not can_skip():
+        return compute()
+    traced = jax.jit(compute, inline=True)  # so that asking for its shapes traces it once
+    return jax.lax.cond(needed, traced, lambda: jax.tree.map(jnp.zeros_like, traced.eval_shape()))
 
 
 def decode_rows(
@@ -34,32 +48,27 @@ def decode_rows(
     inputs = memory, tokens, time, dropout
     if wanted is None:
         return net.decode(*inputs)
-    devices = math.gcd(len(wanted), jax.device_count())
-    own = len(wanted) // devices
-    few = min(own, -(-sharding.busy_positions() // tokens.ids.shape[1]))
-    order = jnp.argsort(~wanted.reshape(devices, own), axis=1, stable=True)
+    if not can_skip():
+        return jax.lax.stop_gradient(net.decode(*inputs))
+    few = min(len(wanted), -(-sharding.busy_positions() // tokens.ids.shape[1]))
+    takes_all = few == len(wanted)
+    order = jnp.argsort(~wanted, stable=True)
 
-    def picks_of(index: Array) -> Int[Array, "devices few"]:
-        return jax.lax.dynamic_slice_in_dim(order, index * few, few, axis=1)
+    def picks_of(index: Array) -> Int[Array, "few"]:
+        return jax.lax.dynamic_slice_in_dim(order, index * few, few)
 
     @functools.partial(jax.jit, inline=True)  # so that asking for its shape traces it once
-    def decode(index: Array) -> Float[Array, "devices few length width"]:
-        def take(x: Any) -> Any:
-            picked = jax.vmap(lambda rows, picks: rows[picks])(x.reshape(devices, own, *x.shape[1:]), picks_of(index))
-            return picked.reshape(devices * few, *x.shape[1:])
+    def decode(index: Array) -> Float[Array, "few length width"]:
+        picked = inputs if takes_all else jax.tree.map(lambda x: x[picks_of(index)], inputs)
+        return jax.lax.stop_gradient(net.decode(*picked))
 
-        hidden = jax.lax.stop_gradient(net.decode(*(inputs if few == own else jax.tree.map(take, inputs))))
-        return hidden.reshape(devices, few, *hidden.shape[1:])
-
-    def visit(index: Array, hidden: Array) -> Array:
+    def visit(index: Array, hidden: Hidden) -> Hidden:
         new = decode(jnp.asarray(index, jnp.int32))
-        if few == own:
-            return new
-        return jax.vmap(lambda rows, picks, new: rows.at[picks].set(new))(hidden, picks_of(index), new)
+        return new if takes_all else hidden.at[picks_of(index)].set(new)
 
-    like, rounds = decode.eval_shape(jnp.int32(0)), -(-wanted.reshape(devices, own).sum(axis=1).max() // few)
-    hidden = jax.lax.fori_loop(0, rounds, visit, jnp.zeros((devices, own, *like.shape[2:]), like.dtype))
-    return jax.lax.collapse(hidden, 0, 2)
+    like = decode.eval_shape(jnp.int32(0))
+    rounds = -(-wanted.sum() // few)
+    return jax.lax.fori_loop(0, rounds, visit, jnp.zeros((len(wanted), *like.shape[1:]), like.dtype))
 
 
 def argmax_where(wanted: Bool[Array, "batch length"], hidden: Hidden, head: Head) -> Int[Array, "batch length"]:
@@ -70,21 +79,23 @@ def project_where(
     project: Callable[[Hidden, Head], T], wanted: Bool[Array, "batch length"], hidden: Hidden, head: Head
 ) -> T:
     """One projection, of the smallest size that takes in the wanted positions. Elsewhere the result means nothing."""
-    devices = math.gcd(len(wanted), jax.device_count())
-    flags, states = wanted.reshape(devices, -1), hidden.reshape(devices, -1, hidden.shape[-1])
-    order, total = jnp.argsort(~flags, axis=1, stable=True), flags.shape[1]
-    stride = max(sharding.busy_positions() // 8, -(-total // _SIZES)) if head.bias.size >= _LARGE_VOCABULARY else total
+    if not can_skip():
+        return project(hidden, head)
+    states = hidden.reshape(1, wanted.size, -1)
+    order = jnp.argsort(~wanted.ravel(), stable=True)
+    is_large = head.bias.size >= _LARGE_VOCABULARY
+    stride = max(sharding.busy_positions() // 8, -(-wanted.size // _SIZES)) if is_large else wanted.size
     like = jax.eval_shape(project, states, head)
 
     def first(count: int) -> T:
-        zeros, places = jax.tree.map(jnp.zeros_like, like), order[:, :count]
+        zeros = jax.tree.map(jnp.zeros_like, like)
         if not count:
             return zeros
-        found = project(jnp.take_along_axis(states, places[..., None], axis=1), head)
-        return jax.tree.map(lambda x, new: jnp.put_along_axis(x, places, new, axis=1, inplace=False), zeros, found)
+        places = order[:count]
+        return jax.tree.map(lambda x, new: x.at[:, places].set(new), zeros, project(states[:, places], head))
 
-    branches = [functools.partial(first, count) for count in range(0, total + stride, stride)]
-    results = jax.lax.switch(-(-flags.sum(axis=1).max() // stride), branches)
+    branches = [functools.partial(first, count) for count in range(0, wanted.size + stride, stride)]
+    results = jax.lax.switch(-(-wanted.sum() // stride), branches)
     return jax.tree.map(lambda x: x.reshape(wanted.shape), results)
 
 
@@ -97,6 +108,10 @@ def choose_where(
 
     Elsewhere the result means nothing.
     """
+    if not can_skip():
+        positions = jnp.broadcast_to(jnp.arange(wanted.shape[1]), wanted.shape)
+        at_a_time = -(-sharding.busy_positions() // len(wanted))
+        return jax.lax.map(lambda column: choose(*column), (hidden.swapaxes(0, 1), positions.T), batch_size=at_a_time).T
     order = jnp.argsort(~wanted, axis=1, stable=True)
 
     def visit(index: Array, chosen: Array) -> Array:

@@ -1,7 +1,4 @@
-"""The vocabulary projection fused with what follows, so that no large [batch, length, vocabulary] array exists.
-
-The work is cut along the vocabulary, never along the batch, which is split over devices.
-"""
+"""The vocabulary projection fused with what follows, so that no large [batch, length, vocabulary] array exists."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -84,7 +81,7 @@ def _peak(hidden: Hidden, head: Head, normalized: bool) -> tuple[Array, Any]:
 
 
 def _is_small(hidden: Hidden, head: Head) -> bool:
-    return head.bias.size <= CHUNK or hidden[..., 0].size * head.bias.size <= SMALL_LOGITS * jax.device_count()
+    return head.bias.size <= CHUNK or hidden[..., 0].size * head.bias.size <= SMALL_LOGITS
 
 
 def _product(pattern: str, left: Array, right: Array, head: Head) -> Array:

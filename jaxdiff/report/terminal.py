@@ -2,7 +2,7 @@
 
 import textwrap
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rich.console import Console
@@ -56,6 +56,30 @@ def show_profile(results: Mapping[str, Any]) -> None:
         digits = 0 if name.endswith("bytes") else 3
         print(f"{name:<26}" + "".join(f"{cell:>18,.{digits}f}" for cell in cells if cell is not None))
     print(f"Seconds are for one batch. The peak is {results['peak_flops']:.3g} FLOP/s, {results['peak_flops_source']}.")
+
+
+def show_plan(plan: Mapping[str, Any]) -> None:
+    def gigabytes(count: int) -> str:
+        return f"{count / 1e9:.2f} GB"
+
+    formats: dict[str, Callable[[Any], str]] = {
+        "rows": str,
+        "memory_bytes": gigabytes,
+        "temporary_bytes": gigabytes,
+        "kernels": lambda names: ", ".join(names) or "none",
+        "collective_bytes": gigabytes,
+        "least_seconds": "{:.3g}".format,
+    }
+    print(f"\n{'On each device':<20}{'train':>18}{'sample':>18}")
+    for name, show in formats.items():
+        print(f"{name:<20}{show(plan['train'][name]):>18}{show(plan['sample'][name]):>18}")
+    where = f"{plan['devices']} x {plan['accelerator']}, with {gigabytes(plan['memory_limit_bytes'])} usable on each"
+    print(f"\nThe run {'fits' if plan['fits'] else 'does not fit'} on {where}.")
+    for key, value in plan["fits_with"].items():
+        print(f"--config.{key}={value} fits.")
+    for phase, key in (("train", "train.microbatch_size"), ("sample", "eval.batch_size")):
+        if not plan[phase]["fits"] and key not in plan["fits_with"]:
+            print(f"No {key} fits. Try shorter rows, a larger card, or in training train.rematerialize or mesh.fsdp.")
 
 
 def _shorten(text: str) -> str:

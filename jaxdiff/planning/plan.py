@@ -1,0 +1,150 @@
+"""Compiles a config's training step and sampler for absent GPUs. It reads no weights and no data.
+
+Every row is as long as the config allows, which is the case that decides whether a run fits.
+"""
+
+import copy
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from ml_collections import ConfigDict
+
+from jaxdiff import blueprint as blueprints
+from jaxdiff import costs, networks, sharding
+from jaxdiff.blueprint import Blueprint
+from jaxdiff.config import make_options
+from jaxdiff.errors import require_choice
+from jaxdiff.generation import sample_batch
+from jaxdiff.planning import programs
+from jaxdiff.planning.cards import CARDS, Card, absent_devices
+from jaxdiff.train_step import TrainStep, training_mesh
+from jaxdiff.types import Batch, Prompt, Task, Tokens
+
+log = logging.getLogger(__name__)
+
+Figures = dict[str, Any]
+_USABLE_MEMORY = 0.75  # the share of a card that JAX takes by default
+
+
+def plan(config: ConfigDict, accelerator: str, devices: int) -> Figures:
+    """The contents of plan.json."""
+    require_choice("--accelerator", accelerator, CARDS)
+    card = CARDS[accelerator]
+    mesh = training_mesh(config, absent_devices(card, devices))
+    vocabulary = blueprints.planned_vocabulary(config)
+    room = config.data.max_target_len - 2
+    task = Task(vocabulary, room, longest_target=room, mean_target=room)
+    spec = blueprints.new_spec(config, vocabulary)
+
+    for_training = Blueprint.of(config, task, spec, mesh, check_kernels=False)
+    for_sampling = Blueprint.of(config, task, networks.without_adapters(spec), mesh, False, check_kernels=False)
+    microbatch = TrainStep(config, for_training, mesh).grouping.rows_a_device(config.train.batch_size)
+    sampled_rows = -(-config.eval.batch_size // mesh.size)
+    limit = int(_USABLE_MEMORY * card.memory)
+    train = _fitted(functools.partial(_train, config, for_training, mesh, card), microbatch, limit)
+    sample = _fitted(functools.partial(_sample, config, for_sampling, mesh, card), sampled_rows, limit)
+
+    mends = {}
+    if rows := train.pop("rows_that_fit"):
+        mends["train.microbatch_size"] = rows
+    if rows := sample.pop("rows_that_fit"):
+        mends["eval.batch_size"] = rows * mesh.size
+    return {
+        "accelerator": accelerator,
+        "devices": devices,
+        "memory_limit_bytes": limit,
+        "fits": train["fits"] and sample["fits"],
+        "fits_with": mends,
+        "train": train,
+        "sample": sample,
+    }
+
+
+def _fitted(compile_for: Callable[[int], Figures], rows: int, limit: int) -> Figures:
+    """The figures at `rows` a device and, if those do not fit, a smaller number that was compiled and does."""
+    figures = trial = compile_for(rows)
+    fewer = rows
+    while trial["memory_bytes"] > limit and fewer > 1:
+        # Temporaries grow about in step with the rows. A power of two divides the usual batch sizes.
+        spare = limit - (trial["memory_bytes"] - trial["temporary_bytes"])
+        estimate = max(1, fewer * spare // trial["temporary_bytes"])
+        fewer = 1 << (estimate.bit_length() - 1)
+        trial = compile_for(fewer)
+    has_mend = fewer < rows and trial["memory_bytes"] <= limit
+    return {"fits": figures["memory_bytes"] <= limit, "rows": rows, **figures, "rows_that_fit": has_mend and fewer}
+
+
+def _train(config: ConfigDict, blueprint: Blueprint, mesh: Mesh, card: Card, microbatch: int) -> Figures:
+    log.info("Compiling the training step for %d rows a device at a time.", microbatch)
+    config = copy.deepcopy(config)
+    config.train.microbatch_size = microbatch
+    step, rows = TrainStep(config, blueprint, mesh), config.train.batch_size
+    batch = Batch(_tokens(mesh, rows, _source_width(config)), _tokens(mesh, rows, blueprint.task.room))
+    number = jax.ShapeDtypeStruct((), jnp.int32, sharding=sharding.replicated(mesh))
+    lowered = step.jitted.lower(step.abstract_state, batch, number, _rows(mesh, (mesh.size,), bool))
+    compiled = lowered.compile()
+
+    # The noise decides how much of a target an insertion model reads.
+    targets = Tokens(jnp.zeros(batch.target.ids.shape, jnp.int32), jnp.full(rows, blueprint.task.room))
+    read = np.asarray(jax.jit(step.grouping.target_lengths)(targets, step.keys(0)), float)
+    flops = costs.training_flops(blueprint.spec, np.full(rows, _source_width(config)), read) / mesh.size
+    # Each microbatch reads the matrices forwards and backwards, and the update reads and writes the state.
+    passes = 2 * step.grouping.microbatch_count(rows)
+    traffic = passes * _matrix_bytes(blueprint) + 2 * compiled.memory_analysis().alias_size_in_bytes
+    return _measure(compiled) | {"least_seconds": max(flops / card.flops, traffic / card.bandwidth)}
+
+
+def _sample(config: ConfigDict, blueprint: Blueprint, mesh: Mesh, card: Card, own_rows: int) -> Figures:
+    log.info("Compiling the sampler for %d rows a device.", own_rows)
+    rows, room, source = own_rows * mesh.size, blueprint.task.room, _source_width(config)
+    open_gaps, expected = _rows(mesh, (rows, room + 1), bool), _rows(mesh, (rows,), jnp.float32)
+    prompt = Prompt(_tokens(mesh, rows, source), _tokens(mesh, rows, room), open_gaps, expected)
+    shared = networks.param_shapes(blueprint.spec), jax.eval_shape(jax.random.key, 0)
+    params, key = jax.tree.map(lambda x: x.update(sharding=sharding.replicated(mesh)), shared)
+    static = blueprint, make_options(config, {}), mesh, False
+    lowered = sample_batch.lower(*static, params, prompt, key, _rows(mesh, (rows,), jnp.int32))
+    compiled = lowered.compile()
+
+    flops = own_rows * costs.sampling_flops(blueprint, config.sample.steps, source, room)
+    traffic = costs.sampling_passes(blueprint, config.sample.steps, room) * _matrix_bytes(blueprint, encoder=False)
+    seconds = max(flops / card.flops, traffic / card.bandwidth)
+    return _measure(compiled) | {"least_seconds": seconds}
+
+
+def _measure(compiled: jax.stages.Compiled) -> Figures:
+    memory = compiled.memory_analysis()
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    program = programs.instructions(compiled.as_text() or "")
+    exchanges = programs.collectives(program)
+    return {
+        "memory_bytes": held + memory.temp_size_in_bytes,
+        "temporary_bytes": memory.temp_size_in_bytes,
+        "kernels": programs.kernels(program),
+        "collective_bytes": sum(exchange.size for exchange in exchanges),
+        "collectives_in_loops": sum(exchange.in_loop for exchange in exchanges),
+        "host_stops_in_loops": programs.host_stops(program),
+    }
+
+
+def _matrix_bytes(blueprint: Blueprint, encoder: bool = True) -> float:
+    """A token's pass makes two operations of each weight that it reads."""
+    weights = blueprint.spec.forward_flops(int(encoder and networks.kind(blueprint.spec) == "bart"), 1) / 2
+    return weights * jnp.dtype(blueprint.runtime.dtype).itemsize
+
+
+def _source_width(config: ConfigDict) -> int:
+    return config.data.max_source_len if config.data.source else 0
+
+
+def _rows(mesh: Mesh, shape: tuple[int, ...], dtype: Any) -> Any:
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding.by_rows(mesh))
+
+
+def _tokens(mesh: Mesh, rows: int, width: int) -> Tokens:
+    return Tokens(_rows(mesh, (rows, width), jnp.int32), _rows(mesh, (rows,), jnp.int32))
