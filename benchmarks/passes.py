@@ -13,6 +13,7 @@ from typing import Any
 import jaxdiff
 from jaxdiff.evaluate import eval_set, evaluate
 from jaxdiff.files import read_json, write_json, write_text
+from jaxdiff.ownership import Owner
 from jaxdiff.process import tune_process
 from jaxdiff.report.plots import Point, line_plot
 
@@ -36,7 +37,7 @@ def measure(args: argparse.Namespace, label: str, workdir: str, *settings: str) 
     model.config.eval.update(max_examples=args.examples, replays=0, meteor=False, rouge_l="rouge-score")
     data = eval_set(model.config, trained=model.folder)
     # Those of middling length share one compiled width.
-    ordered = sorted((source for source, _ in data.examples), key=lambda text: len(model.tokenizer.encode([text])[0]))
+    ordered = sorted((row.source for row in data.rows), key=lambda text: len(model.tokenizer.encode([text])[0]))
     typical = ordered[max(0, len(ordered) - args.timed) // 2 :][: args.timed]
     for passes in args.passes if model.config.sample.steps else [0]:
         options = {"steps": passes, **dict(setting.split("=", 1) for setting in settings)}
@@ -44,7 +45,7 @@ def measure(args: argparse.Namespace, label: str, workdir: str, *settings: str) 
         folder.mkdir(parents=True, exist_ok=True)
         results, timing = folder / "results.json", folder / f"latency-{args.timed}.json"
         if not results.exists():
-            evaluate(model, data, folder, None, args.batch_size, options)
+            evaluate(model, data, Owner().results(folder), None, args.batch_size, options)
         if typical and not timing.exists():
             write_json(timing, {"seconds": latency(model, typical, options)})
         rows.append((label, passes, read_json(results), read_json(timing)["seconds"] if typical else None))

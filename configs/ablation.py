@@ -1,7 +1,8 @@
 """A tiny BART learns to write numbers of six to nine digits in words. It stops early, so that settings show."""
 
-from jaxdiff.configs import quickstart
 from ml_collections import ConfigDict
+
+from jaxdiff.configs import quickstart
 
 
 def get_config(words: str = "") -> ConfigDict:

@@ -1,7 +1,8 @@
 """Your own pairs, with any method started from pretrained BART."""
 
-from jaxdiff.configs._bart import fine_tuning
 from ml_collections import ConfigDict
+
+from jaxdiff.configs._bart import fine_tuning
 
 
 def get_config(words: str = "") -> ConfigDict:

@@ -10,6 +10,8 @@ from tensorboard.plugins.scalar.summary_v2 import scalar_pb
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
+from jaxdiff.errors import printable
+
 
 class Board:
     def __init__(self, folder: Path, step: int) -> None:
@@ -23,7 +25,7 @@ class Board:
 
     def texts(self, tag: str, step: int, texts: Mapping[str, str]) -> None:
         # TensorBoard reads Markdown, in which an indented line stays text.
-        lines = [f"    {name:>10}: {' '.join(text.split())}" for name, text in texts.items() if text]
+        lines = [f"    {name:>10}: {printable(text)}" for name, text in texts.items() if text]
         self._add(step, summary=text_pb(tag, "\n".join(lines)))
 
     def close(self) -> None:

@@ -5,12 +5,12 @@ import errno
 import logging
 import math
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import orbax.checkpoint as ocp
@@ -18,9 +18,18 @@ from ml_collections import ConfigDict
 
 from jaxdiff import hosts
 from jaxdiff.errors import Stopped, UserError, first_line
+from jaxdiff.ownership import Claimed
 from jaxdiff.workdir import FORMAT_VERSION
 
 log = logging.getLogger(__name__)
+
+_REMOVED = "removed-"
+
+
+class _Saved(NamedTuple):
+    step: int
+    items: dict[str, Any]  # their shapes and shardings
+    validation: Sequence[Mapping[str, float]]
 
 
 def saved_steps(workdir: Path) -> list[int]:
@@ -35,7 +44,7 @@ def final_weights(config: ConfigDict) -> str:
 
 def best_step(validation: Sequence[Mapping[str, float]], among: Collection[int]) -> int | None:
     """The step with the lowest validation loss, on the rows that were validated last."""
-    comparable = [line for line in validation if line["rows_hash"] == validation[-1]["rows_hash"]]
+    comparable = [line for line in validation if line.get("rows_hash") == validation[-1].get("rows_hash")]
     lines = [line for line in comparable if line["step"] in among and math.isfinite(line["loss"])]
     return int(min(lines, key=lambda line: line["loss"])["step"]) if lines else None
 
@@ -48,9 +57,11 @@ def restore(
     alone = ocp.options.MultiprocessingOptions(primary_host=None, active_processes={jax.process_index()})
     arrays = {name: ocp.args.StandardRestore(_by_name(tree)) for name, tree in like.items()}
     for step in reversed(saved_steps(workdir) if only is None else [only]):
-        found, path = None, (workdir / "checkpoints" / str(step)).absolute()
+        found = None
         try:
-            with ocp.Checkpointer(ocp.CompositeCheckpointHandler(), multiprocessing_options=alone) as reader:
+            reader = ocp.Checkpointer(ocp.CompositeCheckpointHandler(), multiprocessing_options=alone)
+            with _under_a_plain_name(workdir) as folder, reader:
+                path = folder / "checkpoints" / str(step)
                 found = reader.restore(path, args=ocp.args.Composite(notes=ocp.args.JsonRestore(), **arrays))
         except jax.errors.JaxRuntimeError:
             raise  # The device's fault, not the checkpoint's.
@@ -66,29 +77,19 @@ def restore(
     raise UserError(f"No checkpoint in {workdir} can be read.")
 
 
-@dataclass
-class _NewestAndBest:
-    """What Orbax is to keep."""
-
-    keep: int
-    validation: Sequence[Mapping[str, float]] = ()
-
-    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
-        steps = [checkpoint.step for checkpoint in checkpoints]
-        kept = {*sorted(steps)[-self.keep :], best_step(self.validation, steps)}
-        return [step in kept for step in steps]
-
-
 class Checkpoints:
-    """Saves run in the background, and leaving the `with` block waits for them."""
+    """Saves run in the background, and leaving the `with` block waits for them.
 
-    def __init__(self, workdir: Path, keep: int) -> None:
-        self._workdir, self._policy = workdir, _NewestAndBest(keep)
-        options = ocp.CheckpointManagerOptions(
-            preservation_policy=self._policy,  # type: ignore[arg-type]
-            cleanup_tmp_directories=True,
-        )
-        self._manager = ocp.CheckpointManager((workdir / "checkpoints").absolute(), options=options)
+    The newest `keep` stay, and the best. An older one goes only once the newest has been opened.
+    """
+
+    def __init__(self, workdir: Claimed, keep: int) -> None:
+        self._workdir, self._keep = workdir, keep
+        self._last: _Saved | None = None
+        self._stack = contextlib.ExitStack()
+        folder = self._stack.enter_context(_under_a_plain_name(workdir)) / "checkpoints"
+        options = ocp.CheckpointManagerOptions(cleanup_tmp_directories=True)
+        self._manager = ocp.CheckpointManager(folder, options=options)
 
     def __enter__(self) -> Self:
         return self
@@ -96,8 +97,10 @@ class Checkpoints:
     def __exit__(self, kind: type | None, *_: object) -> None:
         # After a fault on one of several hosts, the others may never reach the end of a save.
         if kind in (None, Stopped) or not hosts.several():
-            with self._naming_a_full_disk():
+            with self._stack, self._naming_a_full_disk():
                 self._manager.close()
+                if kind in (None, Stopped):
+                    self._remove_outdated()
 
     def save(
         self, step: int, items: Mapping[str, Any], notes: Mapping[str, Any], validation: Sequence[Mapping] = ()
@@ -105,15 +108,39 @@ class Checkpoints:
         """`validation` is the log so far, whose best step is kept beside the newest ones."""
         arrays = {name: ocp.args.StandardSave(_by_name(tree)) for name, tree in items.items()}
         versioned = ocp.args.JsonSave({"format_version": FORMAT_VERSION, **notes})
-        self._policy.validation = validation
         with self._naming_a_full_disk():
+            self._manager.wait_until_finished()
+            self._remove_outdated()
             self._manager.save(step, args=ocp.args.Composite(notes=versioned, **arrays), force=True)
+        self._last = _Saved(step, jax.tree.map(ocp.utils.to_shape_dtype_struct, dict(items)), list(validation))
 
     def restore(self, like: Mapping[str, Any]) -> tuple[int, dict[str, Any], dict[str, Any]]:
         """For a run that goes on from there."""
         step, items, notes = restore(self._workdir, like)
         self._set_aside([later for later in saved_steps(self._workdir) if later > step])
         return step, items, notes
+
+    def _remove_outdated(self) -> None:
+        if self._last is None:
+            return
+        steps, folder = saved_steps(self._workdir), self._workdir / "checkpoints"
+        outdated = set(steps[: -self._keep]) - {best_step(self._last.validation, steps)}
+        if not hosts.anyone(bool(outdated)):
+            return
+        for name, like in self._last.items.items():  # one at a time, to spare the memory
+            try:
+                restore(self._workdir, {name: like}, only=self._last.step)
+            except UserError as error:
+                raise UserError(
+                    f"The checkpoint of step {self._last.step} was saved in {folder}, but does not open. "
+                    "The earlier ones are kept: check the disk, and the same command resumes."
+                ) from error
+        if hosts.is_writer():
+            for step in outdated:  # Renamed first, so that a kill leaves no half of a checkpoint.
+                (folder / str(step)).rename(folder / f"{_REMOVED}{step}")
+            for path in folder.glob(f"{_REMOVED}*"):
+                shutil.rmtree(path)
+        hosts.wait()
 
     def _set_aside(self, damaged: list[int]) -> None:
         """Their steps will be saved again. They are kept, in case it was the disk that failed for a moment."""
@@ -137,6 +164,19 @@ class Checkpoints:
                 f"The disk is full, and a checkpoint could not be saved in {self._workdir}. The earlier ones are "
                 "whole: free some space, and the same command resumes."
             ) from error
+
+
+@contextlib.contextmanager
+def _under_a_plain_name(workdir: Path) -> Iterator[Path]:
+    """Orbax takes a path for a pattern, and TensorStore for a URL. A link hides [ ] * # and the like."""
+    if re.fullmatch(r"[\w ./-]*", workdir.absolute().as_posix().removeprefix(workdir.absolute().drive)):
+        yield workdir.absolute()
+        return
+    workdir.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="jaxdiff-") as folder:
+        link = Path(folder, "workdir")
+        link.symlink_to(workdir.absolute(), target_is_directory=True)
+        yield link
 
 
 def _by_name(tree: Any) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import itertools
 import logging
 from argparse import Namespace
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import jax
@@ -13,21 +13,34 @@ from ml_collections import ConfigDict
 
 from jaxdiff import config as configs
 from jaxdiff import hardware, hosts, hub, sharding
-from jaxdiff.data.examples import read_examples
+from jaxdiff.data import locations
+from jaxdiff.data.examples import Reading, Row, read_lines
 from jaxdiff.errors import UserError, first_line, require
 from jaxdiff.evaluate import Evaluation, eval_set, evaluate
-from jaxdiff.files import atomic_text, json_line, write_json
+from jaxdiff.files import write_json
+from jaxdiff.limits import check_limit
 from jaxdiff.model import Job, Model, load
+from jaxdiff.ownership import Claimed, Owner
 from jaxdiff.planning.plan import plan
 from jaxdiff.process import tune_process
 from jaxdiff.profiling import profile
 from jaxdiff.report import terminal
 from jaxdiff.runs import settle, train_and_score
+from jaxdiff.writers import STANDARD_OUTPUT, Record, write_records
 
 log = logging.getLogger(__name__)
 
 Flags = dict[str, str]
-_MAY_CHANGE_IN_A_MODEL = ("data.eval", "data.test", "data.source", "data.target", "model.kernels", "model.dtype")
+_MAY_CHANGE_IN_A_MODEL = (
+    "data.eval",
+    "data.test",
+    "data.source",
+    "data.target",
+    "data.encoding",
+    "data.format",
+    "model.kernels",
+    "model.dtype",
+)
 
 
 def run(args: Namespace, overrides: Flags, options: Flags) -> None:
@@ -68,17 +81,20 @@ def _train(args: Namespace, config: ConfigDict, folder: Path) -> None:
 def _profile(args: Namespace, config: ConfigDict, folder: Path) -> None:
     repeats = 5 if args.repeats is None else args.repeats
     require(repeats >= 1, "--repeats must be at least 1.")
-    terminal.show_profile(profile(config, folder, repeats))
-    print(f"Wrote profile.json and the traces in {folder / 'profile'}.")
+    check_limit("--repeats", repeats)
+    output = Owner.of(config).report(folder / "profile", "profile.json", key="peak_flops")
+    terminal.show_profile(profile(config, folder, output, repeats))
+    terminal.say(f"Wrote profile.json and the traces in {output}.")
 
 
 def _plan(args: Namespace, overrides: Flags) -> None:
     jax.config.update("jax_platforms", "cpu")  # A GPU that is here stays free.
     config, folder = settle(args.config, args.workdir, overrides, needs_data=False)
+    folder = Owner.of(config).report(folder, "plan.json", key="fits")
     figures = plan(config, args.accelerator or "h100", 1 if args.devices is None else args.devices)
     write_json(folder / "plan.json", figures)
     terminal.show_plan(figures)
-    print(f"Wrote {folder / 'plan.json'}.")
+    terminal.say(f"Wrote {folder / 'plan.json'}.")
 
 
 def _load(args: Namespace, overrides: Flags) -> Model:
@@ -89,70 +105,99 @@ def _load(args: Namespace, overrides: Flags) -> Model:
         )
     model = load(args.model, args.checkpoint)
     has_source = bool(model.config.data.source)
+    if args.input:  # The saved encoding is that of the run's own files.
+        model.config.data.update(encoding="utf-8", format="")
     configs.override_by_user(model.config, overrides)
     require(bool(model.config.data.source) == has_source, "A trained model cannot gain or lose its data.source.")
     configs.check(model.config)
     return model
 
 
-def _jobs(args: Namespace, model: Model) -> Iterable[Job]:
-    template = model.config.data.source
-    require(args.input or not template, "This model needs sources: give it --input=FILE.")
-    texts = (example.source for example in read_examples(args.input, template, "")) if args.input else None
-    return map(Job, model.sources(texts, args.num_samples))
+def _lines(args: Namespace, model: Model, target: str = "") -> Iterator[Row]:
+    """The input's rows and blank lines, or without a source an empty row for each sample."""
+    data = model.config.data
+    if not (target or data.source):
+        require(not args.input, "This model takes no source: give it --num_samples, and no --input.")
+        return (Row(text, ("",)) for text in model.sources(None, args.num_samples))
+    require(
+        args.input and args.num_samples is None, "This model needs sources: give it --input=FILE, and no --num_samples."
+    )
+    return read_lines(args.input, Reading.of(data)._replace(target=target))
 
 
 def _generate(args: Namespace, model: Model, options: Flags) -> None:
-    _write_predictions(args, model, options, _jobs(args, model))
+    _write_predictions(args, model, options, _lines(args, model), lambda row: Job(row.source))
 
 
 def _replay(args: Namespace, model: Model, options: Flags) -> None:
-    jobs, echoed = itertools.tee(_jobs(args, model))
+    jobs, echoed = itertools.tee(Job(row.source) for row in _lines(args, model) if not row.is_blank)
     for replay, job in zip(model.replays(jobs, args.seed, options), echoed, strict=True):
         terminal.show_replay(job.source, replay.frames)
 
 
 def _export(args: Namespace, model: Model, options: Flags) -> None:
+    require(args.output != STANDARD_OUTPUT, "An export is a folder, and cannot go to standard output.")
     model.config.sample.update(dataclasses.asdict(configs.make_options(model.config, options)))
     model.export(args.output, push_to_hub=args.push_to_hub)
 
 
 def _infill(args: Namespace, model: Model, options: Flags) -> None:
-    rows = read_examples(args.input, model.config.data.source, "{draft}")
-    jobs = (Job(source, draft.split() if args.keywords else draft, args.tokens) for source, draft in rows)
-    _write_predictions(args, model, options, jobs)
+    def job(row: Row) -> Job:
+        draft = " ".join(row.references)  # There are several if the keywords come as a list.
+        return Job(row.source, draft.split() if args.keywords else draft, args.tokens)
+
+    _write_predictions(args, model, options, _lines(args, model, "{draft}"), job)
 
 
-def _write_predictions(args: Namespace, model: Model, options: Flags, jobs: Iterable[Job]) -> None:
-    output = Path(args.output)
-    require(not output.is_dir(), f"--output must be a file, and {output} is a folder.")
-    require(not args.input or Path(args.input).resolve() != output.resolve(), "--output would overwrite --input.")
-    jobs, echoed = itertools.tee(jobs)
+def _write_predictions(
+    args: Namespace, model: Model, options: Flags, lines: Iterable[Row], job: Callable[[Row], Job]
+) -> None:
+    output = Claimed(Path(STANDARD_OUTPUT))
+    if args.output != STANDARD_OUTPUT:
+        output = Owner.of(model.config, model.folder, [args.input]).file(Path(args.output))
+    lines, echoed = itertools.tee(lines)
+    jobs = (job(row) for row in lines if not row.is_blank)
     predictions = model.predict(
         jobs, Counter(), args.seed, args.batch_size, options, show_progress=True, total=args.num_samples
     )
-    rows = zip(predictions, echoed, strict=True)
+    columns = ["source", *(["draft"] if args.mode == "infill" else []), "prediction", "unfinished"]
+    if args.input:
+        columns += ["line", "file"] if locations.may_be_several(args.input) else ["line"]
+    blank = Counter[bool]()
+
+    def records() -> Iterator[Record | None]:
+        for row in echoed:
+            blank[row.is_blank] += 1
+            if row.is_blank:
+                yield None
+                continue
+            text, unfinished = next(predictions)
+            values = row._asdict() | {"draft": job(row).draft, "prediction": text, "unfinished": unfinished}
+            yield {name: values[name] for name in columns}
+        deque(predictions, maxlen=0)  # Its remarks come at its end.
+
     if not hosts.is_writer():
-        deque(rows, maxlen=0)
+        deque(records(), maxlen=0)
         return
-    with atomic_text(output) as file:
-        for (text, unfinished), job in rows:
-            draft = {} if job.draft is None else {"draft": job.draft}
-            file.write(json_line({"source": job.source, **draft, "prediction": text, "unfinished": unfinished}))
-    log.info("Wrote %s.", output)
+    write_records(output, columns, records())
+    if blank[True]:
+        log.warning("%d blank lines were skipped.", blank[True])
+    if args.input and not blank[False]:
+        log.warning("The input %s has no rows, so the output is empty.", args.input)
+    log.info("Wrote %d outputs to %s.", blank[False], output)
 
 
 def _eval(args: Namespace, model: Model, options: Flags) -> None:
     require(args.output or Path(args.model).is_dir(), "A model from the Hub needs --output=FOLDER for its results.")
-    folder = Path(args.output or args.model)
+    require(args.output != STANDARD_OUTPUT, "--mode=eval writes several files, so --output must be a folder.")
+    folder = Owner.of(model.config, model.folder, [args.input]).results(Path(args.output or args.model))
     data = eval_set(model.config, args.input, trained=model.folder)
     if hub.is_export(folder):
         log.warning("This puts rows of the data in the export %s. --output=FOLDER keeps them out of it.", folder)
-    folder.mkdir(parents=True, exist_ok=True)
     _show(evaluate(model, data, folder, args.seed, args.batch_size, options), folder)
 
 
 def _show(evaluation: Evaluation | None, folder: Path) -> None:
     if evaluation:
         terminal.show_results(*evaluation)
-        print(f"Wrote results.json, predictions.jsonl and report.html in {folder}.")
+        terminal.say(f"Wrote results.json, predictions.jsonl and report.html in {folder}.")

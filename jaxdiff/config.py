@@ -12,9 +12,11 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from jaxdiff.data import examples, readers
+from jaxdiff.data import examples, locations
 from jaxdiff.errors import UserError, require, require_choice, suggestion
+from jaxdiff.limits import check_limit
 from jaxdiff.methods import METHODS
+from jaxdiff.metrics.words import LANGUAGES
 from jaxdiff.types import Method
 
 log = logging.getLogger(__name__)
@@ -42,6 +44,7 @@ _CHOICES = {
     "model.kernels": ("auto", "none", "head", "attention", "all"),
     "train.optimizer": ("adamw", "muon"),
     "eval.rouge_l": ("rouge-score", "coco"),
+    "eval.language": LANGUAGES,
 }
 
 
@@ -59,6 +62,8 @@ def defaults(method: str) -> ConfigDict:
                 "test": "",
                 "source": "{source}",
                 "target": "{target}",
+                "encoding": "utf-8",
+                "format": "",
                 "max_source_len": 512,
                 "max_target_len": 128,
                 "split_documents": True,
@@ -110,6 +115,9 @@ def defaults(method: str) -> ConfigDict:
                 "replays": 4,
                 "rouge_l": "rouge-score",
                 "meteor": False,
+                "language": "auto",
+                "group_by_source": False,
+                "glge": False,
                 "judge": "openai-community/gpt2",
             },
         }
@@ -189,6 +197,14 @@ def override_by_user(config: ConfigDict, changes: Mapping[str, Any]) -> None:
     if "greedy" in config.sample and changes.keys() & {"sample.temperature", "sample.top_k", "sample.top_p"}:
         cleared["sample.greedy"] = False
     override(config, {**cleared, **changes})
+    if changes.get("data.source") == "" and "sample.greedy" not in changes:
+        _draw_samples(config)
+
+
+def _draw_samples(config: ConfigDict) -> None:
+    """With no source to tell them apart, greedy samples would all be the same."""
+    if "greedy" in config.sample and "greedy" not in _of_other_samplers(config, config.sample.get("sampler")):
+        config.sample.greedy = False
 
 
 def _of_other_samplers(config: ConfigDict, sampler: str | None) -> dict[str, Any]:
@@ -233,6 +249,9 @@ def make_options(config: ConfigDict, changes: Mapping[str, Any]) -> Any:
             f"The option {name} does not apply to {config.method.name}, whose options are: {', '.join(options)}.",
         )
         options[name] = convert(name, value, type(options[name]))
+    for name, value in options.items():
+        if isinstance(value, int | float):
+            check_limit(f"sample.{name}", value, called=name if name in changes else "")
     return make_method(config).options(**options)
 
 
@@ -247,13 +266,11 @@ def finalize(unchecked: ConfigDict, needs_data: bool = True) -> ConfigDict:
     )
     data = config.data
     for split in ("train", "eval", "test"):
-        if needs_data and data[split] and examples.is_file(data[split]):
-            data[split] = str(Path(data[split]).expanduser().absolute())
-            examples.check_exists(data[split])
-    if readers.is_plain_text(data.train) and data.source == "{source}":
+        if needs_data and data[split]:
+            data[split] = locations.settled(data[split], split)
+    if data.source == "{source}" and examples.is_plain_text(data.train, examples.Reading.of(data)):
         data.source = ""
-        if "greedy" in config.sample:  # With no source to tell them apart, all samples would be the same.
-            config.sample.greedy = False
+        _draw_samples(config)
     if config.train.lora_rank and not config.model.pretrained:  # No error, since a preset may have set it.
         log.warning("There is no model.pretrained to adapt, so train.lora_rank is set to 0.")
         config.train.lora_rank = 0
@@ -264,12 +281,15 @@ def finalize(unchecked: ConfigDict, needs_data: bool = True) -> ConfigDict:
 def check(config: ConfigDict) -> None:
     values = dict(flatten(config))
     for key, value in values.items():
+        if isinstance(value, int | float):
+            check_limit(key, value)
         if isinstance(value, int | float) and not key.startswith(("method.", "sample.")):
             require(value >= 0 or (key, value) == ("train.validation_examples", -1), f"{key} must not be negative.")
             require(value > 0 or key not in _POSITIVE, f"{key} must be above 0.")
             require(value < 1 or key not in _FRACTIONS, f"{key} must be below 1.")
     for key, choices in _CHOICES.items():
         require_choice(key, values[key], choices)
+    _check_reading(config.data)
     require(config.seed < 2**32, "seed must be below 2^32.")
     require(config.data.target, "data.target must name a column.")
     for key in ("data.max_source_len", "data.max_target_len"):
@@ -291,3 +311,12 @@ def check(config: ConfigDict) -> None:
         sizes = model.layers, model.width, model.heads
         require(all(sizes), "With no model.pretrained, set model.layers, model.width and model.heads.")
         require(model.width % (2 * model.heads) == 0, "model.width must be a multiple of twice model.heads.")
+
+
+def _check_reading(data: ConfigDict) -> None:
+    if data.format:
+        require_choice("data.format", data.format, locations.FORMATS)
+    try:
+        "a".encode(data.encoding)
+    except (LookupError, ValueError) as error:
+        raise UserError(f"data.encoding is {data.encoding!r}, which is no encoding. Try utf-16 or cp1252.") from error

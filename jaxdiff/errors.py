@@ -1,7 +1,11 @@
 """Mistakes that the user can mend."""
 
 import difflib
+import re
 from collections.abc import Collection
+
+# Control characters, those that reorder a line, and bytes of a file's name that are no text.
+_STEERS_A_TERMINAL = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class UserError(ValueError):
@@ -28,3 +32,8 @@ def suggestion(word: str, known: Collection[str]) -> str:
 
 def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def printable(text: str) -> str:
+    """Users' text must not steer the terminal, so an escape is shown as `\\x1b`."""
+    return _STEERS_A_TERMINAL.sub(lambda found: ascii(found[0])[1:-1], text)

@@ -12,23 +12,25 @@ from ml_collections import ConfigDict
 
 from jaxdiff import hosts
 from jaxdiff.config import flatten, make_options
-from jaxdiff.data.corpus import held_out_examples
+from jaxdiff.data.corpus import held_out_rows
 from jaxdiff.data.encoding import Encoder
-from jaxdiff.data.examples import Example, read_examples
+from jaxdiff.data.examples import Reading, Row, read_rows
 from jaxdiff.errors import require
-from jaxdiff.files import atomic_text, json_line, read_log, write_json
+from jaxdiff.files import atomic, json_line, read_log, write_json
+from jaxdiff.journal import has_diverged
 from jaxdiff.judge import Judge
 from jaxdiff.metrics import fluency, overlap
-from jaxdiff.model import Job, Model
+from jaxdiff.model import Job, Model, Prediction
+from jaxdiff.ownership import HELD_OUT, METRICS, UNSCORED, VALIDATION, Claimed
 from jaxdiff.report.page import write_report
-from jaxdiff.workdir import HELD_OUT, HELD_OUT_OF, METRICS, VALIDATION
+from jaxdiff.workdir import HELD_OUT_OF
 
 log = logging.getLogger(__name__)
 
 
 class EvalSet(NamedTuple):
     name: str
-    examples: list[Example]
+    rows: list[Row]
     judge: Judge | None
 
 
@@ -45,13 +47,15 @@ def eval_set(config: ConfigDict, location: str | None = None, trained: Path | No
     data, limit = config.data, config.eval.max_examples
     location = location or data.test or data.eval
     if location:
-        rows: Iterable[Example] = read_examples(location, data.source, data.target)
+        rows: Iterable[Row] = read_rows(location, Reading.of(data))
     elif trained:
         require((trained / HELD_OUT).exists(), "This model brings no rows to score: give it --input=FILE.")
-        rows = read_examples(str(trained / HELD_OUT), data.source and "source", "target")
+        rows = read_rows(str(trained / HELD_OUT), Reading(data.source and "source", "target"))
     else:
-        rows = held_out_examples(data)
-    usable = (row for row in rows if data.source or row.target.strip())
+        rows = held_out_rows(data)
+    if data.source and (config.eval.group_by_source or config.eval.glge):
+        rows = _grouped(rows, limit, ignore_case=config.eval.glge)
+    usable = (row for row in rows if data.source or row.has_target)
     examples = list(itertools.islice(usable, limit or None))
     require(examples, f"{location or data.train} has no rows to score.")
     if len(examples) == limit:
@@ -60,56 +64,86 @@ def eval_set(config: ConfigDict, location: str | None = None, trained: Path | No
     return EvalSet(location or HELD_OUT_OF + data.train, examples, judge)
 
 
+def _grouped(rows: Iterable[Row], limit: int, ignore_case: bool) -> Iterable[Row]:
+    """The first `limit` sources, each with the references of all the rows that have it."""
+    groups: dict[str, Row] = {}
+    for row in rows:
+        key = row.source.strip().lower() if ignore_case else row.source
+        if key in groups:
+            texts = [text for text in groups[key].references + row.references if text.strip()]
+            groups[key] = groups[key]._replace(references=tuple(texts) or ("",))
+        elif not limit or len(groups) < limit:
+            groups[key] = row
+    return groups.values()
+
+
 def evaluate(
-    model: Model, data: EvalSet, folder: Path, seed: int | None, batch_size: int | None, options: Mapping[str, Any]
+    model: Model, data: EvalSet, folder: Claimed, seed: int | None, batch_size: int | None, options: Mapping[str, Any]
 ) -> Evaluation | None:
     """Writes predictions.jsonl, and then results.json, so that a scorer's failure does not cost the text.
 
     Every host generates, and only the first one scores.
     """
     config, counts = model.config, Counter[str]()
-    sources, references = zip(*data.examples, strict=True)
-    jobs = map(Job, sources)
-    predictions = list(model.predict(jobs, counts, seed, batch_size, options, show_progress=True, total=len(sources)))
-    rows = [
-        {
-            "source": source,
-            "reference": reference if config.data.source else "",
-            "prediction": text,
-            "unfinished": unfinished,
-        }
-        for source, reference, (text, unfinished) in zip(sources, references, predictions, strict=True)
-    ]
+    jobs = [Job(row.source) for row in data.rows]
+    predictions = list(model.predict(jobs, counts, seed, batch_size, options, show_progress=True, total=len(jobs)))
+    records = [_record(*pair, bool(config.data.source)) for pair in zip(data.rows, predictions, strict=True)]
     if hosts.is_writer():
-        for outdated in ("results.json", "report.html"):
-            (folder / outdated).unlink(missing_ok=True)
-        with atomic_text(folder / "predictions.jsonl") as file:
-            file.writelines(map(json_line, rows))
-    replays = [replay.frames for replay in model.replays(map(Job, sources[: config.eval.replays]), seed, options)]
+        _write_predictions(folder, records)
+    replays = [replay.frames for replay in model.replays(jobs[: config.eval.replays], seed, options)]
     if not hosts.is_writer():
         return None
 
-    texts = [prediction.text for prediction in predictions]
-    if config.data.source:
-        results = overlap.score(texts, references, config.eval.rouge_l, config.eval.meteor)
-    else:
-        results = _fluency(model, data.judge, texts, references)
-    results |= {
+    run, texts = model.folder or folder, [prediction.text for prediction in predictions]
+    training, validation = read_log(run / METRICS), read_log(run / VALIDATION)
+    so_far = [line for line in training if line["step"] <= model.step]
+    results = _scores(model, data, texts) | {
         "examples": len(texts),
-        "empty": texts.count(""),
+        "empty": sum(not text.strip() for text in texts),
         **counts,
+        **({"diverged": True} if has_diverged(so_far, model.tokenizer.vocabulary.size) else {}),
         "data": data.name,
         "method": config.method.name,
         "step": model.step,
+        "weights": model.fingerprint,
         "seed": config.seed if seed is None else seed,
         "sample": dataclasses.asdict(make_options(config, options)),
     }
     write_json(folder / "results.json", results)
-    run = model.folder or folder
-    logs = read_log(run / METRICS), read_log(run / VALIDATION)
-    write_report(folder / "report.html", run.absolute().name, results, rows, replays, logs, dict(flatten(config)))
+    (folder / UNSCORED).unlink()
+    logs, settings = (training, validation), dict(flatten(config))
+    write_report(folder / "report.html", run.absolute().name, results, records, replays, logs, settings)
     model.results = results
-    return Evaluation(results, rows)
+    return Evaluation(results, records)
+
+
+def _record(row: Row, prediction: Prediction, has_source: bool) -> dict[str, Any]:
+    """A sample of a model with no source answers no row, and so has no reference."""
+    references = row.references if has_source else ("",)
+    return {
+        "source": row.source,
+        "reference": references[0],
+        **({"references": references} if len(references) > 1 else {}),
+        "prediction": prediction.text,
+        "unfinished": prediction.unfinished,
+    }
+
+
+def _write_predictions(folder: Claimed, records: Iterable[dict[str, Any]]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / UNSCORED).touch()
+    for outdated in ("results.json", "report.html"):
+        (folder / outdated).unlink(missing_ok=True)
+    with atomic(folder / "predictions.jsonl") as file:
+        file.writelines(map(json_line, records))
+
+
+def _scores(model: Model, data: EvalSet, texts: Sequence[str]) -> dict[str, Any]:
+    scoring, references = model.config.eval, [row.references for row in data.rows]
+    if not model.config.data.source:
+        return _fluency(model, data.judge, texts, [first for first, *_ in references])
+    rouge_l = "coco" if scoring.glge else scoring.rouge_l
+    return overlap.score(texts, references, rouge_l, scoring.meteor, scoring.language, treebank=scoring.glge)
 
 
 def _fluency(model: Model, judge: Judge | None, samples: Sequence[str], real: Sequence[str]) -> dict[str, Any]:

@@ -1,44 +1,78 @@
-"""Writing files so that a partial one never looks complete."""
+"""Reading and writing files, so that a partial one never looks complete."""
 
 import contextlib
 import json
+import logging
 import os
 import re
+import shutil
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, TextIO
+from pathlib import Path, PurePath
+from typing import IO, Any
 
-from jaxdiff.errors import require
+from jaxdiff.errors import UserError, first_line, require
+
+log = logging.getLogger(__name__)
 
 _ADDRESS = re.compile(r"(gs|gcs|s3a?|az|abfss?|hdfs|https?):/|[a-z][a-z0-9+]+://", re.IGNORECASE)
+_DESCRIPTOR = re.compile(r"/dev/(std(in|out|err)|fd/\d+)|/proc/\w+/fd/\d+")
+_COMPRESSED = re.compile(r"\.(gz|bz2|xz|lzma|zst|zip)$")
 
 
 def local_path(path: str | os.PathLike[str], name: str) -> Path:
-    """`Path` would take gs://bucket/run for the local folder gs:/bucket/run. `name` is for the message."""
+    """`Path` would take gs://bucket/run for the folder gs:/bucket/run. `name` is for the error."""
     require(
         not _ADDRESS.match(os.fspath(path)),
-        f"{name} must be on a file system, and {path} is not. Mount the bucket, with gcsfuse for example, "
-        "or use a local folder and copy it.",
+        f"{name} must be on a file system, and {path} is not. Mount the bucket, with gcsfuse for "
+        "example, or use a local folder and copy it.",
     )
     return Path(path).expanduser()
 
 
 def cache_folder() -> Path:
-    return local_path(os.environ.get("JAXDIFF_CACHE") or Path.home() / ".cache" / "jaxdiff", "$JAXDIFF_CACHE")
+    chosen = os.environ.get("JAXDIFF_CACHE") or Path.home() / ".cache" / "jaxdiff"
+    return local_path(chosen, "$JAXDIFF_CACHE")
+
+
+def format_of(name: str) -> str:
+    """`csv` for pairs.CSV.gz."""
+    return PurePath(_COMPRESSED.sub("", name.lower())).suffix.removeprefix(".")
+
+
+def is_stream(path: Path) -> bool:
+    """A pipe, a device or an open descriptor: it can be neither replaced nor read twice."""
+    is_special = path.exists() and not (path.is_file() or path.is_dir())
+    return is_special or bool(_DESCRIPTOR.fullmatch(str(path)))
+
+
+def partial_name(path: Path) -> Path:
+    return Path(os.path.realpath(path) + ".partial")
 
 
 @contextlib.contextmanager
-def atomic_text(path: Path) -> Iterator[TextIO]:
-    """Writes to NAME.partial, which takes the real name only when the block ends without an error."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(path.name + ".partial")
-    with partial.open("w", encoding="utf-8") as file:
+def atomic(path: Path, mode: str = "w") -> Iterator[IO[Any]]:
+    """Writes to NAME.partial, which takes the real name when the block ends without an error.
+
+    A link is followed, and a stream is written to directly.
+    """
+    encoding = None if "b" in mode else "utf-8"
+    if is_stream(path):
+        with path.open(mode.replace("w", "a"), encoding=encoding) as file:
+            yield file
+        return
+    target, partial = Path(os.path.realpath(path)), partial_name(path)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with partial.open(mode, encoding=encoding) as file:
+        if target.exists():
+            shutil.copymode(target, partial)
         yield file
-    partial.replace(path)
+        file.flush()
+        os.fsync(file.fileno())  # After a power cut the name could otherwise hold zeros.
+    partial.replace(target)
 
 
 def write_text(path: Path, text: str) -> None:
-    with atomic_text(path) as file:
+    with atomic(path) as file:
         file.write(text)
 
 
@@ -47,13 +81,27 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def read_json(path: Path) -> Any:
-    return json.loads(path.read_text(encoding="utf-8"))
+    try:
+        return json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is damaged: {first_line(error)}") from error
 
 
 def read_log(path: Path) -> list[dict[str, Any]]:
-    """The JSON lines of a file, if there is one, without a last line that was cut short."""
-    text = path.read_text(encoding="utf-8") if path.exists() else ""
-    return [json.loads(line) for line in text.split("\n")[:-1]]
+    """A log's whole lines. A crash may have cut one short, or left zeros in place of some."""
+    lines, damaged = [], 0
+    for text in path.read_bytes().splitlines() if path.exists() else ():
+        try:
+            line = json.loads(text.rpartition(b"\0")[2])
+        except (ValueError, RecursionError):
+            line = None
+        if isinstance(line, dict) and isinstance(line.get("step"), int) and "loss" in line:
+            lines.append(line)
+        else:
+            damaged += 1
+    if damaged:
+        log.warning("%d damaged lines of %s are left out.", damaged, path)
+    return lines
 
 
 def json_line(value: Any) -> str:

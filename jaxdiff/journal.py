@@ -2,13 +2,15 @@
 
 import importlib.util
 import logging
+import math
+import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jaxdiff import hosts
-from jaxdiff.files import atomic_text, json_line, read_log
-from jaxdiff.workdir import METRICS, VALIDATION
+from jaxdiff.files import atomic, json_line, read_log
+from jaxdiff.ownership import METRICS, VALIDATION, Claimed
 
 if TYPE_CHECKING:
     from jaxdiff.board import Board
@@ -19,14 +21,16 @@ log = logging.getLogger(__name__)
 class Journal:
     """`pending` goes into each checkpoint, so that a resumed run writes the lines of an undisturbed one."""
 
-    def __init__(self, folder: Path, step: int, pending: dict[str, Any] | None) -> None:
+    def __init__(self, folder: Claimed, step: int, pending: dict[str, Any] | None) -> None:
         """Drops what was logged after `step`, which is about to be logged again."""
         self._folder, self.pending = folder, pending or _empty()
         self._rewind(METRICS, step)
         self.validation = self._rewind(VALIDATION, step)
         self._board = _open_board(folder / "tensorboard", step) if hosts.is_writer() else None
 
-    def add(self, metrics: dict[str, dict[str, float]]) -> None:
+    def add(self, step: int, metrics: dict[str, dict[str, float]]) -> None:
+        if step == 1:  # before any update, and so what a run that diverges is measured against
+            self.pending["once"] = {"initial_loss": metrics["means"]["loss"]}
         self.pending["steps"] += 1
         for kind, values in metrics.items():
             for name, value in values.items():
@@ -36,8 +40,8 @@ class Journal:
         """The means and counts since the line before."""
         means = {name: total / self.pending["steps"] for name, total in self.pending["means"].items()}
         counts = {name: round(total) for name, total in self.pending["counts"].items()}
-        self.pending = _empty()
-        return self._append(METRICS, "training", step, means | counts | others)
+        once, self.pending = self.pending.get("once", {}), _empty()
+        return self._append(METRICS, "training", step, means | counts | once | others)
 
     def validated(self, step: int, values: dict[str, float]) -> None:
         self.validation.append(self._append(VALIDATION, "validation", step, values))
@@ -54,7 +58,7 @@ class Journal:
     def _rewind(self, name: str, step: int) -> list[dict[str, Any]]:
         lines = [line for line in read_log(self._folder / name) if line["step"] <= step]
         if hosts.is_writer():
-            with atomic_text(self._folder / name) as file:
+            with atomic(self._folder / name) as file:
                 file.writelines(map(json_line, lines))
         return lines
 
@@ -66,6 +70,15 @@ class Journal:
         if self._board:
             self._board.scalars(group, step, {name: x for name, x in values.items() if name != "rows_hash"})
         return line
+
+
+def has_diverged(lines: Sequence[Mapping[str, float]], vocabulary: int) -> bool:
+    """Whether the loss ended far above both where it began and that of guessing at random."""
+    if not lines:
+        return False
+    initial = lines[0].get("initial_loss", lines[0]["loss"])
+    final = statistics.median(line["loss"] for line in lines[-5:])
+    return final > 3 * max(initial, math.log(vocabulary))
 
 
 def _open_board(folder: Path, step: int) -> "Board | None":

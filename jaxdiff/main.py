@@ -10,8 +10,9 @@ import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
-from jaxdiff.errors import Stopped, UserError, first_line, require
+from jaxdiff.errors import Stopped, UserError, first_line, printable, require
 from jaxdiff.files import local_path
+from jaxdiff.limits import check_limit
 
 # For each mode, the flags that it needs and those that it also takes.
 _HOSTS = ["coordinator", "num_processes", "process_id"]
@@ -54,8 +55,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--workdir", metavar="DIR", help="where the run is kept (default: runs/NAME)")
     add("--model", metavar="PATH", help="a workdir, an export or a Hub id")
     add("--checkpoint", metavar="best|STEP", help="which of a workdir's checkpoints (default: the newest)")
-    add("--input", metavar="FILE", help="the rows to generate for, to fill in or to score")
-    add("--output", metavar="PATH", help="a JSON Lines file; for eval and export a folder; for compare a page")
+    add("--input", metavar="FILE", help="the rows to generate for, to fill in or to score; - is standard input")
+    add("--output", metavar="PATH", help="a file, whose name gives its format, or -; for eval and export a folder")
     add("--num_samples", type=int, metavar="N", help="how many texts a model without a source writes")
     add("--tokens", type=int, metavar="N", help="infill: about how many tokens to add to each draft")
     add("--keywords", action="store_true", default=None, help="infill: a draft is keywords, not text with ___ for gaps")
@@ -97,27 +98,36 @@ def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, dict[str, st
     for name in given if "model" in needed else [*given, *(options if "config" in needed else others)]:
         require(name in needed + optional, f"--{name} does not apply to --mode={args.mode}. See --help.")
     require(args.coordinator or not set(given) & set(_HOSTS), "--num_processes and --process_id need --coordinator.")
-    for name in ("workdir", "output"):
+    check_limit("--num_processes", args.num_processes or 0)
+    for name in ("workdir", "input", "output"):
         local_path(getattr(args, name) or ".", f"--{name}")
     return args, overrides, options
 
 
 def _run(args: argparse.Namespace, overrides: dict[str, str], options: dict[str, str]) -> None:
     if args.mode == "compare":
+        from jaxdiff.ownership import Owner
         from jaxdiff.report.comparison import compare
 
-        output = Path(args.output or "comparison.html")
+        output = Owner().file(Path(args.output or "comparison.html"))
         compare(args.runs, output)
-        print(f"Wrote {output}.")
+        print(printable(f"Wrote {output}."))
         return
     from jaxdiff import commands
 
     commands.run(args, overrides, options)
 
 
+class _AsText(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     log = logging.getLogger("jaxdiff")
-    log.handlers, log.propagate = [logging.StreamHandler()], False
+    handler = logging.StreamHandler()
+    handler.setFormatter(_AsText())
+    log.handlers, log.propagate = [handler], False
     log.setLevel(logging.INFO)
     if isinstance(sys.stdout, io.TextIOWrapper):  # The examples may hold characters that the terminal lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -127,7 +137,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         _run(args, *flags)
         return 0
     except (Exception, KeyboardInterrupt) as error:
-        print(_message(error), file=sys.stderr, flush=True)
+        print(*map(printable, _message(error).split("\n")), sep="\n", file=sys.stderr, flush=True)
         status = 130 if isinstance(error, KeyboardInterrupt) else 1
         if args and args.coordinator and "jax" in sys.modules and not isinstance(error, Stopped):
             os._exit(status)  # An ordinary exit would wait for the other processes, which are waiting for this one.

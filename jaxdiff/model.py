@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import hashlib
+import itertools
 import logging
 import os
 from collections import Counter
@@ -10,22 +12,24 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from jaxdiff import export, hardware, hosts, hub, networks, sharding
 from jaxdiff.blueprint import Blueprint
 from jaxdiff.checkpoint import best_step, final_weights, restore, saved_steps
 from jaxdiff.config import convert, make_options
 from jaxdiff.data.encoding import Encoder, chunks, remarks
-from jaxdiff.data.examples import select_cells
-from jaxdiff.data.infilling import Draft, encode_draft
+from jaxdiff.data.infilling import Draft, completed, encode_draft
 from jaxdiff.data.templates import Template
-from jaxdiff.errors import require, require_choice
+from jaxdiff.errors import UserError, require, require_choice
 from jaxdiff.files import local_path, read_json, read_log
 from jaxdiff.generation import Generator, Request
+from jaxdiff.limits import check_limit
 from jaxdiff.networks import Params
+from jaxdiff.ownership import VALIDATION, Owner
 from jaxdiff.progress import progress_bar
 from jaxdiff.replay import Frame, frames
-from jaxdiff.workdir import VALIDATION, Description, read_description
+from jaxdiff.workdir import Description, read_description
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +63,7 @@ class Model:
         self.config, self.tokenizer, self.step = description.config, description.tokenizer, step
         self.description, self.folder = description._replace(spec=spec), folder
         self.results: dict[str, Any] | None = None  # the saved scores of these weights, as in results.json
+        self.fingerprint = ""  # of the saved weights, by which results name them
 
     @property
     def blueprint(self) -> Blueprint:
@@ -75,7 +80,8 @@ class Model:
     ) -> list[str]:
         """One text for each of `texts`, in order, or `num_samples` texts from a model that takes no source.
 
-        A source is a string, or a mapping with the columns that training read. `options` are the sampler's,
+        A source is a string, or a mapping with the columns that training read; `texts` may be a data frame.
+        `options` are the sampler's,
         such as `steps`; they, the seed and the batch size default to the run's own.
         """
         jobs = map(Job, self.sources(texts, num_samples))
@@ -96,7 +102,7 @@ class Model:
         `tokens` says about how many to add to each. A model that was trained on pairs needs `sources` too.
         """
         require(not isinstance(drafts, str), "Give a list of drafts, even for one.")
-        drafts = list(drafts)
+        drafts = list(_records(drafts))
         texts = list(self.sources(sources, None if self.config.data.source else len(drafts)))
         require(len(texts) == len(drafts), f"There are {len(drafts)} drafts but {len(texts)} sources.")
         jobs = (Job(text, draft, tokens) for text, draft in zip(texts, drafts, strict=True))
@@ -106,7 +112,7 @@ class Model:
         """Writes a Hugging Face folder, and uploads it if `push_to_hub` names a repository, as USER/NAME."""
         require(push_to_hub is None or hub.is_id(push_to_hub), "push_to_hub must name a repository, as USER/NAME.")
         if hosts.is_writer():
-            path = local_path(folder, "An export")
+            path = Owner.of(self.config, self.folder).export(local_path(folder, "An export"))
             export.write(path, self.description, self.params, self.step, self.results)
             log.info("Wrote %s.", path)
             if push_to_hub:
@@ -117,10 +123,11 @@ class Model:
             require(texts is None and num_samples is not None, "This model takes no source: give it num_samples.")
             count = convert("num_samples", num_samples, int)
             require(count >= 0, "num_samples must not be negative.")
+            check_limit("num_samples", count)
             return ("" for _ in range(count))
         require(texts is not None and num_samples is None, "This model needs sources, and takes no num_samples.")
         require(not isinstance(texts, str | Mapping), "Give a list of sources, even for one.")
-        return (self._source_text(f"Source {number}", text) for number, text in enumerate(texts, 1))  # type: ignore[arg-type]
+        return (self._source_text(f"Source {number}", text) for number, text in enumerate(_records(texts), 1))
 
     def predict(
         self,
@@ -146,6 +153,7 @@ class Model:
         batch_size = self.config.eval.batch_size if batch_size is None else convert("batch_size", batch_size, int)
         require(0 <= seed < 2**32, "seed must be from 0 to 2^32 - 1.")
         require(batch_size >= 1, "batch_size must be at least 1.")
+        check_limit("eval.batch_size", batch_size, called="batch_size")
         # Weights that are still being trained lie on the trainer's mesh.
         mesh = getattr(next(iter(self.params.values())).sharding, "mesh", None) or sharding.make_mesh()
         width = self.config.data.max_source_len
@@ -155,10 +163,14 @@ class Model:
         self, generator: Generator, jobs: Iterable[Job], counts: Counter[str], show_progress: bool, total: int | None
     ) -> Iterator[Prediction]:
         encoder = Encoder(self.config.data, self.tokenizer)
+        jobs, echoed = itertools.tee(jobs)
         with progress_bar("Generating", total, shown=show_progress) as bar:
-            for answer in generator(self._requests(jobs, encoder), bar.update):
+            for answer, job in zip(generator(self._requests(jobs, encoder), bar.update), echoed, strict=True):
                 encoder.counts["unfinished"] += answer.unfinished
-                yield Prediction(self.tokenizer.decode(answer.ids), answer.unfinished)
+                if job.draft is None:
+                    yield Prediction(self.tokenizer.decode(answer.ids), answer.unfinished)
+                else:
+                    yield Prediction(completed(self.tokenizer, job.draft, answer.ids), answer.unfinished)
         for remark in remarks(encoder.counts):
             log.warning(remark)
         counts.update(encoder.counts)
@@ -166,7 +178,9 @@ class Model:
     def _requests(self, jobs: Iterable[Job], encoder: Encoder) -> Iterator[Request]:
         for chunk in chunks(enumerate(jobs, 1), 256):
             for (number, job), source in zip(chunk, encoder.sources([job.source for _, job in chunk]), strict=True):
-                yield self._request(number, job, source)
+                request = self._request(number, job, source)
+                encoder.count_unknown([list(request.given)])
+                yield request
 
     def _request(self, number: int, job: Job, source: list[int]) -> Request:
         if job.draft is None:
@@ -186,8 +200,23 @@ class Model:
 
     def _source_text(self, where: str, text: Source) -> str:
         require(isinstance(text, str | Mapping), f"{where} is neither a string nor a mapping of columns.")
-        template = Template("text" if isinstance(text, str) else self.config.data.source)
-        return template.fill(select_cells(where, {"text": text} if isinstance(text, str) else text, template.columns))
+        try:
+            if isinstance(text, str):
+                return Template("text").text({"text": text})
+            return Template(self.config.data.source).text(text)
+        except UserError as error:
+            raise UserError(f"{where}: {error}") from error
+
+
+def _records(rows: Any) -> Iterable[Any]:
+    """A data frame iterates over its columns, where its rows are meant."""
+    if not hasattr(rows, "columns"):
+        return rows
+    if hasattr(rows, "notna"):  # pandas, which has several values for a missing one
+        return rows.astype(object).where(rows.notna(), None).to_dict("records")
+    import pyarrow
+
+    return pyarrow.table(rows).to_pylist()
 
 
 def load(path: str | os.PathLike[str], checkpoint: str | int | None = None) -> Model:
@@ -214,8 +243,21 @@ def load(path: str | os.PathLike[str], checkpoint: str | int | None = None) -> M
     if not sharding.on_gpu() and description.config.model.kernels != "none":
         description.config.model.kernels = "auto"  # Kernels are a way to run the weights, and no part of them.
     model = Model(description, params, step, folder)
-    model.results = results if isinstance(results, dict) and results.get("step") == step else None
+    model.fingerprint = _fingerprint(params)
+    # An export's scores are part of it. Those of format version 1 name their weights by the step alone.
+    if isinstance(results, dict) and results.get("step") == step:
+        is_of_these = hub.is_export(folder) or results.get("weights", model.fingerprint) == model.fingerprint
+        model.results = results if is_of_these else None
     return model
+
+
+def _fingerprint(params: Params) -> str:
+    """A hash of a few thousand values from each array."""
+    digest = hashlib.sha256()
+    for name in sorted(params):
+        values = np.asarray(params[name]).ravel()
+        digest.update(values[:: values.size // 4096 + 1].tobytes())
+    return digest.hexdigest()[:16]
 
 
 def saved_weights(folder: Path, description: Description, checkpoint: str | int | None = None) -> tuple[int, Params]:

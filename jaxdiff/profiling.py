@@ -19,6 +19,7 @@ from jaxdiff.checkpoint import saved_steps
 from jaxdiff.files import write_json
 from jaxdiff.generation import Request
 from jaxdiff.model import Model, saved_weights
+from jaxdiff.ownership import Claimed
 from jaxdiff.train import prepare
 from jaxdiff.train_step import State, Stepper, training_mesh
 
@@ -26,7 +27,7 @@ T = TypeVar("T")
 Figures = dict[str, float]
 
 
-def profile(config: ConfigDict, folder: Path, repeats: int) -> dict[str, Any]:
+def profile(config: ConfigDict, folder: Path, output: Claimed, repeats: int) -> dict[str, Any]:
     """Uses the weights of the run in `folder` if there is one, since they decide how long the samples are."""
     description, corpus = prepare(config, folder)
     stepper = Stepper(config, Blueprint.of(config, description.task, description.spec), corpus, training_mesh(config))
@@ -38,15 +39,13 @@ def profile(config: ConfigDict, folder: Path, repeats: int) -> dict[str, Any]:
 
     peak, peak_source = hardware.peak_flops()
     results: dict[str, Any] = {"devices": sharding.describe(), "peak_flops": peak, "peak_flops_source": peak_source}
-    results["training"] = _training(
-        stepper, stepper.start(stepper.place(weights())), folder / "profile/training", repeats
-    )
+    results["training"] = _training(stepper, stepper.start(stepper.place(weights())), output / "training", repeats)
     model = Model(description, sharding.place(weights(), sharding.replicated(stepper.mesh)), 0)
     sources = [corpus.source[row % len(corpus)].tolist() for row in range(config.eval.batch_size)]
-    results["sampling"] = _sampling(model, sources, folder / "profile/sampling", repeats)
+    results["sampling"] = _sampling(model, sources, output / "sampling", repeats)
     for figures in (results["training"], results["sampling"]):
         figures["model_flops_utilisation"] = figures.pop("flops") / figures["seconds"] / peak
-    write_json(folder / "profile/profile.json", results)
+    write_json(output / "profile.json", results)
     return results
 
 

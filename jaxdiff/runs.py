@@ -15,6 +15,7 @@ from jaxdiff.checkpoint import saved_steps
 from jaxdiff.evaluate import Evaluation, eval_set, evaluate
 from jaxdiff.files import local_path
 from jaxdiff.model import Model, load
+from jaxdiff.ownership import Owner
 from jaxdiff.train import train
 from jaxdiff.workdir import exclusive, saved_settings
 
@@ -51,7 +52,10 @@ def settle(
         saved.preset = settings.preset
         settings = saved
     configs.override_by_user(settings, overrides)
-    return configs.finalize(settings, needs_data), folder
+    settings = configs.finalize(settings, needs_data)
+    # Plain text turns greedy choice off, which is not to undo the user's word.
+    configs.override(settings, {key: value for key, value in overrides.items() if key == "sample.greedy"})
+    return settings, folder
 
 
 def _is_same_preset(saved: ConfigDict, preset: ConfigDict) -> bool:
@@ -69,7 +73,8 @@ def _tell_differences(saved: ConfigDict, preset: ConfigDict, overrides: Mapping[
         log.info("The run in %s keeps its own settings: %s.", folder, ", ".join(kept))
 
 
-def train_and_score(config: ConfigDict, folder: Path) -> tuple[Model, Evaluation | None]:
+def train_and_score(config: ConfigDict, workdir: Path) -> tuple[Model, Evaluation | None]:
+    folder = Owner.of(config).workdir(workdir)
     data = eval_set(config)  # A fault in it should show before the training, not after.
     with exclusive(folder):
         train(config, folder)

@@ -22,6 +22,7 @@ from jaxdiff.errors import Stopped, require
 from jaxdiff.journal import Journal
 from jaxdiff.model import Job, Model
 from jaxdiff.optimizer import learning_rate
+from jaxdiff.ownership import RESULTS, Owner
 from jaxdiff.progress import progress_bar
 from jaxdiff.train_step import Report, State, Stepper, training_mesh
 from jaxdiff.types import Task
@@ -34,11 +35,10 @@ _CPU_CORE_FLOPS = 5e10  # what a training step sustains on one recent x86 core, 
 _LONG_RUN_HOURS = 2
 
 
-def train(config: ConfigDict, folder: Path) -> None:
+def train(config: ConfigDict, path: Path) -> None:
     """Trains up to `train.steps`, from the newest checkpoint if there is one. `config` is finalized."""
     mesh = training_mesh(config)
-    if hosts.is_writer():
-        workdir.check_ours(folder)
+    folder = Owner.of(config).workdir(path)
     require(hosts.share(folder), f"The hosts do not share {folder}. Put --workdir on a file system that all mount.")
     description, corpus = prepare(config, folder)
     require(
@@ -63,7 +63,7 @@ def train(config: ConfigDict, folder: Path) -> None:
 
             if start < config.train.steps:
                 _warn_if_long(config, stepper.blueprint, corpus, config.train.steps - start)
-                for outdated in workdir.RESULTS:
+                for outdated in RESULTS:
                     (folder / outdated).unlink(missing_ok=True)
                 _run(stepper, state, start, journal, save)
 
@@ -140,7 +140,7 @@ def _run(
             f"The loss or its gradient is not finite at step {step}. Nothing was saved since. "
             "Start again with a lower train.learning_rate.",
         )
-        journal.add(metrics)
+        journal.add(step, metrics)
         if step % train.log_every == 0 or step == train.steps:
             line = journal.write(step, learning_rate=float(rate(step - 1)))
             bar.set_postfix(loss=f"{line['loss']:.3f}", refresh=False)

@@ -9,17 +9,15 @@ from ml_collections import ConfigDict
 
 from jaxdiff import config as configs
 from jaxdiff import hosts, locks, networks
-from jaxdiff.data.corpus import held_out_examples
+from jaxdiff.data.corpus import held_out_rows
 from jaxdiff.data.tokenizer import Tokenizer, read_backend
 from jaxdiff.errors import UserError, first_line, require
-from jaxdiff.files import atomic_text, json_line, read_json, write_json, write_text
+from jaxdiff.files import atomic, json_line, read_json, write_json, write_text
+from jaxdiff.ownership import HELD_OUT, Claimed
 from jaxdiff.types import Task
 
-FORMAT_VERSION = 1
-HELD_OUT, METRICS, VALIDATION = "held_out.jsonl", "metrics.jsonl", "validation.jsonl"
-HELD_OUT_OF = "held out of "  # how results name those rows
-RESULTS = ("results.json", "predictions.jsonl", "report.html")
-_FILES = ("model.json", "config.json", "tokenizer.json", METRICS, VALIDATION, "checkpoints", HELD_OUT, *RESULTS)
+FORMAT_VERSION = 2
+HELD_OUT_OF = "held out of "  # how results name the rows in HELD_OUT
 
 # What may differ when a run is resumed. The training data is compared by its tokens, not by its name.
 _MAY_CHANGE = (
@@ -29,6 +27,8 @@ _MAY_CHANGE = (
     "data.train",
     "data.eval",
     "data.test",
+    "data.encoding",
+    "data.format",
     "mesh.",
     "model.kernels",
     "train.rematerialize",
@@ -57,25 +57,20 @@ def summary(description: Description) -> dict[str, Any]:
         "network": networks.spec_to_json(description.spec),
         "targets": {"longest": description.task.longest_target, "mean": description.task.mean_target},
         "data_digest": description.data_digest,
+        "strips_text": description.tokenizer.strips,
     }
 
 
-def write_description(folder: Path, description: Description) -> None:
+def write_description(folder: Claimed, description: Description) -> None:
     config = description.config
     write_json(folder / "model.json", summary(description))  # First, since it marks the folder as ours.
     write_text(folder / "tokenizer.json", description.tokenizer.to_json())
     write_json(folder / "config.json", config.to_dict())
     if not config.data.eval:
-        with atomic_text(folder / HELD_OUT) as file:
-            file.writelines(json_line(example._asdict()) for example in held_out_examples(config.data))
-
-
-def check_ours(folder: Path) -> None:
-    """Refuses a folder in which a run would overwrite someone else's files."""
-    marker = folder / "model.json"
-    if not (marker.is_file() and b"data_digest" in marker.read_bytes()):
-        found = [name for name in _FILES if (folder / name).exists()]
-        require(not found, f"{folder} holds {', '.join(found)}, but no jaxdiff run. Choose another --workdir.")
+        with atomic(folder / HELD_OUT) as file:
+            for source, references, *_ in held_out_rows(config.data):
+                target = references if len(references) > 1 else references[0]
+                file.write(json_line({"source": source, "target": target}))
 
 
 def read_description(folder: Path) -> Description:
@@ -94,7 +89,8 @@ def saved_settings(folder: Path) -> ConfigDict:
 
 def describe(folder: Path, model: Mapping[str, Any], settings: Mapping[str, Any]) -> Description:
     config, targets = configs.from_dict(settings), model["targets"]
-    tokenizer = Tokenizer(read_backend(folder), configs.make_method(config).needs.extra_tokens)
+    strips = model.get("strips_text", True)  # Format version 1 always did.
+    tokenizer = Tokenizer(read_backend(folder), configs.make_method(config).needs.extra_tokens, strips)
     task = Task(tokenizer.vocabulary, config.data.max_target_len - 2, targets["longest"], targets["mean"])
     return Description(config, tokenizer, networks.spec_from_json(model["network"]), task, model["data_digest"])
 
@@ -121,6 +117,9 @@ def check_resumable(folder: Path, saved: ConfigDict, config: ConfigDict) -> None
         for key, value in after.items()
         if before.get(key, value) != value and not key.startswith(_MAY_CHANGE)
     ]
+    # With no data.eval, rows of data.train are held out, so the one decides what is trained on.
+    if bool(saved.data.eval) != bool(config.data.eval):
+        changes.append(f"data.eval ({saved.data.eval!r} -> {config.data.eval!r}, which changes the rows held out)")
     require(
         not changes,
         f"{folder} holds a run with other settings: {', '.join(changes)}. Put them back, or choose a new --workdir.",
@@ -128,7 +127,7 @@ def check_resumable(folder: Path, saved: ConfigDict, config: ConfigDict) -> None
 
 
 @contextlib.contextmanager
-def exclusive(folder: Path) -> Iterator[None]:
+def exclusive(folder: Claimed) -> Iterator[None]:
     if not hosts.is_writer():
         yield
         return

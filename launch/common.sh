@@ -14,6 +14,9 @@ jaxdiff() { "$PYTHON" -m jaxdiff.main "$@"; }
 # glge DATASET METHOD RUN [FLAG...]: Asada and Miwa's splits, and their settings where a config departs from them.
 glge() {
   local data=$GLGE/$1 theirs=(--config.data.max_target_len=128 --config.model.attention_dropout=0.1)
+  if [[ $1 == squad || $1 == msqg ]]; then
+    theirs+=(--config.eval.glge=true)
+  fi
   if [[ $2 == two_step ]]; then
     theirs+=(--config.method.{own_prediction=linear,shifted=false,final_mask_rate=0.005,replace_probability=0.1})
     theirs+=(--config.sample.sampler=ddim ${SMALL:+--config.sample.steps=20})

@@ -10,12 +10,12 @@ import jax
 import pytest
 from helpers import PAIRS, config_file, read_lines, tiny_config, write_pairs
 from huggingface_hub.utils import disable_progress_bars
-from jaxdiff.configs import NAMES
 
 import jaxdiff
 from jaxdiff import commands, generation, train
 from jaxdiff import config as configs
-from jaxdiff.data.examples import Example
+from jaxdiff.configs import NAMES
+from jaxdiff.data.examples import Row
 from jaxdiff.main import main
 from jaxdiff.methods import METHODS
 from jaxdiff.runs import settle
@@ -115,7 +115,7 @@ def test_bart_takes_plain_text_too():
     Path("notes.txt").write_text("\n".join(source for source, _ in PAIRS))
     flags = ["--config.data.train=notes.txt", "--config.eval.judge=", "--config.model.pretrained=", "--workdir=run"]
     assert main(["--config=configs/custom.py:small", *TINY, *flags]) == 0
-    assert len(jaxdiff.load("run").generate(num_samples=2)) == 2
+    assert len(set(jaxdiff.load("run").generate(num_samples=4))) == 4
 
 
 @pytest.mark.parametrize(
@@ -165,6 +165,15 @@ def test_bart_takes_plain_text_too():
         ("--mode=eval --model=.", "not a jaxdiff workdir"),
         ("--mode=eval --model=RUN --top_k=3", "top_k does not apply to two_step"),
         ("--mode=eval --model=RUN --steps=0", "steps must be at least 1"),
+        ("--mode=eval --model=RUN --steps=1e30", "steps must be at most 100,000"),
+        ("--mode=eval --model=RUN --steps=1000000000", "steps must be at most 100,000"),
+        ("--mode=eval --model=RUN --sampler=confidence --patience=99999999999", "patience must be at most 100,000"),
+        ("--mode=eval --model=RUN --candidates=1000", "candidates must be at most 256"),
+        ("--mode=eval --model=RUN --batch_size=1000000000", "batch_size must be at most 65,536"),
+        ("--mode=eval --model=RUN --config.eval.max_examples=1e30", "eval.max_examples must be at most"),
+        ("--config=RUN/tiny.py --config.train.steps=1000000000000", "train.steps must be at most 1,000,000,000"),
+        ("--config=RUN/tiny.py --config.train.batch_size=1000000000", "train.batch_size must be at most 65,536"),
+        ("--config=RUN/tiny.py --config.data.encoding=klingon", "data.encoding is 'klingon'"),
         ("--mode=eval --model=RUN --config.model.width=8", "cannot be changed in a trained model"),
         ("--mode=generate --model=RUN --output=o --num_samples=2", "needs sources"),
         ("--mode=generate --model=RUN --input=RUN/pairs.jsonl --output=RUN/pairs.jsonl", "would overwrite"),
@@ -198,9 +207,9 @@ def test_generate_writes_as_it_reads(run, monkeypatch):
     def rows(*_):
         for number in range(1600):
             sizes.append(sum(path.stat().st_size for path in Path().glob("out.jsonl.partial")))
-            yield Example(PAIRS[number % 40][0], "")
+            yield Row(PAIRS[number % 40][0], ("",))
 
-    monkeypatch.setattr(commands, "read_examples", rows)
+    monkeypatch.setattr(commands, "read_lines", rows)
     assert main(["--mode=generate", f"--model={run}", "--input=in.txt", "--output=out.jsonl"]) == 0
     assert 0 < sizes[800] < sizes[-1] < Path("out.jsonl").stat().st_size
 
@@ -268,7 +277,8 @@ def test_the_shipped_configs_are_all_listed():
 
 
 def test_ddim_is_the_first_papers_sampler(run):
-    model, sources = jaxdiff.load(run), [source for source, _ in PAIRS]
+    # The model is unsure of sources longer than it has seen, and there the samplers part.
+    model, sources = jaxdiff.load(run), [f"{source} {source}" for source, _ in PAIRS]
     texts = [model.generate(sources, sampler=name, steps=2) for name in ("ddim", "paper", "confidence")]
     assert texts[0] == texts[1] != texts[2]
     with pytest.raises(jaxdiff.UserError, match="one of: paper, confidence"):

@@ -205,6 +205,8 @@ def test_every_option_changes_the_output(name):
     for option in (field.name for field in dataclasses.fields(METHODS[name]().options())):
         base = PRECONDITIONS.get(option, {})
         change = {"sampler": "jumps"} if (name, option) == ("dilm_s", "sampler") else CHANGED_OPTIONS[option]
+        if (name, option) == ("two_step", "greedy"):
+            base, change = {"sampler": "confidence"}, {"greedy": False}
         if option != "patience":  # This network's guess never settles; test_unmasking.py has one that does.
             assert text(**base | change) != (text(**base) if base else plain), option
 

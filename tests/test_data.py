@@ -72,7 +72,7 @@ def test_a_corpus_is_split_tokenized_once_and_renewed_when_it_changes(tmp_path, 
 def test_held_out_sources_are_not_trained_on(tmp_path):
     write_pairs(tmp_path / "a.jsonl", PAIRS + [(source, "other") for source, _ in PAIRS])
     data, tokenizer, config = build(tmp_path / "a.jsonl", data__eval="")
-    held_out = {f"<s> {example.source}</s>" for example in corpus.held_out_examples(config.data)}
+    held_out = {f"<s> {row.source}</s>" for row in corpus.held_out_rows(config.data)}
     assert (len(held_out), len(data)) == (2, 76)
     trained = set(texts_of(data.source, tokenizer))
     assert trained == {f"<s> {source}</s>" for source, _ in PAIRS} - held_out

@@ -54,9 +54,7 @@ def in_pytorch(folder, trust=False):
 
 def pytorch_texts(folder, trust, **options):
     model, tokenizer, inputs = in_pytorch(folder, trust)
-    return [
-        text.strip() for text in tokenizer.batch_decode(model.generate(**inputs, **options), skip_special_tokens=True)
-    ]
+    return tokenizer.batch_decode(model.generate(**inputs, **options), skip_special_tokens=True)
 
 
 @pytest.mark.parametrize("name", ["ctc", "bidirectional"])
@@ -119,6 +117,8 @@ def test_the_pytorch_sampler_draws_tokens_too(root):
     assert pytorch_texts(root / "mdm", True, greedy=False, temperature=3.0) != greedy
     for narrow in ({"top_k": 1}, {"top_p": 1e-6}, {"temperature": 1e-5}):
         assert pytorch_texts(root / "mdm", True, greedy=False, **narrow) == greedy
+    drawn = [pytorch_texts(root / "bidirectional", True, sampler="confidence", greedy=False, seed=n) for n in (0, 0, 1)]
+    assert drawn[0] == drawn[1] != drawn[2]
 
 
 def test_the_card_has_the_scores_and_no_file_names_a_local_path(root):
@@ -177,7 +177,7 @@ def test_a_new_export_replaces_the_old_one_and_leaves_other_files(root, tmp_path
     ("name", "damage", "message"),
     [
         ("model.safetensors", lambda data: data[:-9], "is damaged"),
-        ("jaxdiff.json", lambda data: data.replace(b'"format_version": 1', b'"format_version": 9'), "Upgrade jaxdiff"),
+        ("jaxdiff.json", lambda data: data.replace(b'"format_version": 2', b'"format_version": 9'), "Upgrade jaxdiff"),
     ],
 )
 def test_a_damaged_or_newer_export_is_refused(root, tmp_path, name, damage, message):
@@ -189,7 +189,7 @@ def test_a_damaged_or_newer_export_is_refused(root, tmp_path, name, damage, mess
 
 def test_export_format_1_keeps_its_names(root):
     """These are on users' disks: a change here needs a new format version and a migration."""
-    names = {"format_version", "network", "targets", "data_digest", "step", "settings", "results"}
+    names = {"format_version", "network", "targets", "data_digest", "strips_text", "step", "settings", "results"}
     assert json.loads((root / "ctc/jaxdiff.json").read_text()).keys() == names
 
 

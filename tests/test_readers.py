@@ -9,7 +9,7 @@ import pytest
 
 from jaxdiff import UserError
 from jaxdiff.data.examples import read_examples
-from jaxdiff.data.readers import MAX_ROW_CHARACTERS
+from jaxdiff.limits import MAX_ROW_CHARACTERS
 
 EXPECTED = [("007", "NA"), ('a, "b"; c', "café {x} <b>"), ("1.50", "")]
 ROWS = [{"source": source, "target": target} for source, target in EXPECTED]
@@ -94,14 +94,15 @@ def test_squads_nested_form_and_dotted_columns(tmp_path):
         ("a.csv", 'source,target\na,"b\nc,d\n', "line 2: .*unclosed quote"),
         ("a.csv", "source,Source,target\na,b,c\n", "names a column twice"),
         ("a.csv", "source,target\na,café\n".encode("latin-1"), "line 2: this is not UTF-8"),
-        ("a.csv", "source,target\n".encode("utf-16"), "line 1: this is not UTF-8"),
+        ("a.csv", "source,target\n".encode("utf-16"), "line 1: this is not UTF-8.*data.encoding"),
         ("a.jsonl", '{"source": "a", "target": "b"}\n{"source": \n', "line 2: not valid JSON"),
-        ("a.jsonl", '{"source": ["a"], "target": "b"}', "line 1: the column 'source' holds a list"),
+        ("a.jsonl", '{"source": [["a"]], "target": "b"}', "line 1: the column 'source' holds objects or lists"),
         ("a.jsonl", '{"source": "\\ud800", "target": "b"}', "line 1: the column 'source' is not valid UTF-8"),
         ("a.json", '["a"]', "row 1: a row must be an object"),
         ("a.json", '[\n{"source": 1,}]', "line 2: not valid JSON"),
-        ("a.parquet", "text", "cannot be read as Parquet"),
-        ("a.xlsx", "text", "the name must end in"),
+        ("a.parquet", "text", "cannot be read as parquet"),
+        ("a.xlsx", "text", "cannot be read as xlsx"),
+        ("a.doc", "text", "the name must end in"),
         ("a.txt", "text", "plain text, but sources and targets"),
         ("a.src", "text", "needs its targets in .*a.tgt"),
     ],

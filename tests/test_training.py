@@ -217,7 +217,7 @@ def test_a_newer_format_is_refused(copy):
 def test_format_1_keeps_its_names(finished):
     """These are on users' disks: a change here needs a new format version and a migration."""
     description = json.loads((finished / "model.json").read_text())
-    assert description.keys() == {"format_version", "network", "targets", "data_digest"}
+    assert description.keys() == {"format_version", "network", "targets", "data_digest", "strips_text"}
     sizes = {"width": 32, "heads": 2, "hidden_width": 128, "encoder_layers": 1, "decoder_layers": 1, "positions": 32}
     first = {"kind": "bart", "vocabulary": 14, "causal": True, "scale_embedding": False} | sizes
     assert description["network"] == first | {"timed": False, "scalar_head": False, "lora_rank": 0}

@@ -81,6 +81,30 @@ def test_a_shifted_network_that_knows_only_the_next_token_writes_its_chain(metho
     assert drafts(method, Stub(function, 9), sampler="confidence", steps=8, **greedy)[0] == [(A, C, B)]
 
 
+def test_a_text_that_was_still_changing_at_the_limit_is_unfinished():
+    def function(tokens, _):  # Each place is right only once the one before it is.
+        is_right = jnp.cumprod(tokens.ids == jnp.array([EOS, *TEXT[:-1]]), axis=1)
+        return 9 * jax.nn.one_hot(jnp.where(is_right, jnp.array(TEXT), EOS), 10)
+
+    def output(steps):
+        method = TwoStep("cross_entropy", shifted=True)
+        result = sample(method, TASK, Stub(function, 9), 1, sampler="confidence", steps=steps, lookahead=3)
+        return rows_of(result.tokens)[0], bool(result.unfinished[0])
+
+    assert (output(3), output(50)) == (((A, B), True), ((A, B, C, A), False))
+
+
+def test_drawn_tokens_settle_on_a_left_to_right_sample():
+    chances = jnp.zeros((9, 10)).at[EOS, BOS].set(1).at[BOS, A].set(0.7).at[BOS, B].set(0.3)
+    chances = chances.at[A, B].set(0.4).at[A, C].set(0.6).at[B, C].set(1).at[C, EOS].set(1).at[MASK, C].set(1)
+    net = Stub(lambda tokens, _: jnp.log(chances[tokens.ids] + 1e-20), 9)
+    options = {"sampler": "confidence", "steps": 50, "lookahead": 3, "greedy": False}
+    output = sample(TwoStep("cross_entropy", shifted=True), TASK, net, 2000, **options)
+    shares = [rows_of(output.tokens).count(text) / 2000 for text in [(A, B, C), (A, C), (B, C)]]
+    assert shares == pytest.approx([0.28, 0.42, 0.3], abs=0.035)
+    assert not output.unfinished.any()
+
+
 def test_the_chosen_candidate_has_the_highest_mean_rouge_l_with_the_others():
     rng, scorer = np.random.default_rng(0), RougeScorer(["rougeL"])
     rows = [rng.integers(4, size=rng.integers(1, 10)).tolist() for _ in range(200)]

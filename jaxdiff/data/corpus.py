@@ -1,7 +1,6 @@
 """Training data, tokenized once into the cache and memory-mapped from there."""
 
 import contextlib
-import functools
 import hashlib
 import itertools
 import json
@@ -16,15 +15,15 @@ import tokenizers
 from ml_collections import ConfigDict
 from tqdm import tqdm
 
-from jaxdiff.data import examples
+from jaxdiff.data import examples, locations
 from jaxdiff.data.encoding import Encoder, chunks
-from jaxdiff.data.examples import Example
+from jaxdiff.data.examples import Example, Reading, Row, examples_of, read_rows
 from jaxdiff.data.tokenizer import Tokenizer, learn_backend, read_backend
 from jaxdiff.errors import require
 from jaxdiff.files import cache_folder, read_json, write_json, write_text
 from jaxdiff.locks import locked
 
-_CACHE_VERSION = 1  # Raise it when the same input would give other files.
+_CACHE_VERSION = 2  # Raise it when the same input would give other files.
 _SIDES = ("source", "target")
 _ROWS_FOR_TOKENIZER, _CHARACTERS_FOR_TOKENIZER = 200_000, 50_000_000
 _CHARACTERS_AT_A_TIME = 2_000_000
@@ -75,25 +74,24 @@ class Corpus:
 
 
 def training_examples(data: ConfigDict) -> Iterator[Example]:
-    rows = examples.read_examples(data.train, data.source, data.target)
-    if data.eval:
-        return rows
-    excluded = set(map(examples.identity, held_out_examples(data)))
-    return (example for example in rows if examples.identity(example) not in excluded)
+    rows = read_rows(data.train, Reading.of(data))
+    if not data.eval:
+        excluded = set(map(examples.identity, held_out_rows(data)))
+        rows = (row for row in rows if examples.identity(row) not in excluded)
+    return examples_of(rows)
 
 
 def validation_examples(data: ConfigDict) -> Iterable[Example]:
-    return examples.read_examples(data.eval, data.source, data.target) if data.eval else held_out_examples(data)
+    return examples_of(read_rows(data.eval, Reading.of(data)) if data.eval else held_out_rows(data))
 
 
-def held_out_examples(data: ConfigDict) -> list[Example]:
+def held_out_rows(data: ConfigDict) -> list[Row]:
     def build(folder: Path) -> None:
-        read = functools.partial(examples.read_examples, data.train, data.source, data.target)
-        write_json(folder / "rows.json", examples.choose_held_out(read))
+        rows = examples.choose_held_out(lambda: read_rows(data.train, Reading.of(data)))
+        write_json(folder / "rows.json", [(row.source, row.references) for row in rows])
 
-    examples.check_exists(data.train)
-    folder = _cached(["held out", examples.version(data.train), data.source, data.target], build)
-    return [Example(*row) for row in read_json(folder / "rows.json")]
+    folder = _cached(["held out", locations.version(data.train), Reading.of(data)], build)
+    return [Row(source, tuple(references)) for source, references in read_json(folder / "rows.json")]
 
 
 def learned_backend(data: ConfigDict) -> tokenizers.Tokenizer:
@@ -103,8 +101,8 @@ def learned_backend(data: ConfigDict) -> tokenizers.Tokenizer:
         backend = learn_backend(data.tokenizer, [text for row in rows for text in row], data.vocabulary_size)
         write_text(folder / "tokenizer.json", backend.to_str())
 
-    settings = data.source, data.target, not data.eval, data.tokenizer, data.vocabulary_size
-    return read_backend(_cached(["tokenizer", examples.version(data.train), settings], build))
+    settings = Reading.of(data), not data.eval, data.tokenizer, data.vocabulary_size
+    return read_backend(_cached(["tokenizer", locations.version(data.train), settings], build))
 
 
 def training_corpus(data: ConfigDict, tokenizer: Tokenizer) -> Corpus:
@@ -112,9 +110,8 @@ def training_corpus(data: ConfigDict, tokenizer: Tokenizer) -> Corpus:
         _write(folder, training_examples(data), Encoder(data, tokenizer), data.train)
 
     settings = {name: value for name, value in data.to_dict().items() if name not in ("eval", "test", "tokenizer")}
-    return Corpus(
-        _cached(["tokens", examples.version(data.train), settings, not data.eval, tokenizer.to_json()], build)
-    )
+    key = ["tokens", locations.version(data.train), settings, not data.eval, tokenizer.to_json(), tokenizer.strips]
+    return Corpus(_cached(key, build))
 
 
 def _cached(key: Any, build: Callable[[Path], None]) -> Path:

@@ -8,7 +8,8 @@ from typing import TypeVar
 import numpy as np
 from ml_collections import ConfigDict
 
-from jaxdiff.data.templates import Template, Window, column_key
+from jaxdiff.data.columns import column_key
+from jaxdiff.data.templates import Template, Window
 from jaxdiff.data.tokenizer import Tokenizer
 from jaxdiff.types import Tokens
 
@@ -20,6 +21,7 @@ _REMARKS = {
     "split_targets": "texts were split at data.max_target_len",
     "empty_targets": "rows were skipped for an empty target",
     "windows_not_found": "sources were left whole, since data.window found nothing to centre on",
+    "unknown_words": "words are not in the tokenizer's vocabulary, and were read as unknown",
     "unfinished": "outputs ran out of steps or room",
 }
 
@@ -41,23 +43,40 @@ class Encoder:
             self.counts["windows_not_found"] += cut.count(None)
             texts = [short or text for short, text in zip(cut, texts, strict=True)]
         room, vocabulary = self._data.max_source_len - 2, self._tokenizer.vocabulary
-        rows = self._tokenizer.encode([text.strip() for text in texts])
+        rows = self._encode(texts)
         self.counts["truncated_sources"] += sum(len(row) > room for row in rows)
-        return [[vocabulary.bos, *row[:room], vocabulary.eos] for row in rows]
+        return [[vocabulary.bos, *next(self._pieces(row, room), []), vocabulary.eos] for row in rows]
 
     def targets(self, texts: Sequence[str]) -> list[list[list[int]]]:
         """The pieces of each text: none for an empty one, several for a document that is split."""
         room = self._data.max_target_len - 2
         split = self._data.split_documents and not self._data.source
-        rows = self._tokenizer.encode([text.strip() for text in texts])
+        rows = self._encode([text if text.strip() else "" for text in texts])
         self.counts["empty_targets"] += rows.count([])
         self.counts["split_targets" if split else "truncated_targets"] += sum(len(row) > room for row in rows)
-        return [list(chunks(row if split else row[:room], room)) for row in rows]
+        return [list(itertools.islice(self._pieces(row, room), None if split else 1)) for row in rows]
 
     def pairs(self, rows: Sequence[tuple[str, str]]) -> list[tuple[list[int], list[int]]]:
         """A source with each piece of its target."""
         sources, targets = self.sources([row[0] for row in rows]), self.targets([row[1] for row in rows])
         return [(source, piece) for source, pieces in zip(sources, targets, strict=True) for piece in pieces]
+
+    def count_unknown(self, rows: Iterable[list[int]]) -> None:
+        unknown = self._tokenizer.unknown
+        if unknown is not None and (count := sum(row.count(unknown) for row in rows)):
+            self.counts["unknown_words"] += count
+
+    def _encode(self, texts: Sequence[str]) -> list[list[int]]:
+        rows = self._tokenizer.encode([text.strip() for text in texts] if self._tokenizer.strips else texts)
+        self.count_unknown(rows)
+        return rows
+
+    def _pieces(self, row: list[int], room: int) -> Iterator[list[int]]:
+        start = 0
+        while start < len(row):
+            end = self._tokenizer.cut(row, start, room)
+            yield row[start:end]
+            start = end
 
 
 def remarks(counts: dict[str, int]) -> list[str]:

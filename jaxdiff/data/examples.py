@@ -2,120 +2,156 @@
 
 import hashlib
 import heapq
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from jaxdiff.data import readers
+from jaxdiff.data import locations, readers
 from jaxdiff.data.catalogues import catalogue_rows
+from jaxdiff.data.json_rows import BLANK
+from jaxdiff.data.locations import File
 from jaxdiff.data.tasks import task_rows
-from jaxdiff.data.templates import Template, column_key
+from jaxdiff.data.templates import Template
 from jaxdiff.errors import UserError, require
+from jaxdiff.limits import MAX_ROW_CHARACTERS
 
 MOST_HELD_OUT = 1000
-_GLGE_HELP = (
-    " MSNews and MSQG come only in the GLGE archive: get it from https://github.com/microsoft/glge, "
-    "then point data.train and data.eval at its train.src and dev.src."
-)
 
 
 class Example(NamedTuple):
+    """What is trained on."""
+
     source: str
     target: str
 
 
-def is_file(location: str) -> bool:
-    return not location.startswith(("hf:", "tfds:", "task:"))
+class Row(NamedTuple):
+    """What a file holds: a source with all of its references, and where that is."""
+
+    source: str
+    references: tuple[str, ...]  # one at least, which may be empty
+    line: int = 0  # or the row's number, in a format without lines
+    file: str = ""
+    is_blank: bool = False  # a line with nothing on it, which is no example
+
+    @property
+    def has_target(self) -> bool:
+        return bool(self.references[0].strip())
 
 
-def check_exists(location: str) -> None:
-    if is_file(location):
-        hint = _GLGE_HELP if readers.file_format(location) == ".src" else ""
-        require(not Path(location).is_dir(), f"{location} is a folder; name a file.")
-        require(Path(location).exists(), f"{location} does not exist.{hint}")
+class Reading(NamedTuple):
+    """How a location is read. An empty template is not read, and gives empty texts."""
+
+    source: str
+    target: str
+    encoding: str = "utf-8"
+    format: str = ""  # of a file whose name does not say
+
+    @classmethod
+    def of(cls, data: Any) -> "Reading":
+        """From a config's `data` section."""
+        return cls(data.source, data.target, data.encoding, data.format)
 
 
-def version(location: str) -> list[Any]:
-    """Changes when the data does, without reading it."""
-    paths = {Path(location), readers.glge_targets(Path(location))} if is_file(location) else set()
-    stats = [path.stat() for path in sorted(paths) if path.exists()]
-    return [location, [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]]
+def read_examples(location: str, *reading: str) -> Iterator[Example]:
+    """`reading` is the fields of a Reading. A row with several references gives an example each."""
+    return examples_of(read_rows(location, Reading(*reading)))
 
 
-def read_examples(location: str, source: str, target: str) -> Iterator[Example]:
-    """`source` and `target` are templates. An empty one is not read, and gives empty texts."""
-    check_exists(location)
-    kind = readers.file_format(location) if is_file(location) else ""
-    if kind == ".src" and (target or readers.glge_targets(Path(location)).exists()):
-        pairs = readers.glge_pairs(Path(location))
-        return (Example(first if source else "", second if target else "") for first, second in pairs)
-    if kind in (".src", ".txt"):
-        require(not (source and target), f"{location} is plain text, but sources and targets are both needed here.")
-        texts = (text for _, text in readers.text_rows(Path(location)))
-        return (Example(text, "") if source else Example("", text) for text in texts)
+def examples_of(rows: Iterable[Row]) -> Iterator[Example]:
+    return (Example(row.source, target) for row in rows for target in row.references)
 
-    templates = [Template(text) if text else None for text in (source, target)]
-    columns = [column for template in templates if template for column in template.columns]
-    if is_file(location):
-        rows = readers.table_rows(Path(location), columns)
+
+def read_rows(location: str, reading: Reading) -> Iterator[Row]:
+    return (row for row in read_lines(location, reading) if not row.is_blank)
+
+
+def read_lines(location: str, reading: Reading) -> Iterator[Row]:
+    """The rows, and the blank lines between them."""
+    if not locations.is_file(location):
+        records = task_rows(location) if location.startswith("task:") else catalogue_rows(location)
+        yield from _filled(enumerate(records, 1), reading, f"{location}, row", "")
+        return
+    with locations.opened(location) as files:
+        for file in files:
+            with readers.naming_faults(file):
+                file = _with_format(file, reading)
+                yield from _of_file(file, reading)
+
+
+def is_plain_text(location: str, reading: Reading) -> bool:
+    """Whether it holds texts alone, with no sources."""
+    if not locations.everything_read(location):
+        return False
+    with locations.opened(location) as (first, *_), readers.naming_faults(first):
+        return _with_format(first, reading).format == "txt"
+
+
+def _with_format(file: File, reading: Reading) -> File:
+    if file.format or reading.format:
+        return file._replace(format=file.format or reading.format)
+    require(
+        file.was_piped,
+        f"{file.name}: the name must end in .{', .'.join(locations.FORMATS)}, then perhaps in "
+        ".gz, .bz2, .xz, .zst or .zip. Or name its format, as in --config.data.format=csv.",
+    )
+    return file._replace(format=readers.format_of_pipe(file, reading.encoding, _columns(reading)))
+
+
+def _columns(reading: Reading) -> list[str]:
+    templates = [Template(text) for text in (reading.source, reading.target) if text]
+    return [column for template in templates for column in template.columns]
+
+
+def _of_file(file: File, reading: Reading) -> Iterator[Row]:
+    name = file.name
+    if file.format not in readers.PLAIN_TEXT:
+        records = readers.rows(file, reading.encoding, _columns(reading))
+        return _filled(records, reading, f"{file.name}, {readers.unit(file)}", name)
+    if file.format == "src" and (reading.target or readers.glge_targets(file)):
+        pairs = readers.glge_pairs(file, reading.encoding)
     else:
-        rows = task_rows(location) if location.startswith("task:") else catalogue_rows(location)
-    cells = (select_cells(where, row, columns) for where, row in rows)
-    return (Example(*(template.fill(row) if template else "" for template in templates)) for row in cells)
+        require(
+            not (reading.source and reading.target),
+            f"{file.name} is plain text, but sources and targets are both needed here.",
+        )
+        texts = readers.text_rows(file, reading.encoding)
+        pairs = ((number, text if text is BLANK else (text, text)) for number, text in texts)
+    return (
+        _blank(number, name)
+        if pair is BLANK
+        else Row(reading.source and pair[0], (reading.target and pair[1],), number, name)
+        for number, pair in pairs
+    )
 
 
-def select_cells(where: str, row: Any, columns: Sequence[str]) -> dict[str, str]:
-    require(isinstance(row, Mapping), f"{where}: a row must be an object with named columns.")
-    found = dict(_flatten(row))
-    cells = {}
-    for column in columns:
-        names = [name for name in found if column_key(name) == column]
-        if not names:
-            raise UserError(
-                f"{where}: there is no column {column!r}. The columns are: {', '.join(found)[:300]}. "
-                "data.source and data.target name the ones that are read."
-            )
-        require(len(names) == 1, f"{where}: {' and '.join(names)} could each be the column {column!r}.")
-        cells[column] = _as_text(where, column, found[names[0]])
-    size = sum(map(len, cells.values()))
-    limit = readers.MAX_ROW_CHARACTERS
-    require(size <= limit, f"{where}: a row may have at most {limit:,} characters.")
-    return cells
+def _filled(records: Iterable[tuple[int, Any]], reading: Reading, place: str, name: str) -> Iterator[Row]:
+    source, target = (Template(text) if text else None for text in reading[:2])
+    for number, record in records:
+        if record is BLANK:
+            yield _blank(number, name)
+            continue
+        try:
+            text = source.text(record) if source else ""
+            references = target.alternatives(record) if target else ("",)
+            if len(text) + sum(map(len, references)) > MAX_ROW_CHARACTERS:
+                raise UserError(f"a row may have at most {MAX_ROW_CHARACTERS:,} characters.")
+        except UserError as error:
+            raise UserError(f"{place} {number}: {error}") from error
+        yield Row(text, references, number, name)
 
 
-def _flatten(row: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Nested objects become dotted names, and the first of SQuAD's `answers` becomes `answer`."""
-    for name, value in row.items():
-        if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, value
-    answers = row.get("answers")
-    if not prefix and "answer" not in row and isinstance(answers, Mapping | list):
-        texts = answers.get("text") if isinstance(answers, Mapping) else answers
-        first = next(iter(texts), "") if isinstance(texts, list | np.ndarray) else texts
-        yield "answer", first.get("text") if isinstance(first, Mapping) else first
+def _blank(number: int, name: str) -> Row:
+    return Row("", ("",), number, name, is_blank=True)
 
 
-def _as_text(where: str, column: str, value: Any) -> str:
-    require(not isinstance(value, list | np.ndarray), f"{where}: the column {column!r} holds a list, not text.")
-    if value is None or isinstance(value, bool):
-        return {None: "", True: "true", False: "false"}[value]
-    try:
-        return (value if isinstance(value, bytes) else str(value).encode()).decode()
-    except UnicodeError as error:
-        raise UserError(f"{where}: the column {column!r} is not valid UTF-8 text.") from error
+def identity(row: Row) -> str:
+    """Rows that share a source are held out together, so that none is trained on and scored."""
+    text = row.source or row.references[0]
+    return hashlib.blake2b(text.strip().encode(), digest_size=8).hexdigest()
 
 
-def identity(example: Example) -> str:
-    """Rows that share a source are held out together, so that none is both trained on and scored."""
-    return hashlib.blake2b((example.source or example.target).strip().encode(), digest_size=8).hexdigest()
-
-
-def choose_held_out(read: Callable[[], Iterable[Example]]) -> list[Example]:
-    """One row in twenty, and at most MOST_HELD_OUT. The choice does not depend on the order of the rows."""
-    count = sum(1 for example in read() if example.target.strip())
-    usable = (example for example in read() if example.target.strip())
+def choose_held_out(read: Callable[[], Iterable[Row]]) -> list[Row]:
+    """One row in twenty, and at most MOST_HELD_OUT, whatever the order of the rows."""
+    count = sum(row.has_target for row in read())
+    usable = (row for row in read() if row.has_target)
     return heapq.nsmallest(min(MOST_HELD_OUT, -(-count // 20)), usable, key=identity)

@@ -1,192 +1,109 @@
-"""Rows from the user's files, streamed, each with the place to name in a message."""
+"""A file's rows, by its format. Each comes with its line's number, or its row's."""
 
-import csv
-import gzip
+import contextlib
+import functools
+import io
 import itertools
-import json
-import re
-import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxdiff.data.templates import column_key
+from jaxdiff.data import json_rows, locations, table_rows
+from jaxdiff.data.json_rows import BLANK
+from jaxdiff.data.lines import lines, texts
+from jaxdiff.data.locations import File
 from jaxdiff.errors import UserError, first_line, require
 
-MAX_ROW_CHARACTERS = 2_000_000
-Rows = Iterator[tuple[str, Any]]
-
-# Numbers stay as they were typed.
-_JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
-_UNDECODED = re.compile("[\udc80-\udcff]")
-_SPACE = re.compile(r"\s*")
+Rows = Iterator[tuple[int, Any]]
+PLAIN_TEXT = ("txt", "src")
+_BY_LINE = (*PLAIN_TEXT, "jsonl", "ndjson", "csv", "tsv")
 
 
-def file_format(name: str) -> str:
-    return Path(name.lower().removesuffix(".gz")).suffix
+def rows(file: File, encoding: str, columns: Sequence[str]) -> Rows:
+    """Of any format with named columns."""
+    if file.format in ("jsonl", "ndjson"):
+        return json_rows.from_lines(file, encoding)
+    if file.format == "json":
+        return json_rows.from_document(file, encoding, columns)
+    if file.format in ("csv", "tsv"):
+        return table_rows.from_delimited(file, encoding, columns)
+    if file.format == "xlsx":
+        return table_rows.from_workbook(file, columns)
+    return enumerate(_arrow_rows(file), 1)
 
 
-def is_plain_text(name: str) -> bool:
-    return file_format(name) == ".txt"
+def unit(file: File) -> str:
+    return "line" if file.format in _BY_LINE else "row"
 
 
-def glge_targets(path: Path) -> Path:
-    return path.with_name(re.sub(r"(?i)\.src(?=(\.gz)?$)", ".tgt", path.name))
+def format_of_pipe(file: File, encoding: str, columns: Sequence[str]) -> str:
+    """A pipe has no name to go by. It is JSON, a table with these columns, or else plain text."""
+    start = next((line.strip() for line in lines(file, encoding, limit=0) if line.strip()), "")
+    if start.startswith("{") and start.endswith("}"):
+        return "jsonl"
+    if start in ("{", "[") or start.startswith(("[{", '{"')):
+        return "json"
+    header = table_rows.find_header(file, encoding, columns, ",;\t|")
+    return "csv" if header and header.has_columns else "txt"
 
 
-def lines(path: Path, limit: int = MAX_ROW_CHARACTERS) -> Iterator[str]:
-    """With their line ends. A negative limit allows any length."""
-    try:
-        with _opener(path)(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
-            for number, line in enumerate(iter(lambda: file.readline(limit + 1 or -1), ""), 1):
-                if _UNDECODED.search(line):
-                    raise UserError(f"{path}, line {number}: this is not UTF-8 text. Save the file as UTF-8.")
-                if "\0" in line:
-                    raise UserError(
-                        f"{path}, line {number}: there is a NUL byte. Remove it, or save the file as UTF-8."
-                    )
-                if 0 <= limit < len(line.removesuffix("\n")):
-                    raise UserError(f"{path}, line {number}: a row may have at most {limit:,} characters.")
-                yield line
-    except (OSError, EOFError, zlib.error) as error:
-        raise UserError(f"{path} cannot be read: {first_line(error)}") from error
+def text_rows(file: File, encoding: str) -> Rows:
+    for number, text in enumerate(texts(file, encoding), 1):
+        yield number, text if text.strip() else BLANK
 
 
-def text_rows(path: Path) -> Rows:
-    for number, line in enumerate(lines(path), 1):
-        if line.strip():
-            yield f"{path}, line {number}", line.removesuffix("\n")
+def glge_targets(sources: File) -> File | None:
+    path = locations.glge_targets(Path(sources.name))
+    if path == Path(sources.name) or not path.is_file():
+        return None
+    return File(str(path), "txt", functools.partial(locations.decompressed, path))
 
 
-def glge_pairs(path: Path) -> Iterator[tuple[str, str]]:
-    targets = glge_targets(path)
-    require(targets.is_file(), f"{path} needs its targets in {targets}, which does not exist.")
-    last = [max((n for n, line in enumerate(lines(side), 1) if line.strip()), default=0) for side in (path, targets)]
-    total = [sum(1 for _ in lines(side)) for side in (path, targets)] if last[0] != last[1] else last
-    require(total[0] == total[1], f"{path} has {last[0]} lines but {targets} has {last[1]}; they must be as many.")
-    for source, target in zip(lines(path), lines(targets), strict=False):
-        if source.strip() or target.strip():
-            yield source.removesuffix("\n"), target.removesuffix("\n")
-
-
-def table_rows(path: Path, columns: Sequence[str]) -> Rows:
-    kind = file_format(path.name)
-    if kind in (".jsonl", ".ndjson"):
-        return ((where, _parse_json_line(where, line)) for where, line in text_rows(path))
-    if kind == ".json":
-        return _json_rows(path, columns)
-    if kind in (".csv", ".tsv"):
-        return _delimited_rows(path, columns)
-    if kind == ".parquet":
-        return _parquet_rows(path)
-    raise UserError(f"{path}: the name must end in .jsonl, .json, .csv, .tsv, .parquet, .txt or .src, then maybe .gz.")
-
-
-def _opener(path: Path) -> Callable[..., Any]:
-    return gzip.open if path.suffix.lower() == ".gz" else open
-
-
-def _parse_json_line(where: str, line: str) -> Any:
-    try:
-        return _JSON.decode(line)
-    except json.JSONDecodeError as error:
-        raise UserError(f"{where}: not valid JSON ({error.msg}, column {error.colno}).") from error
-
-
-def _json_rows(path: Path, columns: Sequence[str]) -> Rows:
-    rows = (row for value in _json_values(path) for row in _unpack(value, columns))
-    return ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
-
-
-def _json_values(path: Path) -> Iterator[Any]:
-    """Usually one, but JSON Lines are often saved as .json too."""
-    text, end = "".join(lines(path, limit=-1)), 0
-    while (start := _SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
-        try:
-            value, end = _JSON.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            raise UserError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from error
-        yield value
-
-
-def _unpack(value: Any, columns: Sequence[str]) -> Iterator[Any]:
-    """One row, an array of rows (maybe under `data`), or SQuAD's nesting of articles, paragraphs and questions."""
-    if (
-        isinstance(value, dict)
-        and not set(columns) & set(map(column_key, value))
-        and isinstance(value.get("data"), list)
-    ):
-        value = value["data"]
-    for row in value if isinstance(value, list) else [value]:
-        paragraphs = row.get("paragraphs") if isinstance(row, dict) else None
-        if paragraphs and isinstance(paragraphs, list) and all(isinstance(p, dict) and "qas" in p for p in paragraphs):
-            yield from (row | paragraph | question for paragraph in paragraphs for question in paragraph["qas"])
-        else:
-            yield row
-
-
-def _delimited_rows(path: Path, columns: Sequence[str]) -> Rows:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    first = next((line for line in lines(path) if line.strip(",;\t \n")), "")
-
-    def fit(separator: str) -> tuple[int, int]:
-        names = [column_key(name) for name in next(csv.reader([first], delimiter=separator, skipinitialspace=True), [])]
-        return len(set(names) & set(columns)), len(names)
-
-    separator = max("\t,;" if file_format(path.name) == ".tsv" else ",;\t", key=fit)
-    # Spreadsheets quote the cells of a TSV file. Most scripts do not, and there a quote is just text.
-    quoted = separator != "\t" or _is_quoted(path, separator)
-    return _parse_delimited(path, columns, separator, quoted)
-
-
-def _is_quoted(path: Path, separator: str) -> bool:
-    """A cell with both a separator and a line break is taken for two stray quotes on different rows."""
-    rows = csv.reader(lines(path), delimiter=separator, strict=True)
-    try:
-        return not any(separator in cell and "\n" in cell for row in rows for cell in row)
-    except csv.Error:
-        return False
-
-
-def _parse_delimited(path: Path, columns: Sequence[str], separator: str, quoted: bool) -> Rows:
-    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    reader = csv.reader(
-        lines(path), delimiter=separator, quoting=quoting, strict=True, skipinitialspace=separator != "\t"
+def glge_pairs(sources: File, encoding: str) -> Rows:
+    """GLGE keeps the sources in NAME.src, and the targets on the same lines of NAME.tgt."""
+    targets = glge_targets(sources)
+    if targets is None:
+        expected = locations.glge_targets(Path(sources.name))
+        raise UserError(f"{sources.name} needs its targets in {expected}, which does not exist.")
+    (last, total), (other_last, other_total) = _extent(sources, encoding), _extent(targets, encoding)
+    require(
+        last == other_last or total == other_total,
+        f"{sources.name} has {last} lines but {targets.name} has {other_last}; they must be as many.",
     )
-    header: list[str] = []
-    while True:
-        where = f"{path}, line {reader.line_num + 1}"
-        try:
-            cells = next(reader, None)
-        except csv.Error as error:
-            raise UserError(f"{where}: {error}. Look for an unclosed quote or an oversized cell.") from error
-        if cells is None:
-            return
-        if not "".join(cells).strip() and not (cells == [""] and len(header) == 1):
-            continue
-        if not header:
-            header = cells
-            while not header[-1].strip():
-                header.pop()
-            names = [name for name in map(column_key, header) if name in columns]
-            require(len(set(names)) == len(names), f"{where}: the header names a column twice: {', '.join(header)}.")
-        elif len(cells) < len(header) or "".join(cells[len(header) :]).strip():
-            raise UserError(
-                f"{where}: {len(cells)} cells, but the header has {len(header)}. "
-                f"The header must come first, and a cell that holds {separator!r} or a line break must be quoted."
-            )
-        else:
-            yield where, dict(zip(header, cells, strict=False))
+    pairs = itertools.zip_longest(texts(sources, encoding), texts(targets, encoding), fillvalue="")
+    for number, pair in enumerate(itertools.islice(pairs, total), 1):
+        yield number, pair if "".join(pair).strip() else BLANK
 
 
-def _parquet_rows(path: Path) -> Rows:
-    import pyarrow
+def _extent(file: File, encoding: str) -> tuple[int, int]:
+    """The number of the last line with text, and of the last line."""
+    last = total = 0
+    for total, text in enumerate(texts(file, encoding), 1):
+        last = total if text.strip() else last
+    return last, total
+
+
+@contextlib.contextmanager
+def naming_faults(file: File) -> Iterator[None]:
+    try:
+        yield
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:  # Each decompressor and parser has its own kinds.
+        raise UserError(f"{file.name} cannot be read as {file.format or 'text'}: {first_line(error)}") from error
+
+
+def _arrow_rows(file: File) -> Iterator[dict[str, Any]]:
+    import pyarrow.ipc
     import pyarrow.parquet
 
-    try:
-        with _opener(path)(path, "rb") as file:
-            batches = pyarrow.parquet.ParquetFile(file).iter_batches(1024)
-            for number, row in enumerate(itertools.chain.from_iterable(batch.to_pylist() for batch in batches), 1):
-                yield f"{path}, row {number}", row
-    except (pyarrow.ArrowException, OSError, EOFError) as error:
-        raise UserError(f"{path} cannot be read as Parquet: {first_line(error)}") from error
+    with file.open() as content:
+        if file.format == "parquet":
+            # Parquet is read from its end, which a compressed stream cannot do cheaply.
+            is_plain = isinstance(content, io.BufferedReader)
+            table = pyarrow.parquet.ParquetFile(content if is_plain else io.BytesIO(content.read()))
+            batches = table.iter_batches(1024)
+        else:
+            batches = pyarrow.ipc.open_stream(content)
+        for batch in batches:
+            yield from batch.to_pylist()

@@ -3,9 +3,8 @@
 import datetime
 import functools
 import random
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 
-from jaxdiff.data.readers import Rows
 from jaxdiff.data.star_graphs import LEVELS
 from jaxdiff.errors import require_choice
 
@@ -84,8 +83,8 @@ def _examples(name: str) -> list[dict[str, str]]:
     return list(distinct.values())
 
 
-def task_rows(location: str) -> Rows:
+def task_rows(location: str) -> Iterator[dict[str, str]]:
     name, _, split = location.removeprefix("task:").partition(":")
     require_choice(f"The task in {location}", name, _TASKS)
     require_choice(f"The split in {location}", split, SPLITS)
-    return ((location, _examples(name)[index]) for index in SPLITS[split])
+    return (_examples(name)[index] for index in SPLITS[split])

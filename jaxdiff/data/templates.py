@@ -3,15 +3,12 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
+from jaxdiff.data.columns import cell, column_key, joined
 from jaxdiff.errors import require
 
 _PIECE = re.compile(r"(\{\{|\}\}|\{[^{}]+\})")
-
-
-def column_key(name: str) -> str:
-    """Column names match whatever their case and spacing."""
-    return re.sub(r"[\s_]+", "_", name.strip().casefold())
 
 
 class Template:
@@ -30,6 +27,20 @@ class Template:
                 require(not re.search("[{}]", piece), f"The template {text!r} has an unmatched brace.")
                 self._literals[-1] += piece
         require(self.columns, f"The template {text!r} names no column.")
+        self._is_one_column = self._literals == ["", ""]
+
+    def text(self, row: Any) -> str:
+        """A column that holds a list is joined with spaces."""
+        if self._is_one_column:
+            return joined(cell(row, self.columns[0]))
+        return self.fill({column: joined(cell(row, column)) for column in self.columns})
+
+    def alternatives(self, row: Any) -> tuple[str, ...]:
+        """As `text`, but a list that is the whole template gives each of its texts."""
+        value = cell(row, self.columns[0]) if self._is_one_column else self.text(row)
+        if isinstance(value, str):
+            return (value,)
+        return tuple(text for text in value if text.strip()) or ("",)
 
     def fill(self, cells: Mapping[str, str]) -> str:
         pairs = zip(self.columns, self._literals[1:], strict=True)

@@ -1,11 +1,12 @@
 """Text to token ids and back. Text that spells a special token stays text."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import decoders, models, pre_tokenizers, trainers
+from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
 from jaxdiff.errors import UserError, first_line
 from jaxdiff.types import Vocabulary
@@ -21,8 +22,12 @@ _SPELLINGS = {
 
 
 class Tokenizer:
-    def __init__(self, backend: tokenizers.Tokenizer, extra_tokens: Sequence[str] = ()) -> None:
-        """Adds the control tokens that `backend` lacks, after its own."""
+    def __init__(self, backend: tokenizers.Tokenizer, extra_tokens: Sequence[str] = (), strips: bool = False) -> None:
+        """Adds the control tokens that `backend` lacks, after its own.
+
+        `strips` is for models of format version 1. They were trained on text without the white
+        space at its ends, and cut anywhere, and they go on so.
+        """
         backend.no_padding()
         backend.no_truncation()
         special = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
@@ -35,12 +40,60 @@ class Tokenizer:
         backend.encode_special_tokens = True
         self._backend = backend
         self.vocabulary = Vocabulary(size=max(backend.get_vocab().values()) + 1, **ids)
+        self.strips = strips
+        unknown = getattr(backend.model, "unk_token", None)
+        self.unknown: int | None = backend.token_to_id(unknown) if unknown else None
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+        return _encode(self._backend, texts)
+
+    def encode_continuations(self, texts: Sequence[str]) -> list[list[int]]:
+        """For texts that follow another, and so get no space put before their first word."""
+        return _encode(self._without_prefix, texts)
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._backend.decode(ids, skip_special_tokens=False).strip()
+        text = self._spell(ids)
+        return text.strip() if self.strips else text.removeprefix(self._added_space)
+
+    def decode_continuation(self, ids: Sequence[int]) -> str:
+        """With any space that parts these tokens from a word before them."""
+        return self._spell([*self._a_word, *ids]).removeprefix(self._spell(self._a_word))
+
+    def cut(self, ids: Sequence[int], start: int, room: int) -> int:
+        """Where a piece from `start` ends: within `room` tokens, and between two characters."""
+        end = start + room
+        if end >= len(ids) or self.strips:
+            return min(end, len(ids))
+        places = range(end, start, -1)
+        return next((place for place in places if not self._splits_a_character(ids, place)), end)
+
+    def _splits_a_character(self, ids: Sequence[int], place: int) -> bool:
+        """A character has up to four bytes, and each part of a split one decodes as U+FFFD."""
+        before, after = ids[max(0, place - 3) : place], ids[place : place + 3]
+        if not self._spell(before).endswith("\ufffd"):
+            return False
+        return self._spell([*before, *after]) != self._spell(before) + self._spell(after)
+
+    def _spell(self, ids: Sequence[int]) -> str:
+        return self._backend.decode(ids, skip_special_tokens=False)
+
+    @functools.cached_property
+    def _a_word(self) -> list[int]:
+        return self.encode(["a"])[0]
+
+    @functools.cached_property
+    def _added_space(self) -> str:
+        """Some tokenizers put a space before a text, and do not take it off again."""
+        return " " if self._spell(self._a_word) == " a" else ""
+
+    @functools.cached_property
+    def _without_prefix(self) -> tokenizers.Tokenizer:
+        settings = self.to_json().replace('"add_prefix_space":true', '"add_prefix_space":false')
+        backend = tokenizers.Tokenizer.from_str(settings)
+        backend.encode_special_tokens = True
+        if isinstance(backend.normalizer, normalizers.Prepend):
+            backend.normalizer = None
+        return backend
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         """What each token adds to the text: nothing, if it is only the start of a character."""
@@ -51,17 +104,24 @@ class Tokenizer:
         return self._backend.to_str()
 
 
+def _encode(backend: tokenizers.Tokenizer, texts: Sequence[str]) -> list[list[int]]:
+    return [row.ids for row in backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+
 def read_backend(folder: Path) -> tokenizers.Tokenizer:
+    path = folder / "tokenizer.json"
     try:
-        if (folder / "tokenizer.json").is_file():
-            return tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        if path.is_file():
+            return tokenizers.Tokenizer.from_file(str(path))
         if not any(folder.glob("vocab.*")):
             raise FileNotFoundError("it has no tokenizer.json. Set data.tokenizer.")
         import transformers  # Slow to import, and needed only for the older files.
 
         return transformers.AutoTokenizer.from_pretrained(folder).backend_tokenizer
     except Exception as error:  # tokenizers raises a bare Exception
-        raise UserError(f"No tokenizer could be read from {folder}: {first_line(error)}") from error
+        raise UserError(
+            f"No tokenizer could be read from {path if path.is_file() else folder}: {first_line(error)}"
+        ) from error
 
 
 def learn_backend(kind: str, texts: Iterable[str], size: int) -> tokenizers.Tokenizer:
@@ -76,8 +136,10 @@ def learn_backend(kind: str, texts: Iterable[str], size: int) -> tokenizers.Toke
     else:
         backend = tokenizers.Tokenizer(models.BPE())
         digits = pre_tokenizers.Split(tokenizers.Regex("Ġ?[0-9]"), "isolated")
-        backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.ByteLevel(add_prefix_space=True), digits])
-        backend.decoder = decoders.ByteLevel()
+        # The first word gets a space like the others. Always adding one keeps an indent apart from none.
+        backend.normalizer = normalizers.Prepend(" ")
+        backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.ByteLevel(add_prefix_space=False), digits])
+        backend.decoder = decoders.Sequence([decoders.ByteLevel(), decoders.Strip(" ", left=1)])
         alphabet = pre_tokenizers.ByteLevel.alphabet()
         trainer = trainers.BpeTrainer(vocab_size=size, initial_alphabet=alphabet, show_progress=False)
     backend.train_from_iterator(texts, trainer)

@@ -10,34 +10,23 @@ import safetensors.numpy
 
 from jaxdiff import config as configs
 from jaxdiff import hub, networks, workdir
-from jaxdiff.data.examples import is_file
-from jaxdiff.errors import require
+from jaxdiff.data.locations import is_file
 from jaxdiff.export import card, stock
 from jaxdiff.files import read_json, write_json, write_text
 from jaxdiff.metrics.fluency import judge_of
 from jaxdiff.networks import Params, pretrained
+from jaxdiff.ownership import EXPORT_FILES, Claimed
 from jaxdiff.workdir import HELD_OUT_OF, Description
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MARKER = hub.EXPORT_MARKER
-FILES = [
-    "README.md",
-    "config.json",
-    "model.safetensors",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "generation_config.json",
-    stock.SAMPLER,
-    MARKER,
-]
+FILES = list(EXPORT_FILES)
 
 
-def write(folder: Path, description: Description, params: Params, step: int, results: Mapping[str, Any] | None) -> None:
+def write(
+    folder: Claimed, description: Description, params: Params, step: int, results: Mapping[str, Any] | None
+) -> None:
     """Files that are not an export's own stay. The marker comes last, so a partial export never opens."""
-    require(not folder.is_file(), f"{folder} is a file, and an export is a folder.")
-    if not any((folder / name).exists() for name in (MARKER, MARKER + ".partial")):
-        found = [name for name in FILES if (folder / name).exists()]
-        require(not found, f"{folder} holds {', '.join(found)}, but no jaxdiff export. Choose another folder.")
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as staging:
         _write(Path(staging), description, params, step, results)

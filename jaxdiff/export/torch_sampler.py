@@ -34,13 +34,12 @@ def generate(
     options = {name: value for name, value in options.items() if value is not None}
     if unknown := options.keys() - settings["sample"].keys():
         raise ValueError(f"This sampler takes {', '.join(settings['sample'])} and seed, not {', '.join(unknown)}.")
-    options = (
-        settings["sample"] | (_WITHOUT_CONFIDENCE if options.get("sampler") in ("ddim", "paper") else {}) | options
-    )
+    own = _WITHOUT_CONFIDENCE | ({"greedy": True} if settings["method"]["name"] == "two_step" else {})
+    options = settings["sample"] | (own if options.get("sampler") in ("ddim", "paper") else {}) | options
     source = input_ids if inputs is None else inputs
     if source is None:
         raise ValueError("This sampler needs input_ids.")
-    _check(options, settings["method"]["name"])
+    _check(options, settings["method"]["name"], own)
     if not getattr(config, "is_causal", True):
         require_version(
             "transformers>=5.2", "Before that, this model's bidirectional decoder would run as a causal one."
@@ -64,17 +63,18 @@ def generate(
     return torch.nn.utils.rnn.pad_sequence(texts, batch_first=True, padding_value=config.pad_token_id)
 
 
-def _check(options: dict[str, Any], method: str) -> None:
+def _check(options: dict[str, Any], method: str, without_confidence: dict[str, Any]) -> None:
     samplers = ["ddim", "paper", "confidence"] if method == "two_step" else ["paper", "confidence"]
-    own = {name: options[name] for name in _WITHOUT_CONFIDENCE}
+    own = {name: options[name] for name in without_confidence}
     by_confidence = options["sampler"] == "confidence"
     rules = {
-        "steps must be at least 1.": options["steps"] >= 1,
+        "steps must be at least 1, and at most 100,000.": 1 <= options["steps"] <= 100_000,
+        "candidates must be at most 256.": options["candidates"] <= 256,
         f"sampler must be {' or '.join(samplers)}.": options["sampler"] in samplers,
         "candidates must be 1, or 3 or more.": options["candidates"] == 1 or options["candidates"] >= 3,
         "threshold must be at most 1.": own["threshold"] <= 1,
         f"{', '.join(own)} must not be negative.": min(own.values()) >= 0,
-        f"{', '.join(own)} apply only with sampler=confidence.": by_confidence or own == _WITHOUT_CONFIDENCE,
+        f"{', '.join(own)} apply only with sampler=confidence.": by_confidence or own == without_confidence,
     }
     if broken := [message for message, holds in rules.items() if not holds]:
         raise ValueError(" ".join(broken))
@@ -90,8 +90,9 @@ def _two_step(config: Any, options: dict[str, Any], denoise: Denoiser, keys: Key
         ids = ids if blank is None else ids.masked_fill(ids == blank, mask)
         logits = denoise(_prepend(config.eos_token_id, ids[:, :-1]) if method["shifted"] else ids)
         logits[..., mask] = -torch.inf
-        best = logits.log_softmax(-1).max(-1)
-        return best.indices.cpu(), best.values.cpu()
+        scores = logits.log_softmax(-1)
+        chosen = (scores if options["greedy"] else scores + _gumbel(keys, scores)).argmax(-1)
+        return chosen.cpu(), scores.gather(-1, chosen[..., None])[..., 0].cpu()
 
     if options["sampler"] == "confidence":
         guess = _by_confidence(config, options, predict, guess, keys, revises=True)
@@ -182,6 +183,13 @@ def _draw(logits: torch.Tensor, options: dict[str, Any], generator: torch.Genera
     shares = scores[:, : options["top_k"] or None].softmax(-1)
     shares *= shares.cumsum(-1) - shares < options["top_p"]
     return tokens.gather(1, torch.multinomial(shares, 1, generator=generator))[:, 0]
+
+
+def _gumbel(keys: Keys, scores: torch.Tensor) -> torch.Tensor:
+    """The same noise at every pass, so that a drawn text can settle."""
+    generators = (torch.Generator().manual_seed(int(key)) for key in keys[0])
+    waits = [torch.empty(scores.shape[1:]).exponential_(generator=each) for each in generators]
+    return -torch.stack(waits).log().to(scores)
 
 
 def _until_end(rows: list[list[int]], config: Any) -> list[list[int]]:

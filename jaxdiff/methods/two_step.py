@@ -1,6 +1,6 @@
 """Two-step mask diffusion (Asada and Miwa, 2025)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import jax
@@ -39,10 +39,12 @@ class TwoStepOptions(UnmaskingOptions):
 
     steps: int = 200
     merge_repeats: bool = False
+    greedy: bool = field(default=True, metadata={"sampler": "confidence"})
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.steps >= 1, "steps must be at least 1.")
+        require(self.greedy or self.sampler == "confidence", "greedy can be false only with sampler=confidence.")
 
 
 @dataclass(frozen=True)
@@ -128,7 +130,9 @@ class TwoStep:
             return decode_rows(rows, net, memory, self._inputs(_mask(guess, jnp.array(True), vocabulary), vocabulary))
 
         def predict(shown: Canvas, wanted: Places, keys: Keys) -> tuple[Canvas, Array]:
-            return TokenChoice(greedy=True).choose_with_confidence(keys, wanted, read(shown, wanted.any(axis=1)), head)
+            return TokenChoice(greedy=options.greedy).choose_with_confidence(
+                keys, wanted, read(shown, wanted.any(axis=1)), head
+            )
 
         def step(guess: Canvas, index: Int[Array, ""], keys: Keys) -> Canvas:
             kept = noising.survivors(keys, keep_next[index], width)

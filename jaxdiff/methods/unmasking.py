@@ -50,6 +50,8 @@ class State(NamedTuple):
     committed: Places  # kept, and never predicted again
     unchanged: Int[Array, "batch"]  # passes in a row that left the guess as it was
     done: Bool[Array, "batch"]
+    changing: Bool[Array, "batch"]  # whether the last pass changed the text
+    token_keys: Keys
 
 
 def by_confidence(
@@ -70,11 +72,14 @@ def by_confidence(
 
     def init() -> State:
         nowhere, rows = jnp.zeros(blank.shape, bool), len(blank)
-        return State(blank, nowhere, nowhere, jnp.zeros(rows, jnp.int32), jnp.zeros(rows, bool))
+        no_row, no_keys = jnp.zeros(rows, bool), jax.random.split(jax.random.key(0), rows)
+        return State(blank, nowhere, nowhere, jnp.zeros(rows, jnp.int32), no_row, no_row, no_keys)
 
     def step(state: State, index: Int[Array, ""], keys: Keys) -> State:
         wanted = ~state.committed & ~state.done[:, None]
-        tokens, confidence = predict(shown(state), wanted, fold(keys, "token"))
+        # A token that may be revised keeps its first noise, or a drawn text could never settle.
+        token_keys = jnp.where(revises & (index > 0), state.token_keys, fold(keys, "token"))
+        tokens, confidence = predict(shown(state), wanted, token_keys)
         guess = jnp.where(wanted, tokens, state.guess)
         committed = state.committed | (jnp.minimum(confidence, 0) > jnp.log(options.threshold))
         gumbel = -jnp.log(-jnp.log(jnp.maximum(uniform(fold(keys, "order"), blank.shape[1]), 1e-7)))
@@ -96,13 +101,18 @@ def by_confidence(
         unchanged = jnp.where((guess == state.guess).all(axis=1), state.unchanged + 1, 0)
         is_fixed = committed.all(axis=1) | ((unchanged > 0) & is_whole & (state.kept == kept).all(axis=1))
         done = state.done | is_fixed | (unchanged >= (options.patience or steps))
-        return State(guess, kept | done[:, None], committed, unchanged, done)
+        changing = ((guess != state.guess) & (text | _text_places(state.guess, vocabulary))).any(axis=1)
+        return State(guess, kept | done[:, None], committed, unchanged, done, changing, token_keys)
+
+    def finish_state(state: State) -> Output:
+        tokens, unfinished = finish(state.guess)
+        return Output(tokens, unfinished | (revises & state.changing & ~state.done))
 
     return Sampler(
         steps,
         init,
         step,
-        lambda state: finish(state.guess),
+        finish_state,
         lambda state: state.done,
         lambda state: canvas.whole(shown(state)),
         options.candidates,

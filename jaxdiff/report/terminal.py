@@ -1,6 +1,5 @@
 """Results and replays in the terminal."""
 
-import textwrap
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,13 +8,15 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
+from jaxdiff.errors import printable
+
 _EXAMPLES_SHOWN, _REPLAY_SECONDS, _SLOWEST_FRAME = 5, 6.0, 0.4
+_COLUMNS_SHOWN = 240
 _STYLES = {"old": "", "new": "bold green", "mask": "dim"}
 
 
-def printable(text: str) -> str:
-    """Users' text must not steer the terminal."""
-    return "".join(character if character.isprintable() else " " for character in text)
+def say(text: str) -> None:
+    print(printable(text))
 
 
 def show_results(results: Mapping[str, Any], rows: Sequence[Mapping[str, Any]]) -> None:
@@ -24,9 +25,13 @@ def show_results(results: Mapping[str, Any], rows: Sequence[Mapping[str, Any]]) 
         for name in ("source", "reference", "prediction"):
             if row.get(name) or name == "prediction":
                 print(f"{name:>10}: {_shorten(row[name])}")
-    print(f"\n{results['examples']:,} examples, {results['data']}")
+    print(f"\n{results['examples']:,} examples, {printable(results['data'])}")
     for name, scorer in results["scorers"].items():
-        print(f"{name:>18}: {results[name]:6.2f}  ({scorer})" if name in results else f"{name:>18}: {scorer}")
+        say(f"{name:>18}: {results[name]:6.2f}  ({scorer})" if name in results else f"{name:>18}: {scorer}")
+    if results["empty"]:
+        print(f"{results['empty']:,} outputs are empty.")
+    if results.get("diverged"):
+        print("The run diverged: its loss ended far above where it began. Try a lower train.learning_rate.")
 
 
 def show_replay(source: str, frames: Sequence[tuple[int, Sequence[tuple[str, str]]]]) -> None:
@@ -83,4 +88,6 @@ def show_plan(plan: Mapping[str, Any]) -> None:
 
 
 def _shorten(text: str) -> str:
-    return textwrap.shorten(printable(text), 240, placeholder=" ...")
+    shown = Text(printable(text[: 2 * _COLUMNS_SHOWN]))
+    shown.truncate(_COLUMNS_SHOWN, overflow="ellipsis")
+    return shown.plain

@@ -1,0 +1,164 @@
+"""Finds the cell that a template names in a row, however deep it lies."""
+
+import functools
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxdiff.errors import UserError
+
+Cell = str | list[str]
+
+_ABSENT: Any = object()
+_CHAT_COLUMNS = ("messages", "conversations")
+_ROLES = {"human": "user", "gpt": "assistant"}  # as ShareGPT names them
+
+
+@functools.lru_cache(maxsize=4096)
+def column_key(name: str) -> str:
+    """Column names match whatever their case and spacing."""
+    return re.sub(r"[\s_]+", "_", name.strip().casefold())
+
+
+def has_columns(row: Any, columns: Sequence[str]) -> bool:
+    return isinstance(row, Mapping) and all(_in_row(row, name) is not _ABSENT for name in columns)
+
+
+def cell(row: Any, column: str) -> Cell:
+    """The text in `column`, or the texts if it holds a list. A missing value is empty."""
+    if type(row) is not dict and not isinstance(row, Mapping):
+        raise UserError("a row must be an object with named columns.")
+    value = _in_row(row, column)
+    if type(value) is str and value.isascii():
+        return value
+    if value is _ABSENT:
+        raise UserError(
+            f"there is no column {column!r}. The columns are: {', '.join(_names(row))[:300]}. "
+            "data.source and data.target name the ones that are read."
+        )
+    if _is_list(value):
+        return [_text(item, column) for item in value]
+    return _text(value, column)
+
+
+def joined(value: Cell) -> str:
+    return value if isinstance(value, str) else " ".join(filter(None, value))
+
+
+def _in_row(row: Mapping[str, Any], column: str) -> Any:
+    value = _in_object(row, column)
+    return _implied(row, column) if value is _ABSENT else value
+
+
+def _reach(value: Any, path: str) -> Any:
+    """Follows a dotted `path` down from `value`."""
+    if not path or _is_missing(value):
+        return value
+    if isinstance(value, Mapping):
+        return _in_object(value, path)
+    if _is_list(value):
+        return _in_list(value, path)
+    return value if path in ("0", "-1", "*") else _ABSENT  # One text stands for a list of one.
+
+
+def _in_object(fields: Mapping[str, Any], path: str) -> Any:
+    found = _field_for(tuple(fields), path)
+    if found is None:
+        return _ABSENT
+    name, rest = found
+    return _reach(fields[name], rest) if rest else fields[name]
+
+
+@functools.lru_cache(maxsize=1024)
+def _field_for(names: tuple[Any, ...], path: str) -> tuple[Any, str] | None:
+    """The field with which `path` starts, and the rest. A field's name may hold dots itself."""
+    steps = path.split(".")
+    for count in range(len(steps), 0, -1):
+        start = ".".join(steps[:count])
+        matches = [name for name in names if column_key(str(name)) == start]
+        if len(matches) > 1:
+            raise UserError(f"{' and '.join(map(str, matches))} could each be the column {start!r}.")
+        if matches:
+            return matches[0], ".".join(steps[count:])
+    return None
+
+
+def _in_list(items: Sequence[Any], path: str) -> Any:
+    """A step into a list is an index, `*` to join it, a chat's role, or a field of each item."""
+    step, _, rest = path.partition(".")
+    if re.fullmatch(r"-?[0-9]+", step):
+        return _reach(items[int(step)], rest) if -len(items) <= int(step) < len(items) else None
+    turns = _turns(items)
+    if turns and step in ("system", "user", "assistant"):
+        return next((content for role, content in reversed(turns) if role == step), None)
+    found = [_reach(item, rest if step == "*" else path) for item in items]
+    if any(value is _ABSENT for value in found):
+        return _ABSENT
+    return joined([_text(value, path) for value in found]) if step == "*" else found
+
+
+def _implied(row: Mapping[str, Any], column: str) -> Any:
+    """Columns that a row lacks but plainly has: SQuAD's first answer, and a chat's two sides."""
+    if column == "answer":
+        paths = "answers.text.0", "answers.0"
+        return next((x for path in paths if (x := _in_object(row, path)) is not _ABSENT), _ABSENT)
+    turns = next((turns for name in _CHAT_COLUMNS if (turns := _turns(row.get(name)))), None)
+    if column not in ("source", "target") or not turns:
+        return _ABSENT
+    has_reply = turns[-1][0] == "assistant"
+    if column == "target":
+        return turns[-1][1] if has_reply else None
+    before = turns[:-1] if has_reply else turns
+    if len(before) == 1:
+        return before[0][1]
+    return "\n".join(f"{role}: {content}" for role, content in before)
+
+
+def _turns(messages: Any) -> list[tuple[str, str]]:
+    """A chat's roles and texts, or nothing if `messages` is no chat."""
+    turns = []
+    for message in messages if _is_list(messages) else ():
+        role = message.get("role", message.get("from")) if isinstance(message, Mapping) else None
+        if not isinstance(role, str):
+            return []
+        content = message.get("content", message.get("value"))
+        if _is_list(content):  # of parts, some of which may be pictures
+            parts = [part.get("text") if isinstance(part, Mapping) else part for part in content]
+            content = joined([_text(part, "content") for part in parts])
+        turns.append((_ROLES.get(role, role), _text(content, "content")))
+    return turns
+
+
+def _text(value: Any, column: str) -> str:
+    if _is_missing(value):
+        return ""
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    if isinstance(value, Mapping) or _is_list(value):
+        inner = next(iter(value), "NAME") if isinstance(value, Mapping) else 0
+        raise UserError(
+            f"the column {column!r} holds objects or lists, not text. Reach into it, as in {{{column}.{inner}}}."
+        )
+    try:
+        return (value if isinstance(value, bytes) else str(value).encode()).decode()
+    except UnicodeError as error:
+        raise UserError(f"the column {column!r} is not valid UTF-8 text.") from error
+
+
+def _names(fields: Mapping[str, Any], prefix: str = "") -> list[str]:
+    names = []
+    for name, value in fields.items():
+        is_nested = isinstance(value, Mapping) and not prefix
+        names += _names(value, f"{name}.") if is_nested else [f"{prefix}{name}"]
+    return names
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple | np.ndarray)
+
+
+def _is_missing(value: Any) -> bool:
+    return value is None or (isinstance(value, float | np.floating) and math.isnan(value))

@@ -1,0 +1,39 @@
+"""The largest sizes that are taken. Past them a run would hang or exhaust the memory."""
+
+from jaxdiff.errors import require
+
+MAX_ROW_CHARACTERS = 2_000_000
+MAX_NESTING = 200
+
+_ANY_OTHER = 10**18
+_LIMITS = {
+    "data.max_source_len": 131_072,
+    "data.max_target_len": 131_072,
+    "data.vocabulary_size": 4_000_000,
+    "model.layers": 512,
+    "model.width": 32_768,
+    "model.heads": 512,
+    "method.timesteps": 1_000_000,
+    "method.total_noise": 1_000_000,
+    "method.sigma_max": 1_000_000,
+    "train.steps": 1_000_000_000,
+    "train.batch_size": 65_536,
+    "train.length_buckets": 256,
+    "train.lora_rank": 4_096,
+    "eval.batch_size": 65_536,
+    "eval.replays": 10_000,
+    "sample.steps": 100_000,
+    "sample.patience": 100_000,
+    "sample.lookahead": 131_072,
+    "sample.candidates": 256,
+    "sample.beams": 256,
+    "num_samples": 1_000_000_000,
+    "--repeats": 10_000,
+    "--num_processes": 65_536,
+}
+
+
+def check_limit(key: str, value: float, called: str = "") -> None:
+    """`called` is the name that the user gave, if that is not `key`."""
+    limit = _LIMITS.get(key, _ANY_OTHER)
+    require(value <= limit, f"{called or key} must be at most {limit:,}.")
