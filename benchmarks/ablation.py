@@ -28,9 +28,9 @@ CONFIG = "configs/ablation.py"
 
 
 def exact_match(model: jaxdiff.Model, steps: int) -> float:
-    examples = eval_set(model.config).examples
-    texts = model.generate([source for source, _ in examples], steps=steps)
-    return 100 * statistics.mean(text == target for text, (_, target) in zip(texts, examples, strict=True))
+    rows = eval_set(model.config).rows
+    texts = model.generate([row.source for row in rows], steps=steps)
+    return 100 * statistics.mean(text in row.references for text, row in zip(texts, rows, strict=True))
 
 
 def trained(folder: Path, changes: dict[str, object]) -> jaxdiff.Model:

@@ -4,10 +4,9 @@ The methods that suit BART's causal decoder fine-tune it; the others train a rot
 scratch.
 """
 
-from ml_collections import ConfigDict
-
 from jaxdiff.configs import custom_bart
 from jaxdiff.configs._rotary import from_scratch, shrink_for_text
+from ml_collections import ConfigDict
 
 
 def get_config(words: str = "") -> ConfigDict:

@@ -1,8 +1,7 @@
 """Your own pairs, with any method started from pretrained BART."""
 
-from ml_collections import ConfigDict
-
 from jaxdiff.configs._bart import fine_tuning
+from ml_collections import ConfigDict
 
 
 def get_config(words: str = "") -> ConfigDict:

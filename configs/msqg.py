@@ -1,8 +1,7 @@
 """Search queries from a passage, from the GLGE benchmark (Liu et al., 2021)."""
 
-from ml_collections import ConfigDict
-
 from jaxdiff.configs._bart import fine_tuning
+from ml_collections import ConfigDict
 
 
 def get_config(words: str = "") -> ConfigDict:

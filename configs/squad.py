@@ -1,8 +1,7 @@
 """Questions from an answer and its passage, on SQuAD v1.1 (Rajpurkar et al., 2016)."""
 
-from ml_collections import ConfigDict
-
 from jaxdiff.configs._bart import fine_tuning
+from ml_collections import ConfigDict
 
 
 def get_config(words: str = "") -> ConfigDict:

@@ -1,8 +1,7 @@
 """Paths in star graphs of 3 chains of 5 nodes, which start at the centre."""
 
-from ml_collections import ConfigDict
-
 from jaxdiff.configs._stars import star_graphs
+from ml_collections import ConfigDict
 
 
 def get_config(words: str = "") -> ConfigDict:

@@ -1,8 +1,7 @@
 """One-sentence summaries of BBC articles (Narayan et al., 2018)."""
 
-from ml_collections import ConfigDict
-
 from jaxdiff.configs._bart import fine_tuning
+from ml_collections import ConfigDict
 
 
 def get_config(words: str = "") -> ConfigDict:

@@ -20,6 +20,7 @@ def locked(path: Path, wait: bool) -> Iterator[None]:
     Some file systems, such as Lustre mounted without `flock`, have no such lock. There the holder keeps renewing a
     marker, and one that has stood still for LEASE_SECONDS is taken over.
     """
+    lock: contextlib.AbstractContextManager[object]
     try:
         try:
             lock = filelock.FileLock(path, fallback_to_soft=False).acquire(timeout=-1 if wait else 0)

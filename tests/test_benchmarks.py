@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 from helpers import tiny_config, write_pairs
+from jaxdiff.configs import squad
 
 import jaxdiff
 from benchmarks import ablation, gpu_check, ours, passes, peer
 from benchmarks.run import Check
 from benchmarks.workload import LM1B, SQUAD_CANVAS, Workload, squad_rows
-from jaxdiff.configs import squad
 from jaxdiff.runs import settle
 
 WORK = Workload(False, "tiny", 1, *squad_rows(None))

@@ -10,11 +10,11 @@ import jax
 import pytest
 from helpers import PAIRS, config_file, read_lines, tiny_config, write_pairs
 from huggingface_hub.utils import disable_progress_bars
+from jaxdiff.configs import NAMES
 
 import jaxdiff
 from jaxdiff import commands, generation, train
 from jaxdiff import config as configs
-from jaxdiff.configs import NAMES
 from jaxdiff.data.examples import Row
 from jaxdiff.main import main
 from jaxdiff.methods import METHODS

@@ -11,11 +11,11 @@ import torch
 from helpers import keys_for, random_stub, rows_of, sample, tiny_config, tokens_of, write_pairs
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
+from jaxdiff.configs import NAMES
 
 from jaxdiff import UserError, kernels, networks, sharding
 from jaxdiff import config as configs
 from jaxdiff.blueprint import Blueprint
-from jaxdiff.configs import NAMES
 from jaxdiff.methods import METHODS
 from jaxdiff.ops import head_kernels, parity, vocabulary_head
 from jaxdiff.ops.attention import KeysValues, Prefix, attend

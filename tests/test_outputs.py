@@ -67,7 +67,8 @@ def test_a_checkpoint_goes_only_once_a_newer_one_has_opened(data, monkeypatch):
 
     def damage_and_restore(workdir, like, only=None):
         if only:
-            shutil.rmtree(workdir / f"checkpoints/{only}/params/d")
+            for path in filter(Path.is_file, (workdir / f"checkpoints/{only}/params").rglob("*")):
+                path.write_bytes(b"")
         return restore(workdir, like, only)
 
     monkeypatch.setattr(checkpoint, "restore", damage_and_restore)

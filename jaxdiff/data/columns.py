@@ -103,8 +103,7 @@ def _in_list(items: Sequence[Any], path: str) -> Any:
 def _implied(row: Mapping[str, Any], column: str) -> Any:
     """Columns that a row lacks but plainly has: SQuAD's first answer, and a chat's two sides."""
     if column == "answer":
-        paths = "answers.text.0", "answers.0"
-        return next((x for path in paths if (x := _in_object(row, path)) is not _ABSENT), _ABSENT)
+        return _first_answer(_in_object(row, "answers"))
     turns = next((turns for name in _CHAT_COLUMNS if (turns := _turns(row.get(name)))), None)
     if column not in ("source", "target") or not turns:
         return _ABSENT
@@ -115,6 +114,16 @@ def _implied(row: Mapping[str, Any], column: str) -> Any:
     if len(before) == 1:
         return before[0][1]
     return "\n".join(f"{role}: {content}" for role, content in before)
+
+
+def _first_answer(answers: Any) -> Any:
+    """SQuAD's own files have a list of objects, and its copy on the Hub an object of lists."""
+    if answers is _ABSENT:
+        return _ABSENT
+    if isinstance(answers, Mapping):
+        return _reach(answers, "text.0")
+    first = _reach(answers, "0")
+    return _reach(first, "text") if isinstance(first, Mapping) else first
 
 
 def _turns(messages: Any) -> list[tuple[str, str]]:

@@ -96,7 +96,7 @@ def _train(config: ConfigDict, blueprint: Blueprint, mesh: Mesh, card: Card, mic
     flops = costs.training_flops(blueprint.spec, np.full(rows, _source_width(config)), read) / mesh.size
     # Each microbatch reads the matrices forwards and backwards, and the update reads and writes the state.
     passes = 2 * step.grouping.microbatch_count(rows)
-    traffic = passes * _matrix_bytes(blueprint) + 2 * compiled.memory_analysis().alias_size_in_bytes
+    traffic = passes * _matrix_bytes(blueprint) + 2 * _memory(compiled).alias_size_in_bytes
     return _measure(compiled) | {"least_seconds": max(flops / card.flops, traffic / card.bandwidth)}
 
 
@@ -117,8 +117,14 @@ def _sample(config: ConfigDict, blueprint: Blueprint, mesh: Mesh, card: Card, ow
     return _measure(compiled) | {"least_seconds": seconds}
 
 
-def _measure(compiled: jax.stages.Compiled) -> Figures:
+def _memory(compiled: jax.stages.Compiled) -> Any:
     memory = compiled.memory_analysis()
+    assert memory is not None
+    return memory
+
+
+def _measure(compiled: jax.stages.Compiled) -> Figures:
+    memory = _memory(compiled)
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     program = programs.instructions(compiled.as_text() or "")
     exchanges = programs.collectives(program)
