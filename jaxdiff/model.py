@@ -17,7 +17,7 @@ import numpy as np
 from jaxdiff import export, hardware, hosts, hub, networks, sharding
 from jaxdiff.blueprint import Blueprint
 from jaxdiff.checkpoint import best_step, final_weights, restore, saved_steps
-from jaxdiff.config import convert, make_options
+from jaxdiff.config import convert, from_dict, make_options
 from jaxdiff.data.encoding import Encoder, chunks, remarks
 from jaxdiff.data.infilling import Draft, completed, encode_draft
 from jaxdiff.data.templates import Template
@@ -112,11 +112,22 @@ class Model:
         """Writes a Hugging Face folder, and uploads it if `push_to_hub` names a repository, as USER/NAME."""
         require(push_to_hub is None or hub.is_id(push_to_hub), "push_to_hub must name a repository, as USER/NAME.")
         if hosts.is_writer():
-            path = Owner.of(self.config, self.folder).export(local_path(folder, "An export"))
-            export.write(path, self.description, self.params, self.step, self.results)
-            log.info("Wrote %s.", path)
+            path = local_path(folder, "An export")
+            if self._is_the_export_in(path):
+                log.info("%s is this export already, and stays as it is.", path)
+            else:
+                claimed = Owner.of(self.config, self.folder).export(path)
+                export.write(claimed, self.description, self.params, self.step, self.results)
+                log.info("Wrote %s.", path)
             if push_to_hub:
                 log.info("Pushed to %s.", hub.push(path, export.FILES, push_to_hub))
+
+    def _is_the_export_in(self, folder: Path) -> bool:
+        """As when a push is tried again. Writing would put the only copy of the weights at risk."""
+        if not (self.folder and hub.is_export(folder) and self.folder.samefile(folder)):
+            return False
+        saved = from_dict(read_json(folder / export.MARKER)["settings"])
+        return saved.sample == self.config.sample
 
     def sources(self, texts: Iterable[Source] | None, num_samples: int | None) -> Iterable[str]:
         if not self.config.data.source:

@@ -79,11 +79,11 @@ def empty_prompt(rows, room):
     return Prompt(*nothing, jnp.zeros((rows, room + 1), bool).at[:, 0].set(True), jnp.zeros(rows))
 
 
-def sample(method, task, net, rows=4, seed=0, prompt=None, **options):
+def sample(method, task, net, rows=4, seed=0, prompt=None, jit=jax.jit, **options):
     def run(prompt, keys):
         return sampling.run(method.sampler(task, net, prompt, method.options(**options)), keys)
 
-    return jax.jit(run)(prompt or empty_prompt(rows, task.room), keys_for(rows, seed))
+    return jit(run)(prompt or empty_prompt(rows, task.room), keys_for(rows, seed))
 
 
 @dataclass

@@ -31,7 +31,7 @@ def test_a_hub_name_may_have_a_revision_and_a_subset(monkeypatch):
     import datasets
 
     monkeypatch.setattr(datasets, "load_dataset", lambda *args, **kwargs: [(args, kwargs)])
-    [(_, call)] = catalogues.catalogue_rows("hf:a/b@refs/convert/parquet:3.0.0:train[:-5]")
+    [call] = catalogues.catalogue_rows("hf:a/b@refs/convert/parquet:3.0.0:train[:-5]")
     assert call == (("a/b", "3.0.0"), {"split": "train[:-5]", "revision": "refs/convert/parquet"})
     with pytest.raises(UserError, match="hf:NAME:SPLIT"):
         read("hf:a/b")

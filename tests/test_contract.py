@@ -164,14 +164,14 @@ def test_microbatches_and_buckets_do_not_change_the_loss(name):
     batch = batch_of([rng.integers(4, 9, size=length).tolist() for length in rng.permutation(31)[:14]], 30)
     widths = () if method.needs.full_canvas else (8, 16)
 
-    def loss(part):
-        return summed_loss(method, random_stub(9), part, 0.5)
+    def loss(progress, part):
+        return summed_loss(method, random_stub(9), part, progress)
 
     @jax.jit
     def total():
         # 14 rows make five microbatches of 3, with a filler row.
         groupings = Grouping(method, task, mesh, 14), Grouping(method, task, mesh, 3, widths)
-        return [grouping.total(loss, batch, keys_for(14), jnp.ones(14, bool)) for grouping in groupings]
+        return [grouping.total(loss, 0.5, batch, keys_for(14), jnp.ones(14, bool)) for grouping in groupings]
 
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5), *total())
 

@@ -3,6 +3,7 @@
 The heads come from enumerating every deletion or mask, and use nothing of the package.
 """
 
+import functools
 import itertools
 import math
 from collections import Counter
@@ -26,6 +27,8 @@ ROOM, SIZE, NOISE, TINY = 4, 7, 16.0, 1e-30
 TASK = Task(Vocabulary(SIZE, PAD, BOS, EOS, MASK), ROOM, ROOM, 2.6)
 METHODS = {"dilm_s": DilmS(total_noise=NOISE), "dilm_m": DilmM(), "mdm": Mdm()}
 TERMS = list(itertools.product(range(ROOM + 1), repeat=2))  # (length of the text, tokens deleted)
+# Unlike most tests, these run for longer than they compile.
+optimised_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 3})
 
 
 def code(ids):
@@ -78,7 +81,8 @@ def exact_heads(name, **fault):
 
 
 def sampled(name, **fault):
-    return Counter(rows_of(sample(METHODS[name], TASK, Stub(exact_heads(name, **fault), SIZE), 3000, steps=400).tokens))
+    net = Stub(exact_heads(name, **fault), SIZE)
+    return Counter(rows_of(sample(METHODS[name], TASK, net, 3000, jit=optimised_jit, steps=400).tokens))
 
 
 @pytest.mark.parametrize("name", METHODS)
@@ -92,7 +96,7 @@ def test_the_sampler_returns_the_distribution(name):
 def jump_error(rows):
     """The total variation, with no clash excused."""
     net = Stub(exact_heads("dilm_s"), SIZE)
-    seen = Counter(rows_of(sample(METHODS["dilm_s"], TASK, net, rows, sampler="jumps").tokens))
+    seen = Counter(rows_of(sample(METHODS["dilm_s"], TASK, net, rows, jit=optimised_jit, sampler="jumps").tokens))
     return sum(max(p - seen[text] / rows, 0) for text, p in DATA.items())
 
 
@@ -121,7 +125,7 @@ def slope_and_rise(name):
 
         return method.loss(TASK, Stub(function, SIZE), batch, keys, 0.0).total.mean()
 
-    compute, zero = jax.jit(jax.value_and_grad(loss)), jnp.zeros((ROOM + 1, 2, ROOM + 2, SIZE + 1))
+    compute, zero = optimised_jit(jax.value_and_grad(loss)), jnp.zeros((ROOM + 1, 2, ROOM + 2, SIZE + 1))
     losses, slopes = map(np.array, zip(*(compute(zero, keys_for(4000, seed)) for seed in range(40)), strict=True))
     moves = 0.5 * np.random.default_rng(0).normal(size=(4, *zero.shape))
     rises = [compute(sign * move, keys_for(4000))[0] - losses[0] for move in moves for sign in (1, -1)]

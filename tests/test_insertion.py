@@ -136,7 +136,7 @@ def test_computing_on_the_width_in_use_leaves_the_tokens_unchanged(name, monkeyp
 @pytest.mark.parametrize(
     ("draft", "text", "gaps"),
     [
-        ("the ___ sat on _____.", "the sat on .", [1, 3]),
+        ("the ___ sat on _____.", "the sat on.", [1, 3]),
         ("___ cat ___ ___", "cat", [0, 1]),
         ("___", "", [0]),
         (["cat", "the mat"], "cat the mat", [0, 1, 3]),

@@ -94,7 +94,7 @@ def test_a_checkpoint_goes_only_once_a_newer_one_has_opened(data, monkeypatch):
         ("--mode=generate --model=run --input=in.txt --output=run/config.json", "part of the model"),
         ("--mode=generate --model=run --input=in.txt --output=link.json", "part of the model"),
         ("--mode=generate --model=run --input=in.txt --output=run/export/README.md", "part of the model"),
-        ("--mode=export --model=run/export --output=run/export", "which is an input"),
+        ("--mode=export --model=run/export --output=run/export --greedy", "which is an input"),
         ("--mode=compare --runs run --output=run/report.html", "part of the model"),
         ("--mode=plan --config=configs/quickstart.py --workdir=u", "holds plan.json"),
         ("--config=configs/quickstart.py --config.data.train=run/predictions.jsonl --workdir=run", "is an input"),
@@ -113,6 +113,12 @@ def test_no_mode_writes_over_what_it_reads_or_does_not_own(data, capsys, argumen
     assert main(arguments.replace("DATA", data).split()) == 1
     assert message in capsys.readouterr().err
     assert snapshot() == before
+
+
+def test_an_export_onto_itself_is_left_alone():
+    written = Path("run/export/model.safetensors").stat().st_mtime_ns
+    assert main(["--mode=export", "--model=run/export", "--output=run/export"]) == 0
+    assert Path("run/export/model.safetensors").stat().st_mtime_ns == written
 
 
 def test_results_may_be_replaced_even_after_a_scorer_failed(monkeypatch):

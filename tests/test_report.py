@@ -76,7 +76,7 @@ def test_frames_show_masks_new_tokens_and_whole_characters():
     drafts = [[mask] * 3, [mask] * 3, [mask, cat, tokenizer.vocabulary.pad], [the, cat, mask]]
     shown = frames(tokenizer, drafts, [the, cat, *face, sat])
     assert [frame.step for frame in shown] == [0, 2, 3, 4]
-    assert shown[2].pieces == [(" the", "new"), (" cat", "old"), ("", "mask")]
+    assert shown[2].pieces == [("the", "new"), (" cat", "old"), ("", "mask")]
     assert "".join(text for text, kind in shown[3].pieces if kind == "new") == " 🙂 sat"
 
 
@@ -132,4 +132,4 @@ def test_a_comparison_lists_each_evaluation_and_says_where_the_data_differs(run,
     lines, page = capsys.readouterr().out.splitlines(), (tmp_path / "all.html").read_text()
     assert [line.split("two_step")[1].split()[0] for line in lines[1:4]] == ["2", "8", "any"]
     assert ("12.50" in lines[1], str(first) in lines[2], "not scored on the same data" in page) == (True,) * 3
-    assert (page.count("<svg"), "<b>[red]" in page, page.count("$a$ &lt;b&gt;[red]")) == (5, False, 2 + 5)
+    assert (page.count("<svg"), "<b>[red]" in page, page.count("$a$ &lt;b&gt;[red]")) == (7, False, 2 + 7)

@@ -123,7 +123,7 @@ def test_validation_shows_progress_and_does_not_depend_on_its_batches(data, tmp_
 
 def test_a_loss_that_is_not_finite_is_never_saved(data, tmp_path):
     with pytest.raises(jaxdiff.UserError, match="not finite at step 2"):
-        train(tiny_config("arm", data, train__learning_rate=1e30, train__checkpoint_every=1), tmp_path)
+        train(tiny_config("arm", data, train__learning_rate=1e18, train__checkpoint_every=1), tmp_path)
     assert saved_steps(tmp_path) == [1]
 
 

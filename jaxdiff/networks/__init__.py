@@ -1,6 +1,7 @@
 """Flax networks. Outside this package a network is a spec and a flat dictionary of weights."""
 
 import dataclasses
+import functools
 import re
 from typing import Any
 
@@ -41,14 +42,25 @@ def initial_params(spec: Spec, key: Array) -> Params:
 
 
 def param_shapes(spec: Spec) -> dict[str, jax.ShapeDtypeStruct]:
-    return jax.eval_shape(lambda: initial_params(spec, jax.random.key(0)))
+    _, variables = _skeleton(spec, Runtime())
+    return {
+        _name(path): jax.ShapeDtypeStruct(variable.shape, variable.dtype)
+        for path, variable in sorted(variables, key=lambda item: _name(item[0]))
+    }
 
 
 def bind(spec: Spec, runtime: Runtime, params: Params) -> Any:
     """The network with these weights."""
-    graph, state = nnx.split(nnx.eval_shape(lambda: _build(spec, runtime, nnx.Rngs(0))))
-    filled = {path: variable.replace(params[_name(path)]) for path, variable in nnx.to_flat_state(state)}
+    graph, variables = _skeleton(spec, runtime)
+    filled = {path: variable.replace(params[_name(path)]) for path, variable in variables}
     return nnx.merge(graph, nnx.from_flat_state(filled))
+
+
+@functools.lru_cache(maxsize=32)
+def _skeleton(spec: Spec, runtime: Runtime) -> tuple[Any, list[tuple[Any, Any]]]:
+    """The network's graph and its variables without values. Building it traces every initialiser, which is slow."""
+    graph, state = nnx.split(nnx.eval_shape(lambda: _build(spec, runtime, nnx.Rngs(0))))
+    return graph, list(nnx.to_flat_state(state))
 
 
 def merged(spec: Spec, params: Params) -> tuple[Spec, Params]:

@@ -46,6 +46,8 @@ def main():
         Path(name, "report.html").unlink()
         for path in (Path(name, "config.json"), Path(name, "results.json")):
             path.write_text(path.read_text().replace(f"{Path.cwd()}/", ""))
+        for path in Path(name).rglob("commit_success.txt"):
+            path.write_text(path.read_text().replace(f"{Path.cwd()}/", ""))
     Path("expected.json").write_text(json.dumps(expected))
     with tarfile.open("runs.tar.xz", "w:xz") as archive:
         for name in ["pairs.jsonl", "expected.json", *RUNS, *(f"{name}-export" for name in RUNS)]:
