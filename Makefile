@@ -35,11 +35,14 @@ plan-check: .venv/cuda-installed
 gpu-wheels:
 	$(PYTHON) -m pip download --no-deps --only-binary=:all: --dest wheels ml-collections jaxtyping wadler-lindig
 
-# Uses .venv if there is one. Otherwise it puts the checkout and any wheels beside the machine's own packages.
+# Uses .venv if there is one. Otherwise it puts the checkout and any wheels beside the machine's own packages,
+# without a build, which would need tools that such a machine may lack.
 gpu-check:
 ifeq ($(wildcard .venv/installed),)
-	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --upgrade --target build/site . $(wildcard wheels/*.whl)
-	cd build/site && cp -r ../../benchmarks . && PYTHONPATH=$$PWD $(PYTHON) -m benchmarks.gpu_check $(PARTS) $(if $(REHEARSE),--rehearse) --output ../../runs/gpu-check
+	rm -rf build/site && mkdir -p build/site
+	cp -r jaxdiff benchmarks build/site && cp -r configs build/site/jaxdiff
+	for wheel in $(wildcard wheels/*.whl); do $(PYTHON) -m zipfile -e $$wheel build/site; done
+	cd build/site && PYTHONPATH=$$PWD $(PYTHON) -m benchmarks.gpu_check $(PARTS) $(if $(REHEARSE),--rehearse) --output ../../runs/gpu-check
 else
 	$(BIN)/python -m benchmarks.gpu_check $(PARTS) $(if $(REHEARSE),--rehearse)
 endif
