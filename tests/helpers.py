@@ -1,5 +1,6 @@
 """Tiny runs, and stand-ins for a network."""
 
+import functools
 import itertools
 import json
 import sys
@@ -19,6 +20,9 @@ from jaxdiff.types import Batch, Head, Prompt
 
 WORDS = ["red", "green", "blue", "black"]
 PAIRS = [(" ".join(row), " ".join(row[::-1]).upper()) for n in (1, 2, 3) for row in itertools.permutations(WORDS, n)]
+
+# For the few tests that run for longer than they compile.
+optimised_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 3})
 
 
 def write_pairs(path, pairs=PAIRS):

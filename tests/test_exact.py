@@ -3,7 +3,6 @@
 The heads come from enumerating every deletion or mask, and use nothing of the package.
 """
 
-import functools
 import itertools
 import math
 from collections import Counter
@@ -13,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.stats
-from helpers import Stub, batch_of, keys_for, rows_of, sample
+from helpers import Stub, batch_of, keys_for, optimised_jit, rows_of, sample
 
 from jaxdiff import canvas, noising
 from jaxdiff.methods.dilm_m import DilmM
@@ -27,8 +26,6 @@ ROOM, SIZE, NOISE, TINY = 4, 7, 16.0, 1e-30
 TASK = Task(Vocabulary(SIZE, PAD, BOS, EOS, MASK), ROOM, ROOM, 2.6)
 METHODS = {"dilm_s": DilmS(total_noise=NOISE), "dilm_m": DilmM(), "mdm": Mdm()}
 TERMS = list(itertools.product(range(ROOM + 1), repeat=2))  # (length of the text, tokens deleted)
-# Unlike most tests, these run for longer than they compile.
-optimised_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 3})
 
 
 def code(ids):

@@ -19,6 +19,7 @@ from jaxdiff import blueprint, canvas
 from jaxdiff.main import main
 from jaxdiff.metrics import fluency
 from jaxdiff.ops import vocabulary_head
+from jaxdiff.train import train
 
 SOURCES = ["red red", "blue <pad> green </s>", "black blue black blue", *(source for source, _ in PAIRS[::5])]
 BART = {"model__network": "bart", "model__neighbour_embeddings": False, "model__source_positions": False}
@@ -38,7 +39,10 @@ def root(tmp_path_factory):
     folder = tmp_path_factory.mktemp("exports")
     for name, (method, changes) in RUNS.items():
         config = tiny_config(method, write_pairs(folder / "pairs.jsonl"), train__steps=20, **BART, **changes)
-        assert main([config_file(folder / "config.py", config), f"--workdir={folder}/runs/{name}"]) == 0
+        if name == "ctc":  # The one whose scores are looked at.
+            assert main([config_file(folder / "config.py", config), f"--workdir={folder}/runs/{name}"]) == 0
+        else:
+            train(config, folder / "runs" / name)
         assert main(["--mode=export", f"--model={folder}/runs/{name}", f"--output={folder}/{name}"]) == 0
     return folder
 
@@ -128,7 +132,7 @@ def test_the_card_has_the_scores_and_no_file_names_a_local_path(root):
 
 
 def test_the_card_says_that_rows_were_held_out(root, tmp_path):
-    model = jaxdiff.load(root / "arm")
+    model = jaxdiff.load(root / "ctc")
     model.results["data"] = "held out of /home/someone/pairs.csv"
     model.export(tmp_path)
     assert "data: held out of pairs.csv\n" in (tmp_path / "README.md").read_text()
@@ -136,7 +140,7 @@ def test_the_card_says_that_rows_were_held_out(root, tmp_path):
 
 @pytest.mark.parametrize(("judge", "shown"), [("/home/someone/judge", "judge"), ("someone/judge", "someone/judge")])
 def test_the_scores_name_a_local_judge_without_its_path(root, tmp_path, judge, shown):
-    model = jaxdiff.load(root / "arm")
+    model = jaxdiff.load(root / "ctc")
     model.results |= fluency.score([[1, 2]], [[3]], judge, lambda texts: [1.0])
     model.export(tmp_path)
     assert f"nats a token under {shown}\n" in (tmp_path / "README.md").read_text()

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from helpers import keys_for, tokens_of
+from helpers import keys_for, optimised_jit, tokens_of
 
 from jaxdiff.ops import vocabulary_head
 from jaxdiff.ops.ctc import ctc_loss
@@ -128,7 +128,7 @@ def test_dropout_is_unbiased_independent_and_blind_to_padding():
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_fifty_thousand_rare_tokens_keep_their_mass(dtype):
     logits = jnp.full((1, 50_001), -11.0, dtype).at[0, 0].set(0)
-    draw = jax.jit(lambda keys: jax.lax.map(lambda key: TokenChoice().draw(key[None], logits), keys))
+    draw = optimised_jit(lambda keys: jax.lax.map(lambda key: TokenChoice().draw(key[None], logits), keys))
     tail = 50_000 * np.exp(-11)
     assert (draw(keys_for(600)) > 0).mean() == pytest.approx(tail / (1 + tail), abs=0.06)
 
