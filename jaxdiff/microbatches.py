@@ -99,8 +99,9 @@ class Grouping:
         def add(width: int | None, index: Array, total: Any) -> Any:
             return jax.tree.map(jnp.add, total, compute_at(width, jnp.asarray(index, jnp.int32)))
 
-        if count == 1 and not self.widths:
-            return compute_at(None, jnp.int32(0))
+        if count == 1:  # A loop would not depend on its index, and XLA would hoist it and compute every width.
+            branches = [functools.partial(compute_at, width) for width in [*self.widths, None]]
+            return jax.lax.switch(len(self.widths) - sum(ends), branches, jnp.int32(0))
         total = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), compute_at.eval_shape(None, jnp.int32(0)))
         for width, start, end in zip([*self.widths, None], [0, *ends], [*ends, count], strict=True):
             total = jax.lax.fori_loop(start, end, functools.partial(add, width), total)

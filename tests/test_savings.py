@@ -1,5 +1,6 @@
 """Work that is skipped must leave the result as it is."""
 
+import functools
 import itertools
 
 import jax
@@ -94,3 +95,20 @@ def test_generation_compiles_for_few_widths():
     widths = {length: padded_width(length, 1024) for length in range(1, 1025)}
     assert len(set(widths.values())) == 12
     assert all(length <= width <= max(32, 1.5 * length) for length, width in widths.items())
+
+
+@pytest.mark.parametrize(("length", "width"), [(3, 8), (8, 8), (9, 16), (17, 30)])
+def test_a_lone_microbatch_is_computed_at_its_own_width_only(length, width):
+    task = Task(Vocabulary(9, 0, 1, 2, mask=3), 30, 30, 15)
+    grouping = Grouping(METHODS["arm"](), task, sharding.make_mesh(), 2, (8, 16))
+
+    def compute(weights, part):
+        ids = part.batch.target.ids
+        return {"width": ids.shape[1], "product": jnp.tanh(ids @ weights[: ids.shape[1]]).sum()}
+
+    arguments = jnp.ones((30, 64)), batch_of([[4], [5] * length], 30), keys_for(2), jnp.ones(2, bool)
+    compiled = jax.jit(functools.partial(grouping.total, compute)).lower(*arguments).compile()
+    assert compiled(*arguments)["width"] == width
+    always_run = compiled.as_text().partition("\nENTRY")[2]
+    assert "conditional(" in always_run
+    assert "[2,64]" not in always_run
