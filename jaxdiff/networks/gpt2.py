@@ -63,7 +63,9 @@ class Block(nnx.Module):
         cached: tuple[KeysValues, Array | int] | None = None,
     ) -> tuple[Hidden, KeysValues]:
         """`positions` end with those of x. `cached` gives earlier keys and values, and the place for the new ones."""
-        parts = jnp.split(self.attn["c_attn"](self.ln_1(x)), 3, axis=-1)
+        # Without the barrier XLA fuses the split's gradient into the product's, and cannot tile that for a GPU.
+        projected = jax.lax.optimization_barrier(self.attn["c_attn"](self.ln_1(x)))
+        parts = jnp.split(projected, 3, axis=-1)
         queries, keys, values = (split_heads(part, self.heads) for part in parts)
         context = KeysValues(keys, values) if cached is None else cached[0].write(KeysValues(keys, values), cached[1])
         asking = positions[:, positions.shape[1] - x.shape[1] :]
