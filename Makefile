@@ -17,7 +17,7 @@ quickstart: .venv/installed
 
 # The tests start many processes, which without cached bytecode would each compile their imports.
 test: .venv/test-installed
-	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 --dist loadfile
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/test-installed
 	$(BIN)/ruff check .

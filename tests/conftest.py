@@ -23,6 +23,13 @@ os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
 # Tracing makes many small objects, and each full collection walks all that PyTorch and transformers hold.
 gc.set_threshold(100_000, 20, 100)
 
+SLOWEST_FILES = {"test_devices", "test_contract", "test_kills", "test_exact", "test_fine_tuning"}
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest files start first, so that the workers end together."""
+    items.sort(key=lambda item: item.path.stem not in SLOWEST_FILES)
+
 
 @pytest.fixture
 def warnings(monkeypatch):

@@ -1,10 +1,11 @@
-"""One device, four, four with split weights, and two processes, for every method.
+"""One device, four, four with split weights, and two processes.
 
-Each layout but the first lives in processes of its own, which run this file. To save compiling, only some
-methods are run in the second and the last, unless EVERY_LAYOUT=1.
+Each layout but the first lives in processes of its own, which run this file. To save compiling, dilm_m stands for the
+insertion methods, and only two methods are run in the second layout and the last, unless EVERY_LAYOUT=1.
 """
 
 import contextlib
+import gc
 import json
 import os
 import shutil
@@ -32,6 +33,7 @@ from jaxdiff.train_step import Stepper, training_mesh
 
 SOURCES = [source for source, _ in PAIRS[-7:]]
 EVERY_LAYOUT = bool(os.environ.get("EVERY_LAYOUT"))
+MOST = [name for name in METHODS if EVERY_LAYOUT or name not in ("dilm_s", "ilm")]
 SOME = list(METHODS) if EVERY_LAYOUT else ["dilm_m", "arm"]
 
 
@@ -69,7 +71,7 @@ def wait_until(condition, process):
 def root(tmp_path_factory):
     folder = tmp_path_factory.mktemp("devices")
     write_pairs(folder / "pairs.jsonl")
-    for name in METHODS:
+    for name in MOST:
         train(config_for(name, folder), folder / "one" / name)
     return folder
 
@@ -91,7 +93,7 @@ def test_a_run_on_one_device_continues_alike_on_four(root, four, name):
     assert_same_losses(root / "data" / name, root / "one" / name)
 
 
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("name", MOST)
 def test_split_weights_give_the_losses_and_texts_of_one_device(root, four, name):
     assert_same_losses(root / "fsdp" / name, root / "one" / name)
     assert jaxdiff.load(root / "fsdp" / name).generate(SOURCES) == json.loads((root / f"{name}.json").read_text())
@@ -202,7 +204,7 @@ def on_four_devices(root):
         train(config_for("arm", root, train__batch_size=6), root / "uneven")
     for name in SOME:
         train(config_for(name, root), rewound(root / "one" / name, root / "data" / name))
-    for name in METHODS:
+    for name in MOST:
         train(config_for(name, root, mesh__fsdp=4), root / "fsdp" / name)
         (root / f"{name}.json").write_text(json.dumps(jaxdiff.load(root / "fsdp" / name).generate(SOURCES)))
     shares = [share for name in SOME for share in share_on_a_device(config_for(name, root, mesh__fsdp=4))]
@@ -223,4 +225,5 @@ def in_two_processes(root, port, index):
 
 
 if __name__ == "__main__":
+    gc.set_threshold(100_000, 20, 100)  # As in conftest.py.
     (in_two_processes if sys.argv[2:] else on_four_devices)(Path(sys.argv[1]), *sys.argv[2:])
