@@ -1,4 +1,3 @@
-import gc
 import importlib.metadata
 import logging
 import os
@@ -20,8 +19,6 @@ if importlib.metadata.version("jaxlib").startswith("0.10."):  # XLA aborts on a 
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _cache.name + "/compiled")
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
 os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
-# Tracing makes many small objects, and each full collection walks all that PyTorch and transformers hold.
-gc.set_threshold(100_000, 20, 100)
 
 SLOWEST_FILES = {"test_devices", "test_contract", "test_kills", "test_exact", "test_fine_tuning"}
 

@@ -1,6 +1,7 @@
 """Tiny runs, and stand-ins for a network."""
 
 import functools
+import gc
 import itertools
 import json
 import sys
@@ -17,6 +18,9 @@ from jaxdiff import sampling
 from jaxdiff.data.encoding import pad_rows
 from jaxdiff.randomness import row_keys
 from jaxdiff.types import Batch, Head, Prompt
+
+# Tracing makes many small objects, and each full collection walks all that PyTorch and transformers hold.
+gc.set_threshold(100_000, 20, 100)
 
 WORDS = ["red", "green", "blue", "black"]
 PAIRS = [(" ".join(row), " ".join(row[::-1]).upper()) for n in (1, 2, 3) for row in itertools.permutations(WORDS, n)]

@@ -5,7 +5,6 @@ insertion methods, and only two methods are run in the second layout and the las
 """
 
 import contextlib
-import gc
 import json
 import os
 import shutil
@@ -225,5 +224,4 @@ def in_two_processes(root, port, index):
 
 
 if __name__ == "__main__":
-    gc.set_threshold(100_000, 20, 100)  # As in conftest.py.
     (in_two_processes if sys.argv[2:] else on_four_devices)(Path(sys.argv[1]), *sys.argv[2:])
