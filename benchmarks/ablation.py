@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import jaxdiff
+from jaxdiff.cli.process import tune_process
 from jaxdiff.config import load_file
-from jaxdiff.evaluate import eval_set
-from jaxdiff.process import tune_process
+from jaxdiff.evaluation.loop import eval_set
 
 _CE: dict[str, object] = {"method.objective": "cross_entropy"}
 VARIANTS: dict[str, dict[str, object]] = {

@@ -30,15 +30,16 @@ from benchmarks.workload import (
     framed,
     random_rows,
 )
-from jaxdiff import blueprint as blueprints
 from jaxdiff import config as configs
-from jaxdiff import hardware, profiling, sharding
-from jaxdiff.blueprint import Blueprint
-from jaxdiff.generation import Generator, Request
-from jaxdiff.methods import insertion
+from jaxdiff.cli.process import tune_process
+from jaxdiff.distributed import hardware, sharding
+from jaxdiff.inference import model_spec as blueprints
+from jaxdiff.inference.generation import Generator, Request
+from jaxdiff.inference.model_spec import Blueprint
 from jaxdiff.networks import Params
-from jaxdiff.process import tune_process
-from jaxdiff.train_step import Stepper
+from jaxdiff.sampling import insertion
+from jaxdiff.training import profiling
+from jaxdiff.training.step import Stepper
 from jaxdiff.types import Network, Task, Vocabulary
 
 tune_process()  # as the command line does

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import jaxdiff
-from jaxdiff.evaluate import eval_set, evaluate
-from jaxdiff.files import read_json, write_json, write_text
-from jaxdiff.ownership import Owner
-from jaxdiff.process import tune_process
+from jaxdiff.cli.process import tune_process
+from jaxdiff.evaluation.loop import eval_set, evaluate
 from jaxdiff.report.plots import Point, line_plot
+from jaxdiff.storage.ownership import Owner
+from jaxdiff.utils.files import read_json, write_json, write_text
 
 Row = tuple[str, int, dict[str, Any], float | None]  # label, passes, results, seconds
 

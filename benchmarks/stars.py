@@ -20,8 +20,8 @@ def exact_match(level: str, method: str, folder: Path, changes: dict[str, Any]) 
     """It scores here, since the package's evaluation needs `rouge-score`, which a borrowed machine may lack."""
     import jaxdiff
     from jaxdiff.data.examples import read_examples
-    from jaxdiff.runs import settle
-    from jaxdiff.train import train
+    from jaxdiff.training.loop import train
+    from jaxdiff.training.runs import settle
 
     config, workdir = settle(f"configs/star_{level}.py:{method},small", folder / f"star_{level}-{method}", changes)
     train(config, workdir)

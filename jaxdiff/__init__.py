@@ -7,11 +7,11 @@ from jaxdiff.errors import UserError
 
 if TYPE_CHECKING:
     from jaxdiff.model import Model, load
-    from jaxdiff.runs import fit
+    from jaxdiff.training.runs import fit
 
 __all__ = ["Model", "UserError", "fit", "load"]
 
-_HOMES = {"Model": "model", "load": "model", "fit": "runs"}
+_HOMES = {"Model": "model", "load": "model", "fit": "training.runs"}
 
 
 def __getattr__(name: str) -> Any:

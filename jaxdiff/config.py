@@ -14,10 +14,10 @@ from ml_collections import ConfigDict
 
 from jaxdiff.data import examples, locations
 from jaxdiff.errors import UserError, require, require_choice, suggestion
-from jaxdiff.limits import check_limit
+from jaxdiff.evaluation.words import LANGUAGES
 from jaxdiff.methods import METHODS
-from jaxdiff.metrics.words import LANGUAGES
 from jaxdiff.types import Method
+from jaxdiff.utils.limits import check_limit
 
 log = logging.getLogger(__name__)
 

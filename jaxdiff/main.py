@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jaxdiff.errors import Stopped, UserError, first_line, printable, require
-from jaxdiff.files import local_path
-from jaxdiff.limits import check_limit
+from jaxdiff.utils.files import local_path
+from jaxdiff.utils.limits import check_limit
 
 # For each mode, the flags that it needs and those that it also takes.
 _HOSTS = ["coordinator", "num_processes", "process_id"]
@@ -106,14 +106,14 @@ def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, dict[str, st
 
 def _run(args: argparse.Namespace, overrides: dict[str, str], options: dict[str, str]) -> None:
     if args.mode == "compare":
-        from jaxdiff.ownership import Owner
         from jaxdiff.report.comparison import compare
+        from jaxdiff.storage.ownership import Owner
 
         output = Owner().file(Path(args.output or "comparison.html"))
         compare(args.runs, output)
         print(printable(f"Wrote {output}."))
         return
-    from jaxdiff import commands
+    from jaxdiff.cli import commands
 
     commands.run(args, overrides, options)
 

@@ -14,22 +14,24 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxdiff import export, hardware, hosts, hub, networks, sharding
-from jaxdiff.blueprint import Blueprint
-from jaxdiff.checkpoint import best_step, final_weights, restore, saved_steps
+from jaxdiff import export, networks
 from jaxdiff.config import convert, from_dict, make_options
 from jaxdiff.data.encoding import Encoder, chunks, remarks
 from jaxdiff.data.infilling import Draft, completed, encode_draft
 from jaxdiff.data.templates import Template
+from jaxdiff.distributed import hardware, hosts, sharding
 from jaxdiff.errors import UserError, require, require_choice
-from jaxdiff.files import local_path, read_json, read_log
-from jaxdiff.generation import Generator, Request
-from jaxdiff.limits import check_limit
+from jaxdiff.inference.generation import Generator, Request
+from jaxdiff.inference.model_spec import Blueprint
+from jaxdiff.inference.trajectories import Frame, frames
 from jaxdiff.networks import Params
-from jaxdiff.ownership import VALIDATION, Owner
-from jaxdiff.progress import progress_bar
-from jaxdiff.replay import Frame, frames
-from jaxdiff.workdir import Description, read_description
+from jaxdiff.storage import hub
+from jaxdiff.storage.checkpoint import best_step, final_weights, restore, saved_steps
+from jaxdiff.storage.ownership import VALIDATION, Owner
+from jaxdiff.storage.workdir import Description, read_description
+from jaxdiff.utils.files import local_path, read_json, read_log
+from jaxdiff.utils.limits import check_limit
+from jaxdiff.utils.progress import progress_bar
 
 log = logging.getLogger(__name__)
 

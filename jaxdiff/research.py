@@ -1,11 +1,11 @@
 """The pure, jittable parts, for research. docs/interface.md lists them."""
 
+from jaxdiff.diffusion.noising import binomial_deletion, gap_counts, poisson_deletion, replace_randomly, survivors
 from jaxdiff.methods import METHODS
-from jaxdiff.methods.own_path import blank_prompt
-from jaxdiff.noising import binomial_deletion, gap_counts, poisson_deletion, replace_randomly, survivors
-from jaxdiff.randomness import row_keys
-from jaxdiff.sampling import run as run_sampler
+from jaxdiff.sampling.driver import run as run_sampler
+from jaxdiff.sampling.exposure_bias import blank_prompt
 from jaxdiff.types import Batch, Deletion, Head, Network, Task, Tokens, Vocabulary
+from jaxdiff.utils.randomness import row_keys
 
 __all__ = [
     "METHODS",

@@ -14,10 +14,10 @@ import numpy as np
 
 import jaxdiff
 from jaxdiff import config as configs
-from jaxdiff import sampling
 from jaxdiff.data.encoding import pad_rows
-from jaxdiff.randomness import row_keys
+from jaxdiff.sampling import driver
 from jaxdiff.types import Batch, Head, Prompt
+from jaxdiff.utils.randomness import row_keys
 
 # Tracing makes many small objects, and each full collection walks all that PyTorch and transformers hold.
 gc.set_threshold(100_000, 20, 100)
@@ -89,7 +89,7 @@ def empty_prompt(rows, room):
 
 def sample(method, task, net, rows=4, seed=0, prompt=None, jit=jax.jit, **options):
     def run(prompt, keys):
-        return sampling.run(method.sampler(task, net, prompt, method.options(**options)), keys)
+        return driver.run(method.sampler(task, net, prompt, method.options(**options)), keys)
 
     return jit(run)(prompt or empty_prompt(rows, task.room), keys_for(rows, seed))
 

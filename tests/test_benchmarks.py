@@ -13,7 +13,7 @@ import jaxdiff
 from benchmarks import ablation, gpu_check, ours, passes, peer
 from benchmarks.run import Check
 from benchmarks.workload import LM1B, SQUAD_CANVAS, Workload, squad_rows
-from jaxdiff.runs import settle
+from jaxdiff.training.runs import settle
 
 WORK = Workload(False, "tiny", 1, *squad_rows(None))
 

@@ -7,9 +7,9 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxdiff import sharding
 from jaxdiff.data.corpus import Column, Corpus
 from jaxdiff.data.encoding import pad_rows
+from jaxdiff.distributed import sharding
 from jaxdiff.types import Batch, Tokens
 
 

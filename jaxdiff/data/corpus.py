@@ -20,8 +20,8 @@ from jaxdiff.data.encoding import Encoder, chunks
 from jaxdiff.data.examples import Example, Reading, Row, examples_of, read_rows
 from jaxdiff.data.tokenizer import Tokenizer, learn_backend, read_backend
 from jaxdiff.errors import require
-from jaxdiff.files import cache_folder, read_json, write_json, write_text
-from jaxdiff.locks import locked
+from jaxdiff.utils.files import cache_folder, read_json, write_json, write_text
+from jaxdiff.utils.locks import locked
 
 _CACHE_VERSION = 2  # Raise it when the same input would give other files.
 _SIDES = ("source", "target")

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from jaxdiff.data import locations, readers
-from jaxdiff.data.catalogues import catalogue_rows
+from jaxdiff.data.hub_and_tfds import catalogue_rows
 from jaxdiff.data.json_rows import BLANK
 from jaxdiff.data.locations import File
-from jaxdiff.data.tasks import task_rows
+from jaxdiff.data.synthetic import task_rows
 from jaxdiff.data.templates import Template
 from jaxdiff.errors import UserError, require
-from jaxdiff.limits import MAX_ROW_CHARACTERS
+from jaxdiff.utils.limits import MAX_ROW_CHARACTERS
 
 MOST_HELD_OUT = 1000
 

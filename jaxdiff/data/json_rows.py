@@ -9,7 +9,7 @@ from jaxdiff.data.columns import column_key, has_columns
 from jaxdiff.data.lines import lines
 from jaxdiff.data.locations import File
 from jaxdiff.errors import UserError, require
-from jaxdiff.limits import MAX_NESTING
+from jaxdiff.utils.limits import MAX_NESTING
 
 # Numbers stay as they were typed. pandas writes NaN for a missing value.
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda name: None if name == "NaN" else name)

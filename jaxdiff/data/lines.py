@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from jaxdiff.data.locations import File
 from jaxdiff.errors import UserError
-from jaxdiff.limits import MAX_ROW_CHARACTERS
+from jaxdiff.utils.limits import MAX_ROW_CHARACTERS
 
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # The surrogates stand for bytes that did not decode.
 _ENCODING_HELP = "Name the file's encoding, as in --config.data.encoding=utf-16 or cp1252, or save it as UTF-8."

@@ -18,7 +18,7 @@ from fsspec.compression import compr
 from fsspec.utils import infer_compression
 
 from jaxdiff.errors import UserError, require
-from jaxdiff.files import cache_folder, format_of, is_stream, local_path, read_json
+from jaxdiff.utils.files import cache_folder, format_of, is_stream, local_path, read_json
 
 FORMATS = ("jsonl", "ndjson", "json", "csv", "tsv", "xlsx", "parquet", "arrow", "txt", "src")
 STANDARD_INPUT = "-"

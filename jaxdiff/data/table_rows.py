@@ -13,7 +13,7 @@ from jaxdiff.data.json_rows import BLANK
 from jaxdiff.data.lines import lines
 from jaxdiff.data.locations import File
 from jaxdiff.errors import UserError, require
-from jaxdiff.limits import MAX_ROW_CHARACTERS
+from jaxdiff.utils.limits import MAX_ROW_CHARACTERS
 
 log = logging.getLogger(__name__)
 

@@ -9,14 +9,15 @@ import numpy as np
 import safetensors.numpy
 
 from jaxdiff import config as configs
-from jaxdiff import hub, networks, workdir
+from jaxdiff import networks
 from jaxdiff.data.locations import is_file
-from jaxdiff.export import card, stock
-from jaxdiff.files import read_json, write_json, write_text
-from jaxdiff.metrics.fluency import judge_of
+from jaxdiff.evaluation.fluency import judge_of
+from jaxdiff.export import card, hugging_face
 from jaxdiff.networks import Params, pretrained
-from jaxdiff.ownership import EXPORT_FILES, Claimed
-from jaxdiff.workdir import HELD_OUT_OF, Description
+from jaxdiff.storage import hub, workdir
+from jaxdiff.storage.ownership import EXPORT_FILES, Claimed
+from jaxdiff.storage.workdir import HELD_OUT_OF, Description
+from jaxdiff.utils.files import read_json, write_json, write_text
 
 FORMAT_VERSION = 2
 MARKER = hub.EXPORT_MARKER
@@ -55,11 +56,11 @@ def _write(
     model = workdir.summary(description) | {"format_version": FORMAT_VERSION, "step": step}
     write_json(folder / MARKER, model | {"settings": settings, "results": results})
     write_text(folder / "README.md", card.model_card(description, settings, step, results))
-    stock.write_tokenizer(folder, description)
+    hugging_face.write_tokenizer(folder, description)
     tensors = {name: np.asarray(array) for name, array in params.items()}
-    if stock.can_run(description.spec):
-        tensors = stock.bart_tensors(tensors)
-        stock.write_bart_configs(folder, description, description.spec)
+    if hugging_face.can_run(description.spec):
+        tensors = hugging_face.bart_tensors(tensors)
+        hugging_face.write_bart_configs(folder, description, description.spec)
     else:  # transformers refuses a type that it does not know, which is the right outcome.
         write_json(
             folder / "config.json", {"model_type": pretrained.OWN_TYPE} | networks.spec_to_json(description.spec)

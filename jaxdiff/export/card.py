@@ -6,10 +6,10 @@ import textwrap
 from collections.abc import Mapping
 from typing import Any
 
-from jaxdiff import hub
 from jaxdiff.config import flatten, make_method
-from jaxdiff.export import stock
-from jaxdiff.workdir import Description
+from jaxdiff.export import hugging_face
+from jaxdiff.storage import hub
+from jaxdiff.storage.workdir import Description
 
 _PYTORCH = """\
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
@@ -46,14 +46,14 @@ def model_card(
 
 
 def _pytorch(description: Description) -> list[str]:
-    if not (stock.can_run(description.spec) and description.config.data.source):
+    if not (hugging_face.can_run(description.spec) and description.config.data.source):
         return []
-    if stock.is_left_to_right(description):
+    if hugging_face.is_left_to_right(description):
         parts = ["In PyTorch, stock `generate` runs it:", _code(_PYTORCH.format(trust=""), "python")]
     else:
         remark = (
             f"This model does not write left to right. In PyTorch, `trust_remote_code=True` loads its sampler from "
-            f"`{stock.SAMPLER}`; without that, `generate` stops with an error about `decoder_start_token_id`."
+            f"`{hugging_face.SAMPLER}`; without that, `generate` stops with an error about `decoder_start_token_id`."
         )
         remark += "" if description.spec.causal else " Its bidirectional decoder needs `transformers` 5.2 or later."
         parts = [textwrap.fill(remark, 120), _code(_PYTORCH.format(trust=", trust_remote_code=True"), "python")]

@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxdiff import canvas, sampling
 from jaxdiff.errors import require
-from jaxdiff.methods import own_path
-from jaxdiff.methods.beam_search import beam_search
 from jaxdiff.ops.vocabulary_head import cross_entropy, forbid, logits
-from jaxdiff.randomness import fold
-from jaxdiff.token_choice import TokenChoice
+from jaxdiff.sampling import driver, exposure_bias
+from jaxdiff.sampling.beam_search import beam_search
+from jaxdiff.sampling.token_choice import TokenChoice
 from jaxdiff.types import Batch, Cache, Keys, Loss, Memory, Needs, Network, Output, Prompt, Sampler, Task, Tokens
+from jaxdiff.utils import token_rows
+from jaxdiff.utils.randomness import fold
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,8 @@ class Arm:
     def path_losses(self, task: Task, net: Network, batch: Batch, keys: Keys) -> Float[Array, "2 batch"]:
         gold, memory = batch.target, net.encode(batch.source)
         options = ArmOptions(greedy=True, steps=gold.ids.shape[1])
-        sampler = self.sampler(task, net, own_path.blank_prompt(task, batch.source), options)
-        inputs = jnp.stack([sampling.run(sampler, keys).tokens.ids[:, : options.steps], gold.ids])
+        sampler = self.sampler(task, net, exposure_bias.blank_prompt(task, batch.source), options)
+        inputs = jnp.stack([driver.run(sampler, keys).tokens.ids[:, : options.steps], gold.ids])
         return jax.lax.map(lambda ids: _score(task, net, memory, gold, ids) / (gold.length + 2), inputs)
 
     def sampler(self, task: Task, net: Network, prompt: Prompt, options: ArmOptions) -> Sampler:
@@ -80,10 +80,10 @@ class Arm:
             return State(state.ids.at[:, index + 1].set(options.choose(keys, hidden, head)), cache)
 
         def done(state: State) -> Array:
-            return canvas.has_end(state.ids, vocabulary)
+            return token_rows.has_end(state.ids, vocabulary)
 
         return Sampler(
-            steps, init, step, lambda state: Output(canvas.read_text(state.ids, vocabulary), ~done(state)), done
+            steps, init, step, lambda state: Output(token_rows.read_text(state.ids, vocabulary), ~done(state)), done
         )
 
 
@@ -95,7 +95,7 @@ def _score(
     read: Int[Array, "batch length"],
     dropout: Keys | None = None,
 ) -> Float[Array, "batch"]:
-    labels = canvas.frame(gold, task.vocabulary)
-    inputs = canvas.prepend(task.vocabulary.eos, canvas.prepend(task.vocabulary.bos, Tokens(read, gold.length)))
+    labels = token_rows.frame(gold, task.vocabulary)
+    inputs = token_rows.prepend(task.vocabulary.eos, token_rows.prepend(task.vocabulary.bos, Tokens(read, gold.length)))
     losses = cross_entropy(net.decode(memory, inputs, dropout=dropout), net.head(), labels.ids)
-    return jnp.where(canvas.in_use(labels), losses, 0.0).sum(axis=1)
+    return jnp.where(token_rows.in_use(labels), losses, 0.0).sum(axis=1)

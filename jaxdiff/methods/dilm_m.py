@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxdiff import noising, schedules
+from jaxdiff.diffusion import noising, schedules
 from jaxdiff.errors import require
-from jaxdiff.methods import insertion
-from jaxdiff.methods.insertion import Gaps, Proposal, State
 from jaxdiff.ops.vocabulary_head import forbid, log_normalizer
-from jaxdiff.randomness import fold, uniform
-from jaxdiff.token_choice import TokenChoice
+from jaxdiff.sampling import insertion
+from jaxdiff.sampling.insertion import Gaps, Proposal, State
+from jaxdiff.sampling.token_choice import TokenChoice
 from jaxdiff.types import Batch, Deletion, Keys, Loss, Needs, Network, Prompt, Sampler, Task, Tokens
+from jaxdiff.utils.randomness import fold, uniform
 
 
 @dataclass(frozen=True)

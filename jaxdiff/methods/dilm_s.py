@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxdiff import noising, schedules
+from jaxdiff.diffusion import noising, schedules
 from jaxdiff.errors import require, require_choice
-from jaxdiff.methods import insertion, jumps
-from jaxdiff.methods.insertion import Gaps, GapStates, Proposal, State
 from jaxdiff.ops.vocabulary_head import forbid
-from jaxdiff.randomness import fold, uniform
+from jaxdiff.sampling import insertion, thinning
+from jaxdiff.sampling.insertion import Gaps, GapStates, Proposal, State
 from jaxdiff.types import Batch, Deletion, Keys, Loss, Needs, Network, Prompt, Sampler, Task, Tokens
+from jaxdiff.utils.randomness import fold, uniform
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class DilmS:
             return insertion.read_gaps(task, net, memory, tokens, noise.time_of(total), rows=rows)
 
         if options.sampler == "jumps":
-            return jumps.sampler(task, prompt, read, noise.total(start_time), options, head, options.steps)
+            return thinning.sampler(task, prompt, read, noise.total(start_time), options, head, options.steps)
 
         def step(state: State, index: Int[Array, ""], keys: Keys) -> State:
             t, s = schedules.step_times(start_time, index, options.steps)

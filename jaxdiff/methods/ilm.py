@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxdiff import noising
+from jaxdiff.diffusion import noising
 from jaxdiff.errors import require
-from jaxdiff.methods import insertion
-from jaxdiff.methods.insertion import Gaps, Proposal
 from jaxdiff.ops.vocabulary_head import forbid
-from jaxdiff.randomness import fold, uniform
+from jaxdiff.sampling import insertion
+from jaxdiff.sampling.insertion import Gaps, Proposal
 from jaxdiff.types import Batch, Deletion, Keys, Loss, Needs, Network, Output, Prompt, Sampler, Task, Tokens
+from jaxdiff.utils.randomness import fold, uniform
 
 State = tuple[insertion.State, Bool[Array, "batch"]]  # and which rows have stopped
 

@@ -7,15 +7,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxdiff import canvas, noising, schedules
+from jaxdiff.diffusion import noising, schedules
 from jaxdiff.errors import require
-from jaxdiff.methods import own_path, unmasking
-from jaxdiff.methods.unmasking import Canvas, Places, UnmaskingOptions
 from jaxdiff.ops.skipping import decode_rows
 from jaxdiff.ops.vocabulary_head import cross_entropy, forbid
-from jaxdiff.randomness import fold, uniform
-from jaxdiff.token_choice import TokenChoice
+from jaxdiff.sampling import confidence, exposure_bias
+from jaxdiff.sampling.confidence import Canvas, Places, UnmaskingOptions
+from jaxdiff.sampling.token_choice import TokenChoice
 from jaxdiff.types import Batch, Hidden, Keys, Loss, Memory, Needs, Network, Output, Prompt, Sampler, Task, Tokens
+from jaxdiff.utils import token_rows
+from jaxdiff.utils.randomness import fold, uniform
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,10 @@ class Mdm:
 
     def path_losses(self, task: Task, net: Network, batch: Batch, keys: Keys) -> Float[Array, "2 batch"]:
         gold, memory = self._gold(task, batch.target), net.encode(batch.source)
-        options = MdmOptions(greedy=True, steps=own_path.STEPS)
-        own = own_path.random_draft(self.sampler(task, net, own_path.blank_prompt(task, batch.source), options), keys)
+        options = MdmOptions(greedy=True, steps=exposure_bias.STEPS)
+        own = exposure_bias.random_draft(
+            self.sampler(task, net, exposure_bias.blank_prompt(task, batch.source), options), keys
+        )
         assert task.vocabulary.mask is not None
         masked = own == task.vocabulary.mask
 
@@ -82,18 +85,18 @@ class Mdm:
             return jnp.where(revealed, chosen, ids)
 
         def finish(ids: Canvas) -> Output:
-            return Output(canvas.read_text(ids, vocabulary), ~canvas.has_end(ids, vocabulary))
+            return Output(token_rows.read_text(ids, vocabulary), ~token_rows.has_end(ids, vocabulary))
 
         def done(ids: Canvas) -> Bool[Array, "batch"]:
             return (ids != mask).all(axis=1)
 
         if options.sampler == "confidence":
-            return unmasking.by_confidence(options, options.steps, blank, vocabulary, predict, finish, revises=False)
-        return Sampler(options.steps, lambda: blank, step, finish, done, canvas.whole, options.candidates)
+            return confidence.by_confidence(options, options.steps, blank, vocabulary, predict, finish, revises=False)
+        return Sampler(options.steps, lambda: blank, step, finish, done, token_rows.whole, options.candidates)
 
     def _gold(self, task: Task, target: Tokens) -> Canvas:
-        ended = canvas.terminate(target, task.vocabulary)
-        return (canvas.fill_with_end(ended, task.vocabulary) if self.shifted else ended).ids
+        ended = token_rows.terminate(target, task.vocabulary)
+        return (token_rows.fill_with_end(ended, task.vocabulary) if self.shifted else ended).ids
 
     def _read(
         self,
@@ -104,5 +107,7 @@ class Mdm:
         dropout: Keys | None = None,
         rows: Bool[Array, "batch"] | None = None,
     ) -> Hidden:
-        hidden = decode_rows(rows, net, memory, canvas.prepend(task.vocabulary.bos, canvas.whole(ids)), dropout=dropout)
+        hidden = decode_rows(
+            rows, net, memory, token_rows.prepend(task.vocabulary.bos, token_rows.whole(ids)), dropout=dropout
+        )
         return hidden[:, :-1] if self.shifted else hidden[:, 1:]

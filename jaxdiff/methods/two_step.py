@@ -7,15 +7,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxdiff import canvas, noising, schedules
+from jaxdiff.diffusion import noising, schedules
 from jaxdiff.errors import require, require_choice
-from jaxdiff.methods import own_path, unmasking
-from jaxdiff.methods.unmasking import Canvas, Places, UnmaskingOptions
 from jaxdiff.ops import vocabulary_head
 from jaxdiff.ops.ctc import ctc_loss
 from jaxdiff.ops.skipping import argmax_where, decode_rows
-from jaxdiff.randomness import fold, uniform
-from jaxdiff.token_choice import TokenChoice
+from jaxdiff.sampling import confidence, exposure_bias
+from jaxdiff.sampling.confidence import Canvas, Places, UnmaskingOptions
+from jaxdiff.sampling.token_choice import TokenChoice
 from jaxdiff.types import (
     Batch,
     Head,
@@ -31,6 +30,8 @@ from jaxdiff.types import (
     Tokens,
     Vocabulary,
 )
+from jaxdiff.utils import token_rows
+from jaxdiff.utils.randomness import fold, uniform
 
 
 @dataclass(frozen=True)
@@ -106,8 +107,10 @@ class TwoStep:
             self._gold(batch.target, task.vocabulary),
             net.encode(batch.source),
         )
-        sampler = self.sampler(task, net, own_path.blank_prompt(task, batch.source), TwoStepOptions(own_path.STEPS))
-        own, mask = own_path.random_draft(sampler, keys), vocabulary.mask
+        sampler = self.sampler(
+            task, net, exposure_bias.blank_prompt(task, batch.source), TwoStepOptions(exposure_bias.STEPS)
+        )
+        own, mask = exposure_bias.random_draft(sampler, keys), vocabulary.mask
         assert mask is not None
 
         def score(text: Canvas) -> Array:
@@ -139,24 +142,28 @@ class TwoStep:
             return jnp.where(kept, argmax_where(kept, read(guess), head), mask)
 
         def finish(guess: Canvas) -> Output:
-            keep = canvas.is_text(guess, vocabulary)
+            keep = token_rows.is_text(guess, vocabulary)
             if ctc or options.merge_repeats:
-                keep &= ~canvas.repeats(guess)
+                keep &= ~token_rows.repeats(guess)
             if not ctc:
-                keep &= canvas.before_end(guess, vocabulary)
-            return Output(canvas.compact(guess, keep, vocabulary.pad), ~canvas.has_end(guess, vocabulary))
+                keep &= token_rows.before_end(guess, vocabulary)
+            return Output(token_rows.compact(guess, keep, vocabulary.pad), ~token_rows.has_end(guess, vocabulary))
 
         if options.sampler == "confidence":
-            return unmasking.by_confidence(options, options.steps, blank, vocabulary, predict, finish, revises=True)
-        return Sampler(options.steps, lambda: blank, step, finish, None, canvas.whole, options.candidates)
+            return confidence.by_confidence(options, options.steps, blank, vocabulary, predict, finish, revises=True)
+        return Sampler(options.steps, lambda: blank, step, finish, None, token_rows.whole, options.candidates)
 
     def _gold(self, target: Tokens, vocabulary: Vocabulary) -> Tokens:
-        framed = canvas.frame(target, vocabulary)
-        return canvas.fill_with_end(framed, vocabulary) if self.shifted else framed
+        framed = token_rows.frame(target, vocabulary)
+        return token_rows.fill_with_end(framed, vocabulary) if self.shifted else framed
 
     def _inputs(self, text: Canvas, vocabulary: Vocabulary) -> Tokens:
         """BART's decoder starts from `</s>`."""
-        return canvas.prepend(vocabulary.eos, canvas.whole(text[:, :-1])) if self.shifted else canvas.whole(text)
+        return (
+            token_rows.prepend(vocabulary.eos, token_rows.whole(text[:, :-1]))
+            if self.shifted
+            else token_rows.whole(text)
+        )
 
 
 def _score(hidden: Hidden, head: Head, gold: Tokens, vocabulary: Vocabulary) -> tuple[Array, dict[str, Array]]:

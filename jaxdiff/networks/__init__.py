@@ -5,7 +5,7 @@ import functools
 import re
 from typing import Any
 
-import jaxdiff.networks.flax_repair  # noqa: F401
+import jaxdiff.networks.compat  # noqa: F401
 
 # isort: split
 import jax

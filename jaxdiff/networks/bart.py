@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from jaxdiff.networks.additions import ScalarHead, TimeShift
+from jaxdiff.networks.conditioning import ScalarHead, TimeShift
 from jaxdiff.networks.layers import Runtime, embedding, layer_norm, linear
 from jaxdiff.ops.attention import KeysValues, Prefix, Visible, attend, split_heads
 from jaxdiff.ops.dropout import Dropout

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from jaxdiff.networks import joined
-from jaxdiff.networks.additions import ScalarHead, TimeShift
-from jaxdiff.networks.joined import Positions
+from jaxdiff.networks import prefix_lm
+from jaxdiff.networks.conditioning import ScalarHead, TimeShift
 from jaxdiff.networks.layers import Runtime, embedding, layer_norm, linear
+from jaxdiff.networks.prefix_lm import Positions
 from jaxdiff.ops.attention import KeysValues, Prefix, Visible, attend, split_heads
 from jaxdiff.ops.dropout import Dropout
 from jaxdiff.types import Head, Hidden, Keys, Tokens
@@ -34,7 +34,7 @@ class Gpt2Spec:
     lora_rank: int = 0
 
     def forward_flops(self, source: float, target: float) -> float:
-        return joined.forward_flops(self.width, self.layers, self.vocabulary, source, target)
+        return prefix_lm.forward_flops(self.width, self.layers, self.vocabulary, source, target)
 
 
 class Gpt2Memory(NamedTuple):
@@ -89,7 +89,7 @@ class Gpt2(nnx.Module):
             self.scalar_head = ScalarHead(spec.width, runtime, rngs)
 
     def encode(self, source: Tokens, dropout: Keys | None = None) -> Gpt2Memory:
-        drop, positions, contexts = Dropout(dropout), joined.source_positions(source), []
+        drop, positions, contexts = Dropout(dropout), prefix_lm.source_positions(source), []
         x = self.wte(source.ids) + self.wpe(positions)
         for block in self.h:
             x, context = self.runtime.run_layer(block, x, positions, Prefix(source.length, causal=True), drop)
@@ -100,9 +100,9 @@ class Gpt2(nnx.Module):
         self, memory: Gpt2Memory, tokens: Tokens, time: Float[Array, "batch"] | None = None, dropout: Keys | None = None
     ) -> Hidden:
         drop, start = Dropout(dropout), memory.source.ids.shape[1]
-        positions, visible = joined.layout(memory.source, tokens, self.spec.causal)
+        positions, visible = prefix_lm.layout(memory.source, tokens, self.spec.causal)
         x, shift = self.wte(tokens.ids) + self.wpe(positions[:, start:]), 0 if time is None else self.time_shift(time)
-        for block, past in zip(self.h, joined.with_room(memory.layers, tokens.ids.shape[1]), strict=True):
+        for block, past in zip(self.h, prefix_lm.with_room(memory.layers, tokens.ids.shape[1]), strict=True):
             x, _ = self.runtime.run_layer(block, x + shift, positions, visible, drop, (past, start))
         return self.ln_f(x)
 
@@ -113,13 +113,13 @@ class Gpt2(nnx.Module):
         return self.scalar_head(hidden)
 
     def start_cache(self, memory: Gpt2Memory, length: int) -> list[KeysValues]:
-        return joined.with_room(memory.layers, length)
+        return prefix_lm.with_room(memory.layers, length)
 
     def extend(
         self, memory: Gpt2Memory, cache: list[KeysValues], token: Int[Array, "batch"], position: Int[Array, ""]
     ) -> tuple[Float[Array, "batch width"], list[KeysValues]]:
         source = memory.source
-        positions, visible = source.length[:, None] + position, joined.visible_in_cache(source, cache, position)
+        positions, visible = source.length[:, None] + position, prefix_lm.visible_in_cache(source, cache, position)
         x, updated = self.wte(token[:, None]) + self.wpe(positions), []
         for block, past in zip(self.h, cache, strict=True):
             x, context = block(x, positions, visible, Dropout(None), (past, source.ids.shape[1] + position))

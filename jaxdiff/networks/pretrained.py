@@ -10,11 +10,11 @@ import numpy as np
 from safetensors import safe_open
 
 from jaxdiff.errors import UserError, first_line, require
-from jaxdiff.files import read_json
 from jaxdiff.networks import Params, Spec, param_shapes, torch_file
 from jaxdiff.networks.bart import BartSpec
 from jaxdiff.networks.gpt2 import Gpt2Spec
 from jaxdiff.networks.rotary import RotarySpec
+from jaxdiff.utils.files import read_json
 
 OWN_TYPE = "jaxdiff"  # the model_type of an export that `transformers` cannot run
 _TIED_COPIES = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight", "lm_head.weight")

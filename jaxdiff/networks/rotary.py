@@ -13,13 +13,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from jaxdiff import canvas
-from jaxdiff.networks import joined
-from jaxdiff.networks.joined import Positions
+from jaxdiff.networks import prefix_lm
 from jaxdiff.networks.layers import TIME_FEATURES, Runtime, embedding, layer_norm, linear, time_features
+from jaxdiff.networks.prefix_lm import Positions
 from jaxdiff.ops.attention import Heads, KeysValues, Prefix, Visible, attend, split_heads
 from jaxdiff.ops.dropout import Dropout
 from jaxdiff.types import Head, Hidden, Keys, Tokens
+from jaxdiff.utils import token_rows
 
 Condition = Float[Array, "batch condition"] | None
 
@@ -43,7 +43,7 @@ class RotarySpec:
         return min(self.width, 128)
 
     def forward_flops(self, source: float, target: float) -> float:
-        return joined.forward_flops(self.width, self.layers, self.vocabulary, source, target)
+        return prefix_lm.forward_flops(self.width, self.layers, self.vocabulary, source, target)
 
 
 class RotaryMemory(NamedTuple):
@@ -168,7 +168,7 @@ class Rotary(nnx.Module):
             return RotaryMemory(source, x, [])
         drop, visible, contexts = Dropout(dropout), Prefix(source.length), []
         for block in self.layers:
-            x, context = self.runtime.run_layer(block, x, joined.source_positions(source), visible, None, drop)
+            x, context = self.runtime.run_layer(block, x, prefix_lm.source_positions(source), visible, None, drop)
             contexts.append(context)
         return RotaryMemory(source, None, contexts)
 
@@ -182,9 +182,9 @@ class Rotary(nnx.Module):
         source, drop, condition = memory.source, Dropout(dropout), self._condition(time)
         start, width = source.ids.shape[1], tokens.ids.shape[1]
         x = self._embed(tokens, look_right=not self.spec.causal)
-        positions, visible = joined.layout(source, tokens, self.spec.causal)
+        positions, visible = prefix_lm.layout(source, tokens, self.spec.causal)
         if memory.embedded is None:
-            for block, past in zip(self.layers, joined.with_room(memory.layers, width), strict=True):
+            for block, past in zip(self.layers, prefix_lm.with_room(memory.layers, width), strict=True):
                 x, _ = self.runtime.run_layer(block, x, positions, visible, condition, drop, cached=(past, start))
         else:
             x = jnp.concatenate([memory.embedded, x], axis=1)
@@ -201,14 +201,14 @@ class Rotary(nnx.Module):
 
     def start_cache(self, memory: RotaryMemory, length: int) -> RotaryCache:
         nobody = jnp.full(len(memory.source.ids), self.spec.vocabulary, jnp.int32)
-        return RotaryCache(joined.with_room(memory.layers, length), nobody)
+        return RotaryCache(prefix_lm.with_room(memory.layers, length), nobody)
 
     def extend(
         self, memory: RotaryMemory, cache: RotaryCache, token: Int[Array, "batch"], position: Int[Array, ""]
     ) -> tuple[Float[Array, "batch width"], RotaryCache]:
         source, start = memory.source, memory.source.ids.shape[1]
-        x = self._embed(canvas.whole(jnp.stack([cache.previous, token], axis=1)), look_right=False)[:, 1:]
-        visible = joined.visible_in_cache(source, cache.layers, position)
+        x = self._embed(token_rows.whole(jnp.stack([cache.previous, token], axis=1)), look_right=False)[:, 1:]
+        visible = prefix_lm.visible_in_cache(source, cache.layers, position)
         positions, layers = source.length[:, None] + position, []
         for block, past in zip(self.layers, cache.layers, strict=True):
             x, context = block(x, positions, visible, None, Dropout(None), cached=(past, start + position))
@@ -220,7 +220,7 @@ class Rotary(nnx.Module):
         if self.spec.neighbours:
             nobody = self.spec.vocabulary
             ids = jnp.pad(
-                jnp.where(canvas.in_use(tokens), tokens.ids, nobody), ((0, 0), (1, 1)), constant_values=nobody
+                jnp.where(token_rows.in_use(tokens), tokens.ids, nobody), ((0, 0), (1, 1)), constant_values=nobody
             )
             x += self.left(ids[:, :-2], tokens.ids) + (self.right(ids[:, 2:], tokens.ids) if look_right else 0)
         return x * self.spec.width**0.5

@@ -5,20 +5,20 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Float
 
-from jaxdiff import canvas
 from jaxdiff.ops import vocabulary_head
 from jaxdiff.types import Head, Hidden, Tokens
+from jaxdiff.utils import token_rows
 
 
 def ctc_loss(
     hidden: Hidden, head: Head, labels: Tokens, blank: int
 ) -> tuple[Float[Array, "batch"], Bool[Array, "batch"]]:
     """Each row's negative log-likelihood, and whether its labels fit the frames. The loss is 0 where they do not."""
-    used = canvas.in_use(labels)
-    fits = labels.length + (canvas.repeats(labels.ids) & used).sum(axis=1) <= hidden.shape[1]
+    used = token_rows.in_use(labels)
+    fits = labels.length + (token_rows.repeats(labels.ids) & used).sum(axis=1) <= hidden.shape[1]
 
     # Only the columns of the blank and of the row's labels are needed. Equal labels must share one.
-    scores = vocabulary_head.logits_among(hidden, head, canvas.prepend(blank, labels).ids)
+    scores = vocabulary_head.logits_among(hidden, head, token_rows.prepend(blank, labels).ids)
     columns = 1 + (labels.ids[:, :, None] == labels.ids[:, None, :]).argmax(axis=-1)
     with jax.default_matmul_precision("highest"):  # optax gathers by a matrix product, which a GPU would round.
         loss = optax.ctc_loss(scores, jnp.zeros(hidden.shape[:2]), columns, (~used).astype(jnp.float32))

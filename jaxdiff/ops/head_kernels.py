@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int
 
-from jaxdiff import sharding
+from jaxdiff.distributed import sharding
 from jaxdiff.errors import require
 from jaxdiff.types import Head, Hidden
 

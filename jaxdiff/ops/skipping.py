@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxdiff import sharding
+from jaxdiff.distributed import sharding
 from jaxdiff.ops import vocabulary_head
 from jaxdiff.types import Head, Hidden, Keys, Memory, Network, Tokens
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxdiff import sharding
+from jaxdiff.distributed import sharding
 from jaxdiff.ops import head_kernels
 from jaxdiff.types import Head, Hidden
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from jax.experimental import topologies
 
-from jaxdiff import hardware
+from jaxdiff.distributed import hardware
 from jaxdiff.errors import UserError, first_line, require
 
 _DEVICES_A_HOST = 8

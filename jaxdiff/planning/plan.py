@@ -15,15 +15,17 @@ import numpy as np
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
-from jaxdiff import blueprint as blueprints
-from jaxdiff import costs, networks, sharding
-from jaxdiff.blueprint import Blueprint
+from jaxdiff import networks
 from jaxdiff.config import make_options
+from jaxdiff.distributed import sharding
 from jaxdiff.errors import require_choice
-from jaxdiff.generation import sample_batch
+from jaxdiff.inference import costs
+from jaxdiff.inference import model_spec as blueprints
+from jaxdiff.inference.generation import sample_batch
+from jaxdiff.inference.model_spec import Blueprint
 from jaxdiff.planning import programs
 from jaxdiff.planning.cards import CARDS, Card, absent_devices
-from jaxdiff.train_step import TrainStep, training_mesh
+from jaxdiff.training.step import TrainStep, training_mesh
 from jaxdiff.types import Batch, Prompt, Task, Tokens
 
 log = logging.getLogger(__name__)

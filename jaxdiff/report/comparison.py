@@ -9,9 +9,9 @@ from rich.table import Table
 from rich.text import Text
 
 from jaxdiff.errors import UserError, first_line, printable, require
-from jaxdiff.files import read_json
 from jaxdiff.report.page import render
 from jaxdiff.report.plots import Point, line_plot
+from jaxdiff.utils.files import read_json
 
 # What results from before these options were made with.
 _LATER_OPTIONS = {"sampler": "paper", "threshold": 1.0, "patience": 0, "lookahead": 0, "candidates": 1, "greedy": True}

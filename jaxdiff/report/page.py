@@ -6,8 +6,8 @@ from typing import Any
 
 import jinja2
 
-from jaxdiff.files import write_text
 from jaxdiff.report.plots import Point, line_plot
+from jaxdiff.utils.files import write_text
 
 Lines = Sequence[Mapping[str, Any]]
 _MOST_ROWS, _MOST_POINTS = 200, 1000

@@ -1,0 +1,204 @@
+"""What each mode of the command line does."""
+
+import dataclasses
+import itertools
+import logging
+from argparse import Namespace
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import jax
+from ml_collections import ConfigDict
+
+from jaxdiff import config as configs
+from jaxdiff.cli.process import tune_process
+from jaxdiff.cli.writers import STANDARD_OUTPUT, Record, write_records
+from jaxdiff.data import locations
+from jaxdiff.data.examples import Reading, Row, read_lines
+from jaxdiff.distributed import hardware, hosts, sharding
+from jaxdiff.errors import UserError, first_line, require
+from jaxdiff.evaluation.loop import Evaluation, eval_set, evaluate
+from jaxdiff.model import Job, Model, load
+from jaxdiff.planning.plan import plan
+from jaxdiff.report import terminal
+from jaxdiff.storage import hub
+from jaxdiff.storage.ownership import Claimed, Owner
+from jaxdiff.training.profiling import profile
+from jaxdiff.training.runs import settle, train_and_score
+from jaxdiff.utils.files import write_json
+from jaxdiff.utils.limits import check_limit
+
+log = logging.getLogger(__name__)
+
+Flags = dict[str, str]
+_MAY_CHANGE_IN_A_MODEL = (
+    "data.eval",
+    "data.test",
+    "data.source",
+    "data.target",
+    "data.encoding",
+    "data.format",
+    "model.kernels",
+    "model.dtype",
+)
+
+
+def run(args: Namespace, overrides: Flags, options: Flags) -> None:
+    if args.mode == "plan":
+        _plan(args, overrides)
+        return
+    tune_process()
+    if args.coordinator:
+        hosts.connect(args.coordinator, args.num_processes, args.process_id)
+    if not hosts.is_writer():
+        logging.getLogger("jaxdiff").setLevel(logging.ERROR)
+    hardware.check_not_on_cpu_by_mistake()
+    log.info("Devices: %s.", sharding.describe())
+    try:
+        if args.mode in ("train", "profile"):
+            {"train": _train, "profile": _profile}[args.mode](args, *settle(args.config, args.workdir, overrides))
+        else:
+            modes = {"generate": _generate, "infill": _infill, "eval": _eval, "replay": _replay, "export": _export}
+            modes[args.mode](args, _load(args, overrides), options)
+        hosts.wait()
+    except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
+        if isinstance(error, MemoryError) or any(
+            sign in str(error) for sign in ("RESOURCE_EXHAUSTED", "Out of memory")
+        ):
+            raise UserError(
+                "The device ran out of memory. For training, lower train.microbatch_size, or set "
+                "train.rematerialize=true or mesh.fsdp=0. For generation, lower eval.batch_size (--batch_size)."
+            ) from error
+        if hosts.several() and any(sign in str(error) for sign in ("Gloo", "NCCL", "UNAVAILABLE")):
+            raise UserError(f"Lost contact with another process. Start them all again. {first_line(error)}") from error
+        raise
+
+
+def _train(args: Namespace, config: ConfigDict, folder: Path) -> None:
+    _show(train_and_score(config, folder)[1], folder)
+
+
+def _profile(args: Namespace, config: ConfigDict, folder: Path) -> None:
+    repeats = 5 if args.repeats is None else args.repeats
+    require(repeats >= 1, "--repeats must be at least 1.")
+    check_limit("--repeats", repeats)
+    output = Owner.of(config).report(folder / "profile", "profile.json", key="peak_flops")
+    terminal.show_profile(profile(config, folder, output, repeats))
+    terminal.say(f"Wrote profile.json and the traces in {output}.")
+
+
+def _plan(args: Namespace, overrides: Flags) -> None:
+    jax.config.update("jax_platforms", "cpu")  # A GPU that is here stays free.
+    config, folder = settle(args.config, args.workdir, overrides, needs_data=False)
+    folder = Owner.of(config).report(folder, "plan.json", key="fits")
+    figures = plan(config, args.accelerator or "h100", 1 if args.devices is None else args.devices)
+    write_json(folder / "plan.json", figures)
+    terminal.show_plan(figures)
+    terminal.say(f"Wrote {folder / 'plan.json'}.")
+
+
+def _load(args: Namespace, overrides: Flags) -> Model:
+    for key in overrides:
+        require(
+            key.startswith(("sample.", "eval.")) or key in _MAY_CHANGE_IN_A_MODEL,
+            f"--config.{key} cannot be changed in a trained model.",
+        )
+    model = load(args.model, args.checkpoint)
+    has_source = bool(model.config.data.source)
+    if args.input:  # The saved encoding is that of the run's own files.
+        model.config.data.update(encoding="utf-8", format="")
+    configs.override_by_user(model.config, overrides)
+    require(bool(model.config.data.source) == has_source, "A trained model cannot gain or lose its data.source.")
+    configs.check(model.config)
+    return model
+
+
+def _lines(args: Namespace, model: Model, target: str = "") -> Iterator[Row]:
+    """The input's rows and blank lines, or without a source an empty row for each sample."""
+    data = model.config.data
+    if not (target or data.source):
+        require(not args.input, "This model takes no source: give it --num_samples, and no --input.")
+        return (Row(text, ("",)) for text in model.sources(None, args.num_samples))
+    require(
+        args.input and args.num_samples is None, "This model needs sources: give it --input=FILE, and no --num_samples."
+    )
+    return read_lines(args.input, Reading.of(data)._replace(target=target))
+
+
+def _generate(args: Namespace, model: Model, options: Flags) -> None:
+    _write_predictions(args, model, options, _lines(args, model), lambda row: Job(row.source))
+
+
+def _replay(args: Namespace, model: Model, options: Flags) -> None:
+    jobs, echoed = itertools.tee(Job(row.source) for row in _lines(args, model) if not row.is_blank)
+    for replay, job in zip(model.replays(jobs, args.seed, options), echoed, strict=True):
+        terminal.show_replay(job.source, replay.frames)
+
+
+def _export(args: Namespace, model: Model, options: Flags) -> None:
+    require(args.output != STANDARD_OUTPUT, "An export is a folder, and cannot go to standard output.")
+    model.config.sample.update(dataclasses.asdict(configs.make_options(model.config, options)))
+    model.export(args.output, push_to_hub=args.push_to_hub)
+
+
+def _infill(args: Namespace, model: Model, options: Flags) -> None:
+    def job(row: Row) -> Job:
+        draft = " ".join(row.references)  # There are several if the keywords come as a list.
+        return Job(row.source, draft.split() if args.keywords else draft, args.tokens)
+
+    _write_predictions(args, model, options, _lines(args, model, "{draft}"), job)
+
+
+def _write_predictions(
+    args: Namespace, model: Model, options: Flags, lines: Iterable[Row], job: Callable[[Row], Job]
+) -> None:
+    output = Claimed(Path(STANDARD_OUTPUT))
+    if args.output != STANDARD_OUTPUT:
+        output = Owner.of(model.config, model.folder, [args.input]).file(Path(args.output))
+    lines, echoed = itertools.tee(lines)
+    jobs = (job(row) for row in lines if not row.is_blank)
+    predictions = model.predict(
+        jobs, Counter(), args.seed, args.batch_size, options, show_progress=True, total=args.num_samples
+    )
+    columns = ["source", *(["draft"] if args.mode == "infill" else []), "prediction", "unfinished"]
+    if args.input:
+        columns += ["line", "file"] if locations.may_be_several(args.input) else ["line"]
+    blank = Counter[bool]()
+
+    def records() -> Iterator[Record | None]:
+        for row in echoed:
+            blank[row.is_blank] += 1
+            if row.is_blank:
+                yield None
+                continue
+            text, unfinished = next(predictions)
+            values = row._asdict() | {"draft": job(row).draft, "prediction": text, "unfinished": unfinished}
+            yield {name: values[name] for name in columns}
+        deque(predictions, maxlen=0)  # Its remarks come at its end.
+
+    if not hosts.is_writer():
+        deque(records(), maxlen=0)
+        return
+    write_records(output, columns, records())
+    if blank[True]:
+        log.warning("%d blank lines were skipped.", blank[True])
+    if args.input and not blank[False]:
+        log.warning("The input %s has no rows, so the output is empty.", args.input)
+    log.info("Wrote %d outputs to %s.", blank[False], output)
+
+
+def _eval(args: Namespace, model: Model, options: Flags) -> None:
+    require(args.output or Path(args.model).is_dir(), "A model from the Hub needs --output=FOLDER for its results.")
+    require(args.output != STANDARD_OUTPUT, "--mode=eval writes several files, so --output must be a folder.")
+    folder = Owner.of(model.config, model.folder, [args.input]).results(Path(args.output or args.model))
+    data = eval_set(model.config, args.input, trained=model.folder)
+    if hub.is_export(folder):
+        log.warning("This puts rows of the data in the export %s. --output=FOLDER keeps them out of it.", folder)
+    _show(evaluate(model, data, folder, args.seed, args.batch_size, options), folder)
+
+
+def _show(evaluation: Evaluation | None, folder: Path) -> None:
+    if evaluation:
+        terminal.show_results(*evaluation)
+        terminal.say(f"Wrote results.json, predictions.jsonl and report.html in {folder}.")

@@ -1,0 +1,160 @@
+"""Writes a stream of predictions in the format that the file's name asks for."""
+
+import contextlib
+import csv
+import io
+import itertools
+import json
+import logging
+import re
+import sys
+import zipfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import IO, Any
+
+from fsspec.compression import compr
+from fsspec.utils import infer_compression
+
+from jaxdiff.data.encoding import chunks
+from jaxdiff.storage.ownership import Claimed
+from jaxdiff.utils.files import atomic, format_of, json_line
+
+log = logging.getLogger(__name__)
+
+Record = dict[str, Any]
+Records = Iterable[Record | None]  # None stands for a blank line of the input
+STANDARD_OUTPUT = "-"
+
+_FORMULA = re.compile(r"[\t\r]|\s*(?:[=@]|[-+](?![0-9]+(\.[0-9]+)?\Z))")
+_LINE_BREAK = re.compile("[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]")
+_NOT_IN_XML = re.compile("[\0-\x08\v-\x1f\ufffe\uffff]")
+_SHEET_ROWS, _SHEET_CHARACTERS = 1_048_575, 32_767
+
+
+def write_records(path: Claimed, columns: Sequence[str], records: Records) -> None:
+    """A name that asks for no other format gets JSON Lines."""
+    kind = format_of(path.name)
+    with _opened(path) as file:
+        if kind in ("txt", "tgt"):
+            _write_lines(file, _plain_lines(records))
+        else:
+            _WRITERS.get(kind, _json_lines)(file, columns, filter(None, records))
+
+
+@contextlib.contextmanager
+def _opened(path: Claimed) -> Iterator[IO[bytes]]:
+    if str(path) == STANDARD_OUTPUT:
+        yield sys.stdout.buffer
+        sys.stdout.buffer.flush()
+        return
+    with contextlib.ExitStack() as stack:
+        file = stack.enter_context(atomic(path, "wb"))
+        compression = infer_compression(path.name)
+        if compression == "zip":
+            archive = stack.enter_context(zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED))
+            file = stack.enter_context(archive.open(path.stem, "w", force_zip64=True))
+        elif compression:
+            file = stack.enter_context(compr[compression](file, mode="wb"))
+        yield file
+
+
+def _write_lines(file: IO[bytes], lines: Iterable[str]) -> None:
+    for line in lines:
+        file.write(line.encode())
+
+
+def _plain_lines(records: Records) -> Iterator[str]:
+    """A line for each line of the input, so a break within a prediction is spelt as `\\n`."""
+    broken = 0
+    for record in records:
+        text = record["prediction"] if record else ""
+        line, breaks = _LINE_BREAK.subn(lambda found: ascii(found[0])[1:-1], text)
+        broken += bool(breaks)
+        yield line + "\n"
+    if broken:
+        log.warning("%d outputs hold line breaks, written as \\n. A .jsonl file keeps them.", broken)
+
+
+def _json_lines(file: IO[bytes], columns: Sequence[str], records: Iterable[Record]) -> None:
+    _write_lines(file, map(json_line, records))
+
+
+def _json_array(file: IO[bytes], columns: Sequence[str], records: Iterable[Record]) -> None:
+    rows = (("," if n else "") + "\n" + json.dumps(record) for n, record in enumerate(records))
+    _write_lines(file, itertools.chain(["["], rows, ["\n]\n"]))
+
+
+def _delimited(separator: str) -> Callable[[IO[bytes], Sequence[str], Iterable[Record]], None]:
+    def line(cells: Sequence[Any]) -> str:
+        text = io.StringIO()
+        csv.writer(text, delimiter=separator).writerow(map(_not_a_formula, cells))
+        return text.getvalue()
+
+    def write(file: IO[bytes], columns: Sequence[str], records: Iterable[Record]) -> None:
+        _write_lines(file, map(line, _table(columns, records)))
+
+    return write
+
+
+def _not_a_formula(cell: Any) -> Any:
+    """A spreadsheet shows a cell that starts with an apostrophe as text."""
+    return "'" + cell if isinstance(cell, str) and _FORMULA.match(cell) else cell
+
+
+def _table(columns: Sequence[str], records: Iterable[Record]) -> Iterator[Sequence[Any]]:
+    yield columns
+    for record in records:
+        cells = (record[name] for name in columns)
+        yield [" ".join(cell) if isinstance(cell, list) else cell for cell in cells]
+
+
+def _workbook(file: IO[bytes], columns: Sequence[str], records: Iterable[Record]) -> None:
+    import openpyxl
+    from openpyxl.cell import WriteOnlyCell
+
+    book, cut = openpyxl.Workbook(write_only=True), 0
+    for group in _sheets(records):
+        sheet = book.create_sheet()
+        for values in _table(columns, group):
+            cells = []
+            for value in values:
+                if isinstance(value, str):
+                    text = _NOT_IN_XML.sub(lambda found: f"_x{ord(found[0]):04X}_", value)
+                    cut += len(text) > _SHEET_CHARACTERS
+                    value = WriteOnlyCell(sheet, text)
+                    value.data_type = "s"  # text, even if it starts with =
+                cells.append(value)
+            sheet.append(cells)
+    if cut:
+        log.warning("%d cells were cut to a spreadsheet's %d characters.", cut, _SHEET_CHARACTERS)
+    content = io.BytesIO()
+    book.save(content)
+    file.write(content.getvalue())
+
+
+def _sheets(records: Iterable[Record]) -> Iterator[Iterable[Record]]:
+    """As many as the records fill, and one at least."""
+    records = iter(records)
+    yield itertools.islice(records, _SHEET_ROWS)
+    for first in records:
+        yield itertools.chain([first], itertools.islice(records, _SHEET_ROWS - 1))
+
+
+def _parquet(file: IO[bytes], columns: Sequence[str], records: Iterable[Record]) -> None:
+    import pyarrow
+    import pyarrow.parquet
+
+    kinds = {"line": pyarrow.int64(), "unfinished": pyarrow.bool_()}
+    schema = pyarrow.schema([(name, kinds.get(name, pyarrow.string())) for name in columns])
+    with pyarrow.parquet.ParquetWriter(file, schema) as writer:
+        for rows in chunks(itertools.islice(_table(columns, records), 1, None), 4096):
+            writer.write_table(pyarrow.table(list(zip(*rows, strict=True)), schema=schema))
+
+
+_WRITERS = {
+    "json": _json_array,
+    "csv": _delimited(","),
+    "tsv": _delimited("\t"),
+    "xlsx": _workbook,
+    "parquet": _parquet,
+}

@@ -1,0 +1,1 @@
+"""The forward process: how clean text is corrupted, and how much at each time."""

@@ -1,0 +1,62 @@
+"""Corruption of clean tokens, drawn on the device."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxdiff.types import Deletion, Keys, Tokens, Vocabulary
+from jaxdiff.utils import token_rows
+from jaxdiff.utils.randomness import fold, uniform
+
+
+def survivors(keys: Keys, keep_probability: Float[Array, "#batch"], width: int) -> Bool[Array, "batch length"]:
+    """Each position survives on its own."""
+    return uniform(keys, width) < keep_probability[..., None]
+
+
+def replace_randomly(
+    keys: Keys, ids: Int[Array, "batch length"], probability: float, vocabulary: Vocabulary
+) -> Int[Array, "batch length"]:
+    """Swaps unmasked tokens for uniformly random ones. The CTC blank, the last id, is never drawn."""
+    limit = vocabulary.size if vocabulary.blank is None else vocabulary.blank
+    random = jax.vmap(lambda key: jax.random.randint(key, ids.shape[1:], 0, limit))(fold(keys, "token"))
+    chosen = uniform(fold(keys, "where"), ids.shape[1]) < probability
+    return jnp.where(chosen & (ids != vocabulary.mask), random, ids)
+
+
+def delete(clean: Tokens, chosen: Bool[Array, "batch length"], pad: int) -> Deletion:
+    used = token_rows.in_use(clean)
+    kept = used & ~chosen
+    return Deletion(token_rows.compact(clean.ids, kept, pad), used & chosen, jnp.cumsum(kept, axis=1))
+
+
+def gap_counts(deletion: Deletion) -> Float[Array, "batch gaps"]:
+    rows, width = deletion.remaining.ids.shape
+    return jnp.zeros((rows, width + 1)).at[jnp.arange(rows)[:, None], deletion.gap].add(deletion.deleted.astype(float))
+
+
+def delete_some(keys: Keys, clean: Tokens, count: Int[Array, "batch"], pad: int) -> Deletion:
+    """`count` uniformly chosen tokens, or all if there are fewer."""
+    draws = jnp.where(token_rows.in_use(clean), uniform(keys, clean.ids.shape[1]), jnp.inf)
+    return delete(clean, draws.argsort(axis=1).argsort(axis=1) < count[:, None], pad)
+
+
+def poisson_deletion(keys: Keys, clean: Tokens, total_noise: Float[Array, "batch"], pad: int) -> Deletion:
+    count = jax.vmap(jax.random.poisson)(fold(keys, "count"), total_noise)
+    return delete_some(fold(keys, "where"), clean, count, pad)
+
+
+def binomial_deletion(keys: Keys, clean: Tokens, keep_probability: Float[Array, "batch"], pad: int) -> Deletion:
+    return delete(clean, ~survivors(keys, keep_probability, clean.ids.shape[1]), pad)
+
+
+def log_empty_factor(
+    length: Int[Array, "batch"], total_noise: Float[Array, "batch"], most_noise: float
+) -> Float[Array, "batch"]:
+    """log of Poisson(n; σ̄) / P(Poisson(σ̄) ≥ n), which is -log ₁F₁(1; n + 1; σ̄).
+
+    The series peaks at term σ̄ - n, so `most_noise`, a bound on σ̄, sets how many terms are summed.
+    """
+    k = jnp.arange(1, int(most_noise + 8 * most_noise**0.5) + 20)
+    log_terms = jnp.cumsum(jnp.log(total_noise[:, None] / (length[:, None] + k)), axis=1)
+    return -jnp.logaddexp(0.0, jax.nn.logsumexp(log_terms, axis=1))

@@ -1,0 +1,81 @@
+"""How much noise there is at each time."""
+
+import math
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxdiff.types import Keys
+from jaxdiff.utils.randomness import uniform
+
+Time = Float[Array, "batch"]
+
+SMALLEST_TIME = 1e-4  # in training, where the losses are weighted by 1/t
+
+
+def keep_probabilities(timesteps: int, final_rate: float) -> Float[Array, "timesteps+1"]:
+    """ᾱ_t for t = 0…T, when step t masks a token with probability γ_t = final_rate·t/T."""
+    return jnp.asarray(np.cumprod(1 - np.linspace(0, final_rate, timesteps + 1)), jnp.float32)
+
+
+def strided_times(timesteps: int, steps: int) -> Int[Array, "steps"]:
+    """Evenly spaced from T down, never reaching 0."""
+    return jnp.asarray(timesteps - np.arange(steps) * timesteps // steps)
+
+
+@dataclass(frozen=True)
+class PowerNoise:
+    """σ̄(t) = final·t^power."""
+
+    final: float
+    power: float
+
+    def total(self, t: Time) -> Time:
+        return self.final * t**self.power
+
+    def rate(self, t: Time) -> Time:
+        return self.final * self.power * t ** (self.power - 1)
+
+    def time_of(self, total: Time) -> Time:
+        return (total / self.final) ** (1 / self.power)
+
+
+@dataclass(frozen=True)
+class GeometricNoise:
+    """σ(t) = low·(high/low)^t, and σ̄ its integral from 0."""
+
+    low: float
+    high: float
+
+    @property
+    def final(self) -> float:
+        return (self.high - self.low) / self._growth
+
+    @property
+    def _growth(self) -> float:
+        return math.log(self.high / self.low)
+
+    def total(self, t: Time) -> Time:
+        return self.low * jnp.expm1(self._growth * t) / self._growth
+
+    def rate(self, t: Time) -> Time:
+        return self.low * jnp.exp(self._growth * t)
+
+    def time_of(self, total: Time) -> Time:
+        return jnp.log1p(total * self._growth / self.low) / self._growth
+
+
+def noise_to_empty(length: int) -> float:
+    """A Poisson mean four standard deviations above `length`."""
+    return length + 4 * math.sqrt(length)
+
+
+def training_time(keys: Keys) -> Time:
+    return 1 - uniform(keys) * (1 - SMALLEST_TIME)
+
+
+def step_times(start: Time, index: Int[Array, ""], steps: int, power: float = 1.0) -> tuple[Time, Time]:
+    """Where step `index` begins and ends, on a grid from `start` down to 0 that is even in t^(1/power)."""
+    return start * ((steps - index) / steps) ** power, start * ((steps - index - 1) / steps) ** power

@@ -1,0 +1,76 @@
+"""What the devices can do, and how much memory they have needed."""
+
+import functools
+import importlib.metadata
+import logging
+import os
+import sys
+import timeit
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+
+from jaxdiff.distributed import sharding
+from jaxdiff.errors import require
+
+log = logging.getLogger(__name__)
+
+_DEVICE_FILES = Path("/dev")
+# The makers' figures for dense bfloat16 products, by device_kind.
+_PEAK_FLOPS = {"NVIDIA H100 80GB HBM3": 989e12, "NVIDIA H200": 989e12, "NVIDIA A100": 312e12, "TPU v4": 275e12}
+
+
+def makers_flops(kind: str) -> float | None:
+    return next((peak for name, peak in _PEAK_FLOPS.items() if kind.startswith(name)), None)
+
+
+def has_cuda_plugin() -> bool:
+    return any("cuda" in plugin.name for plugin in importlib.metadata.entry_points(group="jax_plugins"))
+
+
+def has_nvidia_gpu() -> bool:
+    """Whether this process was given one, whatever JAX makes of it."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is not None:
+        return visible not in ("", "-1", "NoDevFiles")
+    return any(_DEVICE_FILES.glob("nvidia[0-9]*"))
+
+
+@functools.cache  # so that it warns once
+def check_not_on_cpu_by_mistake() -> None:
+    """JAX falls back on the CPU when its CUDA plugin fails. JAX_PLATFORMS=cpu says that the CPU is meant."""
+    if not sharding.on_cpu() or jax.config.jax_platforms == "cpu":  # type: ignore[attr-defined]
+        return
+    advice = "To use the CPU on purpose, set JAX_PLATFORMS=cpu."
+    has_gpu, has_plugin = has_nvidia_gpu(), has_cuda_plugin()
+    require(
+        not (has_gpu and has_plugin),
+        "This machine has a GPU, but JAX could not start it. The cuda extra needs driver 580 (see nvidia-smi); "
+        f"for an older one, install the cuda12 extra in its place. {advice}",
+    )
+    if has_gpu:
+        log.warning(
+            "Running on the CPU, since JAX for this machine's GPU is missing: make install EXTRAS=cuda. %s", advice
+        )
+    elif has_plugin:
+        log.warning("Running on the CPU: JAX for GPUs is installed, but found none. %s", advice)
+
+
+def peak_flops() -> tuple[float, str]:
+    """Of all the devices together, and where the figure comes from."""
+    if peak := makers_flops(jax.devices()[0].device_kind):
+        return peak * jax.device_count(), "the maker's figure"
+    size, dtype, devices = (2048, "float32", 1) if sharding.on_cpu() else (8192, "bfloat16", jax.device_count())
+    matrix, square = jax.random.normal(jax.random.key(0), (size, size), jnp.dtype(dtype)), jax.jit(lambda x: x @ x)
+    seconds = min(timeit.repeat(lambda: square(matrix).block_until_ready(), number=1, repeat=4))
+    return devices * 2 * size**3 / seconds, f"measured on a {size} x {size} {dtype} product"
+
+
+def peak_memory() -> int:
+    """In bytes, since the process began: on the fullest device, or on a CPU the resident set."""
+    if not sharding.on_cpu():
+        return max(device.memory_stats()["peak_bytes_in_use"] for device in jax.local_devices())
+    import resource  # Windows lacks it.
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

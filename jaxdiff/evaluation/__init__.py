@@ -1,0 +1,1 @@
+"""Scores for generated text, and the loop that makes and writes them."""

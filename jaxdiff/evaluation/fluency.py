@@ -1,0 +1,49 @@
+"""Scores for text without a reference. A low NLL can be had by repeating words, so entropy always comes with it."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxdiff.evaluation.bootstrap import Score, as_results, estimate
+
+Texts = Sequence[Sequence[int]]
+
+
+def entropy(tokens: Sequence[int]) -> float:
+    shares = np.array(list(Counter(tokens).values())) / max(len(tokens), 1)
+    return float(-(shares * np.log(shares)).sum())
+
+
+def score(
+    samples: Texts, real: Texts, judge: str, nll: Callable[[Texts], Sequence[float]] | None, own: Sequence[Texts] = ()
+) -> dict[str, Any]:
+    """Both sides are in the judge's tokens, and `nll` gives each text's sum. An empty one has length and entropy 0.
+
+    `own` holds both sides in the model's tokens, which unlike the judge's do not grow in number with misspelling.
+    """
+    scores = {}
+    for prefix, texts in (("", samples), ("real_", real)):
+        lengths = list(map(len, texts))
+        if nll and any(lengths):
+            rows = np.transpose([nll(texts), lengths])
+            scores[prefix + "nll"] = estimate(
+                f"nats a token under {judge}", rows, lambda mean: mean[0] / (mean[1] or 1)
+            )
+        else:
+            scores[prefix + "nll"] = Score(
+                "not computed: " + ("every text is empty" if nll else "eval.judge is not set")
+            )
+        scores[prefix + "entropy"] = estimate(
+            "of each text's own token counts, in nats, averaged", list(map(entropy, texts))
+        )
+        scores[prefix + "mean_length"] = estimate(f"in {judge}'s tokens", lengths)
+    for prefix, texts in zip(("", "real_"), own, strict=False):
+        scores[prefix + "own_mean_length"] = estimate("in the model's tokens", list(map(len, texts)))
+    return as_results(scores)
+
+
+def judge_of(scorers: Mapping[str, str]) -> str:
+    """The name that `score` was given, which an evaluation may have set apart from the run's."""
+    return scorers.get("mean_length", "").removeprefix("in ").removesuffix("'s tokens")

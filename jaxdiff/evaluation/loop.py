@@ -1,0 +1,156 @@
+"""Scores a model on held-out data: against references if it takes a source, and under a judge if not."""
+
+import dataclasses
+import itertools
+import logging
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ml_collections import ConfigDict
+
+from jaxdiff.config import flatten, make_options
+from jaxdiff.data.corpus import held_out_rows
+from jaxdiff.data.encoding import Encoder
+from jaxdiff.data.examples import Reading, Row, read_rows
+from jaxdiff.distributed import hosts
+from jaxdiff.errors import require
+from jaxdiff.evaluation import fluency, overlap
+from jaxdiff.evaluation.judge import Judge
+from jaxdiff.model import Job, Model, Prediction
+from jaxdiff.report.page import write_report
+from jaxdiff.storage.ownership import HELD_OUT, METRICS, UNSCORED, VALIDATION, Claimed
+from jaxdiff.storage.workdir import HELD_OUT_OF
+from jaxdiff.training.metric_writer import has_diverged
+from jaxdiff.utils.files import atomic, json_line, read_log, write_json
+
+log = logging.getLogger(__name__)
+
+
+class EvalSet(NamedTuple):
+    name: str
+    rows: list[Row]
+    judge: Judge | None
+
+
+class Evaluation(NamedTuple):
+    results: dict[str, Any]
+    rows: list[dict[str, Any]]
+
+
+def eval_set(config: ConfigDict, location: str | None = None, trained: Path | None = None) -> EvalSet:
+    """The first `eval.max_examples` rows of `location`, or else of data.test, data.eval or the held-out rows.
+
+    A run that is already `trained` keeps those in its workdir, since its training file may have changed since.
+    """
+    data, limit = config.data, config.eval.max_examples
+    location = location or data.test or data.eval
+    if location:
+        rows: Iterable[Row] = read_rows(location, Reading.of(data))
+    elif trained:
+        require((trained / HELD_OUT).exists(), "This model brings no rows to score: give it --input=FILE.")
+        rows = read_rows(str(trained / HELD_OUT), Reading(data.source and "source", "target"))
+    else:
+        rows = held_out_rows(data)
+    if data.source and (config.eval.group_by_source or config.eval.glge):
+        rows = _grouped(rows, limit, ignore_case=config.eval.glge)
+    usable = (row for row in rows if data.source or row.has_target)
+    examples = list(itertools.islice(usable, limit or None))
+    require(examples, f"{location or data.train} has no rows to score.")
+    if len(examples) == limit:
+        log.info("Only the first %d rows are scored; --config.eval.max_examples=0 takes them all.", limit)
+    judge = Judge(config.eval.judge) if config.eval.judge and not data.source and hosts.is_writer() else None
+    return EvalSet(location or HELD_OUT_OF + data.train, examples, judge)
+
+
+def _grouped(rows: Iterable[Row], limit: int, ignore_case: bool) -> Iterable[Row]:
+    """The first `limit` sources, each with the references of all the rows that have it."""
+    groups: dict[str, Row] = {}
+    for row in rows:
+        key = row.source.strip().lower() if ignore_case else row.source
+        if key in groups:
+            texts = [text for text in groups[key].references + row.references if text.strip()]
+            groups[key] = groups[key]._replace(references=tuple(texts) or ("",))
+        elif not limit or len(groups) < limit:
+            groups[key] = row
+    return groups.values()
+
+
+def evaluate(
+    model: Model, data: EvalSet, folder: Claimed, seed: int | None, batch_size: int | None, options: Mapping[str, Any]
+) -> Evaluation | None:
+    """Writes predictions.jsonl, and then results.json, so that a scorer's failure does not cost the text.
+
+    Every host generates, and only the first one scores.
+    """
+    config, counts = model.config, Counter[str]()
+    jobs = [Job(row.source) for row in data.rows]
+    predictions = list(model.predict(jobs, counts, seed, batch_size, options, show_progress=True, total=len(jobs)))
+    records = [_record(*pair, bool(config.data.source)) for pair in zip(data.rows, predictions, strict=True)]
+    if hosts.is_writer():
+        _write_predictions(folder, records)
+    replays = [replay.frames for replay in model.replays(jobs[: config.eval.replays], seed, options)]
+    if not hosts.is_writer():
+        return None
+
+    run, texts = model.folder or folder, [prediction.text for prediction in predictions]
+    training, validation = read_log(run / METRICS), read_log(run / VALIDATION)
+    so_far = [line for line in training if line["step"] <= model.step]
+    results = _scores(model, data, texts) | {
+        "examples": len(texts),
+        "empty": sum(not text.strip() for text in texts),
+        **counts,
+        **({"diverged": True} if has_diverged(so_far, model.tokenizer.vocabulary.size) else {}),
+        "data": data.name,
+        "method": config.method.name,
+        "step": model.step,
+        "weights": model.fingerprint,
+        "seed": config.seed if seed is None else seed,
+        "sample": dataclasses.asdict(make_options(config, options)),
+    }
+    write_json(folder / "results.json", results)
+    (folder / UNSCORED).unlink()
+    logs, settings = (training, validation), dict(flatten(config))
+    write_report(folder / "report.html", run.absolute().name, results, records, replays, logs, settings)
+    model.results = results
+    return Evaluation(results, records)
+
+
+def _record(row: Row, prediction: Prediction, has_source: bool) -> dict[str, Any]:
+    """A sample of a model with no source answers no row, and so has no reference."""
+    references = row.references if has_source else ("",)
+    return {
+        "source": row.source,
+        "reference": references[0],
+        **({"references": references} if len(references) > 1 else {}),
+        "prediction": prediction.text,
+        "unfinished": prediction.unfinished,
+    }
+
+
+def _write_predictions(folder: Claimed, records: Iterable[dict[str, Any]]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / UNSCORED).touch()
+    for outdated in ("results.json", "report.html"):
+        (folder / outdated).unlink(missing_ok=True)
+    with atomic(folder / "predictions.jsonl") as file:
+        file.writelines(map(json_line, records))
+
+
+def _scores(model: Model, data: EvalSet, texts: Sequence[str]) -> dict[str, Any]:
+    scoring, references = model.config.eval, [row.references for row in data.rows]
+    if not model.config.data.source:
+        return _fluency(model, data.judge, texts, [first for first, *_ in references])
+    rouge_l = "coco" if scoring.glge else scoring.rouge_l
+    return overlap.score(texts, references, rouge_l, scoring.meteor, scoring.language, treebank=scoring.glge)
+
+
+def _fluency(model: Model, judge: Judge | None, samples: Sequence[str], real: Sequence[str]) -> dict[str, Any]:
+    # Real text as the model would have to write it: within its room, and lower-cased if its tokenizer does that.
+    encoded = Encoder(model.config.data, model.tokenizer).targets(real)
+    real = [model.tokenizer.decode(pieces[0]) if pieces else "" for pieces in encoded]
+    own = model.tokenizer.encode(samples), model.tokenizer.encode(real)
+    if judge is None:
+        return fluency.score(*own, "the model", None)
+    return fluency.score(judge.tokenizer.encode(samples), judge.tokenizer.encode(real), judge.name, judge.nll, own)

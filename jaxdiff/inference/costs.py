@@ -1,0 +1,31 @@
+"""The matrix FLOPs of training and sampling, for profiles and plans. Lengths are in tokens."""
+
+from collections.abc import Iterable
+
+from jaxdiff.inference.model_spec import Blueprint
+from jaxdiff.networks import Spec
+
+
+def training_flops(spec: Spec, sources: Iterable[float], inputs: Iterable[float]) -> float:
+    """One forward and backward pass over rows whose decoder reads `inputs` tokens after the start token.
+
+    The backward pass is twice the forward one, or as large if adapters spare it the matrices' gradients.
+    """
+    forward = sum(spec.forward_flops(source, read + 1) for source, read in zip(sources, inputs, strict=True))
+    return forward * (2 if spec.lora_rank else 3)
+
+
+def sampling_passes(blueprint: Blueprint, steps: int, output: int) -> int:
+    """How many the sampler may take. `steps` is its option, where 0 means one a token."""
+    one_a_token = output + 1
+    return min(steps or one_a_token, one_a_token) if blueprint.method.needs.causal else steps or one_a_token
+
+
+def sampling_flops(blueprint: Blueprint, steps: int, source: int, output: int) -> float:
+    """Of the source once and of every pass in full, so work that the sampler skips counts as done."""
+    needs, flops = blueprint.method.needs, blueprint.spec.forward_flops
+    if needs.causal:
+        return flops(source, output + 2)
+    width = blueprint.task.room + 2 if needs.full_canvas else output / 2 + 1
+    encoding = flops(source, 0)
+    return encoding + sampling_passes(blueprint, steps, output) * (flops(source, width) - encoding)

@@ -1,0 +1,118 @@
+"""Runs a sampler over a stream of requests, in batches of like length, and answers in their order."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array, Int, Key
+
+from jaxdiff.data.encoding import chunks, pad_rows
+from jaxdiff.distributed import sharding
+from jaxdiff.inference.model_spec import Blueprint
+from jaxdiff.networks import Params, for_sampling
+from jaxdiff.sampling import driver
+from jaxdiff.types import Output, Prompt, Tokens
+from jaxdiff.utils.randomness import root_key, row_keys
+
+_BATCHES_SORTED_TOGETHER = 32
+
+
+class Request(NamedTuple):
+    """One row of a Prompt."""
+
+    source: Sequence[int]
+    given: Sequence[int] = ()
+    open_gaps: Sequence[int] = (0,)
+    expected: float = 0.0
+
+
+class Answer(NamedTuple):
+    ids: list[int]
+    unfinished: bool
+    drafts: list[list[int]]  # before each step, if they were recorded
+
+
+@functools.partial(jax.jit, static_argnames=("blueprint", "options", "mesh", "record"))
+def sample_batch(
+    blueprint: Blueprint,
+    options: Any,
+    mesh: Mesh,
+    record: bool,
+    params: Params,
+    prompt: Prompt,
+    key: Key[Array, ""],
+    numbers: Int[Array, "batch"],
+) -> tuple[Output, Tokens | None]:
+    def sample(shared: tuple[Params, Key[Array, ""]], rows: tuple[Prompt, Array]) -> tuple[Output, Tokens | None]:
+        params, key = shared
+        prompt, numbers = rows
+        sampler = blueprint.method.sampler(blueprint.task, blueprint.network(params), prompt, options)
+        keys = row_keys(key, numbers)
+        return driver.run_recorded(sampler, keys) if record else (driver.run(sampler, keys), None)
+
+    # A GPU would otherwise round float32 products to TF32, and so not give a CPU's text.
+    with jax.default_matmul_precision("highest" if blueprint.runtime.dtype == "float32" else None):
+        shared = for_sampling(params, blueprint.runtime), key
+        output, drafts = sharding.on_each_device(mesh, sample, shared, (prompt, numbers))
+    output = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), output)
+    drafts = jax.tree.map(lambda x: jax.lax.collapse(x.swapaxes(0, 1), 1, 3), drafts)  # Their steps come first.
+    return jax.lax.with_sharding_constraint((output, drafts), sharding.replicated(mesh))
+
+
+def padded_width(length: int, limit: int) -> int:
+    """16, 32, 48, 64, 96, 128, 192…: few compilations, and from 32 on at most a third of padding."""
+    power = max(16, 1 << (length - 1).bit_length())
+    return min(limit, power * 3 // 4 if 32 < length <= power * 3 // 4 else power) if length else 0
+
+
+@dataclass(frozen=True)
+class Generator:
+    blueprint: Blueprint
+    params: Params
+    mesh: Mesh
+    options: Any
+    seed: int
+    batch_size: int
+    max_source_len: int
+    record: bool = False
+
+    def __call__(
+        self, requests: Iterable[Request], on_batch: Callable[[int], Any] = lambda _: None
+    ) -> Iterator[Answer]:
+        """`on_batch` gets the size of each batch as it ends, which may be long before its answers are in order."""
+        rows = 0
+        for group in chunks(enumerate(requests), self.batch_size * _BATCHES_SORTED_TOGETHER):
+            # A few requests get a smaller batch; a last batch is filled up, to save a compilation.
+            rows = rows or min(self.batch_size, 1 << (len(group) - 1).bit_length())
+            answers: dict[int, Answer] = {}
+            for batch in chunks(sorted(group, key=lambda item: -len(item[1].source)), rows):
+                answers |= self._answer(batch, sharding.round_up(rows, self.mesh.size))
+                on_batch(len(batch))
+            yield from (answers[number] for number, _ in group)
+
+    def _answer(self, batch: list[tuple[int, Request]], rows: int) -> dict[int, Answer]:
+        numbers, requests = zip(*batch, *[batch[-1]] * (rows - len(batch)), strict=True)
+        inputs = sharding.place((self._prompt(requests), np.array(numbers)), sharding.by_rows(self.mesh))
+        key = root_key(self.seed, "sample")
+        static = self.blueprint, self.options, self.mesh, self.record
+        ((ids, lengths), unfinished), drafts = sharding.to_host(
+            sample_batch(*static, self.params, inputs[0], key, inputs[1])
+        )
+
+        def answer(row: int) -> Answer:
+            steps = zip(drafts.ids[:, row], drafts.length[:, row], strict=True) if drafts else ()
+            return Answer(ids[row, : lengths[row]].tolist(), bool(unfinished[row]), [x[:n].tolist() for x, n in steps])
+
+        return {number: answer(row) for row, number in enumerate(numbers)}
+
+    def _prompt(self, requests: Sequence[Request]) -> Prompt:
+        room, pad = self.blueprint.task.room, self.blueprint.task.vocabulary.pad
+        sources, given, gaps, expected = zip(*requests, strict=True)
+        open_gaps: Any = np.stack([np.isin(np.arange(room + 1), row) for row in gaps])
+        width = padded_width(max(map(len, sources)), self.max_source_len)
+        counts: Any = np.array(expected, np.float32)
+        return Prompt(pad_rows(sources, width, pad), pad_rows(given, room, pad), open_gaps, counts)

@@ -1,0 +1,1 @@
+"""The reverse process: one driver, and a file for each sampler."""

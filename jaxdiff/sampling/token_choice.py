@@ -1,0 +1,73 @@
+"""How a token is drawn from its logits."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxdiff.errors import require
+from jaxdiff.ops import skipping, vocabulary_head
+from jaxdiff.types import Head, Hidden, Keys
+from jaxdiff.utils.randomness import categorical
+
+
+@dataclass(frozen=True)
+class TokenChoice:
+    """The sampler options that methods share. The defaults sample exactly."""
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    greedy: bool = False
+
+    def __post_init__(self) -> None:
+        require(self.temperature > 0, "temperature must be above 0. For the likeliest token, set greedy.")
+        require(self.top_k >= 0, "top_k must not be negative.")
+        require(0 < self.top_p <= 1, "top_p must be above 0 and at most 1.")
+        require(
+            not (self.greedy and self.reshapes),
+            "temperature, top_k and top_p do not apply while greedy is on; set greedy to false.",
+        )
+
+    @property
+    def reshapes(self) -> bool:
+        return (self.temperature, self.top_k, self.top_p) != (1.0, 0, 1.0)
+
+    def draw(self, keys: Keys, logits: Float[Array, "batch vocabulary"]) -> Int[Array, "batch"]:
+        logits = logits.astype(jnp.float32) / self.temperature
+        if 0 < self.top_k < logits.shape[-1]:
+            logits = jnp.where(logits >= jax.lax.top_k(logits, self.top_k)[0][:, -1:], logits, -jnp.inf)
+        if self.top_p < 1:
+            descending = -jnp.sort(-logits)
+            probabilities = jax.nn.softmax(descending)
+            inside = jnp.cumsum(probabilities, axis=-1) - probabilities < self.top_p
+            logits = jnp.where(
+                logits >= jnp.where(inside, descending, jnp.inf).min(-1, keepdims=True), logits, -jnp.inf
+            )
+        return categorical(keys, logits)
+
+    def choose(self, keys: Keys, hidden: Float[Array, "batch width"], head: Head) -> Int[Array, "batch"]:
+        if self.greedy:
+            return vocabulary_head.argmax(hidden[:, None], head)[:, 0]
+        return self.draw(keys, vocabulary_head.logits(hidden, head))
+
+    def choose_where(
+        self, keys: Keys, wanted: Bool[Array, "batch length"], hidden: Hidden, head: Head
+    ) -> Int[Array, "batch length"]:
+        if self.greedy:
+            return skipping.argmax_where(wanted, hidden, head)
+
+        def choose(states: Float[Array, "batch width"], positions: Int[Array, "batch"]) -> Int[Array, "batch"]:
+            return self.choose(jax.vmap(jax.random.fold_in)(keys, positions), states, head)
+
+        # Drawing costs more than the projection, so no more positions are taken at a time than must be.
+        return skipping.choose_where(wanted, hidden, choose)
+
+    def choose_with_confidence(
+        self, keys: Keys, wanted: Bool[Array, "batch length"], hidden: Hidden, head: Head
+    ) -> tuple[Int[Array, "batch length"], Float[Array, "batch length"]]:
+        """Also each token's log-probability, before any temperature or cut-off."""
+        likeliest, normalizer = skipping.project_where(vocabulary_head.peak, wanted, hidden, head)
+        tokens = likeliest if self.greedy else self.choose_where(keys, wanted, hidden, head)
+        return tokens, vocabulary_head.logits_at(hidden, head, tokens) - normalizer

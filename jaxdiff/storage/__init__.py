@@ -1,0 +1,1 @@
+"""What is kept on disk: workdirs, checkpoints and models from the Hub."""

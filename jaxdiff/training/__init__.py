@@ -1,0 +1,1 @@
+"""The one trainer: its loop, its compiled step, and what it logs."""

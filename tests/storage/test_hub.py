@@ -1,0 +1,92 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+import tokenizers
+from local_hub import LocalHub
+
+FILES = {"config.json": "{}", "model-1.safetensors": "one", "model-2.safetensors": "two"}
+FETCH = """
+import json
+from jaxdiff.storage import hub
+hub._PATIENCE_SECONDS = 2
+folder = hub.fetch("someone/model", hub.{})
+print(json.dumps({{path.name: path.read_text() for path in folder.iterdir()}}))
+"""
+
+
+def run(hub, home, *words):
+    return subprocess.run(
+        [sys.executable, *words], env=hub.environment(home), capture_output=True, text=True, timeout=90
+    )
+
+
+def fetched(hub, home, patterns="MODEL_FILES"):
+    """The files, or else the error's message."""
+    done = run(hub, home, "-c", FETCH.format(patterns))
+    return done.stderr.splitlines()[-1] if done.returncode else json.loads(done.stdout)
+
+
+def holding_a_model():
+    hub = LocalHub("someone")
+    hub.files["someone/model"] = {name: text.encode() for name, text in FILES.items()} | {"pytorch_model.bin": b"again"}
+    return hub
+
+
+def test_a_fetched_model_opens_again_without_the_hub(tmp_path):
+    with holding_a_model() as hub:
+        assert fetched(hub, tmp_path) == FILES
+    assert fetched(hub, tmp_path) == FILES
+
+
+def test_a_mirror_may_name_a_commit_that_it_does_not_hold(tmp_path):
+    with holding_a_model() as hub:
+        hub.announced_commit = "a" * 40
+        assert fetched(hub, tmp_path) == FILES
+
+
+@pytest.mark.parametrize("refusal", [None, (429, "")])
+def test_a_stalled_or_limiting_hub_does_not_hold_up_a_cached_model(tmp_path, refusal):
+    with holding_a_model() as hub:
+        fetched(hub, tmp_path)
+        hub.refusals["/"] = refusal
+        assert fetched(hub, tmp_path) == FILES
+
+
+@pytest.mark.parametrize("filled_by_another_program", [False, True])
+def test_half_a_snapshot_is_never_returned(tmp_path, filled_by_another_program):
+    with holding_a_model() as hub:
+        assert fetched(hub, tmp_path, "CONFIG_FILES") == {"config.json": "{}"}
+        if filled_by_another_program:
+            shutil.rmtree(tmp_path / "jaxdiff")
+        else:
+            hub.refusals["model-2"] = 403, ""
+            assert "could not be fetched" in fetched(hub, tmp_path)
+        hub.refusals["/api/"] = 429, ""
+        assert "limiting requests (429)" in fetched(hub, tmp_path)
+
+
+def test_a_gated_model_says_how_to_get_it(tmp_path):
+    with holding_a_model() as hub:
+        hub.refusals["/resolve/"] = 401, "GatedRepo"
+        assert "is gated. Accept its terms at https://huggingface.co/someone/model" in fetched(hub, tmp_path)
+
+
+def test_pickled_weights_are_fetched_where_there_are_no_others(tmp_path):
+    with LocalHub("someone") as hub:
+        hub.files["someone/model"] = {"config.json": b"{}", "pytorch_model.bin": b"only"}
+        assert fetched(hub, tmp_path) == {"config.json": "{}", "pytorch_model.bin": "only"}
+
+
+def test_an_unsupported_model_is_refused_by_its_name_before_its_weights_are_fetched(tmp_path):
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a")).to_str().encode()
+    with holding_a_model() as hub:
+        hub.files["someone/model"] |= {"config.json": b'{"model_type": "t5"}', "tokenizer.json": tokenizer}
+        flags = ["--config.data.train=task:dates:validation", "--config.model.pretrained=someone/model"]
+        done = run(
+            hub, tmp_path, "-m", "jaxdiff.main", "--config=configs/custom.py", f"--workdir={tmp_path}/run", *flags
+        )
+    assert "Error: someone/model holds a model of type 't5'" in done.stderr
+    assert set(hub.downloaded) == {"config.json", "tokenizer.json"}
