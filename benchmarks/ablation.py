@@ -10,7 +10,7 @@ from pathlib import Path
 
 import jaxdiff
 from jaxdiff.cli.process import tune_process
-from jaxdiff.config import load_file
+from jaxdiff.config.files import load_file
 from jaxdiff.evaluation.loop import eval_set
 
 _CE: dict[str, object] = {"method.objective": "cross_entropy"}
@@ -28,28 +28,41 @@ CONFIG = "configs/ablation.py"
 
 
 def exact_match(model: jaxdiff.Model, steps: int) -> float:
-    rows = eval_set(model.config).rows
+    rows = eval_set(model.settings.data, model.settings.eval).rows
     texts = model.generate([row.source for row in rows], steps=steps)
-    return 100 * statistics.mean(text in row.references for text, row in zip(texts, rows, strict=True))
+    return 100 * statistics.mean(
+        text in row.references for text, row in zip(texts, rows, strict=True)
+    )
 
 
 def trained(folder: Path, changes: dict[str, object]) -> jaxdiff.Model:
-    return jaxdiff.load(folder) if (folder / "results.json").exists() else jaxdiff.fit(CONFIG, folder, changes)
+    return (
+        jaxdiff.load(folder)
+        if (folder / "results.json").exists()
+        else jaxdiff.fit(CONFIG, folder, changes)
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.ablation", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=VARIANTS, default=list(VARIANTS))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--steps", nargs="+", type=int, default=[1, load_file(CONFIG)[0].sample.steps])
+    parser.add_argument(
+        "--steps", nargs="+", type=int, default=[1, load_file(CONFIG)[0].sample.steps]
+    )
     parser.add_argument("--output", default="runs/ablation")
     args = parser.parse_args(argv)
     print("| Variant |", *(f"Exact match at {steps} |" for steps in args.steps))
     print("|---" * (1 + len(args.steps)) + "|")
     for name in args.only:
-        models = [trained(Path(args.output, f"{name}-{seed}"), VARIANTS[name] | {"seed": seed}) for seed in args.seeds]
+        models = [
+            trained(Path(args.output, f"{name}-{seed}"), VARIANTS[name] | {"seed": seed})
+            for seed in args.seeds
+        ]
         scores = [[exact_match(model, steps) for model in models] for steps in args.steps]
-        cells = (f"{statistics.mean(row):.1f} ({', '.join(f'{x:.1f}' for x in row)}) |" for row in scores)
+        cells = (
+            f"{statistics.mean(row):.1f} ({', '.join(f'{x:.1f}' for x in row)}) |" for row in scores
+        )
         print(f"| {name} |", *cells, flush=True)
 
 

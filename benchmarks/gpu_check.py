@@ -24,7 +24,9 @@ def command(part: str, output: Path, rehearse: bool) -> list[str]:
     if part.startswith("stars_"):
         words = ["benchmarks.stars", part.removeprefix("stars_"), *(["--tiny"] if rehearse else [])]
     else:
-        sizes = ["--weights=tiny", "--repeats=1"] if rehearse else ["--device=gpu", "--weights=random"]
+        sizes = (
+            ["--weights=tiny", "--repeats=1"] if rehearse else ["--device=gpu", "--weights=random"]
+        )
         words = ["benchmarks.run", "--only", part, *sizes]
     return [sys.executable, "-m", *words, f"--output={output}"]
 
@@ -47,12 +49,19 @@ def run_within(words: list[str], seconds: float, environment: dict[str, str]) ->
 def outcome(part: str, folder: Path, rehearse: bool) -> str:
     output = folder / f"{part}.json"
     output.unlink(missing_ok=True)
-    environment = os.environ | {"JAX_PLATFORMS": "cpu" if rehearse else "cuda", "HF_HUB_OFFLINE": "1"}
+    environment = os.environ | {
+        "JAX_PLATFORMS": "cpu" if rehearse else "cuda",
+        "HF_HUB_OFFLINE": "1",
+    }
     if not run_within(command(part, output, rehearse), SECONDS, environment):
         return "OUT OF TIME"
     if not output.exists():
         return "FAILED"
-    missed = [check["name"] for check in json.loads(output.read_text()).get("checks", []) if not check["met"]]
+    missed = [
+        check["name"]
+        for check in json.loads(output.read_text()).get("checks", [])
+        if not check["met"]
+    ]
     if rehearse:  # The targets for speed are an H100's.
         missed = [name for name in missed if "error" in name]
     return f"MISSED: {'; '.join(missed)}" if missed else "done"
@@ -62,14 +71,18 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_check", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"default: {' '.join(PARTS)}")
     parser.add_argument(
-        "--rehearse", action="store_true", help="on the CPU at tiny sizes, where no time means anything"
+        "--rehearse",
+        action="store_true",
+        help="on the CPU at tiny sizes, where no time means anything",
     )
     parser.add_argument("--output", type=Path, default=Path("runs/gpu-check"), help="a folder")
     args = parser.parse_args()
     if not set(args.parts) <= set(PARTS):
         parser.error(f"The parts are: {' '.join(PARTS)}.")
     if not (args.rehearse or has_gpu()):
-        parser.error("This needs an NVIDIA GPU, and JAX for it. To try it on a CPU: make gpu-check REHEARSE=1.")
+        parser.error(
+            "This needs an NVIDIA GPU, and JAX for it. To try it on a CPU: make gpu-check REHEARSE=1."
+        )
     folder = args.output / "rehearsal" if args.rehearse else args.output
     folder.mkdir(parents=True, exist_ok=True)
     outcomes = {}

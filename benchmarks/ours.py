@@ -32,22 +32,25 @@ from benchmarks.workload import (
 )
 from jaxdiff import config as configs
 from jaxdiff.cli.process import tune_process
+from jaxdiff.config.files import load_file
+from jaxdiff.data.batches import Batcher
 from jaxdiff.distributed import hardware, sharding
-from jaxdiff.inference import model_spec as blueprints
 from jaxdiff.inference.generation import Generator, Request
-from jaxdiff.inference.model_spec import Blueprint
-from jaxdiff.networks import Params
+from jaxdiff.inference.model_spec import ModelSpec, choose_runtime
 from jaxdiff.sampling import insertion
-from jaxdiff.training import profiling
-from jaxdiff.training.step import Stepper
-from jaxdiff.types import Network, Task, Vocabulary
+from jaxdiff.settings import Settings
+from jaxdiff.training import initialization, profiling
+from jaxdiff.training.step import TrainStep, step_inputs
+from jaxdiff.types import Network, Params, Task, Vocabulary
 
 tune_process()  # as the command line does
 
 Changes = dict[str, Any]
 
 
-def sampling(work: Workload, sources: Rows, cases: list[tuple[int, int]], kernels: str = "none") -> dict[str, Any]:
+def sampling(
+    work: Workload, sources: Rows, cases: list[tuple[int, int]], kernels: str = "none"
+) -> dict[str, Any]:
     """Seconds a batch, by canvas and steps. A canvas of 0 is the shipped one."""
     seconds: dict[int, dict[int, float]] = {}
     params = None
@@ -55,38 +58,58 @@ def sampling(work: Workload, sources: Rows, cases: list[tuple[int, int]], kernel
         changes = {"sample.steps": steps, "model.kernels": kernels} | (
             {"data.max_target_len": canvas} if canvas else {}
         )
-        config, blueprint = _bart(work, "two_step", changes)
-        params = params or _weights(config, blueprint)
-        seconds.setdefault(canvas, {})[steps] = work.seconds(_generation(config, blueprint, params, sources))
+        settings, model_spec = _bart(work, "two_step", changes)
+        params = params or _weights(settings, model_spec)
+        seconds.setdefault(canvas, {})[steps] = work.seconds(
+            _generation(settings, model_spec, params, sources)
+        )
     return {"seconds": seconds, "peak_memory": hardware.peak_memory()}
 
 
 def left_to_right(work: Workload, sources: Rows, lengths: list[int]) -> dict[str, Any]:
     seconds, params = {}, None
     for length in lengths:
-        config, blueprint = _bart(work, "arm", {"data.max_target_len": length + 1})
-        params = params or _weights(config, blueprint)
+        settings, model_spec = _bart(work, "arm", {"data.max_target_len": length + 1})
+        params = params or _weights(settings, model_spec)
         endless = params | {"final_logits_bias": params["final_logits_bias"].at[EOS].set(-1e9)}
-        seconds[length] = work.seconds(_generation(config, blueprint, endless, sources))
+        seconds[length] = work.seconds(_generation(settings, model_spec, endless, sources))
     return {"seconds": seconds, "peak_memory": hardware.peak_memory()}
 
 
-def training(work: Workload, batch_size: int, changes: Changes, kernels: str = "none") -> dict[str, Any]:
-    config, blueprint = _bart(work, "two_step", {"train.batch_size": batch_size, "model.kernels": kernels} | changes)
-    return _training(work, config, blueprint, work.sources, [row[: blueprint.task.room] for row in work.questions])
+def training(
+    work: Workload, batch_size: int, changes: Changes, kernels: str = "none"
+) -> dict[str, Any]:
+    settings, model_spec = _bart(
+        work, "two_step", {"train.batch_size": batch_size, "model.kernels": kernels} | changes
+    )
+    return _training(
+        work,
+        settings,
+        model_spec,
+        work.sources,
+        [row[: model_spec.task.room] for row in work.questions],
+    )
 
 
 def xsum_profile(work: Workload, trace: str) -> dict[str, Any]:
     """The step of configs/xsum.py on rows of XSum's lengths: its time, and a trace with its costliest operations."""
-    config, blueprint = _bart(work, "two_step", {} if work.gpu else {"train.batch_size": 4}, "xsum")
-    targets = [row[: blueprint.task.room] for row in random_rows(XSUM_SUMMARIES, 2048, seed=1)]
-    stepper, run, taken = _steps(config, blueprint, framed(random_rows(XSUM_SOURCES, 2048)), targets)
+    settings, model_spec = _bart(
+        work, "two_step", {} if work.gpu else {"train.batch_size": 4}, "xsum"
+    )
+    targets = [row[: model_spec.task.room] for row in random_rows(XSUM_SUMMARIES, 2048, seed=1)]
+    step, batcher, run, taken = _steps(
+        settings, model_spec, framed(random_rows(XSUM_SOURCES, 2048)), targets
+    )
     seconds = work.seconds(run)
-    flops = np.mean([profiling.work(stepper, step)[1] for step in taken[1:]])
+    flops = np.mean([profiling.work(step, batcher, index)[1] for index in taken[1:]])
     with jax.profiler.trace(trace):
         run()
     utilisation = flops / seconds / hardware.peak_flops()[0]
-    return {"seconds": seconds, "utilisation": utilisation, "operations": _costliest_operations(Path(trace))}
+    return {
+        "seconds": seconds,
+        "utilisation": utilisation,
+        "operations": _costliest_operations(Path(trace)),
+    }
 
 
 def _costliest_operations(trace: Path) -> dict[str, float]:
@@ -97,44 +120,69 @@ def _costliest_operations(trace: Path) -> dict[str, float]:
         # A GPU has a line for each stream, and the CPU one for each of XLA's threads.
         for line in (line for line in plane.lines if line.name.startswith(("Stream", "tf_XLA"))):
             for event in line.events:
-                if "hlo_op" in dict(event.stats) and not event.name.startswith(("while", "cond", "call")):
+                if "hlo_op" in dict(event.stats) and not event.name.startswith(
+                    ("while", "cond", "call")
+                ):
                     seconds[re.sub(r"[._]\d+$", "", event.name)[:100]] += event.duration_ns / 1e9
     return dict(seconds.most_common(20))
 
 
 def insertion_training(work: Workload, full_width: bool) -> dict[str, Any]:
-    config, blueprint = _rotary(work, "lm1b", "dilm_m", {"train.length_buckets": 1} if full_width else {})
-    targets = [*random_rows(LM1B, 4095), [4] * blueprint.task.room]
-    return _training(dataclasses.replace(work, repeats=5 * work.repeats), config, blueprint, [[]] * 4096, targets)
+    settings, model_spec = _rotary(
+        work, "lm1b", "dilm_m", {"train.length_buckets": 1} if full_width else {}
+    )
+    targets = [*random_rows(LM1B, 4095), [4] * model_spec.task.room]
+    return _training(
+        dataclasses.replace(work, repeats=5 * work.repeats),
+        settings,
+        model_spec,
+        [[]] * 4096,
+        targets,
+    )
 
 
 def insertion_sampling(work: Workload, full_width: bool) -> dict[str, Any]:
-    config, blueprint = _rotary(work, "lm1b", "dilm_m", {"sample.steps": 64})
-    rows, widths = config.eval.batch_size, (lambda full: [full]) if full_width else insertion.buffer_widths
+    settings, model_spec = _rotary(work, "lm1b", "dilm_m", {"sample.steps": 64})
+    rows, widths = (
+        settings.eval.batch_size,
+        (lambda full: [full]) if full_width else insertion.buffer_widths,
+    )
     lengths = tuple(LM1B[(2 * row + 1) * len(LM1B) // (2 * rows)] for row in range(rows))
-    scripted = _Scripted(blueprint.method, blueprint.task, blueprint.spec, blueprint.runtime, lengths)
+    scripted = _Scripted(
+        model_spec.method, model_spec.task, model_spec.network_spec, model_spec.runtime, lengths
+    )
     with mock.patch.object(insertion, "buffer_widths", widths):
-        run = _generation(config, scripted, _weights(config, blueprint), [[]] * rows)
+        run = _generation(settings, scripted, _weights(settings, model_spec), [[]] * rows)
         return {"seconds": work.seconds(run), "mean_length": float(np.mean(run()))}
 
 
 def long_text_training(work: Workload, kernels: str) -> dict[str, Any]:
     """`mdm` reads every token that is counted, and an insertion model only half."""
-    config, blueprint = _rotary(work, "owt", "mdm", {"model.kernels": kernels, "train.microbatch_size": 16})
-    return _training(work, config, blueprint, [[]] * 1024, random_rows((blueprint.task.room,), 1024))
+    settings, model_spec = _rotary(
+        work, "owt", "mdm", {"model.kernels": kernels, "train.microbatch_size": 16}
+    )
+    return _training(
+        work, settings, model_spec, [[]] * 1024, random_rows((model_spec.task.room,), 1024)
+    )
 
 
 def scaling(work: Workload, rows: int) -> dict[str, Any]:
     """A tiny network, so that the work around it is what is measured."""
-    config, blueprint = _bart(dataclasses.replace(work, weights="tiny"), "two_step", {"sample.steps": 2})
-    params, options, peak = _weights(config, blueprint), configs.make_options(config, {}), 0
-    generator = Generator(blueprint, params, sharding.make_mesh(), options, 0, 16, PAPER_SOURCE)
+    settings, model_spec = _bart(
+        dataclasses.replace(work, weights="tiny"), "two_step", {"sample.steps": 2}
+    )
+    params, options, peak = _weights(settings, model_spec), settings.sample, 0
+    generator = Generator(model_spec, params, sharding.make_mesh(), options, 0, 16, PAPER_SOURCE)
     sources = framed(random_rows(SQUAD_SOURCES, 512))
 
     def run() -> None:
         nonlocal peak
-        for number, _ in enumerate(generator(map(Request, itertools.islice(itertools.cycle(sources), rows)))):
-            peak = peak if number % 64 else max(peak, sum(array.nbytes for array in jax.live_arrays()))
+        for number, _ in enumerate(
+            generator(map(Request, itertools.islice(itertools.cycle(sources), rows)))
+        ):
+            peak = (
+                peak if number % 64 else max(peak, sum(array.nbytes for array in jax.live_arrays()))
+            )
 
     seconds = work.seconds(run)
     return {
@@ -144,67 +192,98 @@ def scaling(work: Workload, rows: int) -> dict[str, Any]:
     }
 
 
-def _bart(work: Workload, method: str, changes: Changes, name: str = "squad") -> tuple[ConfigDict, Blueprint]:
-    config, sizes = configs.load_file(f"configs/{name}.py:{method}")[0], work.bart
+def _bart(
+    work: Workload, method: str, changes: Changes, name: str = "squad"
+) -> tuple[Settings, ModelSpec]:
+    config, sizes = load_file(f"configs/{name}.py:{method}")[0], work.bart
     if work.weights != "pretrained":
-        config.model.update(pretrained="", **{name: sizes[name] for name in ("layers", "width", "heads")})
+        config.model.update(
+            pretrained="", **{name: sizes[name] for name in ("layers", "width", "heads")}
+        )
     size, ctc = sizes["vocabulary"], "blank" in configs.make_method(config).needs.extra_tokens
-    return _build(config, changes, Vocabulary(size + ctc, PAD, BOS, EOS, size - 1, size if ctc else None))
+    return _build(
+        config, changes, Vocabulary(size + ctc, PAD, BOS, EOS, size - 1, size if ctc else None)
+    )
 
 
-def _rotary(work: Workload, name: str, method: str, changes: Changes) -> tuple[ConfigDict, Blueprint]:
+def _rotary(work: Workload, name: str, method: str, changes: Changes) -> tuple[Settings, ModelSpec]:
     """The paper's network on a GPU, and the small preset's on a CPU."""
-    config = configs.load_file(f"configs/{name}.py:{method}{'' if work.gpu else ',small'}")[0]
+    config = load_file(f"configs/{name}.py:{method}{'' if work.gpu else ',small'}")[0]
     if work.weights == "tiny":
         config.model.update(layers=1, width=16, heads=2)
     size = {"lm1b": 30522, "owt": 50259}[name] if work.gpu else config.data.vocabulary_size + 3
-    return _build(config, changes, Vocabulary(size, PAD, BOS, EOS, mask=3 if method == "mdm" else None))
+    return _build(
+        config, changes, Vocabulary(size, PAD, BOS, EOS, mask=3 if method == "mdm" else None)
+    )
 
 
-def _build(config: ConfigDict, changes: Changes, vocabulary: Vocabulary) -> tuple[ConfigDict, Blueprint]:
+def _build(
+    config: ConfigDict, changes: Changes, vocabulary: Vocabulary
+) -> tuple[Settings, ModelSpec]:
     configs.override(config, changes)
-    room = config.data.max_target_len - 2
-    return config, Blueprint.of(config, Task(vocabulary, room, room, room), blueprints.new_spec(config, vocabulary))
+    settings = configs.freeze(config)
+    room = settings.data.room
+    spec = initialization.new_network_spec(settings, vocabulary)
+    runtime = choose_runtime(settings.model, spec, training=False)
+    return settings, ModelSpec(settings.method, Task(vocabulary, room, room, room), spec, runtime)
 
 
-def _weights(config: ConfigDict, blueprint: Blueprint) -> Params:
-    return sharding.place(blueprints.new_params(config, blueprint.spec), sharding.replicated(sharding.make_mesh()))
+def _weights(settings: Settings, model_spec: ModelSpec) -> Params:
+    return sharding.place(
+        initialization.new_params(
+            model_spec.network_spec, settings.model.pretrained, settings.seed
+        ),
+        sharding.replicated(sharding.make_mesh()),
+    )
 
 
-def _generation(config: ConfigDict, blueprint: Blueprint, params: Params, sources: Rows) -> Callable[[], list[int]]:
-    options = configs.make_options(config, {})
-    generator = Generator(blueprint, params, sharding.make_mesh(), options, 0, len(sources), PAPER_SOURCE)
+def _generation(
+    settings: Settings, model_spec: ModelSpec, params: Params, sources: Rows
+) -> Callable[[], list[int]]:
+    options = settings.sample
+    generator = Generator(
+        model_spec, params, sharding.make_mesh(), options, 0, len(sources), PAPER_SOURCE
+    )
     return lambda: [len(answer.ids) for answer in generator(map(Request, sources))]
 
 
-def _training(work: Workload, config: ConfigDict, blueprint: Blueprint, *sides: Rows) -> dict[str, Any]:
-    stepper, run, taken = _steps(config, blueprint, *sides)
+def _training(
+    work: Workload, settings: Settings, model_spec: ModelSpec, *sides: Rows
+) -> dict[str, Any]:
+    step, batcher, run, taken = _steps(settings, model_spec, *sides)
     seconds, peak_memory = work.seconds(run), hardware.peak_memory()
-    tokens, flops = np.mean([profiling.work(stepper, step) for step in taken[1:]], axis=0)
+    tokens, flops = np.mean([profiling.work(step, batcher, index) for index in taken[1:]], axis=0)
     return {
         "seconds": seconds,
         "peak_memory": peak_memory,
         "tokens_per_second": tokens / seconds,
         "utilisation": flops / seconds / hardware.peak_flops()[0],
-        "batches": [stepper.batches.rows(step).tolist() for step in taken],
+        "batches": [batcher.rows(index).tolist() for index in taken],
     }
 
 
-def _steps(config: ConfigDict, blueprint: Blueprint, *sides: Rows) -> tuple[Stepper, Callable[[], None], list[int]]:
+def _steps(
+    settings: Settings, model_spec: ModelSpec, *sides: Rows
+) -> tuple[TrainStep, Batcher, Callable[[], None], list[int]]:
     """A function that takes a step on a new batch, and the steps that it has taken.
 
     They lie halfway through a run, where half of the rows take the first pass.
     """
-    stepper = Stepper(config, blueprint, _Corpus(*sides), sharding.make_mesh())  # type: ignore[arg-type]
-    state = stepper.start(stepper.place(blueprints.new_params(config, blueprint.spec)))
+    spec = model_spec.network_spec
+    step = TrainStep.of(settings, model_spec.task, spec, sharding.make_mesh())
+    batcher = step.batcher(_Corpus(*sides))  # type: ignore[arg-type]
+    step = step.fitted(batcher)
+    state = step.start(
+        step.place(initialization.new_params(spec, settings.model.pretrained, settings.seed))
+    )
     taken: list[int] = []
 
     def run() -> None:
         nonlocal state
-        taken.append(config.train.steps // 2 + len(taken))
-        state, _ = jax.block_until_ready(stepper(state, stepper.inputs(taken[-1])))
+        taken.append(settings.train.steps // 2 + len(taken))
+        state, _ = jax.block_until_ready(step.jitted(state, *step_inputs(batcher, taken[-1])))
 
-    return stepper, run, taken
+    return step, batcher, run, taken
 
 
 class _Column(list):
@@ -225,7 +304,7 @@ class _Corpus:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Scripted(Blueprint):
+class _Scripted(ModelSpec):
     """Untrained counts would fill the buffer. These make each row grow to its length as under a trained model."""
 
     lengths: tuple[int, ...]
@@ -237,4 +316,8 @@ class _Scripted(Blueprint):
 
     def _decode(self, net: Network, memory: Any, tokens: Any, *rest: Any) -> jax.Array:
         missing = jnp.maximum(jnp.array(self.lengths) + 1 - tokens.length, 1e-9)
-        return net.decode(memory, tokens, *rest).at[..., 0].set(jnp.log(missing / tokens.length)[:, None])
+        return (
+            net.decode(memory, tokens, *rest)
+            .at[..., 0]
+            .set(jnp.log(missing / tokens.length)[:, None])
+        )

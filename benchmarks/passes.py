@@ -4,6 +4,7 @@ Each figure is kept in a folder within its workdir, so a second call measures on
 """
 
 import argparse
+import dataclasses
 import statistics
 import time
 from collections.abc import Sequence
@@ -34,30 +35,52 @@ def latency(model: jaxdiff.Model, sources: Sequence[str], options: dict[str, Any
 
 def measure(args: argparse.Namespace, label: str, workdir: str, *settings: str) -> list[Row]:
     model, rows = jaxdiff.load(workdir), []
-    model.config.eval.update(max_examples=args.examples, replays=0, meteor=False, rouge_l="rouge-score")
-    data = eval_set(model.config, trained=model.folder)
+    scoring = dataclasses.replace(
+        model.settings.eval,
+        max_examples=args.examples,
+        replays=0,
+        meteor=False,
+        rouge_l="rouge-score",
+    )
+    model.settings = dataclasses.replace(model.settings, eval=scoring)
+    data = eval_set(model.settings.data, scoring, trained=model.folder)
     # Those of middling length share one compiled width.
-    ordered = sorted((row.source for row in data.rows), key=lambda text: len(model.tokenizer.encode([text])[0]))
+    ordered = sorted(
+        (row.source for row in data.rows), key=lambda text: len(model.tokenizer.encode([text])[0])
+    )
     typical = ordered[max(0, len(ordered) - args.timed) // 2 :][: args.timed]
-    for passes in args.passes if model.config.sample.steps else [0]:
+    for passes in args.passes if model.settings.sample.steps else [0]:
         options = {"steps": passes, **dict(setting.split("=", 1) for setting in settings)}
-        folder = Path(workdir, "-".join([f"step{model.step}", f"rows{args.examples}", *settings, f"passes{passes}"]))
+        folder = Path(
+            workdir,
+            "-".join([f"step{model.step}", f"rows{args.examples}", *settings, f"passes{passes}"]),
+        )
         folder.mkdir(parents=True, exist_ok=True)
         results, timing = folder / "results.json", folder / f"latency-{args.timed}.json"
         if not results.exists():
             evaluate(model, data, Owner().results(folder), None, args.batch_size, options)
         if typical and not timing.exists():
             write_json(timing, {"seconds": latency(model, typical, options)})
-        rows.append((label, passes, read_json(results), read_json(timing)["seconds"] if typical else None))
+        rows.append(
+            (label, passes, read_json(results), read_json(timing)["seconds"] if typical else None)
+        )
     return rows
 
 
 def table(rows: Sequence[Row]) -> str:
     lines = ["| Model | Passes | ROUGE-L | BLEU-4 | Seconds |", "|---|---|---|---|---|"]
     for number, (label, passes, results, seconds) in enumerate(rows):
-        scores = ["{:.1f} [{:.1f}, {:.1f}]".format(results[x], *results["intervals"][x]) for x in ("rougeL", "bleu4")]
+        scores = [
+            "{:.1f} [{:.1f}, {:.1f}]".format(results[x], *results["intervals"][x])
+            for x in ("rougeL", "bleu4")
+        ]
         name = "" if number and rows[number - 1][0] == label else label
-        cells = [name, str(passes or "one a token"), *scores, "" if seconds is None else f"{seconds:.2f}"]
+        cells = [
+            name,
+            str(passes or "one a token"),
+            *scores,
+            "" if seconds is None else f"{seconds:.2f}",
+        ]
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
 
@@ -65,7 +88,10 @@ def table(rows: Sequence[Row]) -> str:
 def plot(rows: Sequence[Row], passes: Sequence[int]) -> str:
     series: dict[str, list[Point]] = {}
     for label, count, results, _ in rows:
-        points = (Point(x, results["rougeL"], results["intervals"]["rougeL"]) for x in ([count] if count else passes))
+        points = (
+            Point(x, results["rougeL"], results["intervals"]["rougeL"])
+            for x in ([count] if count else passes)
+        )
         series.setdefault(label, []).extend(points)
     return line_plot("ROUGE-L", "passes allowed", series, doubling=True, size=(7.0, 4.2))
 
@@ -73,10 +99,22 @@ def plot(rows: Sequence[Row], passes: Sequence[int]) -> str:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.passes", description=__doc__)
     add = parser.add_argument
-    add("--series", nargs="+", action="append", required=True, metavar="WORD", help="LABEL WORKDIR [OPTION=VALUE...]")
+    add(
+        "--series",
+        nargs="+",
+        action="append",
+        required=True,
+        metavar="WORD",
+        help="LABEL WORKDIR [OPTION=VALUE...]",
+    )
     add("--passes", nargs="+", type=int, default=[1, 2, 4, 8, 20, 50])
     add("--examples", type=int, default=200, help="the first rows of each run's evaluation data")
-    add("--batch_size", type=int, default=50, help="for the scores; latency is of one text at a time")
+    add(
+        "--batch_size",
+        type=int,
+        default=50,
+        help="for the scores; latency is of one text at a time",
+    )
     add("--timed", type=int, default=7, help="how many texts to time; 0 leaves latency out")
     add("--output", default="passes.svg", help="the plot")
     args = parser.parse_args(argv)

@@ -7,29 +7,55 @@ from typing import Any
 import torch
 import transformers
 
-from benchmarks.workload import BOS, EOS, PAD, PAPER_CANVAS, PAPER_SOURCE, PRETRAINED, SQUAD_CANVAS, Rows, Workload
+from benchmarks.workload import (
+    BOS,
+    EOS,
+    PAD,
+    PAPER_CANVAS,
+    PAPER_SOURCE,
+    PRETRAINED,
+    SQUAD_CANVAS,
+    Rows,
+    Workload,
+)
 
 _TIMESTEPS = 1000
 _KEEP = torch.cumprod(1 - torch.linspace(0, 0.005, _TIMESTEPS + 1), 0)
 
 
-def sampling(work: Workload, sources: Rows, steps: list[int], compiled: bool = False) -> dict[str, Any]:
+def sampling(
+    work: Workload, sources: Rows, steps: list[int], compiled: bool = False
+) -> dict[str, Any]:
     """Seconds a batch, by steps. The source is encoded once."""
     model = _bart(work, blank=True, dtype=torch.bfloat16 if work.gpu else torch.float32).eval()
-    blank, source, keep = model.config.vocab_size - 1, _padded(sources, PAPER_SOURCE, model), _KEEP.to(model.device)
+    blank, source, keep = (
+        model.config.vocab_size - 1,
+        _padded(sources, PAPER_SOURCE, model),
+        _KEEP.to(model.device),
+    )
 
     def denoise(guess: torch.Tensor, encoded: torch.Tensor, chance: torch.Tensor) -> torch.Tensor:
-        noisy = torch.where((torch.rand_like(guess, dtype=torch.float32) < chance) & (guess != blank), guess, blank - 1)
+        noisy = torch.where(
+            (torch.rand_like(guess, dtype=torch.float32) < chance) & (guess != blank),
+            guess,
+            blank - 1,
+        )
         return _logits(model, encoded, source, noisy).argmax(-1)
 
     step = torch.compile(denoise, mode="reduce-overhead") if compiled else denoise
 
     @torch.no_grad()
     def run(count: int) -> list[list[int]]:
-        encoded, guess = _encode(model, source), source.new_full((len(source), PAPER_CANVAS), blank - 1)
+        encoded, guess = (
+            _encode(model, source),
+            source.new_full((len(source), PAPER_CANVAS), blank - 1),
+        )
         for index in range(count):
             guess = step(guess, encoded, keep[_TIMESTEPS - index * _TIMESTEPS // count]).clone()
-        return [[token for token, _ in itertools.groupby(row) if token != blank] for row in guess.tolist()]
+        return [
+            [token for token, _ in itertools.groupby(row) if token != blank]
+            for row in guess.tolist()
+        ]
 
     run(3 if compiled else 1)
     seconds = {count: work.seconds(lambda count=count: run(count), lambda: None) for count in steps}  # type: ignore[misc]
@@ -41,14 +67,20 @@ def left_to_right(work: Workload, sources: Rows, lengths: list[int]) -> dict[str
     model = _bart(work, blank=False, dtype=torch.bfloat16 if work.gpu else torch.float32).eval()
     source = _padded(sources, max(map(len, sources)), model)
     # This drops bart-base's own settings, which would add beams and a search for repeats.
-    model.generation_config = transformers.GenerationConfig(decoder_start_token_id=EOS, pad_token_id=PAD)
+    model.generation_config = transformers.GenerationConfig(
+        decoder_start_token_id=EOS, pad_token_id=PAD
+    )
 
     def run(length: int) -> None:
-        ids = model.generate(source, attention_mask=source != PAD, max_new_tokens=length + 1).tolist()
+        ids = model.generate(
+            source, attention_mask=source != PAD, max_new_tokens=length + 1
+        ).tolist()
         assert len(ids[0]) == length + 2
 
     run(2)
-    seconds = {length: work.seconds(lambda length=length: run(length), lambda: None) for length in lengths}  # type: ignore[misc]
+    seconds = {
+        length: work.seconds(lambda length=length: run(length), lambda: None) for length in lengths
+    }  # type: ignore[misc]
     return {"seconds": seconds, "peak_memory": _peak_memory(work)}
 
 
@@ -64,7 +96,9 @@ def training(work: Workload, batch_size: int, compiled: bool = False) -> dict[st
 
         def denoise(text: torch.Tensor) -> torch.Tensor:
             replaced = torch.where(draw(*gold.shape) < 0.1, torch.randint_like(gold, blank), text)
-            return _logits(model, encoded, source, torch.where(kept & (text != blank), replaced, blank - 1))
+            return _logits(
+                model, encoded, source, torch.where(kept & (text != blank), replaced, blank - 1)
+            )
 
         encoded = _encode(model, source)
         kept = draw(*gold.shape) < keep[torch.randint_like(gold[:, :1], 1, _TIMESTEPS + 1)]
@@ -104,26 +138,48 @@ def like_for_like_training(work: Workload, batches: Rows, microbatch: int) -> di
     blank, keep = model.config.vocab_size - 1, _KEEP.to(model.device)
     decoder = model.get_decoder()
 
-    def denoise(text: torch.Tensor, kept: torch.Tensor, encoded: torch.Tensor, visible: torch.Tensor) -> torch.Tensor:
-        replaced = torch.where(torch.rand(text.shape, device=text.device) < 0.1, torch.randint_like(text, blank), text)
+    def denoise(
+        text: torch.Tensor, kept: torch.Tensor, encoded: torch.Tensor, visible: torch.Tensor
+    ) -> torch.Tensor:
+        replaced = torch.where(
+            torch.rand(text.shape, device=text.device) < 0.1, torch.randint_like(text, blank), text
+        )
         noisy = torch.where(kept & (text != blank), replaced, blank - 1)
-        inputs = {"encoder_hidden_states": encoded, "encoder_attention_mask": visible, "use_cache": False}
+        inputs = {
+            "encoder_hidden_states": encoded,
+            "encoder_attention_mask": visible,
+            "use_cache": False,
+        }
         return decoder(input_ids=noisy, **inputs).last_hidden_state
 
     def summed_loss(rows: list[int]) -> torch.Tensor:
         sources = [work.sources[row] for row in rows]
         source = _padded(sources, max(map(len, sources)), model)
-        gold = _padded([[BOS, *work.questions[row][: SQUAD_CANVAS - 2], EOS] for row in rows], SQUAD_CANVAS, model)
+        gold = _padded(
+            [[BOS, *work.questions[row][: SQUAD_CANVAS - 2], EOS] for row in rows],
+            SQUAD_CANVAS,
+            model,
+        )
         encoded, visible, text = _encode(model, source), source != PAD, gold.clone()
-        kept = torch.rand(gold.shape, device=gold.device) < keep[torch.randint_like(gold[:, :1], 1, _TIMESTEPS + 1)]
+        kept = (
+            torch.rand(gold.shape, device=gold.device)
+            < keep[torch.randint_like(gold[:, :1], 1, _TIMESTEPS + 1)]
+        )
         own = torch.rand(len(rows), device=gold.device) < 0.5
         if own.any():
             with torch.no_grad():
                 hidden = denoise(gold[own], kept[own], encoded[own], visible[own])
                 text[own[:, None] & kept] = model.lm_head(hidden[kept[own]]).argmax(-1)
-        scores = model.lm_head(denoise(text, kept, encoded, visible)).float().log_softmax(-1).transpose(0, 1)
+        scores = (
+            model.lm_head(denoise(text, kept, encoded, visible))
+            .float()
+            .log_softmax(-1)
+            .transpose(0, 1)
+        )
         lengths = torch.full_like(gold[:, 0], SQUAD_CANVAS), (gold != PAD).sum(1)
-        return len(rows) * torch.nn.functional.ctc_loss(scores, gold, *lengths, blank=blank, zero_infinity=True)
+        return len(rows) * torch.nn.functional.ctc_loss(
+            scores, gold, *lengths, blank=blank, zero_infinity=True
+        )
 
     def step(rows: list[int]) -> None:
         rows = sorted(rows, key=lambda row: len(work.sources[row]))
@@ -153,9 +209,15 @@ def _bart(work: Workload, blank: bool, dtype: torch.dtype, attention_dropout: fl
             "attention_heads": work.bart["heads"],
             "ffn_dim": 4 * work.bart["width"],
         }
-        settings = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()}
+        settings = {
+            f"{side}_{name}": size
+            for side in ("encoder", "decoder")
+            for name, size in sizes.items()
+        }
         settings |= {"vocab_size": work.bart["vocabulary"], "d_model": work.bart["width"]}
-        config = transformers.BartConfig(**settings, attention_dropout=attention_dropout, activation_dropout=0.1)
+        config = transformers.BartConfig(
+            **settings, attention_dropout=attention_dropout, activation_dropout=0.1
+        )
         model = transformers.BartForConditionalGeneration(config)
     if blank:
         model.resize_token_embeddings(model.config.vocab_size + 1, mean_resizing=False)
@@ -166,9 +228,14 @@ def _encode(model: Any, source: torch.Tensor) -> torch.Tensor:
     return model.get_encoder()(input_ids=source, attention_mask=source != PAD).last_hidden_state
 
 
-def _logits(model: Any, encoded: torch.Tensor, source: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+def _logits(
+    model: Any, encoded: torch.Tensor, source: torch.Tensor, ids: torch.Tensor
+) -> torch.Tensor:
     return model(
-        encoder_outputs=(encoded,), attention_mask=source != PAD, decoder_input_ids=ids, use_cache=False
+        encoder_outputs=(encoded,),
+        attention_mask=source != PAD,
+        decoder_input_ids=ids,
+        use_cache=False,
     ).logits
 
 
@@ -177,4 +244,8 @@ def _padded(rows: Rows, width: int, model: Any) -> torch.Tensor:
 
 
 def _peak_memory(work: Workload) -> int:
-    return torch.cuda.max_memory_allocated() if work.gpu else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return (
+        torch.cuda.max_memory_allocated()
+        if work.gpu
+        else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    )

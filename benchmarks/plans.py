@@ -25,7 +25,16 @@ class Case(NamedTuple):
 
 
 _METHODS = ["two_step", "dilm_s", "dilm_m", "ilm", "mdm", "arm"]
-_OTHERS = ["squad", "msnews", "msqg", "custom", "custom_bart", "custom_gpt2", "star_easy", "star_medium"]
+_OTHERS = [
+    "squad",
+    "msnews",
+    "msqg",
+    "custom",
+    "custom_bart",
+    "custom_gpt2",
+    "star_easy",
+    "star_medium",
+]
 CASES = [
     Case("xsum.py"),
     Case("xsum.py", 8),
@@ -37,10 +46,26 @@ CASES = [
 
 def make_plan(case: Case, folder: Path) -> dict[str, Any]:
     workdir = folder / str(case).replace(":", "-")
-    flags = [f"--config=configs/{case.config}", f"--devices={case.devices}", f"--config.mesh.fsdp={case.fsdp}"]
-    words = [sys.executable, "-m", "jaxdiff.main", "--mode=plan", "--accelerator=h100", f"--workdir={workdir}", *flags]
+    flags = [
+        f"--config=configs/{case.config}",
+        f"--devices={case.devices}",
+        f"--config.mesh.fsdp={case.fsdp}",
+    ]
+    words = [
+        sys.executable,
+        "-m",
+        "jaxdiff.main",
+        "--mode=plan",
+        "--accelerator=h100",
+        f"--workdir={workdir}",
+        *flags,
+    ]
     done = subprocess.run(words, capture_output=True, text=True)
-    return {"error": done.stderr[-500:]} if done.returncode else json.loads((workdir / "plan.json").read_text())
+    return (
+        {"error": done.stderr[-500:]}
+        if done.returncode
+        else json.loads((workdir / "plan.json").read_text())
+    )
 
 
 def faults(case: Case, plan: dict[str, Any]) -> list[str]:
@@ -50,7 +75,9 @@ def faults(case: Case, plan: dict[str, Any]) -> list[str]:
     rules = {
         "it does not fit": plan["fits"],
         "the step lacks a kernel": train["kernels"] == ["attention", "head"],
-        "devices exchange data in a loop": not (train["collectives_in_loops"] or sample["collectives_in_loops"]),
+        "devices exchange data in a loop": not (
+            train["collectives_in_loops"] or sample["collectives_in_loops"]
+        ),
         "the sampler's loop stops for the host": not sample["host_stops_in_loops"],
         "the step has too many temporaries": case.config != "xsum.py"
         or train["temporary_bytes"] <= MOST_XSUM_TEMPORARIES,
@@ -60,29 +87,49 @@ def faults(case: Case, plan: dict[str, Any]) -> list[str]:
 
 def row(case: Case, plan: dict[str, Any]) -> str:
     train, sample = plan["train"], plan["sample"]
-    sizes = train["memory_bytes"], train["temporary_bytes"], train["collective_bytes"], sample["memory_bytes"]
+    sizes = (
+        train["memory_bytes"],
+        train["temporary_bytes"],
+        train["collective_bytes"],
+        sample["memory_bytes"],
+    )
     devices = f"{case.devices}, FSDP" if case.fsdp > 1 else str(case.devices)
     seconds = train["least_seconds"], sample["least_seconds"]
-    cells = [f"`{case.config}`", devices, *(f"{x / 1e9:.2f}" for x in sizes), *(f"{x:.2g}" for x in seconds)]
+    cells = [
+        f"`{case.config}`",
+        devices,
+        *(f"{x / 1e9:.2f}" for x in sizes),
+        *(f"{x:.2g}" for x in seconds),
+    ]
     return f"| {' | '.join(cells)} |"
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.plans", description=__doc__)
-    parser.add_argument("only", nargs="*", metavar="PREFIX", help="such as xsum or owt.py:mdm (default: all)")
-    parser.add_argument("--jobs", type=int, default=min(8, len(os.sched_getaffinity(0))), help="plans at a time")
+    parser.add_argument(
+        "only", nargs="*", metavar="PREFIX", help="such as xsum or owt.py:mdm (default: all)"
+    )
+    parser.add_argument(
+        "--jobs", type=int, default=min(8, len(os.sched_getaffinity(0))), help="plans at a time"
+    )
     parser.add_argument("--output", type=Path, default=Path("runs/plans"), help="a folder")
     args = parser.parse_args()
     cases = [case for case in CASES if str(case).startswith(tuple(args.only or [""]))]
     if not cases:
         parser.error("No plan starts with that.")
-    print("| Config | H100s | Step, GB | Its temporaries | Exchanged | Sampler, GB | Step, s | Batch, s |")
+    print(
+        "| Config | H100s | Step, GB | Its temporaries | Exchanged | Sampler, GB | Step, s | Batch, s |"
+    )
     print(f"|{'---|' * 8}", flush=True)
     found = []
     with concurrent.futures.ThreadPoolExecutor(args.jobs) as pool:
-        for case, plan in zip(cases, pool.map(lambda case: make_plan(case, args.output), cases), strict=True):
+        for case, plan in zip(
+            cases, pool.map(lambda case: make_plan(case, args.output), cases), strict=True
+        ):
             found += [f"{case}: {fault}" for fault in faults(case, plan)]
-            print(f"| `{case.config}` | failed |" if "error" in plan else row(case, plan), flush=True)
+            print(
+                f"| `{case.config}` | failed |" if "error" in plan else row(case, plan), flush=True
+            )
     print("", *found or ["All hold."], sep="\n")
     return int(bool(found))
 

@@ -14,7 +14,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.workload import PAPER_CANVAS, PAPER_SOURCE, Workload, framed, random_rows, squad_rows
+from benchmarks.workload import (
+    PAPER_CANVAS,
+    PAPER_SOURCE,
+    Workload,
+    framed,
+    random_rows,
+    squad_rows,
+)
 
 SHIPPED = 0  # stands for the canvas of configs/squad.py
 QUESTION = 16  # tokens, with the end token; three quarters of SQuAD's questions are no longer
@@ -38,7 +45,9 @@ class Check(NamedTuple):
             if self.most < np.inf
             else ""
         )
-        return f"{self.name}: {self.value:.3g}" + (f" ({target}: {'met' if self.met else 'MISSED'})" if target else "")
+        return f"{self.name}: {self.value:.3g}" + (
+            f" ({target}: {'met' if self.met else 'MISSED'})" if target else ""
+        )
 
 
 class Bench:
@@ -48,7 +57,9 @@ class Bench:
 
     def measure(self, name: str, *arguments: Any, **options: Any) -> dict[str, Any]:
         """In a process of its own, so that its peak memory is its own and the two sides never share a device."""
-        with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with concurrent.futures.ProcessPoolExecutor(
+            1, multiprocessing.get_context("spawn")
+        ) as pool:
             result = pool.submit(_call, name, self.work, *arguments, **options).result()
         figures = {key: value for key, value in result.items() if key != "batches"}
         self.measured.append({"name": name, **options, **figures})
@@ -56,60 +67,109 @@ class Bench:
         return result
 
     def peers(self, name: str, *arguments: Any, **options: Any) -> list[dict[str, Any]]:
-        return [self.measure(name, *arguments, **options, compiled=on) for on in (False, True)[: 1 + self.work.gpu]]
+        return [
+            self.measure(name, *arguments, **options, compiled=on)
+            for on in (False, True)[: 1 + self.work.gpu]
+        ]
 
     def with_and_without_kernels(self, name: str, *arguments: Any) -> list[dict[str, Any]]:
-        return [self.measure(name, *arguments, kernels=kernels) for kernels in ("none", "all")[: 1 + self.work.gpu]]
+        return [
+            self.measure(name, *arguments, kernels=kernels)
+            for kernels in ("none", "all")[: 1 + self.work.gpu]
+        ]
 
     def latency(self) -> Iterator[Check]:
         """The paper's Table 5, by steps, and its Figure 3, by length."""
-        steps, lengths, sources = self.steps, self.lengths, self.work.typical_sources(16 if self.work.gpu else 4)
+        steps, lengths, sources = (
+            self.steps,
+            self.lengths,
+            self.work.typical_sources(16 if self.work.gpu else 4),
+        )
         cases = [(canvas, count) for canvas in (PAPER_CANVAS, SHIPPED) for count in steps]
         cases += [(length + 1, steps[1]) for length in lengths]  # A canvas also holds <s>.
         ours = self.measure("ours.sampling", sources, cases)["seconds"]
         peers = [result["seconds"] for result in self.peers("peer.sampling", sources, steps)]
         peer = {count: min(seconds[count] for seconds in peers) for count in steps}
         arm, generate = (
-            self.measure(f"{side}.left_to_right", sources, lengths)["seconds"] for side in ("ours", "peer")
+            self.measure(f"{side}.left_to_right", sources, lengths)["seconds"]
+            for side in ("ours", "peer")
         )
-        _table("steps", steps, {"PyTorch": peer, "canvas 128": ours[PAPER_CANVAS], "shipped canvas": ours[SHIPPED]})
+        _table(
+            "steps",
+            steps,
+            {"PyTorch": peer, "canvas 128": ours[PAPER_CANVAS], "shipped canvas": ours[SHIPPED]},
+        )
         diffusion = {length: ours[length + 1][steps[1]] for length in lengths}
-        _table("tokens", lengths, {"generate": generate, "arm": arm, f"two_step, {steps[1]} steps": diffusion})
+        _table(
+            "tokens",
+            lengths,
+            {"generate": generate, "arm": arm, f"two_step, {steps[1]} steps": diffusion},
+        )
 
         def line(seconds: dict[int, float]) -> np.ndarray:
             return np.polyfit(steps, [seconds[count] for count in steps], 1)
 
-        for canvas, name, least in ((PAPER_CANVAS, "canvas 128", 1.4), (SHIPPED, "shipped canvas", 3.5)):
+        for canvas, name, least in (
+            (PAPER_CANVAS, "canvas 128", 1.4),
+            (SHIPPED, "shipped canvas", 3.5),
+        ):
             yield Check(
-                f"Sampling speed-up, {name}, {steps[-1]} steps", peer[steps[-1]] / ours[canvas][steps[-1]], least
+                f"Sampling speed-up, {name}, {steps[-1]} steps",
+                peer[steps[-1]] / ours[canvas][steps[-1]],
+                least,
             )
-            yield Check(f"Sampling speed-up, {name}, each further step", line(peer)[0] / line(ours[canvas])[0], least)
-        yield Check("arm's least speed-up over generate", min(generate[n] / arm[n] for n in lengths), 1)
+            yield Check(
+                f"Sampling speed-up, {name}, each further step",
+                line(peer)[0] / line(ours[canvas])[0],
+                least,
+            )
+        yield Check(
+            "arm's least speed-up over generate", min(generate[n] / arm[n] for n in lengths), 1
+        )
         slope, start = line(ours[SHIPPED])
         for name, seconds in (("generate", generate), ("arm", arm)):
-            yield Check(f"Steps that take as long as {name} for {QUESTION} tokens", (seconds[QUESTION] - start) / slope)
+            yield Check(
+                f"Steps that take as long as {name} for {QUESTION} tokens",
+                (seconds[QUESTION] - start) / slope,
+            )
 
     def training(self) -> Iterator[Check]:
         ours = self.measure("ours.training", 16, {})
         peer = min(self.peers("peer.training", 16), key=lambda result: result["seconds"])
         yield Check("Training speed-up at batch 16", peer["seconds"] / ours["seconds"], 4)
-        yield Check("Share of the peer's peak memory", ours["peak_memory"] / peer["peak_memory"], most=0.5)
+        yield Check(
+            "Share of the peer's peak memory", ours["peak_memory"] / peer["peak_memory"], most=0.5
+        )
 
     def like_for_like(self) -> Iterator[Check]:
         """Against PyTorch doing the same work on the same batches, at its best size of microbatch."""
         ours = self.measure("ours.training", 16, {})
-        peers = [self.measure("peer.like_for_like_training", ours["batches"], microbatch=size) for size in (2, 4, 8)]
-        yield Check("Training speed-up, like for like", min(peer["seconds"] for peer in peers) / ours["seconds"], 1.2)
+        peers = [
+            self.measure("peer.like_for_like_training", ours["batches"], microbatch=size)
+            for size in (2, 4, 8)
+        ]
+        yield Check(
+            "Training speed-up, like for like",
+            min(peer["seconds"] for peer in peers) / ours["seconds"],
+            1.2,
+        )
 
     def insertion(self) -> Iterator[Check]:
         for name in ("training", "sampling"):
-            full, used = (self.measure(f"ours.insertion_{name}", full_width=on)["seconds"] for on in (True, False))
+            full, used = (
+                self.measure(f"ours.insertion_{name}", full_width=on)["seconds"]
+                for on in (True, False)
+            )
             yield Check(f"DILM-M {name}, speed-up over the full width", full / used, 1.5)
 
     def scaling(self) -> Iterator[Check]:
         few, many = (self.measure("ours.scaling", rows=rows) for rows in (1024, 10240))
         yield Check("Time for ten times the rows", many["seconds"] / few["seconds"], most=11)
-        yield Check("Device memory for ten times the rows", many["device_memory"] / few["device_memory"], most=1)
+        yield Check(
+            "Device memory for ten times the rows",
+            many["device_memory"] / few["device_memory"],
+            most=1,
+        )
 
     def kernels(self) -> Iterator[Check]:
         for name, result in self.measure("kernels.compare").items():
@@ -137,7 +197,11 @@ class Bench:
 
     def h100_long_text(self) -> Iterator[Check]:
         runs = self.with_and_without_kernels("ours.long_text_training")
-        yield Check("Tokens a second at length 1,024", max(run["tokens_per_second"] for run in runs), 400_000)
+        yield Check(
+            "Tokens a second at length 1,024",
+            max(run["tokens_per_second"] for run in runs),
+            400_000,
+        )
 
     def xsum_profile(self) -> Iterator[Check]:
         result = self.measure("ours.xsum_profile", str(self.folder / "xsum-trace"))
@@ -155,7 +219,9 @@ GPU_PARTS = ["kernels", "h100_sampling", "h100_training", "h100_long_text", "xsu
 def has_gpu() -> bool:
     """Asked of another process, since this one must not hold the device."""
     question = [sys.executable, "-c", "import jax; jax.devices('cuda')"]
-    return not subprocess.run(question, capture_output=True, env=os.environ | {"JAX_PLATFORMS": "cuda"}).returncode
+    return not subprocess.run(
+        question, capture_output=True, env=os.environ | {"JAX_PLATFORMS": "cuda"}
+    ).returncode
 
 
 def _call(name: str, *arguments: Any, **options: Any) -> Any:
@@ -164,7 +230,9 @@ def _call(name: str, *arguments: Any, **options: Any) -> Any:
 
 
 def _table(name: str, keys: list[int], rows: dict[str, dict[int, float]]) -> None:
-    print(f"\n| Seconds a batch, by {name} | {' | '.join(map(str, keys))} |\n|{'---|' * (len(keys) + 1)}")
+    print(
+        f"\n| Seconds a batch, by {name} | {' | '.join(map(str, keys))} |\n|{'---|' * (len(keys) + 1)}"
+    )
     for label, seconds in rows.items():
         print(f"| {label} | {' | '.join(f'{seconds[key]:.3g}' for key in keys)} |")
     print()
@@ -173,12 +241,33 @@ def _table(name: str, keys: list[int], rows: dict[str, dict[int, float]]) -> Non
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.run", description=__doc__)
     add: Callable = parser.add_argument
-    add("--device", choices=["cpu", "gpu"], default="cpu", help="float32 on a CPU, bfloat16 on a GPU")
-    add("--weights", choices=["pretrained", "random", "tiny"], default="pretrained", help="only the first downloads")
-    add("--squad", metavar="FILE", help="SQuAD rows (default: random tokens in rows of SQuAD's lengths)")
-    add("--only", nargs="+", choices=CPU_PARTS + GPU_PARTS, help="default: the parts with targets on this device")
+    add(
+        "--device",
+        choices=["cpu", "gpu"],
+        default="cpu",
+        help="float32 on a CPU, bfloat16 on a GPU",
+    )
+    add(
+        "--weights",
+        choices=["pretrained", "random", "tiny"],
+        default="pretrained",
+        help="only the first downloads",
+    )
+    add(
+        "--squad",
+        metavar="FILE",
+        help="SQuAD rows (default: random tokens in rows of SQuAD's lengths)",
+    )
+    add(
+        "--only",
+        nargs="+",
+        choices=CPU_PARTS + GPU_PARTS,
+        help="default: the parts with targets on this device",
+    )
     add("--steps", nargs="+", type=int, help="default: 2 8 16 on a CPU, and the paper's on a GPU")
-    add("--lengths", nargs="+", type=int, default=[32, 64], help=f"of the output, beside {QUESTION}")
+    add(
+        "--lengths", nargs="+", type=int, default=[32, 64], help=f"of the output, beside {QUESTION}"
+    )
     add("--repeats", type=int, default=3, help="timed calls, of which the median counts")
     add("--output", type=Path, default=Path("runs/benchmark.json"))
     args = parser.parse_args()
@@ -199,7 +288,9 @@ def main() -> int:
             print(check, flush=True)
         found = [{"name": check.name, "value": check.value, "met": check.met} for check in checks]
         args.output.write_text(
-            json.dumps({"arguments": sys.argv[1:], "checks": found, "measured": bench.measured}, indent=2)
+            json.dumps(
+                {"arguments": sys.argv[1:], "checks": found, "measured": bench.measured}, indent=2
+            )
         )
     return int(not all(check.met for check in checks))
 

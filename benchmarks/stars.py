@@ -13,7 +13,13 @@ from pathlib import Path
 from typing import Any
 
 METHODS = ["arm", "mdm", "ilm", "dilm_s", "dilm_m"]
-_TINY = {"train.steps": 2, "model.layers": 1, "model.width": 16, "sample.steps": 2, "eval.max_examples": 4}
+_TINY = {
+    "train.steps": 2,
+    "model.layers": 1,
+    "model.width": 16,
+    "sample.steps": 2,
+    "eval.max_examples": 4,
+}
 
 
 def exact_match(level: str, method: str, folder: Path, changes: dict[str, Any]) -> float:
@@ -23,25 +29,44 @@ def exact_match(level: str, method: str, folder: Path, changes: dict[str, Any]) 
     from jaxdiff.training.loop import train
     from jaxdiff.training.runs import settle
 
-    config, workdir = settle(f"configs/star_{level}.py:{method},small", folder / f"star_{level}-{method}", changes)
-    train(config, workdir)
-    data = config.data
-    rows = list(itertools.islice(read_examples(data.test, data.source, data.target), config.eval.max_examples))
+    settings, workdir = settle(
+        f"configs/star_{level}.py:{method},small", folder / f"star_{level}-{method}", changes
+    )
+    train(settings, workdir)
+    data = settings.data
+    rows = list(
+        itertools.islice(
+            read_examples(data.test, data.source, data.target), settings.eval.max_examples
+        )
+    )
     texts = jaxdiff.load(workdir).generate([row.source for row in rows])
-    return 100 * sum(text.split() == row.target.split() for text, row in zip(texts, rows, strict=True)) / len(rows)
+    return (
+        100
+        * sum(text.split() == row.target.split() for text, row in zip(texts, rows, strict=True))
+        / len(rows)
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.stars", description=__doc__)
     parser.add_argument("level", choices=["easy", "medium", "hard"])
     parser.add_argument("--tiny", action="store_true", help="two steps, to try the script itself")
-    parser.add_argument("--output", type=Path, default=Path("runs/stars.json"), help="the workdirs go beside it")
+    parser.add_argument(
+        "--output", type=Path, default=Path("runs/stars.json"), help="the workdirs go beside it"
+    )
     args = parser.parse_args()
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Each process would take most of the card.
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = (
+        "false"  # Each process would take most of the card.
+    )
     changes = {"train.validation_examples": 0} | (_TINY if args.tiny else {})
     workers = min(len(METHODS), len(os.sched_getaffinity(0)))
-    with concurrent.futures.ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        runs = {method: pool.submit(exact_match, args.level, method, args.output.parent, changes) for method in METHODS}
+    with concurrent.futures.ProcessPoolExecutor(
+        workers, multiprocessing.get_context("spawn")
+    ) as pool:
+        runs = {
+            method: pool.submit(exact_match, args.level, method, args.output.parent, changes)
+            for method in METHODS
+        }
         scores = {method: run.result() for method, run in runs.items()}
     print(f"| Level | {' | '.join(scores)} |\n|{'---|' * (len(scores) + 1)}")
     print(f"| {args.level} | {' | '.join(f'{score:.1f}' for score in scores.values())} |")

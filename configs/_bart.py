@@ -5,11 +5,15 @@ from ml_collections import ConfigDict
 from jaxdiff.config import from_words, make_method
 
 
-def fine_tuning(words: str, *, steps: int, canvas: int, questions: bool = False) -> tuple[ConfigDict, bool]:
+def fine_tuning(
+    words: str, *, steps: int, canvas: int, questions: bool = False
+) -> tuple[ConfigDict, bool]:
     config, small = from_words(words, method="two_step")
     needs = make_method(config).needs
     config.model.pretrained = "facebook/bart-base"
-    config.model.attention_dropout = 0.0  # The authors' 0.1, which launch/ keeps, would rule out fused attention.
+    config.model.attention_dropout = (
+        0.0  # The authors' 0.1, which launch/ keeps, would rule out fused attention.
+    )
     config.data.max_target_len = canvas
     config.train.steps = steps
     config.eval.rouge_l = "coco" if questions else "rouge-score"
@@ -29,7 +33,9 @@ def _shrink(config: ConfigDict) -> None:
     config.data.max_source_len = 128
     config.model.dropout = 0.0
     config.train.update(steps=260, batch_size=8, microbatch_size=8, length_buckets=2)
-    config.train.update(lora_rank=16, learning_rate=1e-3, freeze_embeddings=True, log_every=10, checkpoint_every=50)
+    config.train.update(
+        lora_rank=16, learning_rate=1e-3, freeze_embeddings=True, log_every=10, checkpoint_every=50
+    )
     config.eval.max_examples = 200
     if "shifted" in config.method:
         config.method.shifted = True

@@ -20,10 +20,14 @@ def from_scratch(words: str, sigmas: tuple[float, float]) -> tuple[ConfigDict, b
     return config, small
 
 
-def language_model(words: str, *, learning_rate: float, sigmas: tuple[float, float]) -> tuple[ConfigDict, bool]:
+def language_model(
+    words: str, *, learning_rate: float, sigmas: tuple[float, float]
+) -> tuple[ConfigDict, bool]:
     config, small = from_scratch(words, sigmas)
     config.data.update(source="", target="{text}")
-    config.train.update(steps=1_000_000, learning_rate=learning_rate, warmup_fraction=0.002, checkpoint_every=5000)
+    config.train.update(
+        steps=1_000_000, learning_rate=learning_rate, warmup_fraction=0.002, checkpoint_every=5000
+    )
     config.train.final_rate_fraction = 1e-6 / learning_rate
     config.eval.update(max_examples=1000, judge="openai-community/gpt2-large")
     if small:

@@ -6,12 +6,18 @@ from ml_collections import ConfigDict
 from jaxdiff.data.star_graphs import LEVELS
 
 
-def star_graphs(words: str, level: str, *, small_steps: int, sigmas: tuple[float, float]) -> ConfigDict:
+def star_graphs(
+    words: str, level: str, *, small_steps: int, sigmas: tuple[float, float]
+) -> ConfigDict:
     config, small = from_scratch(words, sigmas)
     edges = LEVELS[level].most_nodes - 1
-    config.data.update(train=f"task:{level}:train", eval=f"task:{level}:validation", test=f"task:{level}:test")
     config.data.update(
-        tokenizer="words", max_source_len=2 * edges * LEVELS[level].chains + 4, max_target_len=2 * edges + 4
+        train=f"task:{level}:train", eval=f"task:{level}:validation", test=f"task:{level}:test"
+    )
+    config.data.update(
+        tokenizer="words",
+        max_source_len=2 * edges * LEVELS[level].chains + 4,
+        max_target_len=2 * edges + 4,
     )
     config.train.update(steps=80_000, batch_size=64, microbatch_size=64, learning_rate=1e-4)
     if "greedy" in config.sample:

@@ -15,7 +15,9 @@ def get_config(words: str = "") -> ConfigDict:
     if small:
         config.data.update(max_source_len=128, max_target_len=64)
         config.model.dropout = 0.0
-        config.train.update(steps=100, batch_size=8, microbatch_size=4, length_buckets=2, warmup_fraction=0.1)
+        config.train.update(
+            steps=100, batch_size=8, microbatch_size=4, length_buckets=2, warmup_fraction=0.1
+        )
         config.train.update(lora_rank=16, learning_rate=1e-3)
         config.train.update(log_every=10, checkpoint_every=100)
         config.sample.steps = config.sample.steps and 128

@@ -50,24 +50,66 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("--mode", choices=_FLAGS, default="train", help="train (the default) also scores, and resumes when run again")
-    add("--config", metavar="FILE[:WORDS]", help="a config file; the words are a method and small")
+    add(
+        "--mode",
+        choices=_FLAGS,
+        default="train",
+        help="train (the default) also scores, and resumes when run again",
+    )
+    add(
+        "--config",
+        metavar="FILE[:WORDS]",
+        help="a config file; the words are a method and small. With --model, a file that registers its method or network",
+    )
     add("--workdir", metavar="DIR", help="where the run is kept (default: runs/NAME)")
     add("--model", metavar="PATH", help="a workdir, an export or a Hub id")
-    add("--checkpoint", metavar="best|STEP", help="which of a workdir's checkpoints (default: the newest)")
-    add("--input", metavar="FILE", help="the rows to generate for, to fill in or to score; - is standard input")
-    add("--output", metavar="PATH", help="a file, whose name gives its format, or -; for eval and export a folder")
-    add("--num_samples", type=int, metavar="N", help="how many texts a model without a source writes")
-    add("--tokens", type=int, metavar="N", help="infill: about how many tokens to add to each draft")
-    add("--keywords", action="store_true", default=None, help="infill: a draft is keywords, not text with ___ for gaps")
+    add(
+        "--checkpoint",
+        metavar="best|STEP",
+        help="which of a workdir's checkpoints (default: the newest)",
+    )
+    add(
+        "--input",
+        metavar="FILE",
+        help="the rows to generate for, to fill in or to score; - is standard input",
+    )
+    add(
+        "--output",
+        metavar="PATH",
+        help="a file, whose name gives its format, or -; for eval and export a folder",
+    )
+    add(
+        "--num_samples",
+        type=int,
+        metavar="N",
+        help="how many texts a model without a source writes",
+    )
+    add(
+        "--tokens", type=int, metavar="N", help="infill: about how many tokens to add to each draft"
+    )
+    add(
+        "--keywords",
+        action="store_true",
+        default=None,
+        help="infill: a draft is keywords, not text with ___ for gaps",
+    )
     add("--seed", type=int, metavar="N", help="of the sampler (default: the run's)")
     add("--batch_size", type=int, metavar="N", help="rows generated at a time")
     add("--push_to_hub", metavar="USER/NAME", help="export: also upload to this repository")
     add("--runs", nargs="+", metavar="DIR", help="compare: folders that hold results")
-    add("--repeats", type=int, metavar="N", help="profile: how many steps and batches to time (default: 5)")
+    add(
+        "--repeats",
+        type=int,
+        metavar="N",
+        help="profile: how many steps and batches to time (default: 5)",
+    )
     add("--accelerator", metavar="CARD", help="plan: a100, h100 or h200 (default: h100)")
     add("--devices", type=int, metavar="N", help="plan: how many of them (default: 1)")
-    add("--coordinator", metavar="HOST:PORT", help="several processes: the first one's address, or auto")
+    add(
+        "--coordinator",
+        metavar="HOST:PORT",
+        help="several processes: the first one's address, or auto",
+    )
     add("--num_processes", type=int, metavar="N", help="several processes: how many")
     add("--process_id", type=int, metavar="N", help="several processes: which this is, from 0")
     return parser
@@ -78,26 +120,46 @@ def _other_flags(words: list[str]) -> dict[str, str]:
     flags = {}
     while words:
         word = words.pop(0)
-        require(word.startswith("--"), f"Unexpected argument {word!r}. Quote a value that holds spaces.")
+        require(
+            word.startswith("--"), f"Unexpected argument {word!r}. Quote a value that holds spaces."
+        )
         name, equals, value = word[2:].partition("=")
-        flags[name] = value if equals else words.pop(0) if words and not words[0].startswith("--") else "true"
+        flags[name] = (
+            value if equals else words.pop(0) if words and not words[0].startswith("--") else "true"
+        )
     return flags
 
 
 def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, dict[str, str], dict[str, str]]:
     # The shell leaves a ~ after an equals sign alone.
-    words = [word.replace("=~/", f"={Path.home()}/", 1) for word in (sys.argv[1:] if argv is None else argv)]
+    words = [
+        word.replace("=~/", f"={Path.home()}/", 1)
+        for word in (sys.argv[1:] if argv is None else argv)
+    ]
     args, rest = _parser().parse_known_args(words)
     others = _other_flags(rest)
-    overrides = {name.removeprefix("config."): value for name, value in others.items() if name.startswith("config.")}
+    overrides = {
+        name.removeprefix("config."): value
+        for name, value in others.items()
+        if name.startswith("config.")
+    }
     options = {name: value for name, value in others.items() if not name.startswith("config.")}
     needed, optional = _FLAGS[args.mode]
+    if "model" in needed:
+        optional = [*optional, "config"]
     for name in needed:
         require(getattr(args, name), f"--mode={args.mode} needs --{name}. See --help.")
     given = [name for name, value in vars(args).items() if value is not None and name != "mode"]
-    for name in given if "model" in needed else [*given, *(options if "config" in needed else others)]:
-        require(name in needed + optional, f"--{name} does not apply to --mode={args.mode}. See --help.")
-    require(args.coordinator or not set(given) & set(_HOSTS), "--num_processes and --process_id need --coordinator.")
+    for name in (
+        given if "model" in needed else [*given, *(options if "config" in needed else others)]
+    ):
+        require(
+            name in needed + optional, f"--{name} does not apply to --mode={args.mode}. See --help."
+        )
+    require(
+        args.coordinator or not set(given) & set(_HOSTS),
+        "--num_processes and --process_id need --coordinator.",
+    )
     check_limit("--num_processes", args.num_processes or 0)
     for name in ("workdir", "input", "output"):
         local_path(getattr(args, name) or ".", f"--{name}")
@@ -129,7 +191,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     handler.setFormatter(_AsText())
     log.handlers, log.propagate = [handler], False
     log.setLevel(logging.INFO)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # The examples may hold characters that the terminal lacks.
+    if isinstance(
+        sys.stdout, io.TextIOWrapper
+    ):  # The examples may hold characters that the terminal lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
     args = None
     try:
@@ -140,7 +204,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(*map(printable, _message(error).split("\n")), sep="\n", file=sys.stderr, flush=True)
         status = 130 if isinstance(error, KeyboardInterrupt) else 1
         if args and args.coordinator and "jax" in sys.modules and not isinstance(error, Stopped):
-            os._exit(status)  # An ordinary exit would wait for the other processes, which are waiting for this one.
+            os._exit(
+                status
+            )  # An ordinary exit would wait for the other processes, which are waiting for this one.
         return status
 
 

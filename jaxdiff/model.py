@@ -11,25 +11,25 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from jaxdiff import export, networks
-from jaxdiff.config import convert, from_dict, make_options
+from jaxdiff.config import change_options, convert, freeze, from_dict
 from jaxdiff.data.encoding import Encoder, chunks, remarks
 from jaxdiff.data.infilling import Draft, completed, encode_draft
 from jaxdiff.data.templates import Template
 from jaxdiff.distributed import hardware, hosts, sharding
-from jaxdiff.errors import UserError, require, require_choice
+from jaxdiff.errors import UserError, require
 from jaxdiff.inference.generation import Generator, Request
-from jaxdiff.inference.model_spec import Blueprint
+from jaxdiff.inference.model_spec import ModelSpec, choose_runtime
 from jaxdiff.inference.trajectories import Frame, frames
-from jaxdiff.networks import Params
-from jaxdiff.storage import hub
-from jaxdiff.storage.checkpoint import best_step, final_weights, restore, saved_steps
-from jaxdiff.storage.ownership import VALIDATION, Owner
-from jaxdiff.storage.workdir import Description, read_description
-from jaxdiff.utils.files import local_path, read_json, read_log
+from jaxdiff.networks import lora
+from jaxdiff.settings import Settings
+from jaxdiff.storage import hub, weights
+from jaxdiff.storage.ownership import Owner
+from jaxdiff.storage.workdir import ModelMetadata, read_metadata
+from jaxdiff.types import Params
+from jaxdiff.utils.files import local_path, read_json
 from jaxdiff.utils.limits import check_limit
 from jaxdiff.utils.progress import progress_bar
 
@@ -60,16 +60,42 @@ class Replay(NamedTuple):
 class Model:
     """Made by `jaxdiff.load` or `jaxdiff.fit`. `generate`, `infill`, `export` and `results` are public."""
 
-    def __init__(self, description: Description, params: Params, step: int, folder: Path | None = None) -> None:
-        spec, self.params = networks.merged(description.spec, params)
-        self.config, self.tokenizer, self.step = description.config, description.tokenizer, step
-        self.description, self.folder = description._replace(spec=spec), folder
-        self.results: dict[str, Any] | None = None  # the saved scores of these weights, as in results.json
+    def __init__(
+        self, metadata: ModelMetadata, params: Params, step: int, folder: Path | None = None
+    ) -> None:
+        self.metadata = metadata._replace(
+            network_spec=networks.without_adapters(metadata.network_spec)
+        )
+        self.tokenizer = metadata.tokenizer
+        self.params = lora.merge(params)
+        self.step = step
+        self.folder = folder
+        self.results: dict[str, Any] | None = None  # of these weights, as in results.json
         self.fingerprint = ""  # of the saved weights, by which results name them
 
     @property
-    def blueprint(self) -> Blueprint:
-        return Blueprint.of(self.config, self.description.task, self.description.spec, training=False)
+    def settings(self) -> Settings:
+        """Those of the run, unless they have been replaced."""
+        return self.metadata.settings
+
+    @settings.setter
+    def settings(self, settings: Settings) -> None:
+        self.metadata = self.metadata._replace(settings=settings)
+
+    @property
+    def model_spec(self) -> ModelSpec:
+        """For sampling on the devices that are here."""
+        spec = self.metadata.network_spec
+        runtime = choose_runtime(self.settings.model, spec, training=False)
+        return ModelSpec(self.settings.method, self.metadata.task, spec, runtime)
+
+    def options(self, changes: Mapping[str, Any]) -> Any:
+        """The sampler's options: the run's, with these changes."""
+        return change_options(self.settings.sample, changes, self.settings.method_name)
+
+    def encoder(self) -> Encoder:
+        """Turns texts into tokens as training did, with counts of its own."""
+        return Encoder(self.settings.data, self.tokenizer, self.metadata.task.framing)
 
     def generate(
         self,
@@ -87,7 +113,10 @@ class Model:
         such as `steps`; they, the seed and the batch size default to the run's own.
         """
         jobs = map(Job, self.sources(texts, num_samples))
-        return [prediction.text for prediction in self.predict(jobs, Counter(), seed, batch_size, options)]
+        return [
+            prediction.text
+            for prediction in self.predict(jobs, Counter(), seed, batch_size, options)
+        ]
 
     def infill(
         self,
@@ -105,21 +134,29 @@ class Model:
         """
         require(not isinstance(drafts, str), "Give a list of drafts, even for one.")
         drafts = list(_records(drafts))
-        texts = list(self.sources(sources, None if self.config.data.source else len(drafts)))
-        require(len(texts) == len(drafts), f"There are {len(drafts)} drafts but {len(texts)} sources.")
+        texts = list(self.sources(sources, None if self.settings.data.source else len(drafts)))
+        require(
+            len(texts) == len(drafts), f"There are {len(drafts)} drafts but {len(texts)} sources."
+        )
         jobs = (Job(text, draft, tokens) for text, draft in zip(texts, drafts, strict=True))
-        return [prediction.text for prediction in self.predict(jobs, Counter(), seed, batch_size, options)]
+        return [
+            prediction.text
+            for prediction in self.predict(jobs, Counter(), seed, batch_size, options)
+        ]
 
     def export(self, folder: str | os.PathLike[str], *, push_to_hub: str | None = None) -> None:
         """Writes a Hugging Face folder, and uploads it if `push_to_hub` names a repository, as USER/NAME."""
-        require(push_to_hub is None or hub.is_id(push_to_hub), "push_to_hub must name a repository, as USER/NAME.")
+        require(
+            push_to_hub is None or hub.is_id(push_to_hub),
+            "push_to_hub must name a repository, as USER/NAME.",
+        )
         if hosts.is_writer():
             path = local_path(folder, "An export")
             if self._is_the_export_in(path):
                 log.info("%s is this export already, and stays as it is.", path)
             else:
-                claimed = Owner.of(self.config, self.folder).export(path)
-                export.write(claimed, self.description, self.params, self.step, self.results)
+                claimed = Owner.of(self.settings, self.folder).export(path)
+                export.write(claimed, self.metadata, self.params, self.step, self.results)
                 log.info("Wrote %s.", path)
             if push_to_hub:
                 log.info("Pushed to %s.", hub.push(path, export.FILES, push_to_hub))
@@ -128,19 +165,28 @@ class Model:
         """As when a push is tried again. Writing would put the only copy of the weights at risk."""
         if not (self.folder and hub.is_export(folder) and self.folder.samefile(folder)):
             return False
-        saved = from_dict(read_json(folder / export.MARKER)["settings"])
-        return saved.sample == self.config.sample
+        saved = freeze(from_dict(read_json(folder / export.MARKER)["settings"]))
+        return saved.sample == self.settings.sample
 
     def sources(self, texts: Iterable[Source] | None, num_samples: int | None) -> Iterable[str]:
-        if not self.config.data.source:
-            require(texts is None and num_samples is not None, "This model takes no source: give it num_samples.")
+        if not self.settings.data.source:
+            require(
+                texts is None and num_samples is not None,
+                "This model takes no source: give it num_samples.",
+            )
             count = convert("num_samples", num_samples, int)
             require(count >= 0, "num_samples must not be negative.")
             check_limit("num_samples", count)
             return ("" for _ in range(count))
-        require(texts is not None and num_samples is None, "This model needs sources, and takes no num_samples.")
+        require(
+            texts is not None and num_samples is None,
+            "This model needs sources, and takes no num_samples.",
+        )
         require(not isinstance(texts, str | Mapping), "Give a list of sources, even for one.")
-        return (self._source_text(f"Source {number}", text) for number, text in enumerate(_records(texts), 1))
+        return (
+            self._source_text(f"Source {number}", text)
+            for number, text in enumerate(_records(texts), 1)
+        )
 
     def predict(
         self,
@@ -154,43 +200,70 @@ class Model:
         total: int | None = None,
     ) -> Iterator[Prediction]:
         """Checks the settings, then streams. What was cut or left unfinished is logged and added to `counts`."""
-        return self._stream(self.generator(seed, batch_size, options), jobs, counts, show_progress, total)
+        return self._stream(
+            self.generator(seed, batch_size, options), jobs, counts, show_progress, total
+        )
 
-    def replays(self, jobs: Iterable[Job], seed: int | None, options: Mapping[str, Any]) -> Iterator[Replay]:
-        generator = dataclasses.replace(self.generator(seed, _REPLAYS_AT_A_TIME, options), record=True)
-        for ids, _, drafts in generator(self._requests(jobs, Encoder(self.config.data, self.tokenizer))):
+    def replays(
+        self, jobs: Iterable[Job], seed: int | None, options: Mapping[str, Any]
+    ) -> Iterator[Replay]:
+        generator = dataclasses.replace(
+            self.generator(seed, _REPLAYS_AT_A_TIME, options), record=True
+        )
+        for ids, _, drafts in generator(self._requests(jobs, self.encoder())):
             yield Replay(self.tokenizer.decode(ids), frames(self.tokenizer, drafts, ids))
 
-    def generator(self, seed: int | None, batch_size: int | None, options: Mapping[str, Any]) -> Generator:
-        seed = self.config.seed if seed is None else convert("seed", seed, int)
-        batch_size = self.config.eval.batch_size if batch_size is None else convert("batch_size", batch_size, int)
+    def generator(
+        self, seed: int | None, batch_size: int | None, options: Mapping[str, Any]
+    ) -> Generator:
+        seed = self.settings.seed if seed is None else convert("seed", seed, int)
+        batch_size = (
+            self.settings.eval.batch_size
+            if batch_size is None
+            else convert("batch_size", batch_size, int)
+        )
         require(0 <= seed < 2**32, "seed must be from 0 to 2^32 - 1.")
         require(batch_size >= 1, "batch_size must be at least 1.")
         check_limit("eval.batch_size", batch_size, called="batch_size")
         # Weights that are still being trained lie on the trainer's mesh.
-        mesh = getattr(next(iter(self.params.values())).sharding, "mesh", None) or sharding.make_mesh()
-        width = self.config.data.max_source_len
-        return Generator(self.blueprint, self.params, mesh, make_options(self.config, options), seed, batch_size, width)
+        mesh = (
+            getattr(next(iter(self.params.values())).sharding, "mesh", None) or sharding.make_mesh()
+        )
+        width = self.settings.data.max_source_len
+        return Generator(
+            self.model_spec, self.params, mesh, self.options(options), seed, batch_size, width
+        )
 
     def _stream(
-        self, generator: Generator, jobs: Iterable[Job], counts: Counter[str], show_progress: bool, total: int | None
+        self,
+        generator: Generator,
+        jobs: Iterable[Job],
+        counts: Counter[str],
+        show_progress: bool,
+        total: int | None,
     ) -> Iterator[Prediction]:
-        encoder = Encoder(self.config.data, self.tokenizer)
+        encoder = self.encoder()
         jobs, echoed = itertools.tee(jobs)
         with progress_bar("Generating", total, shown=show_progress) as bar:
-            for answer, job in zip(generator(self._requests(jobs, encoder), bar.update), echoed, strict=True):
+            for answer, job in zip(
+                generator(self._requests(jobs, encoder), bar.update), echoed, strict=True
+            ):
                 encoder.counts["unfinished"] += answer.unfinished
                 if job.draft is None:
                     yield Prediction(self.tokenizer.decode(answer.ids), answer.unfinished)
                 else:
-                    yield Prediction(completed(self.tokenizer, job.draft, answer.ids), answer.unfinished)
+                    yield Prediction(
+                        completed(self.tokenizer, job.draft, answer.ids), answer.unfinished
+                    )
         for remark in remarks(encoder.counts):
             log.warning(remark)
         counts.update(encoder.counts)
 
     def _requests(self, jobs: Iterable[Job], encoder: Encoder) -> Iterator[Request]:
         for chunk in chunks(enumerate(jobs, 1), 256):
-            for (number, job), source in zip(chunk, encoder.sources([job.source for _, job in chunk]), strict=True):
+            for (number, job), source in zip(
+                chunk, encoder.sources([job.source for _, job in chunk]), strict=True
+            ):
                 request = self._request(number, job, source)
                 encoder.count_unknown([list(request.given)])
                 yield request
@@ -199,12 +272,19 @@ class Model:
         if job.draft is None:
             return Request(source)
         require(
-            self.blueprint.method.needs.infills, f"Infilling needs an insertion model, not {self.config.method.name}."
+            self.model_spec.method.needs.infills,
+            f"Infilling needs an insertion model, not {self.settings.method_name}.",
         )
-        tokens, room = 0 if job.tokens is None else convert("tokens", job.tokens, int), self.blueprint.task.room
+        tokens, room = (
+            0 if job.tokens is None else convert("tokens", job.tokens, int),
+            self.model_spec.task.room,
+        )
         require(job.tokens is None or tokens >= 1, "tokens must be at least 1.")
         given, open_gaps = encode_draft(self.tokenizer, job.draft, f"Draft {number}")
-        require(given or not tokens, f"Draft {number} gives no text, so the number of tokens cannot be steered.")
+        require(
+            given or not tokens,
+            f"Draft {number} gives no text, so the number of tokens cannot be steered.",
+        )
         require(
             len(given) + max(tokens, 1) <= room,
             f"Draft {number} has {len(given)} tokens and is to gain {tokens or 'more'}; there is room for {room}.",
@@ -212,11 +292,14 @@ class Model:
         return Request(source, given, open_gaps, tokens)
 
     def _source_text(self, where: str, text: Source) -> str:
-        require(isinstance(text, str | Mapping), f"{where} is neither a string nor a mapping of columns.")
+        require(
+            isinstance(text, str | Mapping),
+            f"{where} is neither a string nor a mapping of columns.",
+        )
         try:
             if isinstance(text, str):
                 return Template("text").text({"text": text})
-            return Template(self.config.data.source).text(text)
+            return Template(self.settings.data.source).text(text)
         except UserError as error:
             raise UserError(f"{where}: {error}") from error
 
@@ -243,23 +326,37 @@ def load(path: str | os.PathLike[str], checkpoint: str | int | None = None) -> M
         is_export = hub.is_export(hub.fetch(name, hub.CONFIG_FILES))
         require(is_export, f"{name} is not a jaxdiff export: it has no {export.MARKER}.")
         folder = hub.fetch(name, export.FILES)
-    require(folder.is_dir(), f"There is no model at {folder}: name a workdir, an export or a Hub id.")
+    require(
+        folder.is_dir(), f"There is no model at {folder}: name a workdir, an export or a Hub id."
+    )
     if hub.is_export(folder):
-        require(checkpoint is None, f"{name} is an export, which has no checkpoints to choose from.")
-        description, params, step, results = export.read(folder)
+        require(
+            checkpoint is None, f"{name} is an export, which has no checkpoints to choose from."
+        )
+        metadata, params, step, results = export.read(folder)
         params = sharding.place(params, sharding.replicated(sharding.make_mesh()))
     else:
-        description = read_description(folder)
-        (step, params), results = saved_weights(folder, description, checkpoint), None
-        with contextlib.suppress(OSError, ValueError):  # The weights are of use without their scores.
+        metadata = read_metadata(folder)
+        step, params = weights.read_final(
+            folder, metadata.network_spec, metadata.settings.train, checkpoint
+        )
+        results = None
+        with contextlib.suppress(
+            OSError, ValueError
+        ):  # The weights are of use without their scores.
             results = read_json(folder / "results.json")
-    if not sharding.on_gpu() and description.config.model.kernels != "none":
-        description.config.model.kernels = "auto"  # Kernels are a way to run the weights, and no part of them.
-    model = Model(description, params, step, folder)
+    settings = metadata.settings
+    if not sharding.on_gpu() and settings.model.kernels != "none":
+        # Kernels are a way to run the weights, and no part of them.
+        here = dataclasses.replace(settings.model, kernels="auto")
+        metadata = metadata._replace(settings=dataclasses.replace(settings, model=here))
+    model = Model(metadata, params, step, folder)
     model.fingerprint = _fingerprint(params)
     # An export's scores are part of it. Those of format version 1 name their weights by the step alone.
     if isinstance(results, dict) and results.get("step") == step:
-        is_of_these = hub.is_export(folder) or results.get("weights", model.fingerprint) == model.fingerprint
+        is_of_these = (
+            hub.is_export(folder) or results.get("weights", model.fingerprint) == model.fingerprint
+        )
         model.results = results if is_of_these else None
     return model
 
@@ -271,22 +368,3 @@ def _fingerprint(params: Params) -> str:
         values = np.asarray(params[name]).ravel()
         digest.update(values[:: values.size // 4096 + 1].tobytes())
     return digest.hexdigest()[:16]
-
-
-def saved_weights(folder: Path, description: Description, checkpoint: str | int | None = None) -> tuple[int, Params]:
-    layout, item = sharding.replicated(sharding.make_mesh()), final_weights(description.config)
-    like = jax.tree.map(lambda x: x.update(sharding=layout), networks.param_shapes(description.spec))
-    step, items, _ = restore(folder, {item: like}, _chosen_step(folder, checkpoint))
-    return step, items[item]
-
-
-def _chosen_step(folder: Path, checkpoint: str | int | None) -> int | None:
-    steps = saved_steps(folder)
-    require(steps, f"{folder} has no checkpoint yet.")
-    if checkpoint == "best":
-        best = best_step(read_log(folder / VALIDATION), steps)
-        require(best is not None, f"No checkpoint in {folder} has a validation loss. See train.validation_examples.")
-        return best
-    if checkpoint is not None:
-        require_choice("checkpoint", str(checkpoint), ["best", *map(str, steps)])
-    return None if checkpoint is None else int(checkpoint)

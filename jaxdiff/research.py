@@ -1,27 +1,76 @@
-"""The pure, jittable parts, for research. docs/interface.md lists them."""
+"""The pure, jittable parts, and the means to add a method or a network.
 
-from jaxdiff.diffusion.noising import binomial_deletion, gap_counts, poisson_deletion, replace_randomly, survivors
-from jaxdiff.methods import METHODS
+docs/interface.md lists them, and docs/extending.md shows them in use.
+"""
+
+from jaxdiff.diffusion.noising import (
+    binomial_deletion,
+    gap_counts,
+    poisson_deletion,
+    replace_randomly,
+    survivors,
+)
+from jaxdiff.methods.registry import METHODS, register_method
+from jaxdiff.networks.base import Decoder, NetworkRequest, NetworkSpec, register_network
+from jaxdiff.networks.layers import Runtime, linear
+from jaxdiff.ops.vocabulary_head import cross_entropy, forbid
 from jaxdiff.sampling.driver import run as run_sampler
-from jaxdiff.sampling.exposure_bias import blank_prompt
-from jaxdiff.types import Batch, Deletion, Head, Network, Task, Tokens, Vocabulary
-from jaxdiff.utils.randomness import row_keys
+from jaxdiff.sampling.token_choice import TokenChoice
+from jaxdiff.types import (
+    Batch,
+    Deletion,
+    Framing,
+    Head,
+    Loss,
+    Needs,
+    Network,
+    Output,
+    Prefix,
+    Prompt,
+    Sampler,
+    Task,
+    Tokens,
+    Vocabulary,
+)
+from jaxdiff.utils.randomness import fold, row_keys, uniform
+from jaxdiff.utils.token_rows import blank_prompt, read_output, terminate
 
 __all__ = [
     "METHODS",
     "Batch",
+    "Decoder",
     "Deletion",
+    "Framing",
     "Head",
+    "Loss",
+    "Needs",
     "Network",
+    "NetworkRequest",
+    "NetworkSpec",
+    "Output",
+    "Prefix",
+    "Prompt",
+    "Runtime",
+    "Sampler",
     "Task",
+    "TokenChoice",
     "Tokens",
     "Vocabulary",
     "binomial_deletion",
     "blank_prompt",
+    "cross_entropy",
+    "fold",
+    "forbid",
     "gap_counts",
+    "linear",
     "poisson_deletion",
+    "read_output",
+    "register_method",
+    "register_network",
     "replace_randomly",
     "row_keys",
     "run_sampler",
     "survivors",
+    "terminate",
+    "uniform",
 ]

@@ -9,12 +9,20 @@ from jaxtyping import Array, Bool, Float, Int, Key
 
 Keys = Key[Array, "batch"]
 Hidden = Float[Array, "batch length width"]
-Memory = Any  # A network's encoding of the source. Like Cache, a tree of arrays with the batch axis first.
-Cache = Any
+Canvas = Int[Array, "batch canvas"]  # a row of fixed width, on which pads count as tokens
+Places = Bool[Array, "batch canvas"]
+Positions = Int[Array, "#batch length"]
+Mask = Bool[Array, "#batch #queries keys"]
+Params = dict[str, Array]  # a network's weights, by their dotted names
+# Trees of arrays with the batch axis first.
+Memory = Any  # a network's encoding of the source
+Cache = Any  # its keys and values for the tokens read so far
 
 
 @dataclass(frozen=True)
 class Vocabulary:
+    """The number of tokens, and the ids of those with a role."""
+
     size: int
     pad: int
     bos: int
@@ -23,9 +31,29 @@ class Vocabulary:
     blank: int | None = None
 
     @property
+    def mask_id(self) -> int:
+        """`mask`, for a method that has asked for one in its Needs."""
+        assert self.mask is not None, "The vocabulary has no mask token."
+        return self.mask
+
+    @property
     def control(self) -> tuple[int, ...]:
         """The ids that are never part of a text."""
-        return tuple(i for i in (self.pad, self.bos, self.eos, self.mask, self.blank) if i is not None)
+        return tuple(
+            i for i in (self.pad, self.bos, self.eos, self.mask, self.blank) if i is not None
+        )
+
+
+@dataclass(frozen=True)
+class Framing:
+    """The control tokens that a network expects around a text, by their roles in a Vocabulary.
+
+    The defaults are BART's: a source is `<s> x </s>`, and the decoder starts from `</s>`.
+    """
+
+    before_source: tuple[str, ...] = ("bos",)
+    after_source: tuple[str, ...] = ("eos",)
+    decoder_start: str = "eos"
 
 
 @dataclass(frozen=True)
@@ -33,9 +61,19 @@ class Task:
     """What a method knows of the data. Lengths are in tokens, without the start and end tokens."""
 
     vocabulary: Vocabulary
-    room: int
+    room: int  # the maximum length of a target
     longest_target: int
     mean_target: float
+    framing: Framing = Framing()
+
+    @property
+    def decoder_start(self) -> int:
+        """The token that a decoder reads when it predicts `<s>`."""
+        return getattr(self.vocabulary, self.framing.decoder_start)
+
+    def step_limit(self, steps: int) -> int:
+        """For a sampler that takes a step a token and one to stop. `steps` is a limit, or 0."""
+        return min(steps or self.room + 1, self.room + 1)
 
 
 @dataclass(frozen=True)
@@ -43,11 +81,11 @@ class Needs:
     """What a method asks of the network and the batches."""
 
     causal: bool | None = False  # None leaves it to model.causal_decoder
-    timed: bool = False
-    scalar_head: bool = False
-    extra_tokens: tuple[str, ...] = ()
-    full_canvas: bool = False  # the loss depends on the width of the target, which may then not be trimmed
-    infills: bool = False
+    timed: bool = False  # the network is told the time
+    scalar_head: bool = False  # it gives a number for each position, beside the logits
+    extra_tokens: tuple[str, ...] = ()  # "mask" and "blank"
+    full_canvas: bool = False  # targets are padded to `Task.room`, and never trimmed
+    infills: bool = False  # the sampler keeps a Prompt's given tokens
 
 
 class Tokens(NamedTuple):
@@ -57,19 +95,35 @@ class Tokens(NamedTuple):
     length: Int[Array, "batch"]
 
 
+class Prefix(NamedTuple):
+    """An attention mask under which a row's first `length` keys are visible.
+
+    It is the one kind that cuDNN takes at full speed. If `causal`, query i sees no key past i.
+    """
+
+    length: Int[Array, "batch"]
+    causal: bool = False
+
+
 class Batch(NamedTuple):
+    """Training rows, before any noise."""
+
     source: Tokens  # with its start and end tokens; zero columns wide where there is no source
     target: Tokens  # clean, without them
 
 
 class Deletion(NamedTuple):
-    """Sparse targets: each deleted position of the clean text names its gap. Gap i lies before remaining token i."""
+    """Sparse targets: each deleted position of the clean text names its gap.
+
+    Gap i lies before remaining token i.
+    """
 
     remaining: Tokens
     deleted: Bool[Array, "batch length"]
     gap: Int[Array, "batch length"]
 
     def within(self, room: int) -> "Deletion":
+        """With the remaining tokens in a buffer of `room` columns."""
         return self._replace(remaining=Tokens(self.remaining.ids[:, :room], self.remaining.length))
 
 
@@ -83,6 +137,8 @@ class Prompt(NamedTuple):
 
 
 class Output(NamedTuple):
+    """What a sampler wrote, without control tokens."""
+
     tokens: Tokens
     unfinished: Bool[Array, "batch"]  # ran out of steps or room
 
@@ -101,37 +157,54 @@ class Loss(NamedTuple):
 class Head:
     """The vocabulary projection, left unapplied so that it can be fused with what follows."""
 
-    table: Float[Array, "vocabulary width"]  # in float32, since a gradient summed in bfloat16 stops growing
+    # In float32, since a gradient summed in bfloat16 stops growing.
+    table: Float[Array, "vocabulary width"]
     bias: Float[Array, "vocabulary"]
     dtype: str = field(default="float32", metadata={"static": True})  # of the products
-    kernel: bool = field(default=False, metadata={"static": True})  # whether the GPU kernels apply it
+    kernel: bool = field(default=False, metadata={"static": True})  # fused, on a GPU
 
 
 class Network(Protocol):
-    """`dropout` holds a key for each row in training; None turns dropout off."""
+    """All that a method sees of a network.
 
-    def encode(self, source: Tokens, dropout: Keys | None = None) -> Memory: ...
+    `dropout` holds a key for each row in training; None turns dropout off. The package's networks
+    derive `decode` and `extend` from one more general call: see `networks.base.Decoder`.
+    """
+
+    def encode(self, source: Tokens, dropout: Keys | None = None) -> Memory:
+        """Whatever of the source can be computed once, for all passes."""
 
     def decode(
-        self, memory: Memory, tokens: Tokens, time: Float[Array, "batch"] | None = None, dropout: Keys | None = None
-    ) -> Hidden: ...
+        self,
+        memory: Memory,
+        tokens: Tokens,
+        time: Float[Array, "batch"] | None = None,
+        dropout: Keys | None = None,
+    ) -> Hidden:
+        """The last layer's states for whole rows."""
 
-    def head(self) -> Head: ...
+    def head(self) -> Head:
+        """The projection from those states to logits."""
 
-    def scalar(self, hidden: Hidden) -> Float[Array, "batch length"]: ...
+    def scalar(self, hidden: Hidden) -> Float[Array, "batch length"]:
+        """A number for each position, for the methods that ask for a `scalar_head`."""
 
-    def start_cache(self, memory: Memory, length: int) -> Cache: ...
+    def start_cache(self, memory: Memory, length: int) -> Cache:
+        """An empty cache with `length` slots."""
 
     def extend(
         self, memory: Memory, cache: Cache, token: Int[Array, "batch"], position: Int[Array, ""]
-    ) -> tuple[Float[Array, "batch width"], Cache]: ...
+    ) -> tuple[Float[Array, "batch width"], Cache]:
+        """One step from left to right: the state at `token`, and the cache that now holds it."""
 
 
 class Sampler(NamedTuple):
-    """`step` takes the state, the step's index and that step's keys; `done` lets the driver skip the rest.
+    """A reverse process, for the driver to run.
 
-    `draft` shows a state that `finish` would not, such as a canvas with its masks. With several `candidates`, the state
-    has that many rows in turn for each of the prompt's, and the driver chooses among their outputs.
+    `step` takes the state, the step's index and that step's keys; `done` lets the driver skip the
+    rest. `draft` shows a state that `finish` would not, such as a canvas with its masks. With
+    several `candidates`, the state has that many rows in turn for each of the prompt's, and the
+    driver chooses among their outputs.
     """
 
     steps: int
@@ -152,30 +225,38 @@ class Method(Protocol):
 
     @property
     def options(self) -> Callable[..., Any]:
-        """Makes and checks the sampler's options, a frozen dataclass whose fields are the `sample` section."""
+        """A frozen dataclass whose fields, `steps` among them, are the `sample` section."""
 
     @property
-    def needs(self) -> Needs: ...
+    def needs(self) -> Needs:
+        """What it asks of the network and the batches."""
 
-    def loss(self, task: Task, net: Network, batch: Batch, keys: Keys, progress: Float[Array, ""]) -> Loss: ...
+    def loss(
+        self, task: Task, net: Network, batch: Batch, keys: Keys, progress: Float[Array, ""]
+    ) -> Loss:
+        """Noises the batch and scores the network. `progress` goes from 0 to 1 over a run."""
 
-    def sampler(self, task: Task, net: Network, prompt: Prompt, options: Any) -> Sampler: ...
+    def sampler(self, task: Task, net: Network, prompt: Prompt, options: Any) -> Sampler:
+        """Encodes the prompt, and returns the steps that write its outputs."""
 
 
 @runtime_checkable
 class Deleting(Protocol):
     """A method whose network reads only what the noise leaves.
 
-    The trainer calls `delete` with the keys that `loss` will get, groups rows by what remains of them, and narrows
-    `task.room` to each group's width.
+    The trainer calls `delete` with the keys that `loss` will get, groups rows by what remains of
+    them, and narrows `task.room` to each group's width.
     """
 
-    def delete(self, task: Task, clean: Tokens, keys: Keys) -> Deletion: ...
+    def delete(self, task: Task, clean: Tokens, keys: Keys) -> Deletion:
+        """The deletion that `loss` makes with these keys."""
 
 
 @runtime_checkable
 class Aligned(Protocol):
     """A method whose drafts line up with the gold text, position by position."""
 
-    def path_losses(self, task: Task, net: Network, batch: Batch, keys: Keys) -> Float[Array, "2 batch"]:
-        """The loss when the network reads its own drafts, and when it reads the gold text under the same masks."""
+    def path_losses(
+        self, task: Task, net: Network, batch: Batch, keys: Keys
+    ) -> Float[Array, "2 batch"]:
+        """Exposure bias: the loss on its own drafts, and on the gold text under the same masks."""

@@ -13,8 +13,12 @@ os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # The tests' networks are tiny, so their time goes into compiling. Many compile the same step.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_cpu_multi_thread_eigen=false"
-if importlib.metadata.version("jaxlib").startswith("0.10."):  # XLA aborts on a flag that it does not know.
-    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+if importlib.metadata.version("jaxlib").startswith(
+    "0.10."
+):  # XLA aborts on a flag that it does not know.
+    os.environ["XLA_FLAGS"] += (
+        " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    )
     os.environ["XLA_FLAGS"] += " --xla_llvm_disable_expensive_passes=true"
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _cache.name + "/compiled")
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"

@@ -6,6 +6,7 @@ import itertools
 import json
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,23 +15,35 @@ import numpy as np
 
 import jaxdiff
 from jaxdiff import config as configs
+from jaxdiff import networks
+from jaxdiff.config import resolution
 from jaxdiff.data.encoding import pad_rows
+from jaxdiff.methods import METHODS
 from jaxdiff.sampling import driver
+from jaxdiff.training import initialization
 from jaxdiff.types import Batch, Head, Prompt
 from jaxdiff.utils.randomness import row_keys
 
 # Tracing makes many small objects, and each full collection walks all that PyTorch and transformers hold.
 gc.set_threshold(100_000, 20, 100)
 
+EXAMPLE = Path(__file__).parents[1] / "examples/mask_predict.py"
+METHOD_NAMES = METHODS.built_in  # Some tests register others.
 WORDS = ["red", "green", "blue", "black"]
-PAIRS = [(" ".join(row), " ".join(row[::-1]).upper()) for n in (1, 2, 3) for row in itertools.permutations(WORDS, n)]
+PAIRS = [
+    (" ".join(row), " ".join(row[::-1]).upper())
+    for n in (1, 2, 3)
+    for row in itertools.permutations(WORDS, n)
+]
 
 # For the few tests that run for longer than they compile.
 optimised_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 3})
 
 
 def write_pairs(path, pairs=PAIRS):
-    path.write_text("".join(json.dumps({"source": source, "target": target}) + "\n" for source, target in pairs))
+    path.write_text(
+        "".join(json.dumps({"source": source, "target": target}) + "\n" for source, target in pairs)
+    )
     return str(path)
 
 
@@ -39,26 +52,54 @@ def read_lines(path):
 
 
 def assert_same_run(folder, other):
-    jax.tree.map(np.testing.assert_array_equal, jaxdiff.load(folder).params, jaxdiff.load(other).params)
+    jax.tree.map(
+        np.testing.assert_array_equal, jaxdiff.load(folder).params, jaxdiff.load(other).params
+    )
     assert read_lines(folder / "metrics.jsonl") == read_lines(other / "metrics.jsonl")
+
+
+def tiny_settings(method, data, **changes):
+    return resolution.resolve(tiny_config(method, data, **changes), {})
+
+
+def new_params(settings, spec):
+    return initialization.new_params(spec, settings.model.pretrained, settings.seed)
 
 
 def tiny_config(method, data, **changes):
     """In `changes`, two underscores stand for a dot."""
     config = configs.defaults(method)
-    config.data.update(train=data, eval=data, tokenizer="words", max_source_len=32, max_target_len=8)
+    config.data.update(
+        train=data, eval=data, tokenizer="words", max_source_len=32, max_target_len=8
+    )
     config.model.update(layers=1, width=32, heads=2, dropout=0.0, attention_dropout=0.0)
     if method != "two_step":
         config.model.update(network="rotary", neighbour_embeddings=True, source_positions=True)
-    config.train.update(steps=10, batch_size=16, microbatch_size=16, length_buckets=1, learning_rate=1e-2, log_every=1)
+    config.train.update(
+        steps=10,
+        batch_size=16,
+        microbatch_size=16,
+        length_buckets=1,
+        learning_rate=1e-2,
+        log_every=1,
+    )
     config.train.validation_examples = config.eval.replays = 0
     config.sample.steps = config.sample.steps and 24
     configs.override(config, {key.replace("__", "."): value for key, value in changes.items()})
-    return configs.finalize(config)
+    return config
+
+
+def random_params(spec):
+    """Unlike initial weights, none is zero, and nothing is compiled."""
+    rng = np.random.default_rng(0)
+    shapes = networks.param_shapes(spec)
+    return {name: rng.normal(0, 0.3, x.shape).astype(np.float32) for name, x in shapes.items()}
 
 
 def config_file(path, config):
-    path.write_text(f"from jaxdiff.config import from_dict\nget_config = lambda words: from_dict({config.to_dict()!r})")
+    path.write_text(
+        f"from jaxdiff.config import from_dict\nget_config = lambda words: from_dict({config.to_dict()!r})"
+    )
     return f"--config={path}"
 
 
@@ -75,7 +116,10 @@ def tokens_of(rows, width, pad=0):
 
 
 def rows_of(tokens):
-    return [tuple(row[:length]) for row, length in zip(tokens.ids.tolist(), tokens.length.tolist(), strict=True)]
+    return [
+        tuple(row[:length])
+        for row, length in zip(tokens.ids.tolist(), tokens.length.tolist(), strict=True)
+    ]
 
 
 def batch_of(targets, width):
@@ -118,15 +162,22 @@ class Stub:
 
     def extend(self, memory, cache, token, position):
         cache = cache.at[:, position].set(token)
-        return self.function(tokens_of([[]] * len(cache), 0)._replace(ids=cache), None)[:, position], cache
+        return self.function(tokens_of([[]] * len(cache), 0)._replace(ids=cache), None)[
+            :, position
+        ], cache
 
 
 def random_stub(size, seed=0):
     """Each position's output depends on its place and on every token up to it."""
     rng = np.random.default_rng(seed)
-    by_token, by_place = jnp.asarray(rng.normal(size=(size, size + 1))), jnp.asarray(rng.normal(size=(256, size + 1)))
+    by_token, by_place = (
+        jnp.asarray(rng.normal(size=(size, size + 1))),
+        jnp.asarray(rng.normal(size=(256, size + 1))),
+    )
 
     def function(tokens, time):
-        return 2 * jnp.sin(jnp.cumsum(by_token[tokens.ids], axis=1) + by_place[: tokens.ids.shape[1]])
+        return 2 * jnp.sin(
+            jnp.cumsum(by_token[tokens.ids], axis=1) + by_place[: tokens.ids.shape[1]]
+        )
 
     return Stub(function, size)

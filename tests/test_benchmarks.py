@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import tiny_config, write_pairs
+from helpers import tiny_settings, write_pairs
 from jaxdiff.configs import squad
 
 import jaxdiff
@@ -25,16 +25,23 @@ def test_both_sides_sample_and_train():
         ours.sampling(WORK, sources, [(0, 2)])["seconds"][0].keys()
         == peer.sampling(WORK, sources, [2])["seconds"].keys()
     )
-    assert ours.left_to_right(WORK, sources, [4]).keys() == peer.left_to_right(WORK, sources, [4]).keys()
+    assert (
+        ours.left_to_right(WORK, sources, [4]).keys()
+        == peer.left_to_right(WORK, sources, [4]).keys()
+    )
     trained = ours.training(WORK, 2, {"train.length_buckets": 1})
     assert trained.keys() > peer.training(WORK, 2).keys()
-    assert trained.keys() > peer.like_for_like_training(WORK, trained["batches"], microbatch=2).keys()
+    assert (
+        trained.keys() > peer.like_for_like_training(WORK, trained["batches"], microbatch=2).keys()
+    )
     assert squad.get_config().data.max_target_len == SQUAD_CANVAS
 
 
 def test_a_part_of_the_gpu_check_is_rehearsed_and_one_that_overruns_is_stopped(tmp_path):
     assert gpu_check.outcome("kernels", tmp_path, rehearse=True) == "done"
-    assert not gpu_check.run_within([sys.executable, "-c", "import time; time.sleep(60)"], 0.2, os.environ)
+    assert not gpu_check.run_within(
+        [sys.executable, "-c", "import time; time.sleep(60)"], 0.2, os.environ
+    )
 
 
 def test_scripted_insertion_grows_texts_of_lm1bs_lengths():
@@ -44,7 +51,7 @@ def test_scripted_insertion_grows_texts_of_lm1bs_lengths():
 
 
 def test_the_table_of_passes_has_the_runs_own_score(tmp_path, capsys):
-    config = tiny_config("two_step", write_pairs(tmp_path / "pairs.jsonl"), sample__steps=2)
+    config = tiny_settings("two_step", write_pairs(tmp_path / "pairs.jsonl"), sample__steps=2)
     score = jaxdiff.fit(config, tmp_path / "run").results["rougeL"]
     flags = ["--passes", "2", "--batch_size=16", "--timed=1", f"--output={tmp_path}/plot.svg"]
     passes.main(["--series", "tiny", str(tmp_path / "run"), *flags])
@@ -53,7 +60,9 @@ def test_the_table_of_passes_has_the_runs_own_score(tmp_path, capsys):
 
 
 def test_the_ablations_variants_all_differ(tmp_path):
-    configs = {settle(ablation.CONFIG, tmp_path, changes)[0].to_json() for changes in ablation.VARIANTS.values()}
+    configs = {
+        settle(ablation.CONFIG, tmp_path, changes)[0] for changes in ablation.VARIANTS.values()
+    }
     assert len(configs) == len(ablation.VARIANTS)
 
 
@@ -64,6 +73,8 @@ def test_a_figure_that_is_not_a_number_misses_its_target():
 def test_asking_for_a_gpu_that_is_not_there_gets_a_short_message():
     command = [sys.executable, "-m", "benchmarks.run", "--device=gpu", "--weights=tiny"]
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True
+    )
     assert done.returncode == 2
     assert "needs an NVIDIA GPU" in done.stderr

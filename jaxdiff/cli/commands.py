@@ -9,11 +9,10 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import jax
-from ml_collections import ConfigDict
 
-from jaxdiff import config as configs
 from jaxdiff.cli.process import tune_process
 from jaxdiff.cli.writers import STANDARD_OUTPUT, Record, write_records
+from jaxdiff.config import files, resolution
 from jaxdiff.data import locations
 from jaxdiff.data.examples import Reading, Row, read_lines
 from jaxdiff.distributed import hardware, hosts, sharding
@@ -22,6 +21,7 @@ from jaxdiff.evaluation.loop import Evaluation, eval_set, evaluate
 from jaxdiff.model import Job, Model, load
 from jaxdiff.planning.plan import plan
 from jaxdiff.report import terminal
+from jaxdiff.settings import Settings
 from jaxdiff.storage import hub
 from jaxdiff.storage.ownership import Claimed, Owner
 from jaxdiff.training.profiling import profile
@@ -57,9 +57,17 @@ def run(args: Namespace, overrides: Flags, options: Flags) -> None:
     log.info("Devices: %s.", sharding.describe())
     try:
         if args.mode in ("train", "profile"):
-            {"train": _train, "profile": _profile}[args.mode](args, *settle(args.config, args.workdir, overrides))
+            {"train": _train, "profile": _profile}[args.mode](
+                args, *settle(args.config, args.workdir, overrides)
+            )
         else:
-            modes = {"generate": _generate, "infill": _infill, "eval": _eval, "replay": _replay, "export": _export}
+            modes = {
+                "generate": _generate,
+                "infill": _infill,
+                "eval": _eval,
+                "replay": _replay,
+                "export": _export,
+            }
             modes[args.mode](args, _load(args, overrides), options)
         hosts.wait()
     except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
@@ -71,28 +79,32 @@ def run(args: Namespace, overrides: Flags, options: Flags) -> None:
                 "train.rematerialize=true or mesh.fsdp=0. For generation, lower eval.batch_size (--batch_size)."
             ) from error
         if hosts.several() and any(sign in str(error) for sign in ("Gloo", "NCCL", "UNAVAILABLE")):
-            raise UserError(f"Lost contact with another process. Start them all again. {first_line(error)}") from error
+            raise UserError(
+                f"Lost contact with another process. Start them all again. {first_line(error)}"
+            ) from error
         raise
 
 
-def _train(args: Namespace, config: ConfigDict, folder: Path) -> None:
-    _show(train_and_score(config, folder)[1], folder)
+def _train(args: Namespace, settings: Settings, folder: Path) -> None:
+    _show(train_and_score(settings, folder)[1], folder)
 
 
-def _profile(args: Namespace, config: ConfigDict, folder: Path) -> None:
+def _profile(args: Namespace, settings: Settings, folder: Path) -> None:
     repeats = 5 if args.repeats is None else args.repeats
     require(repeats >= 1, "--repeats must be at least 1.")
     check_limit("--repeats", repeats)
-    output = Owner.of(config).report(folder / "profile", "profile.json", key="peak_flops")
-    terminal.show_profile(profile(config, folder, output, repeats))
+    output = Owner.of(settings).report(folder / "profile", "profile.json", key="peak_flops")
+    terminal.show_profile(profile(settings, folder, output, repeats))
     terminal.say(f"Wrote profile.json and the traces in {output}.")
 
 
 def _plan(args: Namespace, overrides: Flags) -> None:
     jax.config.update("jax_platforms", "cpu")  # A GPU that is here stays free.
-    config, folder = settle(args.config, args.workdir, overrides, needs_data=False)
-    folder = Owner.of(config).report(folder, "plan.json", key="fits")
-    figures = plan(config, args.accelerator or "h100", 1 if args.devices is None else args.devices)
+    settings, folder = settle(args.config, args.workdir, overrides, needs_data=False)
+    folder = Owner.of(settings).report(folder, "plan.json", key="fits")
+    figures = plan(
+        settings, args.accelerator or "h100", 1 if args.devices is None else args.devices
+    )
     write_json(folder / "plan.json", figures)
     terminal.show_plan(figures)
     terminal.say(f"Wrote {folder / 'plan.json'}.")
@@ -104,24 +116,31 @@ def _load(args: Namespace, overrides: Flags) -> Model:
             key.startswith(("sample.", "eval.")) or key in _MAY_CHANGE_IN_A_MODEL,
             f"--config.{key} cannot be changed in a trained model.",
         )
+    if args.config:  # for the methods and networks that it registers
+        files.run_file(args.config)
     model = load(args.model, args.checkpoint)
-    has_source = bool(model.config.data.source)
-    if args.input:  # The saved encoding is that of the run's own files.
-        model.config.data.update(encoding="utf-8", format="")
-    configs.override_by_user(model.config, overrides)
-    require(bool(model.config.data.source) == has_source, "A trained model cannot gain or lose its data.source.")
-    configs.check(model.config)
+    # The saved encoding and format are those of the run's own files.
+    of_the_input = {"data.encoding": "utf-8", "data.format": ""} if args.input else {}
+    require(
+        bool(overrides.get("data.source", model.settings.data.source))
+        == bool(model.settings.data.source),
+        "A trained model cannot gain or lose its data.source.",
+    )
+    model.settings = resolution.changed(model.settings, of_the_input | overrides)
     return model
 
 
 def _lines(args: Namespace, model: Model, target: str = "") -> Iterator[Row]:
     """The input's rows and blank lines, or without a source an empty row for each sample."""
-    data = model.config.data
+    data = model.settings.data
     if not (target or data.source):
-        require(not args.input, "This model takes no source: give it --num_samples, and no --input.")
+        require(
+            not args.input, "This model takes no source: give it --num_samples, and no --input."
+        )
         return (Row(text, ("",)) for text in model.sources(None, args.num_samples))
     require(
-        args.input and args.num_samples is None, "This model needs sources: give it --input=FILE, and no --num_samples."
+        args.input and args.num_samples is None,
+        "This model needs sources: give it --input=FILE, and no --num_samples.",
     )
     return read_lines(args.input, Reading.of(data)._replace(target=target))
 
@@ -137,8 +156,10 @@ def _replay(args: Namespace, model: Model, options: Flags) -> None:
 
 
 def _export(args: Namespace, model: Model, options: Flags) -> None:
-    require(args.output != STANDARD_OUTPUT, "An export is a folder, and cannot go to standard output.")
-    model.config.sample.update(dataclasses.asdict(configs.make_options(model.config, options)))
+    require(
+        args.output != STANDARD_OUTPUT, "An export is a folder, and cannot go to standard output."
+    )
+    model.settings = dataclasses.replace(model.settings, sample=model.options(options))
     model.export(args.output, push_to_hub=args.push_to_hub)
 
 
@@ -155,11 +176,17 @@ def _write_predictions(
 ) -> None:
     output = Claimed(Path(STANDARD_OUTPUT))
     if args.output != STANDARD_OUTPUT:
-        output = Owner.of(model.config, model.folder, [args.input]).file(Path(args.output))
+        output = Owner.of(model.settings, model.folder, [args.input]).file(Path(args.output))
     lines, echoed = itertools.tee(lines)
     jobs = (job(row) for row in lines if not row.is_blank)
     predictions = model.predict(
-        jobs, Counter(), args.seed, args.batch_size, options, show_progress=True, total=args.num_samples
+        jobs,
+        Counter(),
+        args.seed,
+        args.batch_size,
+        options,
+        show_progress=True,
+        total=args.num_samples,
     )
     columns = ["source", *(["draft"] if args.mode == "infill" else []), "prediction", "unfinished"]
     if args.input:
@@ -173,7 +200,11 @@ def _write_predictions(
                 yield None
                 continue
             text, unfinished = next(predictions)
-            values = row._asdict() | {"draft": job(row).draft, "prediction": text, "unfinished": unfinished}
+            values = row._asdict() | {
+                "draft": job(row).draft,
+                "prediction": text,
+                "unfinished": unfinished,
+            }
             yield {name: values[name] for name in columns}
         deque(predictions, maxlen=0)  # Its remarks come at its end.
 
@@ -189,12 +220,23 @@ def _write_predictions(
 
 
 def _eval(args: Namespace, model: Model, options: Flags) -> None:
-    require(args.output or Path(args.model).is_dir(), "A model from the Hub needs --output=FOLDER for its results.")
-    require(args.output != STANDARD_OUTPUT, "--mode=eval writes several files, so --output must be a folder.")
-    folder = Owner.of(model.config, model.folder, [args.input]).results(Path(args.output or args.model))
-    data = eval_set(model.config, args.input, trained=model.folder)
+    require(
+        args.output or Path(args.model).is_dir(),
+        "A model from the Hub needs --output=FOLDER for its results.",
+    )
+    require(
+        args.output != STANDARD_OUTPUT,
+        "--mode=eval writes several files, so --output must be a folder.",
+    )
+    folder = Owner.of(model.settings, model.folder, [args.input]).results(
+        Path(args.output or args.model)
+    )
+    data = eval_set(model.settings.data, model.settings.eval, args.input, trained=model.folder)
     if hub.is_export(folder):
-        log.warning("This puts rows of the data in the export %s. --output=FOLDER keeps them out of it.", folder)
+        log.warning(
+            "This puts rows of the data in the export %s. --output=FOLDER keeps them out of it.",
+            folder,
+        )
     _show(evaluate(model, data, folder, args.seed, args.batch_size, options), folder)
 
 

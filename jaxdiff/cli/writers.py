@@ -72,7 +72,9 @@ def _plain_lines(records: Records) -> Iterator[str]:
         broken += bool(breaks)
         yield line + "\n"
     if broken:
-        log.warning("%d outputs hold line breaks, written as \\n. A .jsonl file keeps them.", broken)
+        log.warning(
+            "%d outputs hold line breaks, written as \\n. A .jsonl file keeps them.", broken
+        )
 
 
 def _json_lines(file: IO[bytes], columns: Sequence[str], records: Iterable[Record]) -> None:

@@ -24,7 +24,9 @@ def _epoch_order(seed: int, epoch: int, size: int) -> np.ndarray:
 def rows_for_step(seed: int, step: int, batch_size: int, size: int) -> np.ndarray:
     """Each epoch is a new permutation; a batch may span the end of one."""
     epochs, places = np.divmod(step * batch_size + np.arange(batch_size), size)
-    pieces = [_epoch_order(seed, int(epoch), size)[places[epochs == epoch]] for epoch in np.unique(epochs)]
+    pieces = [
+        _epoch_order(seed, int(epoch), size)[places[epochs == epoch]] for epoch in np.unique(epochs)
+    ]
     return np.concatenate(pieces).astype(np.int64)
 
 
@@ -51,7 +53,9 @@ class Batcher:
 
             tokens = Tokens(
                 jax.make_array_from_callback((len(rows), width), layout, ids),
-                jax.make_array_from_callback(rows.shape, layout, lambda index: column.lengths(rows[index])),
+                jax.make_array_from_callback(
+                    rows.shape, layout, lambda index: column.lengths(rows[index])
+                ),
             )
             column.release()
             return tokens

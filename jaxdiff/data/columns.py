@@ -80,7 +80,9 @@ def _field_for(names: tuple[Any, ...], path: str) -> tuple[Any, str] | None:
         start = ".".join(steps[:count])
         matches = [name for name in names if column_key(str(name)) == start]
         if len(matches) > 1:
-            raise UserError(f"{' and '.join(map(str, matches))} could each be the column {start!r}.")
+            raise UserError(
+                f"{' and '.join(map(str, matches))} could each be the column {start!r}."
+            )
         if matches:
             return matches[0], ".".join(steps[count:])
     return None

@@ -1,6 +1,7 @@
 """Training data, tokenized once into the cache and memory-mapped from there."""
 
 import contextlib
+import dataclasses
 import hashlib
 import itertools
 import json
@@ -12,7 +13,6 @@ from typing import Any
 
 import numpy as np
 import tokenizers
-from ml_collections import ConfigDict
 from tqdm import tqdm
 
 from jaxdiff.data import examples, locations
@@ -20,6 +20,8 @@ from jaxdiff.data.encoding import Encoder, chunks
 from jaxdiff.data.examples import Example, Reading, Row, examples_of, read_rows
 from jaxdiff.data.tokenizer import Tokenizer, learn_backend, read_backend
 from jaxdiff.errors import require
+from jaxdiff.settings import DataSettings
+from jaxdiff.types import Framing
 from jaxdiff.utils.files import cache_folder, read_json, write_json, write_text
 from jaxdiff.utils.locks import locked
 
@@ -36,7 +38,11 @@ class Column:
     def __init__(self, folder: Path, side: str) -> None:
         self._maps: list[mmap.mmap] = []
         self._ends = self._map(folder / f"{side}.ends", np.int64)
-        self._tokens = self._map(folder / f"{side}.tokens", np.int32) if self._ends[-1] else np.zeros(0, np.int32)
+        self._tokens = (
+            self._map(folder / f"{side}.tokens", np.int32)
+            if self._ends[-1]
+            else np.zeros(0, np.int32)
+        )
         self.mean_length = float(self._ends[-1]) / len(self)
 
     def __len__(self) -> int:
@@ -73,7 +79,7 @@ class Corpus:
         return len(self.target)
 
 
-def training_examples(data: ConfigDict) -> Iterator[Example]:
+def training_examples(data: DataSettings) -> Iterator[Example]:
     rows = read_rows(data.train, Reading.of(data))
     if not data.eval:
         excluded = set(map(examples.identity, held_out_rows(data)))
@@ -81,41 +87,48 @@ def training_examples(data: ConfigDict) -> Iterator[Example]:
     return examples_of(rows)
 
 
-def validation_examples(data: ConfigDict) -> Iterable[Example]:
+def validation_examples(data: DataSettings) -> Iterable[Example]:
     return examples_of(read_rows(data.eval, Reading.of(data)) if data.eval else held_out_rows(data))
 
 
-def held_out_rows(data: ConfigDict) -> list[Row]:
+def held_out_rows(data: DataSettings) -> list[Row]:
     def build(folder: Path) -> None:
         rows = examples.choose_held_out(lambda: read_rows(data.train, Reading.of(data)))
         write_json(folder / "rows.json", [(row.source, row.references) for row in rows])
 
     folder = _cached(["held out", locations.version(data.train), Reading.of(data)], build)
-    return [Row(source, tuple(references)) for source, references in read_json(folder / "rows.json")]
+    return [
+        Row(source, tuple(references)) for source, references in read_json(folder / "rows.json")
+    ]
 
 
-def learned_backend(data: ConfigDict) -> tokenizers.Tokenizer:
+def learned_backend(data: DataSettings) -> tokenizers.Tokenizer:
     def build(folder: Path) -> None:
         first = itertools.islice(training_examples(data), _ROWS_FOR_TOKENIZER)
         rows = next(_sized_chunks(first, _CHARACTERS_FOR_TOKENIZER), [])
-        backend = learn_backend(data.tokenizer, [text for row in rows for text in row], data.vocabulary_size)
+        backend = learn_backend(
+            data.tokenizer, [text for row in rows for text in row], data.vocabulary_size
+        )
         write_text(folder / "tokenizer.json", backend.to_str())
 
     settings = Reading.of(data), not data.eval, data.tokenizer, data.vocabulary_size
     return read_backend(_cached(["tokenizer", locations.version(data.train), settings], build))
 
 
-def training_corpus(data: ConfigDict, tokenizer: Tokenizer) -> Corpus:
+def training_corpus(data: DataSettings, tokenizer: Tokenizer, framing: Framing) -> Corpus:
     def build(folder: Path) -> None:
-        _write(folder, training_examples(data), Encoder(data, tokenizer), data.train)
+        _write(folder, training_examples(data), Encoder(data, tokenizer, framing), data.train)
 
-    settings = {name: value for name, value in data.to_dict().items() if name not in ("eval", "test", "tokenizer")}
-    key = ["tokens", locations.version(data.train), settings, not data.eval, tokenizer.to_json(), tokenizer.strips]
+    reading = dataclasses.asdict(dataclasses.replace(data, eval="", test="", tokenizer=""))
+    encoding = tokenizer.to_json(), tokenizer.strips, framing.before_source, framing.after_source
+    key = ["tokens", locations.version(data.train), reading, not data.eval, encoding]
     return Corpus(_cached(key, build))
 
 
 def _cached(key: Any, build: Callable[[Path], None]) -> Path:
-    name = hashlib.sha256(json.dumps([_CACHE_VERSION, key], sort_keys=True).encode()).hexdigest()[:24]
+    name = hashlib.sha256(json.dumps([_CACHE_VERSION, key], sort_keys=True).encode()).hexdigest()[
+        :24
+    ]
     folder = cache_folder() / "data" / name
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -166,14 +179,26 @@ def _write(folder: Path, rows: Iterable[Example], encoder: Encoder, name: str) -
         for side in _SIDES:
             files[side, "ends"].write(np.int64(0).tobytes())
         # The digest is taken chunk by chunk, and workdirs hold it: the chunks' size is part of their format.
-        for chunk in chunks(tqdm(rows, "Tokenizing", unit=" rows", delay=5, leave=False, disable=None), 512):
-            pieces = [_encode(encoder, piece) for piece in _sized_chunks(chunk, _CHARACTERS_AT_A_TIME)]
+        for chunk in chunks(
+            tqdm(rows, "Tokenizing", unit=" rows", delay=5, leave=False, disable=None), 512
+        ):
+            pieces = [
+                _encode(encoder, piece) for piece in _sized_chunks(chunk, _CHARACTERS_AT_A_TIME)
+            ]
             for side in _SIDES:
-                tokens, lengths = map(np.concatenate, zip(*(piece[side] for piece in pieces), strict=True))
+                tokens, lengths = map(
+                    np.concatenate, zip(*(piece[side] for piece in pieces), strict=True)
+                )
                 for part, array in (("tokens", tokens), ("ends", total[side] + lengths.cumsum())):
                     files[side, part].write(array.tobytes())
                     digest.update(array.tobytes())
                 total[side] += len(tokens)
                 longest[side] = max(longest[side], int(lengths.max(initial=0)))
-    require(total["target"], f"{name} leaves no row with a target to train on. With no data.eval, some are held out.")
-    write_json(folder / "summary.json", {"counts": encoder.counts, "longest": longest, "digest": digest.hexdigest()})
+    require(
+        total["target"],
+        f"{name} leaves no row with a target to train on. With no data.eval, some are held out.",
+    )
+    write_json(
+        folder / "summary.json",
+        {"counts": encoder.counts, "longest": longest, "digest": digest.hexdigest()},
+    )

@@ -6,12 +6,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import numpy as np
-from ml_collections import ConfigDict
 
 from jaxdiff.data.columns import column_key
 from jaxdiff.data.templates import Template, Window
 from jaxdiff.data.tokenizer import Tokenizer
-from jaxdiff.types import Tokens
+from jaxdiff.errors import require
+from jaxdiff.settings import DataSettings
+from jaxdiff.types import Framing, Tokens
 
 T = TypeVar("T")
 
@@ -27,8 +28,10 @@ _REMARKS = {
 
 
 class Encoder:
-    def __init__(self, data: ConfigDict, tokenizer: Tokenizer) -> None:
-        self._data, self._tokenizer = data, tokenizer
+    def __init__(self, data: DataSettings, tokenizer: Tokenizer, framing: Framing) -> None:
+        self._data = data
+        self._tokenizer = tokenizer
+        self._framing = framing
         self._window = None
         if data.window.words:
             names = column_key(data.window.column), column_key(data.window.around)
@@ -42,24 +45,39 @@ class Encoder:
             cut = [self._window.cut(text) for text in texts]
             self.counts["windows_not_found"] += cut.count(None)
             texts = [short or text for short, text in zip(cut, texts, strict=True)]
-        room, vocabulary = self._data.max_source_len - 2, self._tokenizer.vocabulary
+        vocabulary = self._tokenizer.vocabulary
+        before = [getattr(vocabulary, role) for role in self._framing.before_source]
+        after = [getattr(vocabulary, role) for role in self._framing.after_source]
+        room = self._data.max_source_len - len(before) - len(after)
+        require(room > 0, "data.max_source_len leaves no room beside the control tokens.")
         rows = self._encode(texts)
         self.counts["truncated_sources"] += sum(len(row) > room for row in rows)
-        return [[vocabulary.bos, *next(self._pieces(row, room), []), vocabulary.eos] for row in rows]
+        return [[*before, *next(self._pieces(row, room), []), *after] for row in rows]
 
     def targets(self, texts: Sequence[str]) -> list[list[list[int]]]:
         """The pieces of each text: none for an empty one, several for a document that is split."""
-        room = self._data.max_target_len - 2
+        room = self._data.room
         split = self._data.split_documents and not self._data.source
         rows = self._encode([text if text.strip() else "" for text in texts])
         self.counts["empty_targets"] += rows.count([])
-        self.counts["split_targets" if split else "truncated_targets"] += sum(len(row) > room for row in rows)
-        return [list(itertools.islice(self._pieces(row, room), None if split else 1)) for row in rows]
+        self.counts["split_targets" if split else "truncated_targets"] += sum(
+            len(row) > room for row in rows
+        )
+        return [
+            list(itertools.islice(self._pieces(row, room), None if split else 1)) for row in rows
+        ]
 
     def pairs(self, rows: Sequence[tuple[str, str]]) -> list[tuple[list[int], list[int]]]:
         """A source with each piece of its target."""
-        sources, targets = self.sources([row[0] for row in rows]), self.targets([row[1] for row in rows])
-        return [(source, piece) for source, pieces in zip(sources, targets, strict=True) for piece in pieces]
+        sources, targets = (
+            self.sources([row[0] for row in rows]),
+            self.targets([row[1] for row in rows]),
+        )
+        return [
+            (source, piece)
+            for source, pieces in zip(sources, targets, strict=True)
+            for piece in pieces
+        ]
 
     def count_unknown(self, rows: Iterable[list[int]]) -> None:
         unknown = self._tokenizer.unknown
@@ -67,7 +85,9 @@ class Encoder:
             self.counts["unknown_words"] += count
 
     def _encode(self, texts: Sequence[str]) -> list[list[int]]:
-        rows = self._tokenizer.encode([text.strip() for text in texts] if self._tokenizer.strips else texts)
+        rows = self._tokenizer.encode(
+            [text.strip() for text in texts] if self._tokenizer.strips else texts
+        )
         self.count_unknown(rows)
         return rows
 
@@ -80,7 +100,11 @@ class Encoder:
 
 
 def remarks(counts: dict[str, int]) -> list[str]:
-    return [f"{count:,} {_REMARKS[name]}." for name, count in counts.items() if count and name in _REMARKS]
+    return [
+        f"{count:,} {_REMARKS[name]}."
+        for name, count in counts.items()
+        if count and name in _REMARKS
+    ]
 
 
 def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:

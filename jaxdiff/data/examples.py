@@ -124,7 +124,9 @@ def _of_file(file: File, reading: Reading) -> Iterator[Row]:
     )
 
 
-def _filled(records: Iterable[tuple[int, Any]], reading: Reading, place: str, name: str) -> Iterator[Row]:
+def _filled(
+    records: Iterable[tuple[int, Any]], reading: Reading, place: str, name: str
+) -> Iterator[Row]:
     source, target = (Template(text) if text else None for text in reading[:2])
     for number, record in records:
         if record is BLANK:

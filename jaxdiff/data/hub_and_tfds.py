@@ -33,19 +33,32 @@ def _from_hub(name: str, split: str) -> Iterable[Any]:
     first_rows = re.fullmatch(r"(\w+)\[(\d*):(\d+)\]", split)
     if first_rows and not Path(name).exists():
         whole, start, stop = first_rows.groups()
-        wanted = {"name": name, "subset": subset, "revision": revision, "split": whole, "start": start, "stop": stop}
+        wanted = {
+            "name": name,
+            "subset": subset,
+            "revision": revision,
+            "split": whole,
+            "start": start,
+            "stop": stop,
+        }
         with contextlib.suppress(
             Exception
         ):  # Offline, the whole split may be in the cache. If not, that call says why.
-            return datasets.Dataset.from_generator(_streamed, gen_kwargs=wanted)  # which keeps them for the next run
+            return datasets.Dataset.from_generator(
+                _streamed, gen_kwargs=wanted
+            )  # which keeps them for the next run
     return datasets.load_dataset(name, subset or None, split=split, revision=revision or None)
 
 
-def _streamed(name: str, subset: str, revision: str, split: str, start: str, stop: str) -> Iterator[Any]:
+def _streamed(
+    name: str, subset: str, revision: str, split: str, start: str, stop: str
+) -> Iterator[Any]:
     """Reads only the shards up to `stop`, where a slice would download them all."""
     import datasets
 
-    rows = datasets.load_dataset(name, subset or None, split=split, revision=revision or None, streaming=True)
+    rows = datasets.load_dataset(
+        name, subset or None, split=split, revision=revision or None, streaming=True
+    )
     yield from itertools.islice(rows, int(start or 0), int(stop))
 
 

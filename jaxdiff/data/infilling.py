@@ -15,7 +15,9 @@ _GAP = re.compile(r"_{3,}")
 def encode_draft(tokenizer: Tokenizer, draft: Draft, where: str) -> tuple[list[int], list[int]]:
     """The given tokens, and the gaps between them that are open."""
     if isinstance(draft, str):
-        require(_GAP.search(draft), f"{where} has no gap. Mark each gap with ___, or give keywords.")
+        require(
+            _GAP.search(draft), f"{where} has no gap. Mark each gap with ___, or give keywords."
+        )
     else:
         listed = isinstance(draft, Sequence) and all(isinstance(word, str) for word in draft)
         require(listed, f"{where} is neither a string nor a list of keywords.")

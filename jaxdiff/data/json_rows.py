@@ -12,7 +12,9 @@ from jaxdiff.errors import UserError, require
 from jaxdiff.utils.limits import MAX_NESTING
 
 # Numbers stay as they were typed. pandas writes NaN for a missing value.
-_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda name: None if name == "NaN" else name)
+_DECODER = json.JSONDecoder(
+    parse_int=str, parse_float=str, parse_constant=lambda name: None if name == "NaN" else name
+)
 _SPACE = re.compile(r"\s*")
 _TOO_DEEP = f"JSON may be nested at most {MAX_NESTING} deep."
 BLANK: Any = object()  # stands for a line with nothing on it
@@ -77,7 +79,9 @@ def _rows_of_object(file: File, document: dict[str, Any], columns: Sequence[str]
         return [{name: cells.get(index) for name, cells in document.items()} for index in indices]
     if names_whole_fields and all(isinstance(value, list) for value in values):
         sizes = ", ".join(f"{name} has {len(cells)}" for name, cells in document.items())
-        require(len(set(map(len, values))) == 1, f"{file.name}: the columns differ in length: {sizes}.")
+        require(
+            len(set(map(len, values))) == 1, f"{file.name}: the columns differ in length: {sizes}."
+        )
         return [dict(zip(document, cells, strict=True)) for cells in zip(*values, strict=True)]
     if has_columns(document, columns):
         return [document]

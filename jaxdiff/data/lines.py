@@ -9,10 +9,14 @@ from jaxdiff.errors import UserError
 from jaxdiff.utils.limits import MAX_ROW_CHARACTERS
 
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # The surrogates stand for bytes that did not decode.
-_ENCODING_HELP = "Name the file's encoding, as in --config.data.encoding=utf-16 or cp1252, or save it as UTF-8."
+_ENCODING_HELP = (
+    "Name the file's encoding, as in --config.data.encoding=utf-16 or cp1252, or save it as UTF-8."
+)
 
 
-def lines(file: File, encoding: str, newline: str = "", limit: int = MAX_ROW_CHARACTERS) -> Iterator[str]:
+def lines(
+    file: File, encoding: str, newline: str = "", limit: int = MAX_ROW_CHARACTERS
+) -> Iterator[str]:
     """With their ends, and CRLF as LF. `newline` is as for `open`; a `limit` of 0 is none.
 
     A byte-order mark may start any line, since files get concatenated.
@@ -25,8 +29,12 @@ def lines(file: File, encoding: str, newline: str = "", limit: int = MAX_ROW_CHA
                 if ("\0" in line or not line.isascii()) and (found := _NOT_TEXT.search(line)):
                     fault = "there is a NUL byte" if found[0] == "\0" else _not_in(encoding)
                     raise UserError(f"{file.name}, line {number}: {fault}. {_ENCODING_HELP}")
-                if 0 < limit < len(line) and limit < len(line.removesuffix("\n").removesuffix("\r")):
-                    raise UserError(f"{file.name}, line {number}: a row may have at most {limit:,} characters.")
+                if 0 < limit < len(line) and limit < len(
+                    line.removesuffix("\n").removesuffix("\r")
+                ):
+                    raise UserError(
+                        f"{file.name}, line {number}: a row may have at most {limit:,} characters."
+                    )
                 yield line.removeprefix("\ufeff").replace("\r\n", "\n")
         except UnicodeError as error:
             where = f"{file.name}, line {number + 1} or later"

@@ -120,7 +120,9 @@ def glge_targets(sources: Path) -> Path:
 def _in_folder(folder: Path) -> list[Path]:
     if (folder / "dataset_dict.json").is_file():
         splits = read_json(folder / "dataset_dict.json")["splits"]
-        raise UserError(f"{folder} holds the splits {', '.join(splits)}. Name one, as in {folder / splits[0]}.")
+        raise UserError(
+            f"{folder} holds the splits {', '.join(splits)}. Name one, as in {folder / splits[0]}."
+        )
     if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
         shards = read_json(folder / "state.json")["_data_files"]
         return [folder / shard["filename"] for shard in shards]

@@ -65,7 +65,10 @@ def glge_pairs(sources: File, encoding: str) -> Rows:
     if targets is None:
         expected = locations.glge_targets(Path(sources.name))
         raise UserError(f"{sources.name} needs its targets in {expected}, which does not exist.")
-    (last, total), (other_last, other_total) = _extent(sources, encoding), _extent(targets, encoding)
+    (last, total), (other_last, other_total) = (
+        _extent(sources, encoding),
+        _extent(targets, encoding),
+    )
     require(
         last == other_last or total == other_total,
         f"{sources.name} has {last} lines but {targets.name} has {other_last}; they must be as many.",
@@ -90,7 +93,9 @@ def naming_faults(file: File) -> Iterator[None]:
     except (UserError, MemoryError):
         raise
     except Exception as error:  # Each decompressor and parser has its own kinds.
-        raise UserError(f"{file.name} cannot be read as {file.format or 'text'}: {first_line(error)}") from error
+        raise UserError(
+            f"{file.name} cannot be read as {file.format or 'text'}: {first_line(error)}"
+        ) from error
 
 
 def _arrow_rows(file: File) -> Iterator[dict[str, Any]]:

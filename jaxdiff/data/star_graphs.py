@@ -25,7 +25,11 @@ class Level:
         edges = [edge for chain in chains for edge in itertools.pairwise(chain)]
         rng.shuffle(edges)
         path = chains[0]
-        return tuple(sorted(edges)), _spell([*edges, (path[0], path[-1])]), _spell(list(itertools.pairwise(path)))
+        return (
+            tuple(sorted(edges)),
+            _spell([*edges, (path[0], path[-1])]),
+            _spell(list(itertools.pairwise(path))),
+        )
 
 
 def _spell(pairs: list[tuple[int, int]]) -> str:

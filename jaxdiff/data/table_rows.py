@@ -50,7 +50,9 @@ def from_delimited(file: File, encoding: str, columns: Sequence[str]) -> Iterato
     return _under_header(f"{file.name}, line", _numbered(file, reader, start), columns, separator)
 
 
-def find_header(file: File, encoding: str, columns: Sequence[str], separators: str) -> Header | None:
+def find_header(
+    file: File, encoding: str, columns: Sequence[str], separators: str
+) -> Header | None:
     """The first line that holds the columns, or else the first that comes nearest."""
     candidates = []
     for index, line in enumerate(itertools.islice(lines(file, encoding), _ROWS_ABOVE_HEADER + 1)):
@@ -114,7 +116,9 @@ def _numbered(file: File, reader: Any, start: int) -> Cells:
         ) from error
 
 
-def _under_header(place: str, rows: Cells, columns: Sequence[str], separator: str = "") -> Iterator[tuple[int, Any]]:
+def _under_header(
+    place: str, rows: Cells, columns: Sequence[str], separator: str = ""
+) -> Iterator[tuple[int, Any]]:
     """The first of `rows` is the header. A spreadsheet has no `separator`, and may be ragged."""
     number, header = next(rows)
     header = _without_empty_end(header)
@@ -129,7 +133,11 @@ def _under_header(place: str, rows: Cells, columns: Sequence[str], separator: st
             yield number, BLANK
         elif cells[0] in titles and sorted(cells[:width]) == sorted(header):
             header = cells[:width]  # Files that were concatenated repeat it.
-        elif separator and len(cells) != width and (len(cells) < width or "".join(cells[width:]).strip()):
+        elif (
+            separator
+            and len(cells) != width
+            and (len(cells) < width or "".join(cells[width:]).strip())
+        ):
             raise UserError(
                 f"{place} {number}: {len(cells)} cells, but the header has {width}. "
                 f"A cell that holds {separator!r} or a line break must be quoted."

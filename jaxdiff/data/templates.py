@@ -24,7 +24,9 @@ class Template:
                 self.columns.append(column_key(piece[1:-1]))
                 self._literals.append("")
             else:
-                require(not re.search("[{}]", piece), f"The template {text!r} has an unmatched brace.")
+                require(
+                    not re.search("[{}]", piece), f"The template {text!r} has an unmatched brace."
+                )
                 self._literals[-1] += piece
         require(self.columns, f"The template {text!r} names no column.")
         self._is_one_column = self._literals == ["", ""]
@@ -62,14 +64,20 @@ class Window:
 
     def __post_init__(self) -> None:
         for key, name in (("column", self.column), ("around", self.around)):
-            require(name in self.template.columns, f"data.window.{key} is {name!r}, which is no column of data.source.")
+            require(
+                name in self.template.columns,
+                f"data.window.{key} is {name!r}, which is no column of data.source.",
+            )
 
     def cut(self, source: str) -> str | None:
         """None where the source does not follow the template or lacks the text to centre on."""
         cells = self.template.parse(source)
         if cells is None:
             return None
-        text, anchor = " ".join(cells[self.column].split()), re.escape(" ".join(cells[self.around].split()))
+        text, anchor = (
+            " ".join(cells[self.column].split()),
+            re.escape(" ".join(cells[self.around].split())),
+        )
         found = re.search(rf"(?<!\w){anchor}(?!\w)", text) or re.search(anchor, text, re.IGNORECASE)
         if found is None:
             return None

@@ -22,7 +22,9 @@ _SPELLINGS = {
 
 
 class Tokenizer:
-    def __init__(self, backend: tokenizers.Tokenizer, extra_tokens: Sequence[str] = (), strips: bool = False) -> None:
+    def __init__(
+        self, backend: tokenizers.Tokenizer, extra_tokens: Sequence[str] = (), strips: bool = False
+    ) -> None:
         """Adds the control tokens that `backend` lacks, after its own.
 
         `strips` is for models of format version 1. They were trained on text without the white
@@ -30,10 +32,14 @@ class Tokenizer:
         """
         backend.no_padding()
         backend.no_truncation()
-        special = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
+        special = {
+            token.content for token in backend.get_added_tokens_decoder().values() if token.special
+        }
         ids: dict[str, Any] = {}
         for role in ("pad", "bos", "eos", *extra_tokens):
-            spelling = next((name for name in _SPELLINGS[role] if name in special), _SPELLINGS[role][0])
+            spelling = next(
+                (name for name in _SPELLINGS[role] if name in special), _SPELLINGS[role][0]
+            )
             if spelling not in special:
                 backend.add_special_tokens([spelling])
             ids[role] = backend.token_to_id(spelling)
@@ -130,17 +136,25 @@ def learn_backend(kind: str, texts: Iterable[str], size: int) -> tokenizers.Toke
     if kind == "words":
         # Metaspace starts each word with ▁, so that none can spell a control token.
         backend = tokenizers.Tokenizer(models.WordLevel(unk_token="▁<unknown word>"))
-        backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()])
+        backend.pre_tokenizer = pre_tokenizers.Sequence(
+            [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
+        )
         backend.decoder = decoders.Metaspace()
-        trainer = trainers.WordLevelTrainer(vocab_size=size, special_tokens=["▁<unknown word>"], show_progress=False)
+        trainer = trainers.WordLevelTrainer(
+            vocab_size=size, special_tokens=["▁<unknown word>"], show_progress=False
+        )
     else:
         backend = tokenizers.Tokenizer(models.BPE())
         digits = pre_tokenizers.Split(tokenizers.Regex("Ġ?[0-9]"), "isolated")
         # The first word gets a space like the others. Always adding one keeps an indent apart from none.
         backend.normalizer = normalizers.Prepend(" ")
-        backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.ByteLevel(add_prefix_space=False), digits])
+        backend.pre_tokenizer = pre_tokenizers.Sequence(
+            [pre_tokenizers.ByteLevel(add_prefix_space=False), digits]
+        )
         backend.decoder = decoders.Sequence([decoders.ByteLevel(), decoders.Strip(" ", left=1)])
         alphabet = pre_tokenizers.ByteLevel.alphabet()
-        trainer = trainers.BpeTrainer(vocab_size=size, initial_alphabet=alphabet, show_progress=False)
+        trainer = trainers.BpeTrainer(
+            vocab_size=size, initial_alphabet=alphabet, show_progress=False
+        )
     backend.train_from_iterator(texts, trainer)
     return backend

@@ -9,7 +9,9 @@ from jaxdiff.utils import token_rows
 from jaxdiff.utils.randomness import fold, uniform
 
 
-def survivors(keys: Keys, keep_probability: Float[Array, "#batch"], width: int) -> Bool[Array, "batch length"]:
+def survivors(
+    keys: Keys, keep_probability: Float[Array, "#batch"], width: int
+) -> Bool[Array, "batch length"]:
     """Each position survives on its own."""
     return uniform(keys, width) < keep_probability[..., None]
 
@@ -19,7 +21,9 @@ def replace_randomly(
 ) -> Int[Array, "batch length"]:
     """Swaps unmasked tokens for uniformly random ones. The CTC blank, the last id, is never drawn."""
     limit = vocabulary.size if vocabulary.blank is None else vocabulary.blank
-    random = jax.vmap(lambda key: jax.random.randint(key, ids.shape[1:], 0, limit))(fold(keys, "token"))
+    random = jax.vmap(lambda key: jax.random.randint(key, ids.shape[1:], 0, limit))(
+        fold(keys, "token")
+    )
     chosen = uniform(fold(keys, "where"), ids.shape[1]) < probability
     return jnp.where(chosen & (ids != vocabulary.mask), random, ids)
 
@@ -27,12 +31,18 @@ def replace_randomly(
 def delete(clean: Tokens, chosen: Bool[Array, "batch length"], pad: int) -> Deletion:
     used = token_rows.in_use(clean)
     kept = used & ~chosen
-    return Deletion(token_rows.compact(clean.ids, kept, pad), used & chosen, jnp.cumsum(kept, axis=1))
+    return Deletion(
+        token_rows.compact(clean.ids, kept, pad), used & chosen, jnp.cumsum(kept, axis=1)
+    )
 
 
 def gap_counts(deletion: Deletion) -> Float[Array, "batch gaps"]:
     rows, width = deletion.remaining.ids.shape
-    return jnp.zeros((rows, width + 1)).at[jnp.arange(rows)[:, None], deletion.gap].add(deletion.deleted.astype(float))
+    return (
+        jnp.zeros((rows, width + 1))
+        .at[jnp.arange(rows)[:, None], deletion.gap]
+        .add(deletion.deleted.astype(float))
+    )
 
 
 def delete_some(keys: Keys, clean: Tokens, count: Int[Array, "batch"], pad: int) -> Deletion:
@@ -41,12 +51,16 @@ def delete_some(keys: Keys, clean: Tokens, count: Int[Array, "batch"], pad: int)
     return delete(clean, draws.argsort(axis=1).argsort(axis=1) < count[:, None], pad)
 
 
-def poisson_deletion(keys: Keys, clean: Tokens, total_noise: Float[Array, "batch"], pad: int) -> Deletion:
+def poisson_deletion(
+    keys: Keys, clean: Tokens, total_noise: Float[Array, "batch"], pad: int
+) -> Deletion:
     count = jax.vmap(jax.random.poisson)(fold(keys, "count"), total_noise)
     return delete_some(fold(keys, "where"), clean, count, pad)
 
 
-def binomial_deletion(keys: Keys, clean: Tokens, keep_probability: Float[Array, "batch"], pad: int) -> Deletion:
+def binomial_deletion(
+    keys: Keys, clean: Tokens, keep_probability: Float[Array, "batch"], pad: int
+) -> Deletion:
     return delete(clean, ~survivors(keys, keep_probability, clean.ids.shape[1]), pad)
 
 

@@ -67,6 +67,9 @@ class GeometricNoise:
         return jnp.log1p(total * self._growth / self.low) / self._growth
 
 
+Noise = PowerNoise | GeometricNoise
+
+
 def noise_to_empty(length: int) -> float:
     """A Poisson mean four standard deviations above `length`."""
     return length + 4 * math.sqrt(length)
@@ -76,6 +79,10 @@ def training_time(keys: Keys) -> Time:
     return 1 - uniform(keys) * (1 - SMALLEST_TIME)
 
 
-def step_times(start: Time, index: Int[Array, ""], steps: int, power: float = 1.0) -> tuple[Time, Time]:
+def step_times(
+    start: Time, index: Int[Array, ""], steps: int, power: float = 1.0
+) -> tuple[Time, Time]:
     """Where step `index` begins and ends, on a grid from `start` down to 0 that is even in t^(1/power)."""
-    return start * ((steps - index) / steps) ** power, start * ((steps - index - 1) / steps) ** power
+    return start * ((steps - index) / steps) ** power, start * (
+        (steps - index - 1) / steps
+    ) ** power

@@ -18,7 +18,12 @@ log = logging.getLogger(__name__)
 
 _DEVICE_FILES = Path("/dev")
 # The makers' figures for dense bfloat16 products, by device_kind.
-_PEAK_FLOPS = {"NVIDIA H100 80GB HBM3": 989e12, "NVIDIA H200": 989e12, "NVIDIA A100": 312e12, "TPU v4": 275e12}
+_PEAK_FLOPS = {
+    "NVIDIA H100 80GB HBM3": 989e12,
+    "NVIDIA H200": 989e12,
+    "NVIDIA A100": 312e12,
+    "TPU v4": 275e12,
+}
 
 
 def makers_flops(kind: str) -> float | None:
@@ -26,7 +31,9 @@ def makers_flops(kind: str) -> float | None:
 
 
 def has_cuda_plugin() -> bool:
-    return any("cuda" in plugin.name for plugin in importlib.metadata.entry_points(group="jax_plugins"))
+    return any(
+        "cuda" in plugin.name for plugin in importlib.metadata.entry_points(group="jax_plugins")
+    )
 
 
 def has_nvidia_gpu() -> bool:
@@ -51,7 +58,8 @@ def check_not_on_cpu_by_mistake() -> None:
     )
     if has_gpu:
         log.warning(
-            "Running on the CPU, since JAX for this machine's GPU is missing: make install EXTRAS=cuda. %s", advice
+            "Running on the CPU, since JAX for this machine's GPU is missing: make install EXTRAS=cuda. %s",
+            advice,
         )
     elif has_plugin:
         log.warning("Running on the CPU: JAX for GPUs is installed, but found none. %s", advice)
@@ -61,8 +69,13 @@ def peak_flops() -> tuple[float, str]:
     """Of all the devices together, and where the figure comes from."""
     if peak := makers_flops(jax.devices()[0].device_kind):
         return peak * jax.device_count(), "the maker's figure"
-    size, dtype, devices = (2048, "float32", 1) if sharding.on_cpu() else (8192, "bfloat16", jax.device_count())
-    matrix, square = jax.random.normal(jax.random.key(0), (size, size), jnp.dtype(dtype)), jax.jit(lambda x: x @ x)
+    size, dtype, devices = (
+        (2048, "float32", 1) if sharding.on_cpu() else (8192, "bfloat16", jax.device_count())
+    )
+    matrix, square = (
+        jax.random.normal(jax.random.key(0), (size, size), jnp.dtype(dtype)),
+        jax.jit(lambda x: x @ x),
+    )
     seconds = min(timeit.repeat(lambda: square(matrix).block_until_ready(), number=1, repeat=4))
     return devices * 2 * size**3 / seconds, f"measured on a {size} x {size} {dtype} product"
 
@@ -73,4 +86,6 @@ def peak_memory() -> int:
         return max(device.memory_stats()["peak_bytes_in_use"] for device in jax.local_devices())
     import resource  # Windows lacks it.
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )

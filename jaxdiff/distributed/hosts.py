@@ -23,21 +23,35 @@ def connect(coordinator: str, count: int | None, index: int | None) -> None:
     """`coordinator` is the first process's HOST:PORT, or `auto` to ask Slurm, Open MPI or a TPU pod."""
     settings: dict = {}
     if coordinator == "auto":
-        require(count is index is None, "--coordinator=auto finds --num_processes and --process_id by itself.")
+        require(
+            count is index is None,
+            "--coordinator=auto finds --num_processes and --process_id by itself.",
+        )
     else:
-        require(coordinator.rpartition(":")[2].isdigit(), "--coordinator must be HOST:PORT, or auto.")
+        require(
+            coordinator.rpartition(":")[2].isdigit(), "--coordinator must be HOST:PORT, or auto."
+        )
         require(
             count is not None and index is not None and 0 <= index < count,
             "--coordinator=HOST:PORT needs --num_processes=N and a --process_id from 0 to N - 1.",
         )
-        settings = {"coordinator_address": coordinator, "coordinator_bind_address": _bind_address(coordinator)}
-        settings |= {"num_processes": count, "process_id": index, "cluster_detection_method": "deactivate"}
+        settings = {
+            "coordinator_address": coordinator,
+            "coordinator_bind_address": _bind_address(coordinator),
+        }
+        settings |= {
+            "num_processes": count,
+            "process_id": index,
+            "cluster_detection_method": "deactivate",
+        }
     # JAX's own handler would swallow a SIGTERM that arrives outside the training loop.
     jax.config.update("jax_enable_preemption_service", False)
     try:
         jax.distributed.initialize(**settings, heartbeat_timeout_seconds=_SILENT_SECONDS)
     except (ValueError, RuntimeError) as error:
-        raise UserError(f"Could not join the run at --coordinator={coordinator}: {first_line(error)}") from error
+        raise UserError(
+            f"Could not join the run at --coordinator={coordinator}: {first_line(error)}"
+        ) from error
     # Only the first process writes to the cache. With a program from there it would skip the autotuning that other
     # GPUs wait for, or on CPUs order its exchanges unlike the others, and all would wait for ever.
     jax.config.update("jax_enable_compilation_cache", False)
@@ -60,13 +74,17 @@ def share(folder: Path) -> bool:
     """Whether every process sees a file that the first one puts in `folder`. Equal paths do not prove it."""
     if not several():
         return True
-    probe = folder / f".shared-{multihost_utils.broadcast_one_to_all(np.uint32(secrets.randbits(32)))}"
+    probe = (
+        folder / f".shared-{multihost_utils.broadcast_one_to_all(np.uint32(secrets.randbits(32)))}"
+    )
     if is_writer():
         folder.mkdir(parents=True, exist_ok=True)
         probe.touch()
     wait()
     deadline = time.monotonic() + _SHARING_SECONDS
-    while probe not in folder.glob(".shared-*") and time.monotonic() < deadline:  # A listing renews NFS's caches.
+    while (
+        probe not in folder.glob(".shared-*") and time.monotonic() < deadline
+    ):  # A listing renews NFS's caches.
         time.sleep(0.2)
     is_shared = not anyone(not probe.exists())
     if is_writer():
@@ -85,7 +103,9 @@ def several() -> bool:
 def agree(value: object) -> bool:
     """Whether every process gives a value that prints the same. It waits for them all."""
     return (
-        not several() or len(set(multihost_utils.process_allgather(np.uint32(zlib.crc32(repr(value).encode()))))) == 1
+        not several()
+        or len(set(multihost_utils.process_allgather(np.uint32(zlib.crc32(repr(value).encode())))))
+        == 1
     )
 
 

@@ -32,7 +32,9 @@ def describe() -> str:
 
 def platform(mesh: Mesh | None = None) -> str:
     """Of `mesh`, or of the one that is being traced for. A plan compiles for devices other than those here."""
-    device = (jax.sharding.get_abstract_mesh() if mesh is None else mesh.abstract_mesh).abstract_device
+    device = (
+        jax.sharding.get_abstract_mesh() if mesh is None else mesh.abstract_mesh
+    ).abstract_device
     return jax.default_backend() if device is None else device.platform
 
 
@@ -42,11 +44,6 @@ def on_cpu(mesh: Mesh | None = None) -> bool:
 
 def on_gpu(mesh: Mesh | None = None) -> bool:
     return platform(mesh) == "gpu"
-
-
-def busy_positions() -> int:
-    """About how many positions at a time keep one device's matrix products busy."""
-    return 128 if on_cpu() else 1024
 
 
 def replicated(mesh: Mesh) -> NamedSharding:
@@ -64,12 +61,16 @@ def by_weights(mesh: Mesh, tree: Any) -> Any:
         axes = [axis for axis, size in enumerate(x.shape) if size % mesh.shape[FSDP] == 0]
         if mesh.shape[FSDP] == 1 or not axes:
             return replicated(mesh)
-        return NamedSharding(mesh, PartitionSpec(*[None] * max(axes, key=x.shape.__getitem__), FSDP))
+        return NamedSharding(
+            mesh, PartitionSpec(*[None] * max(axes, key=x.shape.__getitem__), FSDP)
+        )
 
     return jax.tree.map(layout, tree)
 
 
-def on_each_device(mesh: Mesh, function: Callable[[Any, Any], Any], shared: Any, rows: Any, axis: int = 0) -> Any:
+def on_each_device(
+    mesh: Mesh, function: Callable[[Any, Any], Any], shared: Any, rows: Any, axis: int = 0
+) -> Any:
     """Runs `function(shared, rows)` on each device, with all of `shared` and its own part of `rows` along `axis`.
 
     The results are stacked on a new first axis. Networks run only in here, so no loop holds an exchange between
@@ -80,13 +81,9 @@ def on_each_device(mesh: Mesh, function: Callable[[Any, Any], Any], shared: Any,
         return jax.tree.map(lambda x: x[None], function(shared, rows))
 
     in_specs = PartitionSpec(), by_rows(mesh, axis).spec
-    return jax.shard_map(run, mesh=mesh, in_specs=in_specs, out_specs=PartitionSpec(ROWS), check_vma=False)(
-        shared, rows
-    )
-
-
-def round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple
+    return jax.shard_map(
+        run, mesh=mesh, in_specs=in_specs, out_specs=PartitionSpec(ROWS), check_vma=False
+    )(shared, rows)
 
 
 def to_host(tree: Any) -> Any:
@@ -97,7 +94,9 @@ def place(tree: Any, sharding: Any) -> Any:
     """Puts arrays that every host holds on the devices, without a transfer between hosts."""
 
     def put(layout: NamedSharding, subtree: Any) -> Any:
-        return jax.tree.map(lambda x: jax.make_array_from_callback(np.shape(x), layout, lambda i: x[i]), subtree)
+        return jax.tree.map(
+            lambda x: jax.make_array_from_callback(np.shape(x), layout, lambda i: x[i]), subtree
+        )
 
     return jax.tree.map(put, sharding, tree)
 

@@ -17,7 +17,10 @@ class Score(NamedTuple):
 def estimate(scorer: str, rows: Any, statistic: Callable[[Any], float] = float) -> Score:
     """`statistic` of the rows' mean, with a 95% percentile interval. Every score gets the same resamples."""
     rows, rng = np.asarray(rows, float), np.random.RandomState(0)
-    resampled = [statistic(rows[rng.randint(len(rows), size=len(rows))].mean(axis=0)) for _ in range(_RESAMPLES)]
+    resampled = [
+        statistic(rows[rng.randint(len(rows), size=len(rows))].mean(axis=0))
+        for _ in range(_RESAMPLES)
+    ]
     low, high = np.percentile(resampled, [2.5, 97.5])
     return Score(scorer, float(statistic(rows.mean(axis=0))), (float(low), float(high)))
 
@@ -25,4 +28,7 @@ def estimate(scorer: str, rows: Any, statistic: Callable[[Any], float] = float) 
 def as_results(scores: dict[str, Score]) -> dict[str, Any]:
     values = {name: score.value for name, score in scores.items() if score.value is not None}
     intervals = {name: score.interval for name, score in scores.items() if score.interval}
-    return values | {"scorers": {name: score.scorer for name, score in scores.items()}, "intervals": intervals}
+    return values | {
+        "scorers": {name: score.scorer for name, score in scores.items()},
+        "intervals": intervals,
+    }

@@ -1,7 +1,7 @@
 """Scores for text without a reference. A low NLL can be had by repeating words, so entropy always comes with it."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,11 @@ def entropy(tokens: Sequence[int]) -> float:
 
 
 def score(
-    samples: Texts, real: Texts, judge: str, nll: Callable[[Texts], Sequence[float]] | None, own: Sequence[Texts] = ()
+    samples: Texts,
+    real: Texts,
+    judge: str,
+    nll: Callable[[Texts], Sequence[float]] | None,
+    own: Sequence[Texts] = (),
 ) -> dict[str, Any]:
     """Both sides are in the judge's tokens, and `nll` gives each text's sum. An empty one has length and entropy 0.
 
@@ -40,10 +44,7 @@ def score(
         )
         scores[prefix + "mean_length"] = estimate(f"in {judge}'s tokens", lengths)
     for prefix, texts in zip(("", "real_"), own, strict=False):
-        scores[prefix + "own_mean_length"] = estimate("in the model's tokens", list(map(len, texts)))
+        scores[prefix + "own_mean_length"] = estimate(
+            "in the model's tokens", list(map(len, texts))
+        )
     return as_results(scores)
-
-
-def judge_of(scorers: Mapping[str, str]) -> str:
-    """The name that `score` was given, which an evaluation may have set apart from the run's."""
-    return scorers.get("mean_length", "").removeprefix("in ").removesuffix("'s tokens")

@@ -10,24 +10,31 @@ from jaxtyping import Array, Float
 from jaxdiff import networks
 from jaxdiff.data.encoding import chunks, pad_rows
 from jaxdiff.data.tokenizer import Tokenizer, read_backend
+from jaxdiff.errors import UserError
 from jaxdiff.inference.generation import padded_width
-from jaxdiff.networks import Params, pretrained
+from jaxdiff.networks import pretrained
 from jaxdiff.networks.gpt2 import Gpt2Spec
 from jaxdiff.networks.layers import Runtime
 from jaxdiff.ops.vocabulary_head import cross_entropy
 from jaxdiff.storage import hub
-from jaxdiff.types import Tokens
+from jaxdiff.types import Params, Tokens
 from jaxdiff.utils import token_rows
 
 _BATCH = 8
 
 
 @functools.partial(jax.jit, static_argnames=("spec", "start"))
-def _summed_nll(spec: Gpt2Spec, start: int, params: Params, tokens: Tokens) -> Float[Array, "batch"]:
+def _summed_nll(
+    spec: Gpt2Spec, start: int, params: Params, tokens: Tokens
+) -> Float[Array, "batch"]:
     net = networks.bind(spec, Runtime(), params)
     no_source = Tokens(tokens.ids[:, :0], jnp.zeros_like(tokens.length))
-    hidden = net.decode(net.encode(no_source), token_rows.whole(token_rows.prepend(start, tokens).ids[:, :-1]))
-    return jnp.where(token_rows.in_use(tokens), cross_entropy(hidden, net.head(), tokens.ids), 0.0).sum(axis=1)
+    hidden = net.decode(
+        net.encode(no_source), token_rows.whole(token_rows.prepend(start, tokens).ids[:, :-1])
+    )
+    return jnp.where(
+        token_rows.in_use(tokens), cross_entropy(hidden, net.head(), tokens.ids), 0.0
+    ).sum(axis=1)
 
 
 class Judge:
@@ -35,21 +42,32 @@ class Judge:
 
     def __init__(self, name: str) -> None:
         with hub.opened(name, hub.CONFIG_FILES) as folder:
-            self._spec = pretrained.gpt2_spec(folder)
+            spec = pretrained.read_spec(folder)
+        if not isinstance(spec, Gpt2Spec):
+            raise UserError(f"eval.judge must be a GPT-2, and {name} is a {spec.kind} model.")
+        self._spec = spec
         self.name, self._folder = name, hub.fetch(name, hub.MODEL_FILES + hub.TOKENIZER_FILES)
         self.tokenizer = Tokenizer(read_backend(self._folder))
 
     @functools.cached_property
     def _params(self) -> Params:
-        return jax.device_put(pretrained.gpt2_params(self._folder, self._spec))
+        return jax.device_put(pretrained.read_params(self._folder, self._spec))
 
     def nll(self, texts: Sequence[Sequence[int]]) -> list[float]:
         """Each text's sum. It follows <|endoftext|>, and one past the judge's positions is split."""
         spec, start, totals = self._spec, self.tokenizer.vocabulary.eos, [0.0] * len(texts)
-        pieces = [(number, piece) for number, text in enumerate(texts) for piece in chunks(text, spec.positions)]
+        pieces = [
+            (number, piece)
+            for number, text in enumerate(texts)
+            for piece in chunks(text, spec.positions)
+        ]
         for batch in chunks(sorted(pieces, key=lambda item: -len(item[1])), _BATCH):
             numbers, rows = zip(*batch, strict=True)
-            tokens = pad_rows([*rows, *[[]] * (_BATCH - len(rows))], padded_width(len(rows[0]), spec.positions), start)
+            tokens = pad_rows(
+                [*rows, *[[]] * (_BATCH - len(rows))],
+                padded_width(len(rows[0]), spec.positions),
+                start,
+            )
             with jax.default_matmul_precision("highest"):
                 for number, total in zip(
                     numbers, _summed_nll(spec, start, self._params, tokens).tolist(), strict=False

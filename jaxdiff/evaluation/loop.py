@@ -3,16 +3,15 @@
 import dataclasses
 import itertools
 import logging
+import math
+import statistics
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ml_collections import ConfigDict
-
-from jaxdiff.config import flatten, make_options
+from jaxdiff.config import flatten
 from jaxdiff.data.corpus import held_out_rows
-from jaxdiff.data.encoding import Encoder
 from jaxdiff.data.examples import Reading, Row, read_rows
 from jaxdiff.distributed import hosts
 from jaxdiff.errors import require
@@ -20,9 +19,9 @@ from jaxdiff.evaluation import fluency, overlap
 from jaxdiff.evaluation.judge import Judge
 from jaxdiff.model import Job, Model, Prediction
 from jaxdiff.report.page import write_report
+from jaxdiff.settings import DataSettings, EvalSettings
 from jaxdiff.storage.ownership import HELD_OUT, METRICS, UNSCORED, VALIDATION, Claimed
 from jaxdiff.storage.workdir import HELD_OUT_OF
-from jaxdiff.training.metric_writer import has_diverged
 from jaxdiff.utils.files import atomic, json_line, read_log, write_json
 
 log = logging.getLogger(__name__)
@@ -39,28 +38,40 @@ class Evaluation(NamedTuple):
     rows: list[dict[str, Any]]
 
 
-def eval_set(config: ConfigDict, location: str | None = None, trained: Path | None = None) -> EvalSet:
+def eval_set(
+    data: DataSettings,
+    scoring: EvalSettings,
+    location: str | None = None,
+    trained: Path | None = None,
+) -> EvalSet:
     """The first `eval.max_examples` rows of `location`, or else of data.test, data.eval or the held-out rows.
 
     A run that is already `trained` keeps those in its workdir, since its training file may have changed since.
     """
-    data, limit = config.data, config.eval.max_examples
+    limit = scoring.max_examples
     location = location or data.test or data.eval
     if location:
         rows: Iterable[Row] = read_rows(location, Reading.of(data))
     elif trained:
-        require((trained / HELD_OUT).exists(), "This model brings no rows to score: give it --input=FILE.")
+        require(
+            (trained / HELD_OUT).exists(),
+            "This model brings no rows to score: give it --input=FILE.",
+        )
         rows = read_rows(str(trained / HELD_OUT), Reading(data.source and "source", "target"))
     else:
         rows = held_out_rows(data)
-    if data.source and (config.eval.group_by_source or config.eval.glge):
-        rows = _grouped(rows, limit, ignore_case=config.eval.glge)
+    if data.source and (scoring.group_by_source or scoring.glge):
+        rows = _grouped(rows, limit, ignore_case=scoring.glge)
     usable = (row for row in rows if data.source or row.has_target)
     examples = list(itertools.islice(usable, limit or None))
     require(examples, f"{location or data.train} has no rows to score.")
     if len(examples) == limit:
-        log.info("Only the first %d rows are scored; --config.eval.max_examples=0 takes them all.", limit)
-    judge = Judge(config.eval.judge) if config.eval.judge and not data.source and hosts.is_writer() else None
+        log.info(
+            "Only the first %d rows are scored; --config.eval.max_examples=0 takes them all.", limit
+        )
+    judge = (
+        Judge(scoring.judge) if scoring.judge and not data.source and hosts.is_writer() else None
+    )
     return EvalSet(location or HELD_OUT_OF + data.train, examples, judge)
 
 
@@ -78,19 +89,32 @@ def _grouped(rows: Iterable[Row], limit: int, ignore_case: bool) -> Iterable[Row
 
 
 def evaluate(
-    model: Model, data: EvalSet, folder: Claimed, seed: int | None, batch_size: int | None, options: Mapping[str, Any]
+    model: Model,
+    data: EvalSet,
+    folder: Claimed,
+    seed: int | None,
+    batch_size: int | None,
+    options: Mapping[str, Any],
 ) -> Evaluation | None:
     """Writes predictions.jsonl, and then results.json, so that a scorer's failure does not cost the text.
 
     Every host generates, and only the first one scores.
     """
-    config, counts = model.config, Counter[str]()
+    settings = model.settings
+    counts = Counter[str]()
     jobs = [Job(row.source) for row in data.rows]
-    predictions = list(model.predict(jobs, counts, seed, batch_size, options, show_progress=True, total=len(jobs)))
-    records = [_record(*pair, bool(config.data.source)) for pair in zip(data.rows, predictions, strict=True)]
+    predictions = list(
+        model.predict(jobs, counts, seed, batch_size, options, show_progress=True, total=len(jobs))
+    )
+    records = [
+        _record(*pair, bool(settings.data.source))
+        for pair in zip(data.rows, predictions, strict=True)
+    ]
     if hosts.is_writer():
         _write_predictions(folder, records)
-    replays = [replay.frames for replay in model.replays(jobs[: config.eval.replays], seed, options)]
+    replays = [
+        replay.frames for replay in model.replays(jobs[: settings.eval.replays], seed, options)
+    ]
     if not hosts.is_writer():
         return None
 
@@ -103,18 +127,35 @@ def evaluate(
         **counts,
         **({"diverged": True} if has_diverged(so_far, model.tokenizer.vocabulary.size) else {}),
         "data": data.name,
-        "method": config.method.name,
+        "method": settings.method_name,
         "step": model.step,
         "weights": model.fingerprint,
-        "seed": config.seed if seed is None else seed,
-        "sample": dataclasses.asdict(make_options(config, options)),
+        "seed": settings.seed if seed is None else seed,
+        "sample": dataclasses.asdict(model.options(options)),
     }
     write_json(folder / "results.json", results)
     (folder / UNSCORED).unlink()
-    logs, settings = (training, validation), dict(flatten(config))
-    write_report(folder / "report.html", run.absolute().name, results, records, replays, logs, settings)
+    values = dict(flatten(settings.to_dict()))
+    write_report(
+        folder / "report.html",
+        run.absolute().name,
+        results,
+        records,
+        replays,
+        (training, validation),
+        values,
+    )
     model.results = results
     return Evaluation(results, records)
+
+
+def has_diverged(lines: Sequence[Mapping[str, float]], vocabulary: int) -> bool:
+    """Whether the loss ended far above both where it began and that of guessing at random."""
+    if not lines:
+        return False
+    initial = lines[0].get("initial_loss", lines[0]["loss"])
+    final = statistics.median(line["loss"] for line in lines[-5:])
+    return final > 3 * max(initial, math.log(vocabulary))
 
 
 def _record(row: Row, prediction: Prediction, has_source: bool) -> dict[str, Any]:
@@ -139,18 +180,24 @@ def _write_predictions(folder: Claimed, records: Iterable[dict[str, Any]]) -> No
 
 
 def _scores(model: Model, data: EvalSet, texts: Sequence[str]) -> dict[str, Any]:
-    scoring, references = model.config.eval, [row.references for row in data.rows]
-    if not model.config.data.source:
+    scoring, references = model.settings.eval, [row.references for row in data.rows]
+    if not model.settings.data.source:
         return _fluency(model, data.judge, texts, [first for first, *_ in references])
     rouge_l = "coco" if scoring.glge else scoring.rouge_l
-    return overlap.score(texts, references, rouge_l, scoring.meteor, scoring.language, treebank=scoring.glge)
+    return overlap.score(
+        texts, references, rouge_l, scoring.meteor, scoring.language, treebank=scoring.glge
+    )
 
 
-def _fluency(model: Model, judge: Judge | None, samples: Sequence[str], real: Sequence[str]) -> dict[str, Any]:
+def _fluency(
+    model: Model, judge: Judge | None, samples: Sequence[str], real: Sequence[str]
+) -> dict[str, Any]:
     # Real text as the model would have to write it: within its room, and lower-cased if its tokenizer does that.
-    encoded = Encoder(model.config.data, model.tokenizer).targets(real)
+    encoded = model.encoder().targets(real)
     real = [model.tokenizer.decode(pieces[0]) if pieces else "" for pieces in encoded]
     own = model.tokenizer.encode(samples), model.tokenizer.encode(real)
     if judge is None:
         return fluency.score(*own, "the model", None)
-    return fluency.score(judge.tokenizer.encode(samples), judge.tokenizer.encode(real), judge.name, judge.nll, own)
+    return fluency.score(
+        judge.tokenizer.encode(samples), judge.tokenizer.encode(real), judge.name, judge.nll, own
+    )

@@ -9,14 +9,17 @@ from typing import Any
 import regex
 
 ENGLISH = "English"
-LANGUAGES = ("auto", "english", "other")
 
 _WORD_CHARACTER = regex.compile(r"[\p{L}\p{M}\p{Nd}\p{So}]")
 _WORD = regex.compile(r"[\p{L}\p{M}\p{N}]+|\p{So}")
 _HAN = regex.compile(r"\p{Han}")
-_UNSPACED = regex.compile(r"[\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]")
+_UNSPACED = regex.compile(
+    r"[\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]"
+)
 # Frequent in English, and not words of its neighbours.
-_ENGLISH_WORD = re.compile(r"\b(?:the|of|and|with|that|this|what|which|who|how|from|has|have|were|been|his|she|they)\b")
+_ENGLISH_WORD = re.compile(
+    r"\b(?:the|of|and|with|that|this|what|which|who|how|from|has|have|were|been|his|she|they)\b"
+)
 # What Penn Treebank tokenization keeps whole, and then any other character on its own.
 _TOKEN = re.compile(
     r"""

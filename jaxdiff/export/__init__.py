@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from jaxdiff import config as configs
 from jaxdiff import networks
 from jaxdiff.data.locations import is_file
-from jaxdiff.evaluation.fluency import judge_of
 from jaxdiff.export import card, hugging_face
-from jaxdiff.networks import Params, pretrained
+from jaxdiff.networks import pretrained
+from jaxdiff.settings import EvalSettings
 from jaxdiff.storage import hub, workdir
 from jaxdiff.storage.ownership import EXPORT_FILES, Claimed
-from jaxdiff.storage.workdir import HELD_OUT_OF, Description
+from jaxdiff.storage.workdir import HELD_OUT_OF, ModelMetadata
+from jaxdiff.types import Params
 from jaxdiff.utils.files import read_json, write_json, write_text
 
 FORMAT_VERSION = 2
@@ -25,12 +25,16 @@ FILES = list(EXPORT_FILES)
 
 
 def write(
-    folder: Claimed, description: Description, params: Params, step: int, results: Mapping[str, Any] | None
+    folder: Claimed,
+    metadata: ModelMetadata,
+    params: Params,
+    step: int,
+    results: Mapping[str, Any] | None,
 ) -> None:
     """Files that are not an export's own stay. The marker comes last, so a partial export never opens."""
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as staging:
-        _write(Path(staging), description, params, step, results)
+        _write(Path(staging), metadata, params, step, results)
         (Path(staging) / MARKER).replace(folder / f"{MARKER}.partial")
         for name in reversed(FILES):
             (folder / name).unlink(missing_ok=True)
@@ -40,30 +44,41 @@ def write(
         (folder / f"{MARKER}.partial").replace(folder / MARKER)
 
 
-def read(folder: Path) -> tuple[Description, Params, int, dict[str, Any] | None]:
+def read(folder: Path) -> tuple[ModelMetadata, Params, int, dict[str, Any] | None]:
     with workdir.opening(folder):
         model = read_json(folder / MARKER)
         workdir.check_version(model, FORMAT_VERSION)
-        description = workdir.describe(folder, model, model["settings"])
-        return description, pretrained.read_params(folder, description.spec), model["step"], model["results"]
+        metadata = workdir.describe(folder, model, model["settings"])
+        return (
+            metadata,
+            pretrained.read_params(folder, metadata.network_spec),
+            model["step"],
+            model["results"],
+        )
 
 
 def _write(
-    folder: Path, description: Description, params: Params, step: int, results: Mapping[str, Any] | None
+    folder: Path,
+    metadata: ModelMetadata,
+    params: Params,
+    step: int,
+    results: Mapping[str, Any] | None,
 ) -> None:
-    settings = _without_paths(description.config.to_dict())
+    settings = _without_paths(metadata.settings.to_dict())
     results = results and _results_without_paths(results)
-    model = workdir.summary(description) | {"format_version": FORMAT_VERSION, "step": step}
+    model = workdir.summary(metadata) | {"format_version": FORMAT_VERSION, "step": step}
     write_json(folder / MARKER, model | {"settings": settings, "results": results})
-    write_text(folder / "README.md", card.model_card(description, settings, step, results))
-    hugging_face.write_tokenizer(folder, description)
+    write_text(folder / "README.md", card.model_card(metadata, settings, step, results))
+    hugging_face.write_tokenizer(folder, metadata)
     tensors = {name: np.asarray(array) for name, array in params.items()}
-    if hugging_face.can_run(description.spec):
-        tensors = hugging_face.bart_tensors(tensors)
-        hugging_face.write_bart_configs(folder, description, description.spec)
+    spec = metadata.network_spec
+    if hugging_face.can_run(metadata):
+        tensors = spec.write_hugging_face(pretrained.with_hugging_face_names(tensors))
+        hugging_face.write_configs(folder, metadata)
     else:  # transformers refuses a type that it does not know, which is the right outcome.
         write_json(
-            folder / "config.json", {"model_type": pretrained.OWN_TYPE} | networks.spec_to_json(description.spec)
+            folder / "config.json",
+            {"model_type": pretrained.OWN_TYPE} | networks.spec_to_json(spec),
         )
     contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
     (folder / "model.safetensors").write_bytes(safetensors.numpy.save(contiguous, {"format": "pt"}))
@@ -77,13 +92,17 @@ def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:
     for section, key in ((data, "tokenizer"), (model, "pretrained")):
         section[key] = _model_name(section[key])
     if hub.is_local(scoring["judge"]):
-        scoring["judge"] = configs.defaults(settings["method"]["name"]).eval.judge
+        scoring["judge"] = EvalSettings.judge
     return settings
 
 
 def _results_without_paths(results: Mapping[str, Any]) -> dict[str, Any]:
-    judge = judge_of(results["scorers"])
-    scorers = {name: scorer.replace(judge, _model_name(judge)) for name, scorer in results["scorers"].items()}
+    # An evaluation may have had another judge than the run's, which its scorers' names give.
+    judge = results["scorers"].get("mean_length", "").removeprefix("in ").removesuffix("'s tokens")
+    scorers = {
+        name: scorer.replace(judge, _model_name(judge))
+        for name, scorer in results["scorers"].items()
+    }
     return {**results, "data": _file_name(results["data"]), "scorers": scorers}
 
 

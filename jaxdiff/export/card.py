@@ -6,10 +6,10 @@ import textwrap
 from collections.abc import Mapping
 from typing import Any
 
-from jaxdiff.config import flatten, make_method
+from jaxdiff.config import flatten
 from jaxdiff.export import hugging_face
 from jaxdiff.storage import hub
-from jaxdiff.storage.workdir import Description
+from jaxdiff.storage.workdir import ModelMetadata
 
 _PYTORCH = """\
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
@@ -21,50 +21,75 @@ tokenizer.batch_decode(ids, skip_special_tokens=True)"""
 
 
 def model_card(
-    description: Description, settings: Mapping[str, Any], step: int, results: Mapping[str, Any] | None
+    metadata: ModelMetadata,
+    settings: Mapping[str, Any],
+    step: int,
+    results: Mapping[str, Any] | None,
 ) -> str:
-    config = description.config
-    header: dict[str, Any] = {"library_name": "jaxdiff", "tags": ["jaxdiff", config.method.name]}
+    run = metadata.settings
+    header: dict[str, Any] = {"library_name": "jaxdiff", "tags": ["jaxdiff", run.method_name]}
     if hub.is_id(settings["model"]["pretrained"]):
         header["base_model"] = settings["model"]["pretrained"].partition("@")[0]
-    call = 'generate(["a source"])' if config.data.source else "generate(num_samples=4)"
+    call = 'generate(["a source"])' if run.data.source else "generate(num_samples=4)"
     parts = [
-        "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in header.items()), "---"]),
-        f"# A jaxdiff `{config.method.name}` model",
-        f"{make_method(config).title}. It was trained for {step:,} steps of {config.train.batch_size} examples.",
+        "\n".join(
+            ["---", *(f"{key}: {json.dumps(value)}" for key, value in header.items()), "---"]
+        ),
+        f"# A jaxdiff `{run.method_name}` model",
+        f"{run.method.title}. It was trained for {step:,} steps of {run.train.batch_size} examples.",
         "## Use",
         "`path` is this folder, or its Hub id.",
         _code(f"import jaxdiff\n\njaxdiff.load(path).{call}", "python"),
-        *(["A source follows this template:", _code(config.data.source)] if config.data.source else []),
-        *_pytorch(description),
+        *(["A source follows this template:", _code(run.data.source)] if run.data.source else []),
+        *_pytorch(metadata),
         "## Scores",
         *_scores(results),
         "## Settings",
-        _code("\n".join(f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in flatten(settings))),
+        _code(
+            "\n".join(
+                f"{key} = {json.dumps(value, ensure_ascii=False)}"
+                for key, value in flatten(settings)
+            )
+        ),
     ]
     return "\n\n".join(parts) + "\n"
 
 
-def _pytorch(description: Description) -> list[str]:
-    if not (hugging_face.can_run(description.spec) and description.config.data.source):
+def _pytorch(metadata: ModelMetadata) -> list[str]:
+    if not (hugging_face.can_run(metadata) and metadata.settings.data.source):
         return []
-    if hugging_face.is_left_to_right(description):
-        parts = ["In PyTorch, stock `generate` runs it:", _code(_PYTORCH.format(trust=""), "python")]
+    if hugging_face.is_left_to_right(metadata):
+        parts = [
+            "In PyTorch, stock `generate` runs it:",
+            _code(_PYTORCH.format(trust=""), "python"),
+        ]
     else:
         remark = (
             f"This model does not write left to right. In PyTorch, `trust_remote_code=True` loads its sampler from "
             f"`{hugging_face.SAMPLER}`; without that, `generate` stops with an error about `decoder_start_token_id`."
         )
-        remark += "" if description.spec.causal else " Its bidirectional decoder needs `transformers` 5.2 or later."
-        parts = [textwrap.fill(remark, 120), _code(_PYTORCH.format(trust=", trust_remote_code=True"), "python")]
+        remark += (
+            ""
+            if metadata.network_spec.causal
+            else " Its bidirectional decoder needs `transformers` 5.2 or later."
+        )
+        parts = [
+            textwrap.fill(remark, 120),
+            _code(_PYTORCH.format(trust=", trust_remote_code=True"), "python"),
+        ]
     window = "Training cut each source to the `data.window` below. jaxdiff does so too; in PyTorch, cut it yourself."
-    return [*parts, window] if description.config.data.window.words else parts
+    return [*parts, window] if metadata.settings.data.window.words else parts
 
 
 def _scores(results: Mapping[str, Any] | None) -> list[str]:
     if not results:
         return ["These weights have not been scored."]
-    lines = [f"data: {results['data']}", f"examples: {results['examples']}", f"sampler: {results['sample']}", ""]
+    lines = [
+        f"data: {results['data']}",
+        f"examples: {results['examples']}",
+        f"sampler: {results['sample']}",
+        "",
+    ]
     for name, scorer in results["scorers"].items():
         interval = results.get("intervals", {}).get(name)
         value = (f"{results[name]:6.2f}" if name in results else "") + (

@@ -1,108 +1,100 @@
 """The files that stock `transformers` reads."""
 
+import dataclasses
 import importlib.resources
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any
 
-import numpy as np
 import tokenizers
 
-from jaxdiff.config import make_method
-from jaxdiff.networks import Spec, pretrained
-from jaxdiff.networks.bart import BartSpec
-from jaxdiff.storage.workdir import Description
+from jaxdiff.storage.workdir import ModelMetadata
 from jaxdiff.utils.files import write_json, write_text
 
 SAMPLER = "custom_generate/generate.py"
 
 
-def can_run(spec: Spec) -> TypeGuard[BartSpec]:
-    return isinstance(spec, BartSpec) and not (spec.timed or spec.scalar_head)
+def can_run(metadata: ModelMetadata) -> bool:
+    """Whether `transformers` has the network, and it or torch_sampler.py the method's sampler."""
+    settings = metadata.settings
+    has_sampler = settings.method_name in ("arm", "two_step", "mdm")
+    return has_sampler and metadata.network_spec.hugging_face_config(settings.model) is not None
 
 
-def is_left_to_right(description: Description) -> bool:
-    return make_method(description.config).needs.causal is True
+def is_left_to_right(metadata: ModelMetadata) -> bool:
+    return metadata.settings.method.needs.causal is True
 
 
-def write_tokenizer(folder: Path, description: Description) -> None:
+def write_tokenizer(folder: Path, metadata: ModelMetadata) -> None:
     """It frames a source as training did, and leaves text that spells a special token as text."""
-    vocabulary, backend = description.task.vocabulary, tokenizers.Tokenizer.from_str(description.tokenizer.to_json())
+    vocabulary, backend = (
+        metadata.task.vocabulary,
+        tokenizers.Tokenizer.from_str(metadata.tokenizer.to_json()),
+    )
     ids = {role: getattr(vocabulary, role) for role in ("pad", "bos", "eos", "mask")}
     names = {role: backend.id_to_token(token) for role, token in ids.items() if token is not None}
+    framing = metadata.task.framing
     backend.post_processor = tokenizers.processors.TemplateProcessing(
-        single=[names["bos"], "$A", names["eos"]], special_tokens=[(names[role], ids[role]) for role in ("bos", "eos")]
+        single=[
+            *map(names.get, framing.before_source),
+            "$A",
+            *map(names.get, framing.after_source),
+        ],
+        special_tokens=[
+            (names[role], ids[role]) for role in {*framing.before_source, *framing.after_source}
+        ],
     )
     write_text(folder / "tokenizer.json", backend.to_str())
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",
-        "model_max_length": description.config.data.max_source_len,
+        "model_max_length": metadata.settings.data.max_source_len,
         "model_input_names": ["input_ids", "attention_mask"],
         "split_special_tokens": True,
         "clean_up_tokenization_spaces": False,
     }
-    write_json(folder / "tokenizer_config.json", settings | {f"{role}_token": name for role, name in names.items()})
+    write_json(
+        folder / "tokenizer_config.json",
+        settings | {f"{role}_token": name for role, name in names.items()},
+    )
 
 
-def bart_tensors(params: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    bias = params.pop("final_logits_bias")
-    tensors = {
-        "model." + pretrained.stock_name(name): x.T if name.endswith(".kernel") else x for name, x in params.items()
-    }
-    return tensors | {"final_logits_bias": bias[None]}
-
-
-def write_bart_configs(folder: Path, description: Description, spec: BartSpec) -> None:
-    config, vocabulary = description.config, description.task.vocabulary
+def write_configs(folder: Path, metadata: ModelMetadata) -> None:
+    """config.json, generation_config.json and any sampler, for a model that `can_run`."""
+    settings = metadata.settings
+    vocabulary = metadata.task.vocabulary
     tokens = {"pad_token_id": vocabulary.pad, "eos_token_id": vocabulary.eos}
-    network: dict[str, Any] = {
-        "model_type": "bart",
-        "architectures": ["BartForConditionalGeneration"],
-        "vocab_size": spec.vocabulary,
-        "d_model": spec.width,
-        "max_position_embeddings": spec.positions,
-        "scale_embedding": spec.scale_embedding,
-        "activation_function": "gelu",
-        "dropout": config.model.dropout,
-        "activation_dropout": config.model.dropout,
-        "attention_dropout": config.model.attention_dropout,
+    network = metadata.network_spec.hugging_face_config(settings.model) or {}
+    network |= {
         "bos_token_id": vocabulary.bos,
-        "decoder_start_token_id": vocabulary.eos,
-        "forced_eos_token_id": None,
+        "decoder_start_token_id": metadata.task.decoder_start,
     }
-    for side, layers in (("encoder", spec.encoder_layers), ("decoder", spec.decoder_layers)):
-        network |= {
-            f"{side}_layers": layers,
-            f"{side}_attention_heads": spec.heads,
-            f"{side}_ffn_dim": spec.hidden_width,
-        }
-    if not spec.causal:
-        network["is_causal"] = False
-    if is_left_to_right(description):
-        write_json(folder / "generation_config.json", tokens | _left_to_right(description))
+    if is_left_to_right(metadata):
+        write_json(folder / "generation_config.json", tokens | _left_to_right(metadata))
     else:
         # With no token to start from, stock `generate` raises an error where it would write nonsense.
         write_json(folder / "generation_config.json", tokens)
         write_text(
-            folder / SAMPLER, importlib.resources.files(__package__).joinpath("torch_sampler.py").read_text("utf-8")
+            folder / SAMPLER,
+            importlib.resources.files(__package__).joinpath("torch_sampler.py").read_text("utf-8"),
         )
         network["jaxdiff"] = {
-            "method": config.method.to_dict(),
-            "sample": config.sample.to_dict(),
-            "seed": config.seed,
-            "room": description.task.room,
+            "method": settings.to_dict()["method"],
+            "sample": dataclasses.asdict(settings.sample),
+            "seed": settings.seed,
+            "room": metadata.task.room,
             "mask_token_id": vocabulary.mask,
             "blank_token_id": vocabulary.blank,
         }
     write_json(folder / "config.json", network | tokens)
 
 
-def _left_to_right(description: Description) -> dict[str, Any]:
-    sample, vocabulary, most = description.config.sample, description.task.vocabulary, description.task.room + 1
+def _left_to_right(metadata: ModelMetadata) -> dict[str, Any]:
+    sample = metadata.settings.sample
+    vocabulary = metadata.task.vocabulary
     settings = {
-        "decoder_start_token_id": vocabulary.eos,
+        "decoder_start_token_id": metadata.task.decoder_start,
         "forced_bos_token_id": vocabulary.bos,
         "bad_words_ids": [[token] for token in vocabulary.control if token != vocabulary.eos],
-        "max_length": min(sample.steps or most, most) + 2,
+        "max_length": metadata.task.step_limit(sample.steps) + 2,
     }
     if sample.beams > 1:
         return settings | {
@@ -112,4 +104,8 @@ def _left_to_right(description: Description) -> dict[str, Any]:
         }
     if sample.greedy:
         return settings
-    return settings | {"do_sample": True} | {name: sample[name] for name in ("temperature", "top_k", "top_p")}
+    return (
+        settings
+        | {"do_sample": True}
+        | {name: getattr(sample, name) for name in ("temperature", "top_k", "top_p")}
+    )

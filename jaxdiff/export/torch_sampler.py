@@ -14,7 +14,9 @@ from transformers.utils.versions import require_version
 
 Keys = tuple[np.ndarray, np.ndarray]  # the two words of each row's key
 Denoiser = Callable[[torch.Tensor], torch.Tensor]
-Predict = Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]  # tokens, and their log-probabilities
+Predict = Callable[
+    [torch.Tensor], tuple[torch.Tensor, torch.Tensor]
+]  # tokens, and their log-probabilities
 
 _WITHOUT_CONFIDENCE = {"threshold": 1.0, "patience": 0, "lookahead": 0}
 
@@ -33,34 +35,55 @@ def generate(
     config, settings = model.config, model.config.jaxdiff
     options = {name: value for name, value in options.items() if value is not None}
     if unknown := options.keys() - settings["sample"].keys():
-        raise ValueError(f"This sampler takes {', '.join(settings['sample'])} and seed, not {', '.join(unknown)}.")
-    own = _WITHOUT_CONFIDENCE | ({"greedy": True} if settings["method"]["name"] == "two_step" else {})
-    options = settings["sample"] | (own if options.get("sampler") in ("ddim", "paper") else {}) | options
+        raise ValueError(
+            f"This sampler takes {', '.join(settings['sample'])} and seed, not {', '.join(unknown)}."
+        )
+    own = _WITHOUT_CONFIDENCE | (
+        {"greedy": True} if settings["method"]["name"] == "two_step" else {}
+    )
+    options = (
+        settings["sample"] | (own if options.get("sampler") in ("ddim", "paper") else {}) | options
+    )
     source = input_ids if inputs is None else inputs
     if source is None:
         raise ValueError("This sampler needs input_ids.")
     _check(options, settings["method"]["name"], own)
     if not getattr(config, "is_causal", True):
         require_version(
-            "transformers>=5.2", "Before that, this model's bidirectional decoder would run as a causal one."
+            "transformers>=5.2",
+            "Before that, this model's bidirectional decoder would run as a causal one.",
         )
     attention_mask = source != config.pad_token_id if attention_mask is None else attention_mask
     encoded = model.get_encoder()(input_ids=source, attention_mask=attention_mask)
 
     def denoise(ids: torch.Tensor) -> torch.Tensor:
-        inputs = {"encoder_outputs": encoded, "attention_mask": attention_mask, "decoder_input_ids": ids.to(source)}
+        inputs = {
+            "encoder_outputs": encoded,
+            "attention_mask": attention_mask,
+            "decoder_input_ids": ids.to(source),
+        }
         return model(**inputs, use_cache=False).logits.float()
 
-    root = _fold((np.zeros(1, np.uint32), np.full(1, settings["seed"] if seed is None else seed, np.uint32)), "sample")
+    root = _fold(
+        (np.zeros(1, np.uint32), np.full(1, settings["seed"] if seed is None else seed, np.uint32)),
+        "sample",
+    )
     sample = {"two_step": _two_step, "mdm": _mdm}[settings["method"]["name"]]
-    control = config.pad_token_id, config.bos_token_id, config.eos_token_id, settings["blank_token_id"]
+    control = (
+        config.pad_token_id,
+        config.bos_token_id,
+        config.eos_token_id,
+        settings["blank_token_id"],
+    )
     keys, candidates = _fold(root, np.arange(len(source))), []
     for number in range(options["candidates"]):
         own_keys = _fold(_fold(keys, "candidate"), number) if number else keys
         rows = sample(config, options | {"varied": number > 0}, denoise, own_keys)
         candidates.append([[token for token in row if token not in control] for row in rows])
     texts = [source.new_tensor(_consensus(group)) for group in zip(*candidates, strict=True)]
-    return torch.nn.utils.rnn.pad_sequence(texts, batch_first=True, padding_value=config.pad_token_id)
+    return torch.nn.utils.rnn.pad_sequence(
+        texts, batch_first=True, padding_value=config.pad_token_id
+    )
 
 
 def _check(options: dict[str, Any], method: str, without_confidence: dict[str, Any]) -> None:
@@ -71,17 +94,23 @@ def _check(options: dict[str, Any], method: str, without_confidence: dict[str, A
         "steps must be at least 1, and at most 100,000.": 1 <= options["steps"] <= 100_000,
         "candidates must be at most 256.": options["candidates"] <= 256,
         f"sampler must be {' or '.join(samplers)}.": options["sampler"] in samplers,
-        "candidates must be 1, or 3 or more.": options["candidates"] == 1 or options["candidates"] >= 3,
+        "candidates must be 1, or 3 or more.": options["candidates"] == 1
+        or options["candidates"] >= 3,
         "threshold must be at most 1.": own["threshold"] <= 1,
         f"{', '.join(own)} must not be negative.": min(own.values()) >= 0,
-        f"{', '.join(own)} apply only with sampler=confidence.": by_confidence or own == without_confidence,
+        f"{', '.join(own)} apply only with sampler=confidence.": by_confidence
+        or own == without_confidence,
     }
     if broken := [message for message, holds in rules.items() if not holds]:
         raise ValueError(" ".join(broken))
 
 
-def _two_step(config: Any, options: dict[str, Any], denoise: Denoiser, keys: Keys) -> list[list[int]]:
-    method, mask, blank = (config.jaxdiff[name] for name in ("method", "mask_token_id", "blank_token_id"))
+def _two_step(
+    config: Any, options: dict[str, Any], denoise: Denoiser, keys: Keys
+) -> list[list[int]]:
+    method, mask, blank = (
+        config.jaxdiff[name] for name in ("method", "mask_token_id", "blank_token_id")
+    )
     total, steps, width = method["timesteps"], options["steps"], config.jaxdiff["room"] + 2
     keep = np.cumprod(1 - np.linspace(0, method["final_mask_rate"], total + 1)).astype(np.float32)
     guess = torch.full((len(keys[0]), width), mask)
@@ -98,7 +127,10 @@ def _two_step(config: Any, options: dict[str, Any], denoise: Denoiser, keys: Key
         guess = _by_confidence(config, options, predict, guess, keys, revises=True)
     else:
         for step in range(steps):
-            hidden = _uniform(_fold(keys, max(step - 1, 0)), width) >= keep[total - step * total // steps]
+            hidden = (
+                _uniform(_fold(keys, max(step - 1, 0)), width)
+                >= keep[total - step * total // steps]
+            )
             guess = predict(guess.masked_fill(hidden, mask))[0]
     rows = guess.tolist()
     if blank is not None or options["merge_repeats"]:
@@ -107,32 +139,52 @@ def _two_step(config: Any, options: dict[str, Any], denoise: Denoiser, keys: Key
 
 
 def _mdm(config: Any, options: dict[str, Any], denoise: Denoiser, keys: Keys) -> list[list[int]]:
-    mask, steps, width = config.jaxdiff["mask_token_id"], options["steps"], config.jaxdiff["room"] + 1
-    ids, generator = torch.full((len(keys[0]), width), mask), torch.Generator().manual_seed(int(keys[0][0]))
+    mask, steps, width = (
+        config.jaxdiff["mask_token_id"],
+        options["steps"],
+        config.jaxdiff["room"] + 1,
+    )
+    ids, generator = (
+        torch.full((len(keys[0]), width), mask),
+        torch.Generator().manual_seed(int(keys[0][0])),
+    )
 
     def predict(ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         logits = denoise(_prepend(config.bos_token_id, ids))
         wanted = ids == mask
-        logits = (logits[:, :-1] if config.jaxdiff["method"]["shifted"] else logits[:, 1:])[wanted].cpu()
+        logits = (logits[:, :-1] if config.jaxdiff["method"]["shifted"] else logits[:, 1:])[
+            wanted
+        ].cpu()
         logits[:, [mask, config.bos_token_id]] = -torch.inf
         chosen = logits.argmax(-1) if options["greedy"] else _draw(logits, options, generator)
         confidence = logits.log_softmax(-1).gather(1, chosen[:, None])[:, 0]
-        return ids.masked_scatter(wanted, chosen), torch.zeros(ids.shape).masked_scatter(wanted, confidence)
+        return ids.masked_scatter(wanted, chosen), torch.zeros(ids.shape).masked_scatter(
+            wanted, confidence
+        )
 
     if options["sampler"] == "confidence":
         ids = _by_confidence(config, options, predict, ids, keys, revises=False)
     else:
         for step in range(steps):
-            revealed = (ids == mask) & (_uniform(_fold(_fold(keys, step), "reveal"), width) < 1 / (steps - step))
+            revealed = (ids == mask) & (
+                _uniform(_fold(_fold(keys, step), "reveal"), width) < 1 / (steps - step)
+            )
             ids = torch.where(revealed, predict(ids)[0], ids) if revealed.any() else ids
     return _until_end(ids.tolist(), config)
 
 
 def _by_confidence(
-    config: Any, options: dict[str, Any], predict: Predict, blank: torch.Tensor, keys: Keys, revises: bool
+    config: Any,
+    options: dict[str, Any],
+    predict: Predict,
+    blank: torch.Tensor,
+    keys: Keys,
+    revises: bool,
 ) -> torch.Tensor:
     steps, (rows, width) = options["steps"], blank.shape
-    fillers = torch.tensor([x for x in (config.pad_token_id, config.jaxdiff["blank_token_id"]) if x is not None])
+    fillers = torch.tensor(
+        [x for x in (config.pad_token_id, config.jaxdiff["blank_token_id"]) if x is not None]
+    )
     guess, kept, committed = blank, blank < 0, blank < 0
     unchanged, done = torch.zeros(rows), torch.zeros(rows, dtype=torch.bool)
     for step in range(steps):
@@ -140,19 +192,31 @@ def _by_confidence(
         before, guess = guess, torch.where(committed | done[:, None], guess, tokens)
         is_end = guess == config.eos_token_id
         text = (is_end.cumsum(1) == is_end) & ~torch.isin(guess, fillers)
-        count = torch.maximum(-(-(step + 1) * text.sum(1) // steps), (text & committed).sum(1).clamp(min=step) + 1)
-        was_committed, committed = committed, committed | (scores > torch.tensor(float(options["threshold"])).log())
+        count = torch.maximum(
+            -(-(step + 1) * text.sum(1) // steps), (text & committed).sum(1).clamp(min=step) + 1
+        )
+        was_committed, committed = (
+            committed,
+            committed | (scores > torch.tensor(float(options["threshold"])).log()),
+        )
         if options["varied"]:
-            scores = scores - (-_uniform(_fold(_fold(keys, step), "order"), width).clamp(min=1e-7).log()).log()
+            scores = (
+                scores
+                - (-_uniform(_fold(_fold(keys, step), "order"), width).clamp(min=1e-7).log()).log()
+            )
         scores = scores.masked_fill(committed, torch.inf)
         ranked = scores.masked_fill(~text, -torch.inf).sort(descending=True).values
         cut = ranked.gather(1, count.clamp(max=width)[:, None] - 1)
         was_kept, is_whole = kept, count >= text.sum(1)
         settled = (kept & (guess == before)).cumprod(1).sum(1, keepdim=True)
-        is_next = (torch.arange(width) < settled + options["lookahead"]) & (options["lookahead"] > 0)
+        is_next = (torch.arange(width) < settled + options["lookahead"]) & (
+            options["lookahead"] > 0
+        )
         kept = (scores >= cut) | is_whole[:, None] | is_next
         if not revises:
-            committed = kept = kept & (text | (kept & text & is_end).any(1, keepdim=True) | was_committed)
+            committed = kept = kept & (
+                text | (kept & text & is_end).any(1, keepdim=True) | was_committed
+            )
         unchanged = (unchanged + 1) * (guess == before).all(1)
         done |= committed.all(1) | ((unchanged > 0) & is_whole & (was_kept == kept).all(1))
         done |= unchanged >= (options["patience"] or steps)
@@ -178,7 +242,9 @@ def _prepend(token: int, ids: torch.Tensor) -> torch.Tensor:
     return torch.nn.functional.pad(ids, (1, 0), value=token)
 
 
-def _draw(logits: torch.Tensor, options: dict[str, Any], generator: torch.Generator) -> torch.Tensor:
+def _draw(
+    logits: torch.Tensor, options: dict[str, Any], generator: torch.Generator
+) -> torch.Tensor:
     scores, tokens = (logits / options["temperature"]).sort(descending=True)
     shares = scores[:, : options["top_k"] or None].softmax(-1)
     shares *= shares.cumsum(-1) - shares < options["top_p"]
@@ -193,13 +259,18 @@ def _gumbel(keys: Keys, scores: torch.Tensor) -> torch.Tensor:
 
 
 def _until_end(rows: list[list[int]], config: Any) -> list[list[int]]:
-    return [list(itertools.takewhile(lambda token: token != config.eos_token_id, row)) for row in rows]
+    return [
+        list(itertools.takewhile(lambda token: token != config.eos_token_id, row)) for row in rows
+    ]
 
 
 def _fold(keys: Keys, label: str | int | np.ndarray) -> Keys:
     """Threefry-2x32 (Salmon et al., 2011) of the counter (0, label)."""
     words = *keys, keys[0] ^ keys[1] ^ np.uint32(0x1BD11BDA)
-    left, right = words[0], words[1] + np.uint32(zlib.crc32(label.encode()) if isinstance(label, str) else label)
+    left, right = (
+        words[0],
+        words[1] + np.uint32(zlib.crc32(label.encode()) if isinstance(label, str) else label),
+    )
     for group in range(1, 6):
         for bits in (13, 15, 26, 6) if group % 2 else (17, 29, 16, 24):
             left = left + right

@@ -2,30 +2,36 @@
 
 from collections.abc import Iterable
 
-from jaxdiff.inference.model_spec import Blueprint
-from jaxdiff.networks import Spec
+from jaxdiff.inference.model_spec import ModelSpec
+from jaxdiff.networks import NetworkSpec
 
 
-def training_flops(spec: Spec, sources: Iterable[float], inputs: Iterable[float]) -> float:
+def training_flops(spec: NetworkSpec, sources: Iterable[float], inputs: Iterable[float]) -> float:
     """One forward and backward pass over rows whose decoder reads `inputs` tokens after the start token.
 
     The backward pass is twice the forward one, or as large if adapters spare it the matrices' gradients.
     """
-    forward = sum(spec.forward_flops(source, read + 1) for source, read in zip(sources, inputs, strict=True))
+    forward = sum(
+        spec.forward_flops(source, read + 1) for source, read in zip(sources, inputs, strict=True)
+    )
     return forward * (2 if spec.lora_rank else 3)
 
 
-def sampling_passes(blueprint: Blueprint, steps: int, output: int) -> int:
+def sampling_passes(model_spec: ModelSpec, steps: int, output: int) -> int:
     """How many the sampler may take. `steps` is its option, where 0 means one a token."""
     one_a_token = output + 1
-    return min(steps or one_a_token, one_a_token) if blueprint.method.needs.causal else steps or one_a_token
+    return (
+        min(steps or one_a_token, one_a_token)
+        if model_spec.method.needs.causal
+        else steps or one_a_token
+    )
 
 
-def sampling_flops(blueprint: Blueprint, steps: int, source: int, output: int) -> float:
+def sampling_flops(model_spec: ModelSpec, steps: int, source: int, output: int) -> float:
     """Of the source once and of every pass in full, so work that the sampler skips counts as done."""
-    needs, flops = blueprint.method.needs, blueprint.spec.forward_flops
+    needs, flops = model_spec.method.needs, model_spec.network_spec.forward_flops
     if needs.causal:
         return flops(source, output + 2)
-    width = blueprint.task.room + 2 if needs.full_canvas else output / 2 + 1
+    width = model_spec.task.room + 2 if needs.full_canvas else output / 2 + 1
     encoding = flops(source, 0)
-    return encoding + sampling_passes(blueprint, steps, output) * (flops(source, width) - encoding)
+    return encoding + sampling_passes(model_spec, steps, output) * (flops(source, width) - encoding)

@@ -12,10 +12,11 @@ from jaxtyping import Array, Int, Key
 
 from jaxdiff.data.encoding import chunks, pad_rows
 from jaxdiff.distributed import sharding
-from jaxdiff.inference.model_spec import Blueprint
-from jaxdiff.networks import Params, for_sampling
+from jaxdiff.inference.model_spec import ModelSpec
+from jaxdiff.networks import for_sampling
 from jaxdiff.sampling import driver
-from jaxdiff.types import Output, Prompt, Tokens
+from jaxdiff.types import Output, Params, Prompt, Tokens
+from jaxdiff.utils.integers import round_up
 from jaxdiff.utils.randomness import root_key, row_keys
 
 _BATCHES_SORTED_TOGETHER = 32
@@ -36,9 +37,9 @@ class Answer(NamedTuple):
     drafts: list[list[int]]  # before each step, if they were recorded
 
 
-@functools.partial(jax.jit, static_argnames=("blueprint", "options", "mesh", "record"))
+@functools.partial(jax.jit, static_argnames=("model_spec", "options", "mesh", "record"))
 def sample_batch(
-    blueprint: Blueprint,
+    model_spec: ModelSpec,
     options: Any,
     mesh: Mesh,
     record: bool,
@@ -47,19 +48,25 @@ def sample_batch(
     key: Key[Array, ""],
     numbers: Int[Array, "batch"],
 ) -> tuple[Output, Tokens | None]:
-    def sample(shared: tuple[Params, Key[Array, ""]], rows: tuple[Prompt, Array]) -> tuple[Output, Tokens | None]:
+    def sample(
+        shared: tuple[Params, Key[Array, ""]], rows: tuple[Prompt, Array]
+    ) -> tuple[Output, Tokens | None]:
         params, key = shared
         prompt, numbers = rows
-        sampler = blueprint.method.sampler(blueprint.task, blueprint.network(params), prompt, options)
+        sampler = model_spec.method.sampler(
+            model_spec.task, model_spec.network(params), prompt, options
+        )
         keys = row_keys(key, numbers)
         return driver.run_recorded(sampler, keys) if record else (driver.run(sampler, keys), None)
 
     # A GPU would otherwise round float32 products to TF32, and so not give a CPU's text.
-    with jax.default_matmul_precision("highest" if blueprint.runtime.dtype == "float32" else None):
-        shared = for_sampling(params, blueprint.runtime), key
+    with jax.default_matmul_precision("highest" if model_spec.runtime.dtype == "float32" else None):
+        shared = for_sampling(model_spec.network_spec, model_spec.runtime, params), key
         output, drafts = sharding.on_each_device(mesh, sample, shared, (prompt, numbers))
     output = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), output)
-    drafts = jax.tree.map(lambda x: jax.lax.collapse(x.swapaxes(0, 1), 1, 3), drafts)  # Their steps come first.
+    drafts = jax.tree.map(
+        lambda x: jax.lax.collapse(x.swapaxes(0, 1), 1, 3), drafts
+    )  # Their steps come first.
     return jax.lax.with_sharding_constraint((output, drafts), sharding.replicated(mesh))
 
 
@@ -71,7 +78,7 @@ def padded_width(length: int, limit: int) -> int:
 
 @dataclass(frozen=True)
 class Generator:
-    blueprint: Blueprint
+    model_spec: ModelSpec
     params: Params
     mesh: Mesh
     options: Any
@@ -90,27 +97,33 @@ class Generator:
             rows = rows or min(self.batch_size, 1 << (len(group) - 1).bit_length())
             answers: dict[int, Answer] = {}
             for batch in chunks(sorted(group, key=lambda item: -len(item[1].source)), rows):
-                answers |= self._answer(batch, sharding.round_up(rows, self.mesh.size))
+                answers |= self._answer(batch, round_up(rows, self.mesh.size))
                 on_batch(len(batch))
             yield from (answers[number] for number, _ in group)
 
     def _answer(self, batch: list[tuple[int, Request]], rows: int) -> dict[int, Answer]:
         numbers, requests = zip(*batch, *[batch[-1]] * (rows - len(batch)), strict=True)
-        inputs = sharding.place((self._prompt(requests), np.array(numbers)), sharding.by_rows(self.mesh))
+        inputs = sharding.place(
+            (self._prompt(requests), np.array(numbers)), sharding.by_rows(self.mesh)
+        )
         key = root_key(self.seed, "sample")
-        static = self.blueprint, self.options, self.mesh, self.record
+        static = self.model_spec, self.options, self.mesh, self.record
         ((ids, lengths), unfinished), drafts = sharding.to_host(
             sample_batch(*static, self.params, inputs[0], key, inputs[1])
         )
 
         def answer(row: int) -> Answer:
             steps = zip(drafts.ids[:, row], drafts.length[:, row], strict=True) if drafts else ()
-            return Answer(ids[row, : lengths[row]].tolist(), bool(unfinished[row]), [x[:n].tolist() for x, n in steps])
+            return Answer(
+                ids[row, : lengths[row]].tolist(),
+                bool(unfinished[row]),
+                [x[:n].tolist() for x, n in steps],
+            )
 
         return {number: answer(row) for row, number in enumerate(numbers)}
 
     def _prompt(self, requests: Sequence[Request]) -> Prompt:
-        room, pad = self.blueprint.task.room, self.blueprint.task.vocabulary.pad
+        room, pad = self.model_spec.task.room, self.model_spec.task.vocabulary.pad
         sources, given, gaps, expected = zip(*requests, strict=True)
         open_gaps: Any = np.stack([np.isin(np.arange(room + 1), row) for row in gaps])
         width = padded_width(max(map(len, sources)), self.max_source_len)

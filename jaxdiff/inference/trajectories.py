@@ -20,20 +20,29 @@ class Frame(NamedTuple):
 
 
 def frames(tokenizer: Tokenizer, drafts: Sequence[list[int]], output: list[int]) -> list[Frame]:
-    changed = [(step, ids) for step, ids in enumerate(drafts) if not step or ids != drafts[step - 1]]
+    changed = [
+        (step, ids) for step, ids in enumerate(drafts) if not step or ids != drafts[step - 1]
+    ]
     shown = changed[:: -(-len(changed) // _MOST_FRAMES)]
     if shown[-1][1] != output:
         shown.append((len(drafts), output))
     befores = [shown[0][1], *(ids for _, ids in shown)]
-    return [Frame(step, _pieces(tokenizer, before, ids)) for before, (step, ids) in zip(befores, shown, strict=False)]
+    return [
+        Frame(step, _pieces(tokenizer, before, ids))
+        for before, (step, ids) in zip(befores, shown, strict=False)
+    ]
 
 
 def _pieces(tokenizer: Tokenizer, before: list[int], ids: list[int]) -> list[Piece]:
     vocabulary, old = tokenizer.vocabulary, _unchanged(before, ids)
     text_places = [place for place, token in enumerate(ids) if token not in vocabulary.control]
-    texts = dict(zip(text_places, tokenizer.pieces([ids[place] for place in text_places]), strict=True))
+    texts = dict(
+        zip(text_places, tokenizer.pieces([ids[place] for place in text_places]), strict=True)
+    )
     return [
-        Piece("", "mask") if token == vocabulary.mask else Piece(texts[place], "old" if place in old else "new")
+        Piece("", "mask")
+        if token == vocabulary.mask
+        else Piece(texts[place], "old" if place in old else "new")
         for place, token in enumerate(ids)
         if token == vocabulary.mask or texts.get(place)
     ]

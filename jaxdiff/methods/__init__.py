@@ -1,18 +1,5 @@
-"""The methods, by the word that selects them."""
+"""The methods, a file each: a loss and a sampler, which see a network only through a protocol."""
 
-from jaxdiff.methods.arm import Arm
-from jaxdiff.methods.dilm_m import DilmM
-from jaxdiff.methods.dilm_s import DilmS
-from jaxdiff.methods.ilm import Ilm
-from jaxdiff.methods.mdm import Mdm
-from jaxdiff.methods.two_step import TwoStep
-from jaxdiff.types import Method
+from jaxdiff.methods.registry import METHODS
 
-METHODS: dict[str, type[Method]] = {
-    "two_step": TwoStep,
-    "dilm_s": DilmS,
-    "dilm_m": DilmM,
-    "ilm": Ilm,
-    "mdm": Mdm,
-    "arm": Arm,
-}
+METHODS.import_built_in(__name__)

@@ -1,7 +1,8 @@
-"""The insertion language model that DILM is compared with: no time, one insertion a step, and a head that says stop."""
+"""ILM (Patel et al., 2025), DILM's baseline: no time, one insertion a step, and a stop head."""
 
+import functools
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,18 +10,34 @@ import optax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdiff.diffusion import noising
+from jaxdiff.diffusion.gaps import Gaps, joint_cross_entropy, read_gaps
 from jaxdiff.errors import require
+from jaxdiff.methods.registry import register_method
 from jaxdiff.ops.vocabulary_head import forbid
 from jaxdiff.sampling import insertion
-from jaxdiff.sampling.insertion import Gaps, Proposal
-from jaxdiff.types import Batch, Deletion, Keys, Loss, Needs, Network, Output, Prompt, Sampler, Task, Tokens
+from jaxdiff.sampling.insertion import Proposal
+from jaxdiff.types import (
+    Batch,
+    Deletion,
+    Head,
+    Keys,
+    Loss,
+    Memory,
+    Needs,
+    Network,
+    Output,
+    Prompt,
+    Sampler,
+    Task,
+    Tokens,
+)
 from jaxdiff.utils.randomness import fold, uniform
-
-State = tuple[insertion.State, Bool[Array, "batch"]]  # and which rows have stopped
 
 
 @dataclass(frozen=True)
 class IlmOptions(insertion.JointChoice):
+    """The config's `sample` section."""
+
     steps: int = 0  # a limit; 0 allows as many as there is room for
 
     def __post_init__(self) -> None:
@@ -28,50 +45,89 @@ class IlmOptions(insertion.JointChoice):
         require(self.steps >= 0, "steps must not be negative.")
 
 
+class State(NamedTuple):
+    """The sampler's."""
+
+    text: insertion.State
+    stopped: Bool[Array, "batch"]
+
+
+def delete(_: "Ilm", task: Task, clean: Tokens, keys: Keys) -> Deletion:
+    """Deletes d of the n tokens, where d is uniform from 0 to n."""
+    draw_count = jax.vmap(lambda key, n: jax.random.randint(key, (), 0, n + 1))
+    count = draw_count(fold(keys, "count"), clean.length)
+    return noising.delete_some(fold(keys, "delete"), clean, count, task.vocabulary.pad)
+
+
+def loss(
+    method: "Ilm", task: Task, net: Network, batch: Batch, keys: Keys, progress: Float[Array, ""]
+) -> Loss:
+    """−(1/d)·Σ_deleted log p̂(gap, token), plus the binary cross-entropy of whether d > 0."""
+    clean = batch.target
+    deletion = delete(method, task, clean, keys).within(task.room)
+    deleted = deletion.deleted.sum(axis=1)
+    memory = net.encode(batch.source, fold(keys, "encoder"))
+    gaps = read_gaps(task, net, memory, deletion.remaining, None, fold(keys, "dropout"))
+    token_loss = joint_cross_entropy(gaps, net.head(), clean, deletion) / jnp.maximum(deleted, 1)
+    log_odds_of_more = jax.nn.logsumexp(gaps.scalars, axis=1)
+    stop_loss = optax.sigmoid_binary_cross_entropy(log_odds_of_more, deleted > 0)
+    terms = {"stop_loss": stop_loss, "token_loss": token_loss}
+    return Loss(token_loss + stop_loss, jnp.ones_like(token_loss), terms, {})
+
+
+def sampler(_: "Ilm", task: Task, net: Network, prompt: Prompt, options: IlmOptions) -> Sampler:
+    """Inserts until the stop head says that nothing is missing."""
+    memory = net.encode(prompt.source)
+    head = forbid(net.head(), task.vocabulary.control)
+    return Sampler(
+        steps=task.step_limit(options.steps),
+        init=lambda: State(insertion.start(prompt), jnp.zeros(len(prompt.expected), bool)),
+        step=functools.partial(step, task, net, memory, head, options, prompt.expected),
+        finish=finish,
+        done=lambda state: state.stopped,
+    )
+
+
+def step(
+    task: Task,
+    net: Network,
+    memory: Memory,
+    head: Head,
+    options: IlmOptions,
+    expected: Float[Array, "batch"],
+    state: State,
+    index: Int[Array, ""],
+    keys: Keys,
+) -> State:
+    """With no time to start from, a number of tokens that is `expected` overrules the stop head."""
+
+    def propose(tokens: Tokens, open_gaps: Gaps) -> Proposal:
+        gaps = read_gaps(task, net, memory, tokens, None, rows=~state.stopped)
+        chance = jax.nn.sigmoid(jax.nn.logsumexp(gaps.scalars, axis=1, where=open_gaps))
+        draw = 0.5 if options.greedy else uniform(fold(keys, "stop"))
+        wanted = ~state.stopped & jnp.where(expected > 0, index < expected, draw < chance)
+        inserts, ids = options.choose_pair(keys, wanted, gaps.hidden, head, open_gaps)
+        return Proposal(inserts, ids, pending=jnp.zeros_like(chance))
+
+    proposal = insertion.propose(state.text, propose)
+    text = insertion.insert(task, state.text, proposal)
+    return State(text, stopped=~proposal.inserts.any(axis=1) | (text.pending > 0))
+
+
+def finish(state: State) -> Output:
+    """A row is unfinished if it had not stopped, or a token found no room."""
+    return Output(state.text.tokens, ~state.stopped | (state.text.pending > 0))
+
+
+@register_method("ilm")
 @dataclass(frozen=True)
 class Ilm:
+    """It has no settings."""
+
     title: ClassVar[str] = "An insertion language model with a head that says stop"
     options: ClassVar[type] = IlmOptions
     needs: ClassVar[Needs] = Needs(scalar_head=True, infills=True)
 
-    def delete(self, task: Task, clean: Tokens, keys: Keys) -> Deletion:
-        count = jax.vmap(lambda key, n: jax.random.randint(key, (), 0, n + 1))(fold(keys, "count"), clean.length)
-        return noising.delete_some(fold(keys, "delete"), clean, count, task.vocabulary.pad)
-
-    def loss(self, task: Task, net: Network, batch: Batch, keys: Keys, progress: Float[Array, ""]) -> Loss:
-        clean, deletion = batch.target, self.delete(task, batch.target, keys).within(task.room)
-        count = deletion.deleted.sum(axis=1)
-        memory = net.encode(batch.source, fold(keys, "encoder"))
-        gaps = insertion.read_gaps(task, net, memory, deletion.remaining, None, fold(keys, "dropout"))
-        token = insertion.joint_cross_entropy(gaps, net.head(), clean, deletion) / jnp.maximum(count, 1)
-        stop = optax.sigmoid_binary_cross_entropy(jax.nn.logsumexp(gaps.scalars, axis=1), count > 0)
-        return Loss(token + stop, jnp.ones_like(token), {"stop_loss": stop, "token_loss": token}, {})
-
-    def sampler(self, task: Task, net: Network, prompt: Prompt, options: IlmOptions) -> Sampler:
-        memory, head = net.encode(prompt.source), forbid(net.head(), task.vocabulary.control)
-
-        def step(state: State, index: Int[Array, ""], keys: Keys) -> State:
-            text, stopped = state
-
-            def compute(tokens: Tokens, open_gaps: Gaps) -> Proposal:
-                gaps = insertion.read_gaps(task, net, memory, tokens, None, rows=~stopped)
-                chance = jax.nn.sigmoid(jax.nn.logsumexp(gaps.scalars, axis=1, where=open_gaps))
-                goes_on = (0.5 if options.greedy else uniform(fold(keys, "stop"))) < chance
-                # With no time to start from, a number of tokens that the user asks for overrules the stop head.
-                wanted = ~stopped & jnp.where(prompt.expected > 0, index < prompt.expected, goes_on)
-                return Proposal(
-                    *options.choose_pair(keys, wanted, gaps.hidden, head, open_gaps), jnp.zeros_like(chance)
-                )
-
-            proposal = insertion.propose(text, compute)
-            text = insertion.insert(task, text, proposal)
-            return text, ~proposal.inserts.any(axis=1) | (text.owed > 0)
-
-        def finish(state: State) -> Output:
-            text, stopped = state
-            return Output(text.tokens, ~stopped | (text.owed > 0))
-
-        def init() -> State:
-            return insertion.start(prompt), jnp.zeros(len(prompt.expected), bool)
-
-        return Sampler(min(options.steps or task.room + 1, task.room + 1), init, step, finish, lambda state: state[1])
+    delete = delete
+    loss = loss
+    sampler = sampler

@@ -1,5 +1,11 @@
-"""Absorbing-mask diffusion with the continuous-time bound: at time t a token is masked with probability t."""
+"""Masked diffusion with the continuous-time bound (Sahoo et al., 2024; Shi et al., 2024).
 
+At time t each token of the canvas `y </s> <pad>…` is masked with probability t. The best
+prediction for a masked canvas does not depend on t, so the network is not told it.
+"""
+
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -9,29 +15,142 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxdiff.diffusion import noising, schedules
 from jaxdiff.errors import require
+from jaxdiff.methods.registry import register_method
 from jaxdiff.ops.skipping import decode_rows
 from jaxdiff.ops.vocabulary_head import cross_entropy, forbid
-from jaxdiff.sampling import confidence, exposure_bias
-from jaxdiff.sampling.confidence import Canvas, Places, UnmaskingOptions
+from jaxdiff.sampling import confidence, exposure_bias, mbr
 from jaxdiff.sampling.token_choice import TokenChoice
-from jaxdiff.types import Batch, Hidden, Keys, Loss, Memory, Needs, Network, Output, Prompt, Sampler, Task, Tokens
+from jaxdiff.types import (
+    Batch,
+    Canvas,
+    Head,
+    Hidden,
+    Keys,
+    Loss,
+    Memory,
+    Needs,
+    Network,
+    Prompt,
+    Sampler,
+    Task,
+    Tokens,
+)
 from jaxdiff.utils import token_rows
 from jaxdiff.utils.randomness import fold, uniform
 
 
 @dataclass(frozen=True)
-class MdmOptions(TokenChoice, UnmaskingOptions):
+class MdmOptions(TokenChoice, confidence.UnmaskingOptions):
+    """The config's `sample` section."""
+
     steps: int = 1024
 
     def __post_init__(self) -> None:
         TokenChoice.__post_init__(self)
-        UnmaskingOptions.__post_init__(self)
+        confidence.UnmaskingOptions.__post_init__(self)
         require(self.steps >= 1, "steps must be at least 1.")
 
 
+def gold_canvas(method: "Mdm", task: Task, target: Tokens) -> Canvas:
+    """The clean text as the network is to predict it."""
+    ended = token_rows.terminate(target, task.vocabulary)
+    return token_rows.fill_with_end(ended, task.vocabulary).ids if method.shifted else ended.ids
+
+
+def denoise(
+    method: "Mdm",
+    task: Task,
+    net: Network,
+    memory: Memory,
+    canvas: Canvas,
+    rows: Bool[Array, "batch"] | None = None,
+    dropout: Keys | None = None,
+) -> Hidden:
+    """The state that predicts each place, in `rows` or all. The network reads `<s>` first."""
+    inputs = token_rows.prepend(task.vocabulary.bos, token_rows.whole(canvas))
+    hidden = decode_rows(rows, net, memory, inputs, dropout=dropout)
+    return hidden[:, :-1] if method.shifted else hidden[:, 1:]
+
+
+def loss(
+    method: "Mdm", task: Task, net: Network, batch: Batch, keys: Keys, progress: Float[Array, ""]
+) -> Loss:
+    """−1/(t + ε) · Σ_masked log p(x_i | x_t), at a uniform time t. ε is `weight_offset`."""
+    gold = gold_canvas(method, task, batch.target)
+    t = schedules.training_time(fold(keys, "time"))
+    kept = noising.survivors(fold(keys, "mask"), 1 - t, gold.shape[1])
+    noisy = jnp.where(kept, gold, task.vocabulary.mask_id)
+    memory = net.encode(batch.source, fold(keys, "encoder"))
+    hidden = denoise(method, task, net, memory, noisy, dropout=fold(keys, "dropout"))
+    losses = jnp.where(kept, 0.0, cross_entropy(hidden, net.head(), gold))
+    return Loss(losses.sum(axis=1) / (t + method.weight_offset), batch.target.length + 1.0, {}, {})
+
+
+def path_losses(
+    method: "Mdm", task: Task, net: Network, batch: Batch, keys: Keys
+) -> Float[Array, "2 batch"]:
+    """The loss a masked token on one of its own drafts, and on the gold text under those masks."""
+    gold = gold_canvas(method, task, batch.target)
+    memory = net.encode(batch.source)
+    options = MdmOptions(greedy=True, steps=exposure_bias.STEPS)
+    prompt = token_rows.blank_prompt(task, batch.source)
+    own = exposure_bias.random_draft(sampler(method, task, net, prompt, options), keys)
+    masked = own == task.vocabulary.mask_id
+
+    def score(canvas: Canvas) -> Float[Array, "batch"]:
+        losses = cross_entropy(denoise(method, task, net, memory, canvas), net.head(), gold)
+        return jnp.where(masked, losses, 0.0).sum(axis=1) / jnp.maximum(masked.sum(axis=1), 1)
+
+    return jax.lax.map(score, jnp.stack([own, jnp.where(masked, own, gold)]))
+
+
+def sampler(
+    method: "Mdm", task: Task, net: Network, prompt: Prompt, options: MdmOptions
+) -> Sampler:
+    """Reveals tokens at random, or by confidence. Neither changes a token once it is revealed."""
+    vocabulary = task.vocabulary
+    mask = vocabulary.mask_id
+    memory = mbr.repeat_rows(net.encode(prompt.source), options.candidates)
+    head = forbid(net.head(), [mask, vocabulary.bos])
+    masks = jnp.full((len(prompt.source.ids) * options.candidates, task.room + 1), mask, jnp.int32)
+    read = functools.partial(denoise, method, task, net, memory)
+    read_output = functools.partial(token_rows.read_output, vocabulary=vocabulary)
+    if options.sampler == "confidence":
+        predict = functools.partial(confidence.predict_with, read, head, options)
+        unmasking = confidence.Unmasking(options, options.steps, vocabulary, predict, revises=False)
+        return confidence.sampler(unmasking, masks, read_output)
+    return Sampler(
+        steps=options.steps,
+        init=lambda: masks,
+        step=functools.partial(reveal, read, head, options, mask),
+        finish=read_output,
+        done=lambda canvas: (canvas != mask).all(axis=1),
+        draft=token_rows.whole,
+        candidates=options.candidates,
+    )
+
+
+def reveal(
+    read: Callable[[Canvas, Bool[Array, "batch"]], Hidden],
+    head: Head,
+    options: MdmOptions,
+    mask: int,
+    canvas: Canvas,
+    index: Int[Array, ""],
+    keys: Keys,
+) -> Canvas:
+    """A step from t to s reveals each mask with probability (t − s)/t, which ends at 1."""
+    chance = 1 / (options.steps - index)
+    revealed = (canvas == mask) & (uniform(fold(keys, "reveal"), canvas.shape[1]) < chance)
+    hidden = read(canvas, revealed.any(axis=1))
+    tokens = options.choose_where(fold(keys, "token"), revealed, hidden, head)
+    return jnp.where(revealed, tokens, canvas)
+
+
+@register_method("mdm")
 @dataclass(frozen=True)
 class Mdm:
-    """The best prediction for a masked canvas does not depend on t, so the network is not told it."""
+    """The config's `method` section."""
 
     title: ClassVar[str] = "Masked diffusion with the continuous-time bound"
     options: ClassVar[type] = MdmOptions
@@ -40,74 +159,9 @@ class Mdm:
     weight_offset: float = 0.0
     shifted: bool = False  # a token is predicted at the position before it, as in pretraining
 
+    loss = loss
+    path_losses = path_losses
+    sampler = sampler
+
     def __post_init__(self) -> None:
         require(self.weight_offset >= 0, "method.weight_offset must not be negative.")
-
-    def loss(self, task: Task, net: Network, batch: Batch, keys: Keys, progress: Float[Array, ""]) -> Loss:
-        assert task.vocabulary.mask is not None
-        gold, t = self._gold(task, batch.target), schedules.training_time(fold(keys, "time"))
-        kept = noising.survivors(fold(keys, "mask"), 1 - t, gold.shape[1])
-        memory = net.encode(batch.source, fold(keys, "encoder"))
-        hidden = self._read(task, net, memory, jnp.where(kept, gold, task.vocabulary.mask), fold(keys, "dropout"))
-        total = jnp.where(kept, 0.0, cross_entropy(hidden, net.head(), gold)).sum(axis=1) / (t + self.weight_offset)
-        return Loss(total, batch.target.length + 1.0, {}, {})
-
-    def path_losses(self, task: Task, net: Network, batch: Batch, keys: Keys) -> Float[Array, "2 batch"]:
-        gold, memory = self._gold(task, batch.target), net.encode(batch.source)
-        options = MdmOptions(greedy=True, steps=exposure_bias.STEPS)
-        own = exposure_bias.random_draft(
-            self.sampler(task, net, exposure_bias.blank_prompt(task, batch.source), options), keys
-        )
-        assert task.vocabulary.mask is not None
-        masked = own == task.vocabulary.mask
-
-        def score(ids: Canvas) -> Array:
-            losses = cross_entropy(self._read(task, net, memory, ids), net.head(), gold)
-            return jnp.where(masked, losses, 0.0).sum(axis=1) / jnp.maximum(masked.sum(axis=1), 1)
-
-        return jax.lax.map(score, jnp.stack([own, jnp.where(masked, own, gold)]))
-
-    def sampler(self, task: Task, net: Network, prompt: Prompt, options: MdmOptions) -> Sampler:
-        vocabulary, mask = task.vocabulary, task.vocabulary.mask
-        assert mask is not None
-        memory, head = options.encode(net, prompt), forbid(net.head(), [mask, vocabulary.bos])
-        blank = jnp.full((len(prompt.source.ids) * options.candidates, task.room + 1), mask, jnp.int32)
-
-        def predict(shown: Canvas, wanted: Places, keys: Keys) -> tuple[Canvas, Array]:
-            hidden = self._read(task, net, memory, shown, rows=wanted.any(axis=1))
-            return options.choose_with_confidence(keys, wanted, hidden, head)
-
-        def step(ids: Canvas, index: Int[Array, ""], keys: Keys) -> Canvas:
-            # (t - s)/t on an even grid; it is 1 in the last step.
-            revealed = (ids == mask) & (uniform(fold(keys, "reveal"), ids.shape[1]) < 1 / (options.steps - index))
-            hidden = self._read(task, net, memory, ids, rows=revealed.any(axis=1))
-            chosen = options.choose_where(fold(keys, "token"), revealed, hidden, head)
-            return jnp.where(revealed, chosen, ids)
-
-        def finish(ids: Canvas) -> Output:
-            return Output(token_rows.read_text(ids, vocabulary), ~token_rows.has_end(ids, vocabulary))
-
-        def done(ids: Canvas) -> Bool[Array, "batch"]:
-            return (ids != mask).all(axis=1)
-
-        if options.sampler == "confidence":
-            return confidence.by_confidence(options, options.steps, blank, vocabulary, predict, finish, revises=False)
-        return Sampler(options.steps, lambda: blank, step, finish, done, token_rows.whole, options.candidates)
-
-    def _gold(self, task: Task, target: Tokens) -> Canvas:
-        ended = token_rows.terminate(target, task.vocabulary)
-        return (token_rows.fill_with_end(ended, task.vocabulary) if self.shifted else ended).ids
-
-    def _read(
-        self,
-        task: Task,
-        net: Network,
-        memory: Memory,
-        ids: Canvas,
-        dropout: Keys | None = None,
-        rows: Bool[Array, "batch"] | None = None,
-    ) -> Hidden:
-        hidden = decode_rows(
-            rows, net, memory, token_rows.prepend(task.vocabulary.bos, token_rows.whole(ids)), dropout=dropout
-        )
-        return hidden[:, :-1] if self.shifted else hidden[:, 1:]

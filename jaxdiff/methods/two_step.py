@@ -1,29 +1,34 @@
-"""Two-step mask diffusion (Asada and Miwa, 2025)."""
+"""Two-step mask diffusion (Asada and Miwa, 2025), on the canvas `<s> y </s> <pad>…`."""
 
-from dataclasses import dataclass, field
+import functools
+from dataclasses import dataclass
 from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
 from jaxdiff.diffusion import noising, schedules
 from jaxdiff.errors import require, require_choice
-from jaxdiff.ops import vocabulary_head
+from jaxdiff.methods.registry import register_method
 from jaxdiff.ops.ctc import ctc_loss
 from jaxdiff.ops.skipping import argmax_where, decode_rows
-from jaxdiff.sampling import confidence, exposure_bias
-from jaxdiff.sampling.confidence import Canvas, Places, UnmaskingOptions
+from jaxdiff.ops.vocabulary_head import cross_entropy, forbid
+from jaxdiff.sampling import confidence, ddim, exposure_bias, mbr
 from jaxdiff.sampling.token_choice import TokenChoice
+from jaxdiff.settings import only_with
 from jaxdiff.types import (
     Batch,
+    Canvas,
     Head,
     Hidden,
     Keys,
     Loss,
+    Memory,
     Needs,
     Network,
     Output,
+    Places,
     Prompt,
     Sampler,
     Task,
@@ -35,147 +40,207 @@ from jaxdiff.utils.randomness import fold, uniform
 
 
 @dataclass(frozen=True)
-class TwoStepOptions(UnmaskingOptions):
-    samplers: ClassVar[tuple[str, ...]] = ("ddim", "paper", "confidence")  # The first two are one sampler.
+class TwoStepOptions(confidence.UnmaskingOptions):
+    """The config's `sample` section. `ddim` and `paper` name one sampler."""
+
+    samplers: ClassVar[tuple[str, ...]] = ("ddim", "paper", "confidence")
 
     steps: int = 200
     merge_repeats: bool = False
-    greedy: bool = field(default=True, metadata={"sampler": "confidence"})
+    greedy: bool = only_with(True, sampler="confidence")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.steps >= 1, "steps must be at least 1.")
-        require(self.greedy or self.sampler == "confidence", "greedy can be false only with sampler=confidence.")
+        require(
+            self.greedy or self.sampler == "confidence",
+            "greedy can be false only with sampler=confidence.",
+        )
 
 
+def gold_canvas(method: "TwoStep", target: Tokens, vocabulary: Vocabulary) -> Tokens:
+    """The clean text as the network is to predict it."""
+    framed = token_rows.frame(target, vocabulary)
+    return token_rows.fill_with_end(framed, vocabulary) if method.shifted else framed
+
+
+def masked(text: Canvas, kept: Places, vocabulary: Vocabulary) -> Canvas:
+    """Masks what is not `kept`. A predicted blank is always fed back as a mask."""
+    if vocabulary.blank is not None:
+        kept = kept & (text != vocabulary.blank)
+    return jnp.where(kept, text, vocabulary.mask_id)
+
+
+def denoise(
+    method: "TwoStep",
+    task: Task,
+    net: Network,
+    memory: Memory,
+    canvas: Canvas,
+    rows: Bool[Array, "batch"] | None = None,
+    dropout: Keys | None = None,
+) -> Hidden:
+    """The state that predicts each place of the canvas, in `rows` or all."""
+    inputs = token_rows.whole(canvas)
+    if method.shifted:
+        inputs = token_rows.prepend(task.decoder_start, token_rows.whole(canvas[:, :-1]))
+    return decode_rows(rows, net, memory, inputs, dropout=dropout)
+
+
+def objective(
+    hidden: Hidden, head: Head, gold: Tokens, vocabulary: Vocabulary
+) -> tuple[Float[Array, "batch"], dict[str, Bool[Array, "batch"]]]:
+    """The mean cross-entropy over the canvas, or with a blank the CTC loss a label; and counts."""
+    if vocabulary.blank is None:
+        return cross_entropy(hidden, head, gold.ids).mean(axis=1), {}
+    total, fits = ctc_loss(hidden, head, gold, vocabulary.blank)
+    return total / gold.length, {"ctc_impossible_rows": ~fits}
+
+
+def training_masks(method: "TwoStep", keys: Keys, width: int) -> tuple[Places, Places]:
+    """What each pass keeps, at a uniform t: a token with probability ᾱ_t, or afresh ᾱ_{t−1}."""
+    keep_probability = schedules.keep_probabilities(method.timesteps, method.final_mask_rate)
+    draw_time = jax.vmap(lambda key: jax.random.randint(key, (), 1, method.timesteps + 1))
+    t = draw_time(fold(keys, "time"))
+    first = noising.survivors(fold(keys, "mask"), keep_probability[t], width)
+    if method.second_mask == "same":
+        return first, first
+    return first, noising.survivors(fold(keys, "second mask"), keep_probability[t - 1], width)
+
+
+def loss(
+    method: "TwoStep",
+    task: Task,
+    net: Network,
+    batch: Batch,
+    keys: Keys,
+    progress: Float[Array, ""],
+) -> Loss:
+    """The two-step loss: objective(net(noise(z)), y).
+
+    With probability p_k, z is the argmax of net(noise(y)), without gradient; otherwise it is y. So
+    the network learns to read its own mistakes, as it will in sampling. p_k is the run's progress.
+    """
+    vocabulary = task.vocabulary
+    head = net.head()
+    gold = gold_canvas(method, batch.target, vocabulary)
+    memory = net.encode(batch.source, fold(keys, "encoder"))
+    first_kept, second_kept = training_masks(method, keys, gold.ids.shape[1])
+
+    def noisy_pass(text: Canvas, kept: Places, keys: Keys, rows: Array | None = None) -> Hidden:
+        noisy = masked(text, kept, vocabulary)
+        noisy = noising.replace_randomly(
+            fold(keys, "replace"), noisy, method.replace_probability, vocabulary
+        )
+        return denoise(method, task, net, memory, noisy, rows, fold(keys, "dropout"))
+
+    p_k = (
+        progress if method.own_prediction == "linear" else float(method.own_prediction == "always")
+    )
+    text = gold.ids
+    if method.own_prediction != "never":
+        takes_own = uniform(fold(keys, "own")) < p_k
+        first_pass = noisy_pass(gold.ids, first_kept, fold(keys, "first pass"), takes_own)
+        will_be_read = takes_own[:, None] & second_kept
+        guess = argmax_where(will_be_read, *jax.lax.stop_gradient((first_pass, head)))
+        text = jnp.where(takes_own[:, None], guess, gold.ids)
+    second_pass = noisy_pass(text, second_kept, fold(keys, "second pass"))
+
+    total, counts = objective(second_pass, head, gold, vocabulary)
+    weight = jnp.ones(len(text))
+    return Loss(total, weight, {"p_k": p_k * weight}, counts)
+
+
+def path_losses(
+    method: "TwoStep", task: Task, net: Network, batch: Batch, keys: Keys
+) -> Float[Array, "2 batch"]:
+    """The objective on one of its own drafts, and on the gold text under those masks."""
+    vocabulary = task.vocabulary
+    gold = gold_canvas(method, batch.target, vocabulary)
+    memory = net.encode(batch.source)
+    options = TwoStepOptions(steps=exposure_bias.STEPS)
+    prompt = token_rows.blank_prompt(task, batch.source)
+    own = exposure_bias.random_draft(sampler(method, task, net, prompt, options), keys)
+    kept = own != vocabulary.mask_id
+
+    def score(text: Canvas) -> Float[Array, "batch"]:
+        hidden = denoise(method, task, net, memory, masked(text, kept, vocabulary))
+        return objective(hidden, net.head(), gold, vocabulary)[0]
+
+    return jax.lax.map(score, jnp.stack([own, gold.ids]))
+
+
+def sampler(
+    method: "TwoStep", task: Task, net: Network, prompt: Prompt, options: TwoStepOptions
+) -> Sampler:
+    """The paper's sampler, or that by confidence. Both may revise any token."""
+    vocabulary = task.vocabulary
+    memory = mbr.repeat_rows(net.encode(prompt.source), options.candidates)
+    head = forbid(net.head(), [vocabulary.mask_id])
+    shape = len(prompt.source.ids) * options.candidates, task.room + 2
+    masks = jnp.full(shape, vocabulary.mask_id, jnp.int32)
+    finish = functools.partial(read_output, vocabulary, options.merge_repeats)
+
+    def read(guess: Canvas, rows: Bool[Array, "batch"] | None = None) -> Hidden:
+        return denoise(method, task, net, memory, masked(guess, jnp.array(True), vocabulary), rows)
+
+    if options.sampler == "confidence":
+        choice = TokenChoice(greedy=options.greedy)
+        predict = functools.partial(confidence.predict_with, read, head, choice)
+        unmasking = confidence.Unmasking(options, options.steps, vocabulary, predict, revises=True)
+        return confidence.sampler(unmasking, masks, finish)
+    keep_probability = schedules.keep_probabilities(method.timesteps, method.final_mask_rate)
+    return ddim.sampler(
+        read, head, masks, keep_probability, finish, options.steps, options.candidates
+    )
+
+
+def read_output(vocabulary: Vocabulary, merge_repeats: bool, guess: Canvas) -> Output:
+    """CTC merges repeats and drops blanks. Otherwise the text ends at the first `</s>`."""
+    is_ctc = vocabulary.blank is not None
+    keep = token_rows.is_text(guess, vocabulary)
+    if is_ctc or merge_repeats:
+        keep &= ~token_rows.repeats(guess)
+    if not is_ctc:
+        keep &= token_rows.before_end(guess, vocabulary)
+    tokens = token_rows.compact(guess, keep, vocabulary.pad)
+    return Output(tokens, unfinished=~token_rows.has_end(guess, vocabulary))
+
+
+@register_method("two_step")
 @dataclass(frozen=True)
 class TwoStep:
+    """The config's `method` section."""
+
     title: ClassVar[str] = "Two-step mask diffusion (Asada and Miwa, 2025)"
     options: ClassVar[type] = TwoStepOptions
 
     objective: str = "ctc"
-    own_prediction: str = "linear"  # how p_k, the chance of training on the first pass's output, grows
+    own_prediction: str = "linear"  # how p_k grows
     second_mask: str = "same"
     timesteps: int = 1000
     final_mask_rate: float = 0.005
     replace_probability: float = 0.1
     shifted: bool = False  # position i reads token i - 1, as in pretraining
 
+    loss = loss
+    path_losses = path_losses
+    sampler = sampler
+
     def __post_init__(self) -> None:
         require_choice("method.objective", self.objective, ("ctc", "cross_entropy"))
         require_choice("method.own_prediction", self.own_prediction, ("linear", "always", "never"))
         require_choice("method.second_mask", self.second_mask, ("same", "fresh"))
         require(self.timesteps >= 1, "method.timesteps must be at least 1.")
-        require(0 < self.final_mask_rate <= 1, "method.final_mask_rate must be above 0 and at most 1.")
-        require(0 <= self.replace_probability <= 1, "method.replace_probability must be from 0 to 1.")
+        require(
+            0 < self.final_mask_rate <= 1, "method.final_mask_rate must be above 0 and at most 1."
+        )
+        require(
+            0 <= self.replace_probability <= 1, "method.replace_probability must be from 0 to 1."
+        )
 
     @property
     def needs(self) -> Needs:
+        """CTC needs a blank token."""
         extra_tokens = ("mask", "blank") if self.objective == "ctc" else ("mask",)
         return Needs(causal=None, extra_tokens=extra_tokens, full_canvas=True)
-
-    def loss(self, task: Task, net: Network, batch: Batch, keys: Keys, progress: Float[Array, ""]) -> Loss:
-        vocabulary, head = task.vocabulary, net.head()
-        gold = self._gold(batch.target, vocabulary)
-        memory = net.encode(batch.source, fold(keys, "encoder"))
-
-        def denoise(text: Canvas, kept: Places, keys: Keys, rows: Bool[Array, "batch"] | None = None) -> Hidden:
-            masked = _mask(text, kept, vocabulary)
-            noisy = noising.replace_randomly(fold(keys, "replace"), masked, self.replace_probability, vocabulary)
-            return decode_rows(rows, net, memory, self._inputs(noisy, vocabulary), dropout=fold(keys, "dropout"))
-
-        keep_probability = schedules.keep_probabilities(self.timesteps, self.final_mask_rate)
-        t = jax.vmap(lambda key: jax.random.randint(key, (), 1, self.timesteps + 1))(fold(keys, "time"))
-        first_kept = kept = noising.survivors(fold(keys, "mask"), keep_probability[t], gold.ids.shape[1])
-        if self.second_mask == "fresh":
-            kept = noising.survivors(fold(keys, "second mask"), keep_probability[t - 1], gold.ids.shape[1])
-
-        text, p_k = gold.ids, progress if self.own_prediction == "linear" else float(self.own_prediction == "always")
-        if self.own_prediction != "never":
-            own = uniform(fold(keys, "own")) < p_k
-            first_pass = denoise(gold.ids, first_kept, fold(keys, "first pass"), own)
-            guess = argmax_where(own[:, None] & kept, *jax.lax.stop_gradient((first_pass, head)))
-            text = jnp.where(own[:, None], guess, gold.ids)
-        hidden = denoise(text, kept, fold(keys, "second pass"))
-
-        (total, counts), weight = _score(hidden, head, gold, vocabulary), jnp.ones(len(text))
-        return Loss(total, weight, {"p_k": p_k * weight}, counts)
-
-    def path_losses(self, task: Task, net: Network, batch: Batch, keys: Keys) -> Float[Array, "2 batch"]:
-        vocabulary, gold, memory = (
-            task.vocabulary,
-            self._gold(batch.target, task.vocabulary),
-            net.encode(batch.source),
-        )
-        sampler = self.sampler(
-            task, net, exposure_bias.blank_prompt(task, batch.source), TwoStepOptions(exposure_bias.STEPS)
-        )
-        own, mask = exposure_bias.random_draft(sampler, keys), vocabulary.mask
-        assert mask is not None
-
-        def score(text: Canvas) -> Array:
-            hidden = net.decode(memory, self._inputs(_mask(text, own != mask, vocabulary), vocabulary))
-            return _score(hidden, net.head(), gold, vocabulary)[0]
-
-        return jax.lax.map(score, jnp.stack([own, gold.ids]))
-
-    def sampler(self, task: Task, net: Network, prompt: Prompt, options: TwoStepOptions) -> Sampler:
-        vocabulary, mask, width = task.vocabulary, task.vocabulary.mask, task.room + 2
-        assert mask is not None
-        ctc = vocabulary.blank is not None
-        memory, head = options.encode(net, prompt), vocabulary_head.forbid(net.head(), [mask])
-        keep_probability = schedules.keep_probabilities(self.timesteps, self.final_mask_rate)
-        # A step draws the next one's mask, so that it need not predict the tokens about to be hidden.
-        keep_next = jnp.append(keep_probability[schedules.strided_times(self.timesteps, options.steps)[1:]], 1.0)
-        blank = jnp.full((len(prompt.source.ids) * options.candidates, width), mask, jnp.int32)
-
-        def read(guess: Canvas, rows: Bool[Array, "batch"] | None = None) -> Hidden:
-            return decode_rows(rows, net, memory, self._inputs(_mask(guess, jnp.array(True), vocabulary), vocabulary))
-
-        def predict(shown: Canvas, wanted: Places, keys: Keys) -> tuple[Canvas, Array]:
-            return TokenChoice(greedy=options.greedy).choose_with_confidence(
-                keys, wanted, read(shown, wanted.any(axis=1)), head
-            )
-
-        def step(guess: Canvas, index: Int[Array, ""], keys: Keys) -> Canvas:
-            kept = noising.survivors(keys, keep_next[index], width)
-            return jnp.where(kept, argmax_where(kept, read(guess), head), mask)
-
-        def finish(guess: Canvas) -> Output:
-            keep = token_rows.is_text(guess, vocabulary)
-            if ctc or options.merge_repeats:
-                keep &= ~token_rows.repeats(guess)
-            if not ctc:
-                keep &= token_rows.before_end(guess, vocabulary)
-            return Output(token_rows.compact(guess, keep, vocabulary.pad), ~token_rows.has_end(guess, vocabulary))
-
-        if options.sampler == "confidence":
-            return confidence.by_confidence(options, options.steps, blank, vocabulary, predict, finish, revises=True)
-        return Sampler(options.steps, lambda: blank, step, finish, None, token_rows.whole, options.candidates)
-
-    def _gold(self, target: Tokens, vocabulary: Vocabulary) -> Tokens:
-        framed = token_rows.frame(target, vocabulary)
-        return token_rows.fill_with_end(framed, vocabulary) if self.shifted else framed
-
-    def _inputs(self, text: Canvas, vocabulary: Vocabulary) -> Tokens:
-        """BART's decoder starts from `</s>`."""
-        return (
-            token_rows.prepend(vocabulary.eos, token_rows.whole(text[:, :-1]))
-            if self.shifted
-            else token_rows.whole(text)
-        )
-
-
-def _score(hidden: Hidden, head: Head, gold: Tokens, vocabulary: Vocabulary) -> tuple[Array, dict[str, Array]]:
-    if vocabulary.blank is None:
-        return vocabulary_head.cross_entropy(hidden, head, gold.ids).mean(axis=1), {}
-    total, fits = ctc_loss(hidden, head, gold, vocabulary.blank)
-    return total / gold.length, {"ctc_impossible_rows": ~fits}
-
-
-def _mask(text: Canvas, kept: Places, vocabulary: Vocabulary) -> Canvas:
-    """A predicted blank is always fed back as a mask."""
-    assert vocabulary.mask is not None
-    if vocabulary.blank is not None:
-        kept = kept & (text != vocabulary.blank)
-    return jnp.where(kept, text, vocabulary.mask)

@@ -1,55 +1,57 @@
-"""Flax networks. Outside this package a network is a spec and a flat dictionary of weights."""
+"""Flax networks, a file each. Outside this package a network is a spec and a flat dictionary."""
 
 import dataclasses
 import functools
-import re
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import jaxdiff.networks.compat  # noqa: F401
 
 # isort: split
 import jax
 from flax import nnx
-from jaxtyping import Array
+from jaxtyping import Array, Key
 
+from jaxdiff.errors import require
 from jaxdiff.networks import lora
-from jaxdiff.networks.bart import Bart, BartSpec
-from jaxdiff.networks.gpt2 import Gpt2, Gpt2Spec
+from jaxdiff.networks.base import NETWORKS, Decoder, NetworkSpec
 from jaxdiff.networks.layers import Linear, Runtime
-from jaxdiff.networks.rotary import Rotary, RotarySpec
-
-Params = dict[str, Array]
-Spec = BartSpec | RotarySpec | Gpt2Spec
-
-KINDS: dict[str, tuple[type, type]] = {
-    "bart": (BartSpec, Bart),
-    "rotary": (RotarySpec, Rotary),
-    "gpt2": (Gpt2Spec, Gpt2),
-}
+from jaxdiff.types import Params
 
 
-def spec_to_json(spec: Spec) -> dict[str, Any]:
-    return {"kind": kind(spec), **dataclasses.asdict(spec)}
+class WeightRoles(NamedTuple):
+    """The names of the weights that training treats apart."""
+
+    layer_matrices: frozenset[str]
+    embeddings: frozenset[str]  # of tokens and positions, with the vocabulary projection
 
 
-def spec_from_json(fields: dict[str, Any]) -> Spec:
-    return KINDS[fields["kind"]][0](**{name: value for name, value in fields.items() if name != "kind"})
+def spec_to_json(spec: NetworkSpec) -> dict[str, Any]:
+    """As workdirs and exports store it."""
+    return {"kind": spec.kind, **dataclasses.asdict(spec)}
 
 
-def initial_params(spec: Spec, key: Array) -> Params:
+def spec_from_json(stored: Mapping[str, Any]) -> NetworkSpec:
+    """The inverse of `spec_to_json`. A spec is hashed, so JSON's lists become tuples again."""
+    fields = {name: tuple(x) if isinstance(x, list) else x for name, x in stored.items()}
+    del fields["kind"]
+    return NETWORKS.saved(stored["kind"])(**fields)
+
+
+def initial_params(spec: NetworkSpec, key: Key[Array, ""]) -> Params:
+    """Random weights."""
     state = nnx.state(_build(spec, Runtime(), nnx.Rngs(key)))
     return {_name(path): variable[...] for path, variable in nnx.to_flat_state(state)}
 
 
-def param_shapes(spec: Spec) -> dict[str, jax.ShapeDtypeStruct]:
+def param_shapes(spec: NetworkSpec) -> dict[str, jax.ShapeDtypeStruct]:
+    """In the order of their names."""
     _, variables = _skeleton(spec, Runtime())
-    return {
-        _name(path): jax.ShapeDtypeStruct(variable.shape, variable.dtype)
-        for path, variable in sorted(variables, key=lambda item: _name(item[0]))
-    }
+    shapes = {_name(path): jax.ShapeDtypeStruct(x.shape, x.dtype) for path, x in variables}
+    return dict(sorted(shapes.items()))
 
 
-def bind(spec: Spec, runtime: Runtime, params: Params) -> Any:
+def bind(spec: NetworkSpec, runtime: Runtime, params: Params) -> Decoder:
     """The network with these weights."""
     graph, variables = _skeleton(spec, runtime)
     filled = {path: variable.replace(params[_name(path)]) for path, variable in variables}
@@ -57,45 +59,67 @@ def bind(spec: Spec, runtime: Runtime, params: Params) -> Any:
 
 
 @functools.lru_cache(maxsize=32)
-def _skeleton(spec: Spec, runtime: Runtime) -> tuple[Any, list[tuple[Any, Any]]]:
-    """The network's graph and its variables without values. Building it traces every initialiser, which is slow."""
+def weight_roles(spec: NetworkSpec) -> WeightRoles:
+    """From the kinds of the network's modules and what its spec declares, never from a pattern."""
+    network = bind(spec, Runtime(), param_shapes(spec))  # type: ignore[arg-type]
+    tables = [path for path, module in nnx.iter_modules(network) if isinstance(module, nnx.Embed)]
+    return WeightRoles(
+        layer_matrices=frozenset(f"{name}.kernel" for name in _layer_linears(spec, network)),
+        embeddings=frozenset(
+            [*(f"{_name(path)}.embedding" for path in tables), *spec.head_weights]
+        ),
+    )
+
+
+def without_adapters(spec: NetworkSpec) -> NetworkSpec:
+    """The spec of the weights that `lora.merge` gives."""
+    return dataclasses.replace(spec, lora_rank=0)
+
+
+def for_sampling(spec: NetworkSpec, runtime: Runtime, params: Params) -> Params:
+    """Converts the layers' matrices to the matmuls' type once, and not at every step."""
+    matrices = weight_roles(spec).layer_matrices
+    return {name: x.astype(runtime.dtype) if name in matrices else x for name, x in params.items()}
+
+
+@functools.lru_cache(maxsize=32)
+def _skeleton(spec: NetworkSpec, runtime: Runtime) -> tuple[Any, list[tuple[Any, Any]]]:
+    """The graph, and its variables without values. Tracing every initialiser is slow."""
     graph, state = nnx.split(nnx.eval_shape(lambda: _build(spec, runtime, nnx.Rngs(0))))
     return graph, list(nnx.to_flat_state(state))
 
 
-def merged(spec: Spec, params: Params) -> tuple[Spec, Params]:
-    """The same network with any adapters folded into its matrices."""
-    return without_adapters(spec), lora.merge(params)
-
-
-def without_adapters(spec: Spec) -> Spec:
-    return dataclasses.replace(spec, lora_rank=0)
-
-
-def for_sampling(params: Params, runtime: Runtime) -> Params:
-    """The layers' matrices in the products' type, or a sampling loop would convert them at every step."""
-    return {name: x.astype(runtime.dtype) if is_layer_matrix(name) else x for name, x in params.items()}
-
-
-def is_layer_matrix(name: str) -> bool:
-    return bool(re.search(r"\b(layers|h)\.\d+\..*\.kernel$", name))
-
-
-def is_embedding(name: str) -> bool:
-    return name.endswith((".embedding", "logits_bias"))
-
-
-def kind(spec: Spec) -> str:
-    return next(name for name, (spec_class, _) in KINDS.items() if isinstance(spec, spec_class))
-
-
-def _build(spec: Spec, runtime: Runtime, rngs: nnx.Rngs) -> nnx.Module:
-    network = KINDS[kind(spec)][1](spec, runtime, rngs)
-    for path, module in list(nnx.iter_modules(network)) if spec.lora_rank else ():
-        if isinstance(module, Linear) and is_layer_matrix(_name((*path, "kernel"))):
+def _build(spec: NetworkSpec, runtime: Runtime, rngs: nnx.Rngs) -> Decoder:
+    network = spec.build(runtime, rngs)
+    if spec.lora_rank:
+        for name, module in _layer_linears(spec, network).items():
+            require(
+                isinstance(module, Linear),
+                f"{name} cannot take an adapter. Make it with jaxdiff.research.linear.",
+            )
             lora.attach(module, spec.lora_rank, rngs)
     return network
 
 
+def _layer_linears(spec: NetworkSpec, network: Decoder) -> dict[str, Any]:
+    """The linear layers within `spec.layer_stacks`, by name."""
+    linears = {
+        _name(path): module
+        for path, module in nnx.iter_modules(network)
+        if isinstance(module, nnx.Linear)
+    }
+    prefixes = tuple(f"{stack}." for stack in spec.layer_stacks)
+    require(prefixes, f"The network {spec.kind} names no layer_stacks.")
+    for prefix in prefixes:
+        require(
+            any(name.startswith(prefix) for name in linears),
+            f"The network {spec.kind} has no linear layers in {prefix[:-1]}, of its layer_stacks.",
+        )
+    return {name: module for name, module in linears.items() if name.startswith(prefixes)}
+
+
 def _name(path: tuple[Any, ...]) -> str:
     return ".".join(map(str, path))
+
+
+NETWORKS.import_built_in(__name__)

@@ -1,25 +1,36 @@
 """BART (Lewis et al., 2020) with a causal or bidirectional decoder. Names follow Hugging Face's."""
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from jaxdiff.errors import require
+from jaxdiff.networks import pretrained, weight_roles
+from jaxdiff.networks.base import Decoder, NetworkRequest, NetworkSpec, Tensors, register_network
 from jaxdiff.networks.conditioning import ScalarHead, TimeShift
 from jaxdiff.networks.layers import Runtime, embedding, layer_norm, linear
-from jaxdiff.ops.attention import KeysValues, Prefix, Visible, attend, split_heads
+from jaxdiff.ops.attention import KeysValues, Visible, attend, split_heads
 from jaxdiff.ops.dropout import Dropout
-from jaxdiff.types import Head, Hidden, Keys, Tokens
+from jaxdiff.ops.tuned import exact_gelu
+from jaxdiff.settings import DataSettings, ModelSettings
+from jaxdiff.types import Head, Hidden, Keys, Positions, Prefix, Tokens
 
 POSITION_OFFSET = 2  # BART never uses the first two rows of its position tables
+_TIED_COPIES = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight", "lm_head.weight")
 
 
+@register_network("bart")
 @dataclass(frozen=True)
-class BartSpec:
+class BartSpec(NetworkSpec):
+    """An encoder and a decoder of one width, with learned positions and tied embeddings."""
+
     vocabulary: int
     width: int
     heads: int
@@ -33,29 +44,134 @@ class BartSpec:
     scalar_head: bool = False
     lora_rank: int = 0
 
-    def forward_flops(self, source: float, target: float) -> float:
-        """Of the matrix products, for one example of these lengths."""
-        width, feed_forward = self.width, 2 * self.hidden_width
-        encoder = self.encoder_layers * source * (4 * width + feed_forward + 2 * source)
-        decoder = self.decoder_layers * (
-            target * (6 * width + feed_forward + 2 * (target + source)) + source * 2 * width
+    layer_stacks: ClassVar = ("encoder.layers", "decoder.layers")
+    head_weights: ClassVar = ("final_logits_bias",)
+    has_encoder: ClassVar = True
+    model_type: ClassVar = "bart"
+
+    @classmethod
+    def from_scratch(cls, request: NetworkRequest) -> Self:
+        return cls(
+            **request.common_fields,
+            hidden_width=4 * request.model.width,
+            encoder_layers=request.model.layers,
+            decoder_layers=request.model.layers,
+            positions=max(request.data.max_source_len, request.data.max_target_len),
         )
-        return 2 * width * (encoder + decoder + target * self.vocabulary)
+
+    def build(self, runtime: Runtime, rngs: nnx.Rngs) -> "Bart":
+        return Bart(self, runtime, rngs)
+
+    def forward_flops(self, source: float, target: float) -> float:
+        feed_forward = 2 * self.hidden_width
+        encoder_layer = source * (4 * self.width + feed_forward + 2 * source)
+        decoder_layer = target * (6 * self.width + feed_forward + 2 * (target + source))
+        decoder_layer += source * 2 * self.width  # cross-attention's keys and values
+        layers = self.encoder_layers * encoder_layer + self.decoder_layers * decoder_layer
+        return 2 * self.width * (layers + target * self.vocabulary)
+
+    def model_keys(self) -> dict[str, Any]:
+        return super().model_keys() | {"layers": self.decoder_layers}
+
+    def length_limits(self, data: DataSettings) -> dict[str, tuple[int, int]]:
+        return {
+            "data.max_source_len": (data.max_source_len, self.positions),
+            "data.max_target_len": (data.max_target_len, self.positions),
+        }
+
+    @classmethod
+    def from_hugging_face(cls, config: Mapping[str, Any]) -> Self:
+        pretrained.require_supported(config, activation_function="gelu", tie_word_embeddings=True)
+        for size in ("attention_heads", "ffn_dim"):
+            require(
+                config[f"encoder_{size}"] == config[f"decoder_{size}"],
+                f"encoder_{size} and decoder_{size} differ, which is not supported.",
+            )
+        return cls(
+            vocabulary=config["vocab_size"],
+            width=config["d_model"],
+            heads=config["encoder_attention_heads"],
+            hidden_width=config["encoder_ffn_dim"],
+            encoder_layers=config["encoder_layers"],
+            decoder_layers=config["decoder_layers"],
+            positions=config["max_position_embeddings"],
+            causal=True,
+            scale_embedding=config.get("scale_embedding", False),
+        )
+
+    def read_hugging_face(self, tensors: Tensors) -> Tensors:
+        """bart-base's file lacks the `model.` prefix and the logits' bias."""
+        tensors = {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
+        pretrained.drop_tied_copies(tensors, "shared.weight", _TIED_COPIES)
+        bias = tensors.get("final_logits_bias", np.zeros(self.vocabulary, np.float32))
+        return self._transposed(tensors) | {"final_logits_bias": bias.ravel()}
+
+    def with_new_tokens(self, params: Tensors, count: int) -> Tensors:
+        return params | {
+            "shared.embedding": pretrained.with_new_rows(params["shared.embedding"], count),
+            "final_logits_bias": np.pad(params["final_logits_bias"], (0, count), mode="mean"),
+        }
+
+    def hugging_face_config(self, model: ModelSettings) -> dict[str, Any] | None:
+        if self.timed or self.scalar_head:
+            return None
+        config = {
+            "model_type": "bart",
+            "architectures": ["BartForConditionalGeneration"],
+            "vocab_size": self.vocabulary,
+            "d_model": self.width,
+            "max_position_embeddings": self.positions,
+            "scale_embedding": self.scale_embedding,
+            "activation_function": "gelu",
+            "dropout": model.dropout,
+            "activation_dropout": model.dropout,
+            "attention_dropout": model.attention_dropout,
+            "forced_eos_token_id": None,
+        }
+        for side, layers in (("encoder", self.encoder_layers), ("decoder", self.decoder_layers)):
+            config[f"{side}_layers"] = layers
+            config[f"{side}_attention_heads"] = self.heads
+            config[f"{side}_ffn_dim"] = self.hidden_width
+        return config if self.causal else config | {"is_causal": False}
+
+    def write_hugging_face(self, tensors: Tensors) -> Tensors:
+        tensors = self._transposed(tensors)
+        bias = tensors.pop("final_logits_bias")
+        prefixed = {f"model.{name}": tensor for name, tensor in tensors.items()}
+        return prefixed | {"final_logits_bias": bias[None]}
+
+    def _transposed(self, tensors: Tensors) -> Tensors:
+        """PyTorch stores a matrix as [outputs, inputs]."""
+        kernels = dict.fromkeys(weight_roles(self).layer_matrices)
+        matrices = pretrained.with_hugging_face_names(kernels)
+        return {name: x.T if name in matrices else x for name, x in tensors.items()}
 
 
 class BartMemory(NamedTuple):
+    """The encoded source."""
+
     layers: list[KeysValues]  # for each decoder layer's cross-attention
     length: Int[Array, "batch"]
 
 
 class Attention(nnx.Module):
-    def __init__(self, spec: BartSpec, runtime: Runtime, rngs: nnx.Rngs, output_scale: float) -> None:
-        self.heads, self.runtime = spec.heads, runtime
-        self.q_proj, self.k_proj, self.v_proj = (linear(spec.width, spec.width, runtime, rngs) for _ in range(3))
+    """Its keys and values are projected apart, so that they can be kept."""
+
+    def __init__(
+        self, spec: BartSpec, runtime: Runtime, rngs: nnx.Rngs, output_scale: float
+    ) -> None:
+        self.heads = spec.heads
+        self.runtime = runtime
+        self.q_proj = linear(spec.width, spec.width, runtime, rngs)
+        self.k_proj = linear(spec.width, spec.width, runtime, rngs)
+        self.v_proj = linear(spec.width, spec.width, runtime, rngs)
         self.out_proj = linear(spec.width, spec.width, runtime, rngs, output_scale)
 
     def context(self, x: Hidden) -> KeysValues:
-        return KeysValues(split_heads(self.k_proj(x), self.heads), split_heads(self.v_proj(x), self.heads))
+        """The keys and values by which x is attended to."""
+        keys = split_heads(self.k_proj(x), self.heads)
+        values = split_heads(self.v_proj(x), self.heads)
+        return KeysValues(keys, values)
 
     def __call__(self, x: Hidden, context: KeysValues, visible: Visible, drop: Dropout) -> Hidden:
         queries = split_heads(self.q_proj(x), self.heads)
@@ -65,7 +181,11 @@ class Attention(nnx.Module):
 
 
 class Layer(nnx.Module):
-    def __init__(self, spec: BartSpec, runtime: Runtime, rngs: nnx.Rngs, cross_attention: bool) -> None:
+    """A post-norm transformer layer."""
+
+    def __init__(
+        self, spec: BartSpec, runtime: Runtime, rngs: nnx.Rngs, cross_attention: bool
+    ) -> None:
         self.runtime = runtime
         # Small branches let a post-norm stack train from scratch at a high learning rate.
         output_scale = (spec.encoder_layers + spec.decoder_layers) ** -1.0
@@ -81,34 +201,42 @@ class Layer(nnx.Module):
     def __call__(
         self,
         x: Hidden,
-        context: KeysValues | None,
         visible: Visible,
         drop: Dropout,
         source: tuple[KeysValues, Visible] | None = None,
-    ) -> Hidden:
-        """With no `context`, x attends to itself."""
-        x = self.self_attn_layer_norm(x + self.self_attn(x, context or self.self_attn.context(x), visible, drop))
+        past: KeysValues | None = None,
+        slot: Int[Array, "#batch"] | int = 0,
+    ) -> tuple[Hidden, KeysValues]:
+        """Also returns what x attended to: itself, written into any `past` at `slot`."""
+        context = self.self_attn.context(x)
+        if past is not None:
+            context = past.write(context, slot)
+        x = self.self_attn_layer_norm(x + self.self_attn(x, context, visible, drop))
         if source is not None:
             x = self.encoder_attn_layer_norm(x + self.encoder_attn(x, *source, drop))
-        inner = drop(_gelu(self.fc1(x)), self.runtime.dropout)
-        return self.final_layer_norm(x + drop(self.fc2(inner), self.runtime.dropout))
-
-
-def _gelu(x: Hidden) -> Hidden:
-    # jax.nn.gelu's exact form goes through erfc, which is several times slower on a CPU.
-    return 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5))
+        inner = drop(exact_gelu(self.fc1(x)), self.runtime.dropout)
+        return self.final_layer_norm(x + drop(self.fc2(inner), self.runtime.dropout)), context
 
 
 class Stack(nnx.Module):
-    def __init__(self, spec: BartSpec, runtime: Runtime, rngs: nnx.Rngs, depth: int, cross_attention: bool) -> None:
+    """The encoder's or the decoder's own weights."""
+
+    def __init__(
+        self, spec: BartSpec, runtime: Runtime, rngs: nnx.Rngs, depth: int, cross_attention: bool
+    ) -> None:
         self.embed_positions = embedding(spec.positions + POSITION_OFFSET, spec.width, rngs)
         self.layernorm_embedding = layer_norm(spec.width, rngs)
         self.layers = nnx.List([Layer(spec, runtime, rngs, cross_attention) for _ in range(depth)])
 
 
-class Bart(nnx.Module):
+class Bart(Decoder):
+    """Its cache holds the keys and values of each decoder layer's self-attention."""
+
+    spec: BartSpec
+
     def __init__(self, spec: BartSpec, runtime: Runtime, rngs: nnx.Rngs) -> None:
-        self.spec, self.runtime = spec, runtime
+        self.spec = spec
+        self.runtime = runtime
         self.shared = embedding(spec.vocabulary, spec.width, rngs)
         self.encoder = Stack(spec, runtime, rngs, spec.encoder_layers, cross_attention=False)
         self.decoder = Stack(spec, runtime, rngs, spec.decoder_layers, cross_attention=True)
@@ -119,20 +247,36 @@ class Bart(nnx.Module):
             self.scalar_head = ScalarHead(spec.width, runtime, rngs)
 
     def encode(self, source: Tokens, dropout: Keys | None = None) -> BartMemory:
-        drop, visible = Dropout(dropout), Prefix(source.length)
-        x = self._embed(self.encoder, source.ids, drop)
+        drop = Dropout(dropout)
+        x = self._embed(self.encoder, source.ids, jnp.arange(source.ids.shape[1])[None], drop)
         for layer in self.encoder.layers:
-            x = self.runtime.run_layer(layer, x, None, visible, drop)
-        return BartMemory([layer.encoder_attn.context(x) for layer in self.decoder.layers], source.length)
+            x, _ = self.runtime.run_layer(layer, x, Prefix(source.length), drop)
+        contexts = [layer.encoder_attn.context(x) for layer in self.decoder.layers]
+        return BartMemory(contexts, source.length)
 
-    def decode(
-        self, memory: BartMemory, tokens: Tokens, time: Float[Array, "batch"] | None = None, dropout: Keys | None = None
-    ) -> Hidden:
-        drop, visible = Dropout(dropout), Prefix(tokens.length, self.spec.causal)
-        x, shift = self._embed(self.decoder, tokens.ids, drop), 0 if time is None else self.time_shift(time)
-        for layer, source in zip(self.decoder.layers, memory.layers, strict=True):
-            x = self.runtime.run_layer(layer, x + shift, None, visible, drop, (source, Prefix(memory.length)))
-        return x
+    def __call__(
+        self,
+        memory: BartMemory,
+        ids: Int[Array, "batch length"],
+        positions: Positions,
+        mask: Visible,
+        cache: list[KeysValues] | None = None,
+        *,
+        time: Float[Array, "batch"] | None = None,
+        dropout: Keys | None = None,
+    ) -> tuple[Hidden, list[KeysValues] | None]:
+        drop = Dropout(dropout)
+        x = self._embed(self.decoder, ids, positions, drop)
+        shift = 0 if time is None else self.time_shift(time)
+        contexts = []
+        for number, layer in enumerate(self.decoder.layers):
+            source = memory.layers[number], Prefix(memory.length)
+            past = None if cache is None else cache[number]
+            x, context = self.runtime.run_layer(
+                layer, x + shift, mask, drop, source, past, positions[:, 0]
+            )
+            contexts.append(context)
+        return x, None if cache is None else contexts
 
     def head(self) -> Head:
         return self.runtime.head(self.shared.embedding[...], self.final_logits_bias[...])
@@ -142,22 +286,17 @@ class Bart(nnx.Module):
 
     def start_cache(self, memory: BartMemory, length: int) -> list[KeysValues]:
         def empty(like: Array) -> Array:
-            return jnp.zeros((*like.shape[:2], length, like.shape[3]), like.dtype)
+            batch, heads, _, depth = like.shape
+            return jnp.zeros((batch, heads, length, depth), like.dtype)
 
         return jax.tree.map(empty, memory.layers)
 
-    def extend(
-        self, memory: BartMemory, cache: list[KeysValues], token: Int[Array, "batch"], position: Int[Array, ""]
-    ) -> tuple[Float[Array, "batch width"], list[KeysValues]]:
-        drop, visible = Dropout(None), jnp.arange(cache[0].keys.shape[2])[None, None] <= position
-        x = self._embed(self.decoder, token[:, None], drop, position)
-        updated = []
-        for layer, past, source in zip(self.decoder.layers, cache, memory.layers, strict=True):
-            updated.append(past.write(layer.self_attn.context(x), position))
-            x = layer(x, updated[-1], visible, drop, (source, Prefix(memory.length)))
-        return x[:, 0], updated
+    def cache_slots(self, memory: BartMemory, cache: list[KeysValues]) -> int:
+        return cache[0].keys.shape[2]
 
-    def _embed(self, stack: Stack, ids: Int[Array, "batch length"], drop: Dropout, start: Array | int = 0) -> Hidden:
+    def _embed(
+        self, stack: Stack, ids: Int[Array, "batch length"], positions: Positions, drop: Dropout
+    ) -> Hidden:
         tokens = self.shared(ids) * (self.spec.width**0.5 if self.spec.scale_embedding else 1.0)
-        positions = stack.embed_positions(start + POSITION_OFFSET + jnp.arange(ids.shape[1]))
-        return drop(stack.layernorm_embedding(tokens + positions), self.runtime.dropout)
+        x = tokens + stack.embed_positions(positions + POSITION_OFFSET)
+        return drop(stack.layernorm_embedding(x), self.runtime.dropout)

@@ -1,28 +1,35 @@
-"""GPT-2 (Radford et al., 2019), causal or bidirectional over the target. Names follow Hugging Face's.
+"""GPT-2 (Radford et al., 2019), causal or bidirectional over the target.
 
-A source comes before the target. It is read left to right, as in pretraining, and once for all of a sampler's steps.
+A source comes before the target. It is read left to right, as in pretraining, and once for all of
+a sampler's steps. Names follow Hugging Face's.
 """
 
-import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from jaxdiff.networks import prefix_lm
+from jaxdiff.networks import prefix_lm, pretrained
+from jaxdiff.networks.base import Decoder, NetworkRequest, NetworkSpec, Tensors, register_network
 from jaxdiff.networks.conditioning import ScalarHead, TimeShift
 from jaxdiff.networks.layers import Runtime, embedding, layer_norm, linear
-from jaxdiff.networks.prefix_lm import Positions
-from jaxdiff.ops.attention import KeysValues, Prefix, Visible, attend, split_heads
+from jaxdiff.networks.prefix_lm import Layout
+from jaxdiff.ops.attention import KeysValues, Visible, attend, split_heads
 from jaxdiff.ops.dropout import Dropout
-from jaxdiff.types import Head, Hidden, Keys, Tokens
+from jaxdiff.ops.tuned import unfused
+from jaxdiff.settings import DataSettings
+from jaxdiff.types import Head, Hidden, Keys, Positions, Prefix, Tokens
 
 
+@register_network("gpt2")
 @dataclass(frozen=True)
-class Gpt2Spec:
+class Gpt2Spec(NetworkSpec):
+    """One pre-norm stack, with learned positions and tied embeddings."""
+
     vocabulary: int
     width: int
     heads: int
@@ -33,52 +40,107 @@ class Gpt2Spec:
     scalar_head: bool = False
     lora_rank: int = 0
 
+    layer_stacks: ClassVar = ("h",)
+    model_type: ClassVar = "gpt2"
+
+    @classmethod
+    def from_scratch(cls, request: NetworkRequest) -> Self:
+        _, positions = prefix_lm.longest_sequence(request.data)
+        return cls(**request.common_fields, layers=request.model.layers, positions=positions)
+
+    def build(self, runtime: Runtime, rngs: nnx.Rngs) -> "Gpt2":
+        return Gpt2(self, runtime, rngs)
+
     def forward_flops(self, source: float, target: float) -> float:
         return prefix_lm.forward_flops(self.width, self.layers, self.vocabulary, source, target)
 
+    def model_keys(self) -> dict[str, Any]:
+        return super().model_keys() | {"layers": self.layers}
+
+    def length_limits(self, data: DataSettings) -> dict[str, tuple[int, int]]:
+        keys, length = prefix_lm.longest_sequence(data)
+        return {keys: (length, self.positions)}
+
+    @classmethod
+    def from_hugging_face(cls, config: Mapping[str, Any]) -> Self:
+        pretrained.require_supported(
+            config,
+            activation_function="gelu_new",
+            layer_norm_epsilon=1e-5,
+            scale_attn_by_inverse_layer_idx=False,
+        )
+        return cls(
+            vocabulary=config["vocab_size"],
+            width=config["n_embd"],
+            heads=config["n_head"],
+            layers=config["n_layer"],
+            positions=config["n_positions"],
+        )
+
+    def read_hugging_face(self, tensors: Tensors) -> Tensors:
+        """Its matrices are [inputs, outputs] already. Older files also hold the causal mask."""
+        tensors = {
+            name.removeprefix("transformer."): tensor
+            for name, tensor in tensors.items()
+            if not name.endswith((".attn.bias", ".attn.masked_bias"))
+        }
+        pretrained.drop_tied_copies(tensors, "wte.weight", ["lm_head.weight"])
+        return tensors
+
+    def with_new_tokens(self, params: Tensors, count: int) -> Tensors:
+        return params | {"wte.embedding": pretrained.with_new_rows(params["wte.embedding"], count)}
+
 
 class Gpt2Memory(NamedTuple):
+    """The source, and its keys and values in each layer."""
+
     source: Tokens
     layers: list[KeysValues]
 
 
 class Block(nnx.Module):
+    """A pre-norm transformer layer."""
+
     def __init__(self, spec: Gpt2Spec, runtime: Runtime, rngs: nnx.Rngs) -> None:
-        self.heads, self.runtime = spec.heads, runtime
-        width, output_scale = spec.width, (2 * spec.layers) ** -0.5
-        self.ln_1, self.ln_2 = (layer_norm(width, rngs) for _ in range(2))
+        self.heads = spec.heads
+        self.runtime = runtime
+        width = spec.width
+        output_scale = (2 * spec.layers) ** -0.5
+        self.ln_1 = layer_norm(width, rngs)
+        self.ln_2 = layer_norm(width, rngs)
         self.attn = nnx.Dict(
-            c_attn=linear(width, 3 * width, runtime, rngs), c_proj=linear(width, width, runtime, rngs, output_scale)
+            c_attn=linear(width, 3 * width, runtime, rngs),
+            c_proj=linear(width, width, runtime, rngs, output_scale),
         )
         self.mlp = nnx.Dict(
-            c_fc=linear(width, 4 * width, runtime, rngs), c_proj=linear(4 * width, width, runtime, rngs, output_scale)
+            c_fc=linear(width, 4 * width, runtime, rngs),
+            c_proj=linear(4 * width, width, runtime, rngs, output_scale),
         )
 
     def __call__(
-        self,
-        x: Hidden,
-        positions: Positions,
-        visible: Visible,
-        drop: Dropout,
-        cached: tuple[KeysValues, Array | int] | None = None,
+        self, x: Hidden, layout: Layout, drop: Dropout, past: KeysValues | None = None
     ) -> tuple[Hidden, KeysValues]:
-        """`positions` end with those of x. `cached` gives earlier keys and values, and the place for the new ones."""
-        # Without the barrier XLA fuses the split's gradient into the product's, and cannot tile that for a GPU.
-        projected = jax.lax.optimization_barrier(self.attn["c_attn"](self.ln_1(x)))
-        parts = jnp.split(projected, 3, axis=-1)
+        """Also returns what x attended to: itself, written into `past` if that is given."""
+        parts = jnp.split(unfused(self.attn["c_attn"](self.ln_1(x))), 3, axis=-1)
         queries, keys, values = (split_heads(part, self.heads) for part in parts)
-        context = KeysValues(keys, values) if cached is None else cached[0].write(KeysValues(keys, values), cached[1])
-        asking = positions[:, positions.shape[1] - x.shape[1] :]
-        drop_weights = functools.partial(drop, rate=self.runtime.attention_dropout, places={2: asking, 3: positions})
-        drop_states = functools.partial(drop, rate=self.runtime.dropout, places={1: asking})
-        visible = visible if isinstance(visible, Prefix) else visible[:, -x.shape[1] :]
-        x += drop_states(self.attn["c_proj"](attend(queries, context, visible, drop_weights, self.runtime.cudnn)))
-        return x + drop_states(self.mlp["c_proj"](jax.nn.gelu(self.mlp["c_fc"](self.ln_2(x))))), context
+        context = KeysValues(keys, values)
+        if past is not None:
+            context = past.write(context, layout.slot)
+        drop_weights, drop_states = prefix_lm.dropouts(drop, self.runtime, layout)
+        mixed = attend(queries, context, layout.visible, drop_weights, self.runtime.cudnn)
+        x += drop_states(self.attn["c_proj"](mixed))
+        inner = jax.nn.gelu(self.mlp["c_fc"](self.ln_2(x)))
+        return x + drop_states(self.mlp["c_proj"](inner)), context
 
 
-class Gpt2(nnx.Module):
+class Gpt2(Decoder):
+    """Its cache holds each layer's keys and values, with the source's first."""
+
+    spec: Gpt2Spec
+
     def __init__(self, spec: Gpt2Spec, runtime: Runtime, rngs: nnx.Rngs) -> None:
-        self.spec, self.runtime = spec, runtime
+        self.spec = spec
+        self.runtime = runtime
         self.wte = embedding(spec.vocabulary, spec.width, rngs)
         self.wpe = embedding(spec.positions, spec.width, rngs)
         self.h = nnx.List([Block(spec, runtime, rngs) for _ in range(spec.layers)])
@@ -89,22 +151,38 @@ class Gpt2(nnx.Module):
             self.scalar_head = ScalarHead(spec.width, runtime, rngs)
 
     def encode(self, source: Tokens, dropout: Keys | None = None) -> Gpt2Memory:
-        drop, positions, contexts = Dropout(dropout), prefix_lm.source_positions(source), []
-        x = self.wte(source.ids) + self.wpe(positions)
+        drop = Dropout(dropout)
+        layout = prefix_lm.source_layout(source, Prefix(source.length, causal=True))
+        x = self.wte(source.ids) + self.wpe(layout.positions)
+        contexts = []
         for block in self.h:
-            x, context = self.runtime.run_layer(block, x, positions, Prefix(source.length, causal=True), drop)
+            x, context = self.runtime.run_layer(block, x, layout, drop)
             contexts.append(context)
         return Gpt2Memory(source, contexts)
 
-    def decode(
-        self, memory: Gpt2Memory, tokens: Tokens, time: Float[Array, "batch"] | None = None, dropout: Keys | None = None
-    ) -> Hidden:
-        drop, start = Dropout(dropout), memory.source.ids.shape[1]
-        positions, visible = prefix_lm.layout(memory.source, tokens, self.spec.causal)
-        x, shift = self.wte(tokens.ids) + self.wpe(positions[:, start:]), 0 if time is None else self.time_shift(time)
-        for block, past in zip(self.h, prefix_lm.with_room(memory.layers, tokens.ids.shape[1]), strict=True):
-            x, _ = self.runtime.run_layer(block, x + shift, positions, visible, drop, (past, start))
-        return self.ln_f(x)
+    def __call__(
+        self,
+        memory: Gpt2Memory,
+        ids: Int[Array, "batch length"],
+        positions: Positions,
+        mask: Visible,
+        cache: list[KeysValues] | None = None,
+        *,
+        time: Float[Array, "batch"] | None = None,
+        dropout: Keys | None = None,
+    ) -> tuple[Hidden, list[KeysValues] | None]:
+        drop = Dropout(dropout)
+        slots = None if cache is None else self.cache_slots(memory, cache)
+        layout = prefix_lm.target_layout(memory.source, positions, mask, slots)
+        x = self.wte(ids) + self.wpe(layout.positions)
+        shift = 0 if time is None else self.time_shift(time)
+        contexts = []
+        for block, past in zip(
+            self.h, cache or self.start_cache(memory, ids.shape[1]), strict=True
+        ):
+            x, context = self.runtime.run_layer(block, x + shift, layout, drop, past)
+            contexts.append(context)
+        return self.ln_f(x), None if cache is None else contexts
 
     def head(self) -> Head:
         return self.runtime.head(self.wte.embedding[...], jnp.zeros(self.spec.vocabulary))
@@ -113,15 +191,7 @@ class Gpt2(nnx.Module):
         return self.scalar_head(hidden)
 
     def start_cache(self, memory: Gpt2Memory, length: int) -> list[KeysValues]:
-        return prefix_lm.with_room(memory.layers, length)
+        return prefix_lm.with_slots(memory.layers, length)
 
-    def extend(
-        self, memory: Gpt2Memory, cache: list[KeysValues], token: Int[Array, "batch"], position: Int[Array, ""]
-    ) -> tuple[Float[Array, "batch width"], list[KeysValues]]:
-        source = memory.source
-        positions, visible = source.length[:, None] + position, prefix_lm.visible_in_cache(source, cache, position)
-        x, updated = self.wte(token[:, None]) + self.wpe(positions), []
-        for block, past in zip(self.h, cache, strict=True):
-            x, context = block(x, positions, visible, Dropout(None), (past, source.ids.shape[1] + position))
-            updated.append(context)
-        return self.ln_f(x)[:, 0], updated
+    def cache_slots(self, memory: Gpt2Memory, cache: list[KeysValues]) -> int:
+        return prefix_lm.target_slots(memory.source, cache)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from jaxdiff.ops.tuned import unfused
 from jaxdiff.types import Head
 
 T = TypeVar("T")
@@ -20,7 +21,7 @@ TIME_FEATURES = 32
 class Runtime:
     """Settings that may change while the weights stay the same."""
 
-    dtype: str = "float32"  # of matrix products; weights, norms and the residual stream stay in float32
+    dtype: str = "float32"  # of matmuls; weights, norms and the residual stream stay in float32
     dropout: float = 0.0
     attention_dropout: float = 0.0
     head_kernel: bool = False
@@ -28,17 +29,20 @@ class Runtime:
     rematerialize: bool = False
 
     def run_layer(self, layer: Callable[..., T], *arguments: Any, **options: Any) -> T:
+        """Calls the layer, and under `rematerialize` calls it again in the backward pass."""
+
         def run() -> T:
             return layer(*arguments, **options)
 
         return jax.checkpoint(run)() if self.rematerialize else run()
 
     def head(self, table: Array, bias: Array) -> Head:
+        """A vocabulary projection in this type, and with these kernels."""
         return Head(table, bias, self.dtype, self.head_kernel)
 
 
 class Linear(nnx.Linear):
-    """`lora.attach` may give it an adapter. The two are applied apart, which saves the kernel's gradient."""
+    """`lora.attach` may give it an adapter. Applying the two apart saves the kernel's gradient."""
 
     adapter: nnx.LoRA
 
@@ -46,20 +50,24 @@ class Linear(nnx.Linear):
         outputs = super().__call__(inputs, out_sharding)
         if not hasattr(self, "adapter"):
             return outputs
-        # XLA's CPU backend is slower with the three products fused.
-        return jax.lax.optimization_barrier(outputs) + jax.lax.optimization_barrier(self.adapter(inputs))
+        return unfused(outputs) + unfused(self.adapter(inputs))
 
 
-def linear(inputs: int, outputs: int, runtime: Runtime, rngs: nnx.Rngs, scale: float = 1.0) -> Linear:
+def linear(
+    inputs: int, outputs: int, runtime: Runtime, rngs: nnx.Rngs, scale: float = 1.0
+) -> Linear:
+    """A layer that can take an adapter. Its outputs start with `scale` times its inputs' spread."""
     init = jax.nn.initializers.normal(scale * inputs**-0.5)
     return Linear(inputs, outputs, dtype=jnp.dtype(runtime.dtype), kernel_init=init, rngs=rngs)
 
 
 def layer_norm(width: int, rngs: nnx.Rngs) -> nnx.LayerNorm:
+    """As PyTorch computes it."""
     return nnx.LayerNorm(width, epsilon=1e-5, use_fast_variance=False, rngs=rngs)
 
 
 def embedding(rows: int, width: int, rngs: nnx.Rngs) -> nnx.Embed:
+    """A table whose rows start at about unit length."""
     return nnx.Embed(rows, width, embedding_init=jax.nn.initializers.normal(width**-0.5), rngs=rngs)
 
 

@@ -1,31 +1,48 @@
-"""Low-rank adaptation (Hu et al., 2022): a frozen matrix W acts as W + AB, and only A and B are trained."""
+"""Low-rank adaptation (Hu et al., 2022): a frozen matrix W acts as W + AB, and A and B train."""
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array
 
 from jaxdiff.networks.layers import Linear
+from jaxdiff.types import Params
 
-_A, _B = ".adapter.lora_a", ".adapter.lora_b"
+_A = ".adapter.lora_a"
+_B = ".adapter.lora_b"
+_UPDATE = ".adapter.update"
 
 
 def attach(layer: Linear, rank: int, rngs: nnx.Rngs) -> None:
     """B starts at zero, so the layer is unchanged."""
     init = jax.nn.initializers.normal(layer.in_features**-0.5)
     layer.adapter = nnx.LoRA(
-        layer.in_features, rank, layer.out_features, dtype=layer.dtype, a_initializer=init, rngs=rngs
+        layer.in_features,
+        rank,
+        layer.out_features,
+        dtype=layer.dtype,
+        a_initializer=init,
+        rngs=rngs,
     )
 
 
-def is_adapter(name: str) -> bool:
+def is_factor(name: str) -> bool:
+    """Whether the weight is an A or a B."""
     return name.endswith((_A, _B))
 
 
-def merge(params: dict[str, Array]) -> dict[str, Array]:
-    """The weights of the same network without adapters."""
-    merged = {name: array for name, array in params.items() if not is_adapter(name)}
+def multiply_out(params: Params) -> Params:
+    """With each pair of factors replaced by its update to W, the product AB."""
+    result = {name: array for name, array in params.items() if not is_factor(name)}
     for layer in (name.removesuffix(_A) for name in params if name.endswith(_A)):
-        change = jnp.matmul(params[layer + _A], params[layer + _B], precision="highest")
-        merged[layer + ".kernel"] = params[layer + ".kernel"] + change
+        update = jnp.matmul(params[layer + _A], params[layer + _B], precision="highest")
+        result[layer + _UPDATE] = update
+    return result
+
+
+def merge(params: Params) -> Params:
+    """The weights of the same network without adapters, from factors or from their products."""
+    merged = multiply_out(params)
+    for name in [name for name in merged if name.endswith(_UPDATE)]:
+        kernel = name.removesuffix(_UPDATE) + ".kernel"
+        merged[kernel] = merged[kernel] + merged.pop(name)
     return merged

@@ -1,38 +1,83 @@
 """For the networks that read the source, its padding and the target as one sequence."""
 
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from jaxdiff.ops.attention import KeysValues, Mask, Prefix, Visible, visibility
-from jaxdiff.types import Tokens
+from jaxdiff.networks.layers import Runtime
+from jaxdiff.ops.attention import KeysValues, Visible, as_mask
+from jaxdiff.ops.dropout import Dropout
+from jaxdiff.settings import DataSettings
+from jaxdiff.types import Positions, Tokens
 from jaxdiff.utils import token_rows
 
-Positions = Int[Array, "batch length"]
+
+class Layout(NamedTuple):
+    """Where a call's tokens stand in the whole sequence, and what they see of it."""
+
+    positions: Positions  # of the tokens
+    key_positions: Positions  # of all that may be seen
+    visible: Visible
+    slot: Int[Array, "#batch"] | int = 0  # from which their keys and values are written
 
 
-def source_positions(source: Tokens) -> Positions:
-    return jnp.broadcast_to(jnp.arange(source.ids.shape[1]), source.ids.shape)
+def source_layout(source: Tokens, visible: Visible) -> Layout:
+    """For encoding the source on its own."""
+    positions = jnp.broadcast_to(jnp.arange(source.ids.shape[1]), source.ids.shape)
+    return Layout(positions, positions, visible)
 
 
-def layout(source: Tokens, target: Tokens, causal: bool) -> tuple[Positions, Visible]:
-    """The target's positions go on from the source's last token."""
-    following = source.length[:, None] + jnp.arange(target.ids.shape[1])
-    used = jnp.concatenate([token_rows.in_use(source), token_rows.in_use(target)], axis=1)
-    visible = visibility(used, causal) if source.ids.shape[1] else Prefix(target.length, causal)
-    return jnp.concatenate([source_positions(source), following], axis=1), visible
+def target_layout(source: Tokens, positions: Positions, mask: Visible, slots: int | None) -> Layout:
+    """Puts the source before the arguments of a `Decoder` call, whose cache has `slots` if any.
+
+    The target's positions go on from the source's last token, and its slots from its padding.
+    """
+    batch, start = source.ids.shape
+    own_keys = positions if slots is None else jnp.arange(slots)
+    after_source = source.length[:, None]
+    key_positions = jnp.concatenate(
+        [source_layout(source, mask).positions, after_source + own_keys], axis=1
+    )
+    if start:  # Otherwise the mask stays as it is, since a Prefix is the faster kind.
+        own = as_mask(mask, own_keys.shape[-1])
+        own = jnp.broadcast_to(own, (batch, *own.shape[1:]))
+        of_source = jnp.broadcast_to(token_rows.in_use(source)[:, None], (*own.shape[:2], start))
+        mask = jnp.concatenate([of_source, own], axis=2)
+    slot = start if slots is None else start + positions[:, 0]
+    return Layout(after_source + positions, key_positions, mask, slot)
 
 
-def with_room(layers: list[KeysValues], length: int) -> list[KeysValues]:
-    return jax.tree.map(lambda array: jnp.pad(array, ((0, 0), (0, 0), (0, length), (0, 0))), layers)
+def dropouts(drop: Dropout, runtime: Runtime, layout: Layout) -> tuple[Callable, Callable]:
+    """For attention weights and for states. They go by position, whatever the source's padding."""
+    of_weights = {2: layout.positions, 3: layout.key_positions}
+    return (
+        functools.partial(drop, rate=runtime.attention_dropout, places=of_weights),
+        functools.partial(drop, rate=runtime.dropout, places={1: layout.positions}),
+    )
 
 
-def visible_in_cache(source: Tokens, cache: list[KeysValues], position: Int[Array, ""]) -> Mask:
-    slot, start = jnp.arange(cache[0].keys.shape[2]), source.ids.shape[1]
-    return ((slot < source.length[:, None]) | ((slot >= start) & (slot <= start + position)))[:, None]
+def with_slots(layers: list[KeysValues], length: int) -> list[KeysValues]:
+    """The source's keys and values, followed by `length` empty slots."""
+    return jax.tree.map(lambda x: jnp.pad(x, ((0, 0), (0, 0), (0, length), (0, 0))), layers)
+
+
+def target_slots(source: Tokens, layers: list[KeysValues]) -> int:
+    """The `length` that `with_slots` was given."""
+    return layers[0].keys.shape[2] - source.ids.shape[1]
+
+
+def longest_sequence(data: DataSettings) -> tuple[str, int]:
+    """The keys that set it, and its length."""
+    if not data.source:
+        return "data.max_target_len", data.max_target_len
+    return "data.max_source_len + data.max_target_len", data.max_source_len + data.max_target_len
 
 
 def forward_flops(width: int, layers: int, vocabulary: int, source: float, target: float) -> float:
-    """Of the matrix products, for one example of these lengths."""
+    """Of the matmuls, for one example of these lengths."""
     length = source + target
     return 2 * width * (layers * length * (12 * width + 2 * length) + target * vocabulary)

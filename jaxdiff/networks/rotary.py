@@ -1,31 +1,51 @@
 """A transformer with rotary positions that reads the source and the target as one sequence.
 
-Time enters through adaptive layer norm. A source that sees only itself, as it does in the causal form, is
-encoded once for all the steps of a sampler.
+Time enters through adaptive layer norm. A source that sees only itself, as it does in the causal
+form, is encoded once for all the steps of a sampler.
 """
 
-import functools
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from jaxdiff.errors import require
 from jaxdiff.networks import prefix_lm
-from jaxdiff.networks.layers import TIME_FEATURES, Runtime, embedding, layer_norm, linear, time_features
-from jaxdiff.networks.prefix_lm import Positions
-from jaxdiff.ops.attention import Heads, KeysValues, Prefix, Visible, attend, split_heads
+from jaxdiff.networks.base import Decoder, NetworkRequest, NetworkSpec, register_network
+from jaxdiff.networks.layers import (
+    TIME_FEATURES,
+    Runtime,
+    embedding,
+    layer_norm,
+    linear,
+    time_features,
+)
+from jaxdiff.networks.prefix_lm import Layout
+from jaxdiff.ops.attention import (
+    Heads,
+    KeysValues,
+    Visible,
+    as_mask,
+    attend,
+    split_heads,
+    write_rows,
+)
 from jaxdiff.ops.dropout import Dropout
-from jaxdiff.types import Head, Hidden, Keys, Tokens
-from jaxdiff.utils import token_rows
+from jaxdiff.settings import DataSettings
+from jaxdiff.types import Head, Hidden, Keys, Positions, Prefix, Tokens
 
+Ids = Int[Array, "batch length"]
 Condition = Float[Array, "batch condition"] | None
 
 
+@register_network("rotary")
 @dataclass(frozen=True)
-class RotarySpec:
+class RotarySpec(NetworkSpec):
+    """The network of Patel et al. (2026), which is trained from scratch."""
+
     vocabulary: int
     width: int
     heads: int
@@ -38,8 +58,39 @@ class RotarySpec:
     source_positions: int  # rows of a learned position table for the source; 0 for none
     lora_rank: int = 0
 
+    layer_stacks: ClassVar = ("layers",)
+    head_weights: ClassVar = ("logits_bias",)
+
+    @classmethod
+    def from_scratch(cls, request: NetworkRequest) -> Self:
+        model = request.model
+        return cls(
+            **request.common_fields,
+            layers=model.layers,
+            source_sees_target=not (model.encode_source_once or model.causal_decoder),
+            neighbours=model.neighbour_embeddings,
+            source_positions=request.data.max_source_len if model.source_positions else 0,
+        )
+
+    def build(self, runtime: Runtime, rngs: nnx.Rngs) -> "Rotary":
+        return Rotary(self, runtime, rngs)
+
+    def model_keys(self) -> dict[str, Any]:
+        return super().model_keys() | {
+            "layers": self.layers,
+            "encode_source_once": not self.source_sees_target,
+            "neighbour_embeddings": self.neighbours,
+            "source_positions": bool(self.source_positions),
+        }
+
+    def length_limits(self, data: DataSettings) -> dict[str, tuple[int, int]]:
+        if not self.source_positions:
+            return {}
+        return {"data.max_source_len": (data.max_source_len, self.source_positions)}
+
     @property
     def condition_width(self) -> int:
+        """Of the time's embedding."""
         return min(self.width, 128)
 
     def forward_flops(self, source: float, target: float) -> float:
@@ -55,18 +106,26 @@ class RotaryMemory(NamedTuple):
 
 
 class RotaryCache(NamedTuple):
+    """Each layer's keys and values, with the source's first, and the target's tokens."""
+
     layers: list[KeysValues]
-    previous: Int[Array, "batch"]
+    ids: Int[Array, "batch slots"]
 
 
 def _rotate(x: Heads, positions: Positions) -> Heads:
+    """Turns coordinates i and i + depth/2 by position·10000^(−2i/depth) (Su et al., 2021)."""
     half = x.shape[-1] // 2
     angles = positions[:, None, :, None] * 10_000.0 ** (-jnp.arange(half) / half)
-    cos, sin, first, second = jnp.cos(angles), jnp.sin(angles), x[..., :half], x[..., half:]
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+    cos = jnp.cos(angles)
+    sin = jnp.sin(angles)
+    first, second = jnp.split(x, 2, axis=-1)
+    turned = [first * cos - second * sin, second * cos + first * sin]
+    return jnp.concatenate(turned, axis=-1).astype(x.dtype)
 
 
 class AdaptiveNorm(nnx.Module):
+    """A layer norm that the time scales and shifts."""
+
     def __init__(self, spec: RotarySpec, runtime: Runtime, rngs: nnx.Rngs) -> None:
         self.norm = layer_norm(spec.width, rngs)
         if spec.timed:
@@ -75,16 +134,24 @@ class AdaptiveNorm(nnx.Module):
     def __call__(self, x: Hidden, condition: Condition) -> Hidden:
         if condition is None:
             return self.norm(x)
-        scale, shift = jnp.split(self.modulation(condition)[:, None].astype(jnp.float32), 2, axis=-1)
+        scale, shift = jnp.split(
+            self.modulation(condition)[:, None].astype(jnp.float32), 2, axis=-1
+        )
         return self.norm(x) * (1 + scale) + shift
 
 
 class Block(nnx.Module):
+    """A pre-norm transformer layer."""
+
     def __init__(self, spec: RotarySpec, runtime: Runtime, rngs: nnx.Rngs) -> None:
-        self.heads, self.runtime = spec.heads, runtime
+        self.heads = spec.heads
+        self.runtime = runtime
         output_scale = (2 * spec.layers) ** -0.5
-        self.attention_norm, self.feed_forward_norm = (AdaptiveNorm(spec, runtime, rngs) for _ in range(2))
-        self.query, self.key, self.value = (linear(spec.width, spec.width, runtime, rngs) for _ in range(3))
+        self.attention_norm = AdaptiveNorm(spec, runtime, rngs)
+        self.feed_forward_norm = AdaptiveNorm(spec, runtime, rngs)
+        self.query = linear(spec.width, spec.width, runtime, rngs)
+        self.key = linear(spec.width, spec.width, runtime, rngs)
+        self.value = linear(spec.width, spec.width, runtime, rngs)
         self.output = linear(spec.width, spec.width, runtime, rngs, output_scale)
         self.up = linear(spec.width, 4 * spec.width, runtime, rngs)
         self.down = linear(4 * spec.width, spec.width, runtime, rngs, output_scale)
@@ -92,47 +159,58 @@ class Block(nnx.Module):
     def __call__(
         self,
         x: Hidden,
-        positions: Positions,
-        visible: Visible,
+        layout: Layout,
         condition: Condition,
         drop: Dropout,
-        skip: int = 0,
-        cached: tuple[KeysValues, Array | int] | None = None,
+        past: KeysValues | None = None,
     ) -> tuple[Hidden, KeysValues]:
-        """`positions` end with those of x. Its first `skip` are only attended to.
+        """Also returns what x attended to: itself, written into `past` if that is given.
 
-        `cached` gives earlier keys and values, and the place among them for the new ones.
+        Without `past`, x may begin with states that `layout` does not ask for. Those are only
+        attended to.
         """
-        normed, asking = self.attention_norm(x, condition), positions[:, positions.shape[1] - x.shape[1] + skip :]
-        keys, values = (split_heads(project(normed), self.heads) for project in (self.key, self.value))
-        context = KeysValues(_rotate(keys, positions[:, -x.shape[1] :]), values)
-        if cached is not None:
-            context = cached[0].write(context, cached[1])
-        queries = _rotate(split_heads(self.query(normed[:, skip:]), self.heads), asking)
-        drop_weights = functools.partial(drop, rate=self.runtime.attention_dropout, places={2: asking, 3: positions})
-        drop_states = functools.partial(drop, rate=self.runtime.dropout, places={1: asking})
-        visible = visible if isinstance(visible, Prefix) else visible[:, -asking.shape[1] :]
-        x = x[:, skip:] + drop_states(self.output(attend(queries, context, visible, drop_weights, self.runtime.cudnn)))
-        return x + drop_states(self.down(jax.nn.gelu(self.up(self.feed_forward_norm(x, condition))))), context
+        normed = self.attention_norm(x, condition)
+        keys = split_heads(self.key(normed), self.heads)
+        values = split_heads(self.value(normed), self.heads)
+        if past is None:
+            context = KeysValues(_rotate(keys, layout.key_positions), values)
+        else:
+            context = past.write(KeysValues(_rotate(keys, layout.positions), values), layout.slot)
+
+        skipped = x.shape[1] - layout.positions.shape[1]
+        queries = _rotate(
+            split_heads(self.query(normed[:, skipped:]), self.heads), layout.positions
+        )
+        drop_weights, drop_states = prefix_lm.dropouts(drop, self.runtime, layout)
+        mixed = attend(queries, context, layout.visible, drop_weights, self.runtime.cudnn)
+        x = x[:, skipped:] + drop_states(self.output(mixed))
+        inner = jax.nn.gelu(self.up(self.feed_forward_norm(x, condition)))
+        return x + drop_states(self.down(inner)), context
 
 
 class Neighbour(nnx.Module):
-    """Embeds a neighbouring token and whether it repeats this one, which a sum of embeddings is slow to learn."""
+    """Embeds a neighbouring token, and whether it repeats this one, which is slow to be learned."""
 
     def __init__(self, spec: RotarySpec, rngs: nnx.Rngs) -> None:
-        self.token = embedding(spec.vocabulary + 1, spec.width, rngs)  # The extra row stands for "no neighbour".
+        self.token = embedding(spec.vocabulary + 1, spec.width, rngs)  # The last row is "none".
         self.repeats = embedding(2, spec.width, rngs)
 
-    def __call__(self, neighbour: Int[Array, "batch length"], own: Int[Array, "batch length"]) -> Hidden:
+    def __call__(self, neighbour: Ids, own: Ids) -> Hidden:
         return self.token(neighbour) + self.repeats((neighbour == own).astype(int))
 
 
-class Rotary(nnx.Module):
+class Rotary(Decoder):
+    """A token's neighbours are those in the slots beside it, as far as the mask shows them."""
+
+    spec: RotarySpec
+
     def __init__(self, spec: RotarySpec, runtime: Runtime, rngs: nnx.Rngs) -> None:
-        self.spec, self.runtime = spec, runtime
+        self.spec = spec
+        self.runtime = runtime
         self.tokens = embedding(spec.vocabulary, spec.width, rngs)
         if spec.neighbours:
-            self.left, self.right = (Neighbour(spec, rngs) for _ in range(2))
+            self.left = Neighbour(spec, rngs)
+            self.right = Neighbour(spec, rngs)
         if spec.source_positions:
             self.source_positions = embedding(spec.source_positions, spec.width, rngs)
         if spec.timed:
@@ -149,9 +227,10 @@ class Rotary(nnx.Module):
             self._prime_lookups()
 
     def _prime_lookups(self) -> None:
-        """Starts each head attending a little to wherever the left neighbour is the token that asks.
+        """Starts each head attending a little to where the left neighbour is the asking token.
 
-        From independent weights such a look-up has no first-order gradient, and takes thousands of steps to appear.
+        From independent weights such a look-up has no first-order gradient, and takes thousands
+        of steps to appear.
         """
         for neighbour, shift in ((self.left, 1), (self.right, -1)):
             rolled = jnp.roll(self.tokens.embedding[...], shift, axis=1)
@@ -161,37 +240,51 @@ class Rotary(nnx.Module):
             block.key.kernel[...] = jnp.roll(block.query.kernel[...], 1, axis=0)
 
     def encode(self, source: Tokens, dropout: Keys | None = None) -> RotaryMemory:
-        x = self._embed(source, look_right=True)
+        visible = Prefix(source.length)
+        x = self._embed(source.ids, source.ids, 0, visible, look_right=True)
         if self.spec.source_positions:
             x += self.source_positions(jnp.arange(source.ids.shape[1])) * self.spec.width**0.5
         if self.spec.source_sees_target:
             return RotaryMemory(source, x, [])
-        drop, visible, contexts = Dropout(dropout), Prefix(source.length), []
+        drop = Dropout(dropout)
+        layout = prefix_lm.source_layout(source, visible)
+        contexts = []
         for block in self.layers:
-            x, context = self.runtime.run_layer(block, x, prefix_lm.source_positions(source), visible, None, drop)
+            x, context = self.runtime.run_layer(block, x, layout, None, drop)
             contexts.append(context)
         return RotaryMemory(source, None, contexts)
 
-    def decode(
+    def __call__(
         self,
         memory: RotaryMemory,
-        tokens: Tokens,
+        ids: Ids,
+        positions: Positions,
+        mask: Visible,
+        cache: RotaryCache | None = None,
+        *,
         time: Float[Array, "batch"] | None = None,
         dropout: Keys | None = None,
-    ) -> Hidden:
-        source, drop, condition = memory.source, Dropout(dropout), self._condition(time)
-        start, width = source.ids.shape[1], tokens.ids.shape[1]
-        x = self._embed(tokens, look_right=not self.spec.causal)
-        positions, visible = prefix_lm.layout(source, tokens, self.spec.causal)
-        if memory.embedded is None:
-            for block, past in zip(self.layers, prefix_lm.with_room(memory.layers, width), strict=True):
-                x, _ = self.runtime.run_layer(block, x, positions, visible, condition, drop, cached=(past, start))
+    ) -> tuple[Hidden, RotaryCache | None]:
+        drop = Dropout(dropout)
+        condition = self._condition(time)
+        look_right = not self.spec.causal
+        if cache is None:
+            layout = prefix_lm.target_layout(memory.source, positions, mask, None)
+            x = self._embed(ids, ids, 0, mask, look_right)
+            if memory.embedded is not None:
+                return self._with_source(memory.embedded, x, layout, condition, drop), None
+            pasts = prefix_lm.with_slots(memory.layers, ids.shape[1])
         else:
-            x = jnp.concatenate([memory.embedded, x], axis=1)
-            for number, block in enumerate(self.layers, 1):
-                skip = start if number == self.spec.layers else 0
-                x, _ = self.runtime.run_layer(block, x, positions, visible, condition, drop, skip)
-        return self.final_norm(x, condition)
+            layout = prefix_lm.target_layout(memory.source, positions, mask, cache.ids.shape[1])
+            cache = cache._replace(ids=write_rows(cache.ids, ids, positions[:, 0], axis=1))
+            x = self._embed(ids, cache.ids, positions[:, :1], mask, look_right)
+            pasts = cache.layers
+        contexts = []
+        for block, past in zip(self.layers, pasts, strict=True):
+            x, context = self.runtime.run_layer(block, x, layout, condition, drop, past)
+            contexts.append(context)
+        hidden = self.final_norm(x, condition)
+        return hidden, None if cache is None else cache._replace(layers=contexts)
 
     def head(self) -> Head:
         return self.runtime.head(self.output_tokens.embedding[...], self.logits_bias[...])
@@ -200,30 +293,53 @@ class Rotary(nnx.Module):
         return self.scalar_out(jax.nn.gelu(self.scalar_in(hidden)))[..., 0]
 
     def start_cache(self, memory: RotaryMemory, length: int) -> RotaryCache:
-        nobody = jnp.full(len(memory.source.ids), self.spec.vocabulary, jnp.int32)
-        return RotaryCache(prefix_lm.with_room(memory.layers, length), nobody)
+        require(memory.embedded is None, "A cache needs model.encode_source_once=true.")
+        ids = jnp.zeros((len(memory.source.ids), length), jnp.int32)
+        return RotaryCache(prefix_lm.with_slots(memory.layers, length), ids)
 
-    def extend(
-        self, memory: RotaryMemory, cache: RotaryCache, token: Int[Array, "batch"], position: Int[Array, ""]
-    ) -> tuple[Float[Array, "batch width"], RotaryCache]:
-        source, start = memory.source, memory.source.ids.shape[1]
-        x = self._embed(token_rows.whole(jnp.stack([cache.previous, token], axis=1)), look_right=False)[:, 1:]
-        visible = prefix_lm.visible_in_cache(source, cache.layers, position)
-        positions, layers = source.length[:, None] + position, []
-        for block, past in zip(self.layers, cache.layers, strict=True):
-            x, context = block(x, positions, visible, None, Dropout(None), cached=(past, start + position))
-            layers.append(context)
-        return self.final_norm(x, None)[:, 0], RotaryCache(layers, token)
+    def cache_slots(self, memory: RotaryMemory, cache: RotaryCache) -> int:
+        return cache.ids.shape[1]
 
-    def _embed(self, tokens: Tokens, look_right: bool) -> Hidden:
-        x = self.tokens(tokens.ids)
-        if self.spec.neighbours:
-            nobody = self.spec.vocabulary
-            ids = jnp.pad(
-                jnp.where(token_rows.in_use(tokens), tokens.ids, nobody), ((0, 0), (1, 1)), constant_values=nobody
-            )
-            x += self.left(ids[:, :-2], tokens.ids) + (self.right(ids[:, 2:], tokens.ids) if look_right else 0)
+    def _with_source(
+        self, source: Hidden, target: Hidden, layout: Layout, condition: Condition, drop: Dropout
+    ) -> Hidden:
+        """The target's last states, when the source sees whatever any token of the target sees."""
+        visible = layout.visible
+        if not isinstance(visible, Prefix) and visible.shape[1] > 1:
+            seen = jnp.repeat(visible.any(axis=1, keepdims=True), source.shape[1], axis=1)
+            visible = jnp.concatenate([seen, visible], axis=1)
+        whole = Layout(layout.key_positions, layout.key_positions, visible)
+        x = jnp.concatenate([source, target], axis=1)
+        *inner, last = self.layers
+        for block in inner:
+            x, _ = self.runtime.run_layer(block, x, whole, condition, drop)
+        x, _ = self.runtime.run_layer(last, x, layout, condition, drop)
+        return self.final_norm(x, condition)
+
+    def _embed(
+        self,
+        ids: Ids,
+        row: Int[Array, "batch slots"],
+        start: Int[Array, "#batch 1"] | int,
+        mask: Visible,
+        look_right: bool,
+    ) -> Hidden:
+        """`ids` lie in `row` from the slot `start` on."""
+        x = self.tokens(ids)
+        if self.spec.neighbours and ids.shape[1]:
+            slots = start + jnp.arange(ids.shape[1])[None]
+            beside = self.left(self._seen_at(slots - 1, row, mask), ids)
+            if look_right:
+                beside += self.right(self._seen_at(slots + 1, row, mask), ids)
+            x += beside
         return x * self.spec.width**0.5
+
+    def _seen_at(self, slots: Positions, row: Int[Array, "batch slots"], mask: Visible) -> Ids:
+        """For each token, the one in its entry of `slots`, or the id for none if it sees none."""
+        is_that_slot = jnp.arange(row.shape[1]) == slots[..., None]
+        is_seen = (as_mask(mask, row.shape[1]) & is_that_slot).any(axis=2)
+        there = jnp.take_along_axis(row, slots, axis=1, mode="clip")
+        return jnp.where(is_seen, there, self.spec.vocabulary)
 
     def _condition(self, time: Float[Array, "batch"] | None) -> Condition:
         if time is None:

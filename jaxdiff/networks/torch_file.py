@@ -67,7 +67,9 @@ def _read_archive(file: IO[bytes]) -> tuple[dict[str, _View], dict[str, np.ndarr
         unpickler = _Unpickler(archive.open(f"{root}/data.pkl"))
         views = unpickler.load()
         dtypes = unpickler.dtypes.items()
-        return views, {key: np.frombuffer(archive.read(f"{root}/data/{key}"), dtype) for key, dtype in dtypes}
+        return views, {
+            key: np.frombuffer(archive.read(f"{root}/data/{key}"), dtype) for key, dtype in dtypes
+        }
 
 
 def _read_stream(file: IO[bytes]) -> tuple[dict[str, _View], dict[str, np.ndarray]]:
@@ -79,11 +81,19 @@ def _read_stream(file: IO[bytes]) -> tuple[dict[str, _View], dict[str, np.ndarra
     storages = {}
     for key in _Unpickler(file).load():
         length = int.from_bytes(file.read(8), "little")
-        storages[key] = np.frombuffer(file.read(length * unpickler.dtypes[key].itemsize), unpickler.dtypes[key])
+        storages[key] = np.frombuffer(
+            file.read(length * unpickler.dtypes[key].itemsize), unpickler.dtypes[key]
+        )
     return views, storages
 
 
 def _tensor(view: _View, storage: np.ndarray) -> np.ndarray:
     """NumPy refuses a view that reaches past its storage."""
     strides = [stride * storage.itemsize for stride in view.strides]
-    return np.ndarray(view.shape, storage.dtype, storage.view(np.uint8).data, view.offset * storage.itemsize, strides)
+    return np.ndarray(
+        view.shape,
+        storage.dtype,
+        storage.view(np.uint8).data,
+        view.offset * storage.itemsize,
+        strides,
+    )

@@ -1,4 +1,4 @@
-"""Multi-head attention, with heads before positions: the layout that needs no transposes in a sampling loop."""
+"""Multi-head attention. Heads come before positions, so a sampling loop transposes nothing."""
 
 import functools
 from collections.abc import Callable
@@ -6,33 +6,35 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
+
+from jaxdiff.types import Mask, Prefix
 
 Heads = Float[Array, "batch heads length depth"]
-Mask = Bool[Array, "#batch #queries keys"]
-
-
-class Prefix(NamedTuple):
-    """A row's first `length` keys are visible. It is the one kind of mask that cuDNN takes at full speed."""
-
-    length: Int[Array, "batch"]
-    causal: bool = False
-
-
 Visible = Mask | Prefix
 
 
 class KeysValues(NamedTuple):
+    """What queries attend to. It may have fewer heads than they do, each shared by a group."""
+
     keys: Heads
     values: Heads
 
-    def write(self, new: "KeysValues", position: Int[Array, ""] | int) -> "KeysValues":
-        return jax.tree.map(
-            functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=position, axis=2), self, new
-        )
+    def write(self, new: "KeysValues", slot: Int[Array, "#batch"] | int) -> "KeysValues":
+        """With `new` in the slots from `slot` on, which is one for all rows or one for each."""
+        return jax.tree.map(lambda old, x: write_rows(old, x, slot, axis=2), self, new)
+
+
+def write_rows(buffer: Array, new: Array, start: Int[Array, "#batch"] | int, axis: int) -> Array:
+    """Puts `new` into `buffer` along `axis`, from each row's `start` on. It must fit there."""
+    if jnp.size(start) == 1:  # One slice is faster than a scatter.
+        return jax.lax.dynamic_update_slice_in_dim(buffer, new, jnp.squeeze(start), axis)
+    write_row = functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=axis - 1)
+    return jax.vmap(write_row)(buffer, new, start)
 
 
 def split_heads(x: Float[Array, "batch length width"], heads: int) -> Heads:
+    """Cuts the width into `heads` equal parts."""
     return x.reshape(*x.shape[:2], heads, x.shape[2] // heads).swapaxes(1, 2)
 
 
@@ -43,24 +45,40 @@ def attend(
     drop: Callable[[Array], Array] = lambda weights: weights,
     cudnn: bool = False,
 ) -> Float[Array, "batch queries width"]:
-    """softmax(QKᵀ/√depth)·V over the visible keys. `cudnn` fuses it for several queries, and has no dropout."""
+    """softmax(QKᵀ/√depth)·V over the visible keys.
+
+    With fewer heads in `context`, consecutive heads of `queries` share one (Ainslie et al., 2023).
+    `drop` is applied to the weights. `cudnn` fuses all this for several queries, without dropout.
+    """
     if cudnn and queries.shape[2] > 1:
         return _fused(queries, context, visible)
-    if isinstance(visible, Prefix):
-        visible = visibility(jnp.arange(context.keys.shape[2]) < visible.length[:, None], visible.causal)
-    queries = queries * queries.shape[-1] ** -0.5
-    scores = jnp.einsum("bhqd,bhkd->bhqk", queries, context.keys, preferred_element_type=jnp.float32)
-    weights = drop(jax.nn.softmax(jnp.where(visible[:, None], scores, jnp.finfo(jnp.float32).min)))
-    mixed = jnp.einsum("bhqk,bhkd->bhqd", weights.astype(context.values.dtype), context.values)
-    return jax.lax.collapse(mixed.swapaxes(1, 2), 2)
+    batch, heads, length, depth = queries.shape
+    _, shared_heads, keys, _ = context.keys.shape
+    # A group's heads become further queries, so the keys and values are never copied.
+    grouped = batch, shared_heads, heads // shared_heads * length
+    queries = (queries * depth**-0.5).reshape(*grouped, depth)
+    scores = jnp.einsum(
+        "bhqd,bhkd->bhqk", queries, context.keys, preferred_element_type=jnp.float32
+    ).reshape(batch, heads, length, keys)
+    scores = jnp.where(as_mask(visible, keys)[:, None], scores, jnp.finfo(jnp.float32).min)
+    weights = drop(jax.nn.softmax(scores)).astype(context.values.dtype)
+    mixed = jnp.einsum("bhqk,bhkd->bhqd", weights.reshape(*grouped, keys), context.values)
+    return jax.lax.collapse(mixed.reshape(batch, heads, length, depth).swapaxes(1, 2), 2)
 
 
-def visibility(used: Bool[Array, "batch length"], causal: bool) -> Mask:
-    return used[:, None] & jnp.tri(used.shape[1], dtype=bool) if causal else used[:, None]
+def as_mask(visible: Visible, keys: int) -> Mask:
+    """Either kind of mask as an array."""
+    if not isinstance(visible, Prefix):
+        return visible
+    in_use = (jnp.arange(keys) < visible.length[:, None])[:, None]
+    return in_use & jnp.tri(keys, dtype=bool) if visible.causal else in_use
 
 
-def _fused(queries: Heads, context: KeysValues, visible: Visible) -> Float[Array, "batch queries width"]:
-    def even(x: Heads) -> Float[Array, "batch length heads depth"]:  # cuDNN has no gradient at odd lengths.
+def _fused(
+    queries: Heads, context: KeysValues, visible: Visible
+) -> Float[Array, "batch queries width"]:
+    def even(x: Heads) -> Float[Array, "batch length heads depth"]:
+        """cuDNN has no gradient at odd lengths."""
         return jnp.pad(x.swapaxes(1, 2), ((0, 0), (0, x.shape[2] % 2), (0, 0), (0, 0)))
 
     batch, _, asking, _ = queries.shape
@@ -69,9 +87,16 @@ def _fused(queries: Heads, context: KeysValues, visible: Visible) -> Float[Array
         return jnp.zeros_like(jax.lax.collapse(queries.swapaxes(1, 2), 2))
     masking: dict[str, Any]
     if isinstance(visible, Prefix):
-        masking = {"is_causal": visible.causal, "key_value_seq_lengths": visible.length.astype(jnp.int32)}
+        masking = {
+            "is_causal": visible.causal,
+            "key_value_seq_lengths": visible.length.astype(jnp.int32),
+        }
     else:  # cuDNN broadcasts a mask over the heads only.
-        mask = jnp.pad(jnp.broadcast_to(visible, (batch, asking, keys)), ((0, 0), (0, 0), (0, keys % 2)))
+        mask = jnp.pad(
+            jnp.broadcast_to(visible, (batch, asking, keys)), ((0, 0), (0, 0), (0, keys % 2))
+        )
         masking = {"mask": jnp.pad(mask, ((0, 0), (0, asking % 2), (0, 0)), mode="edge")[:, None]}
-    mixed = jax.nn.dot_product_attention(*map(even, (queries, *context)), **masking, implementation="cudnn")
+    mixed = jax.nn.dot_product_attention(
+        *map(even, (queries, *context)), **masking, implementation="cudnn"
+    )
     return jax.lax.collapse(mixed[:, :asking], 2)

@@ -20,8 +20,12 @@ def ctc_loss(
     # Only the columns of the blank and of the row's labels are needed. Equal labels must share one.
     scores = vocabulary_head.logits_among(hidden, head, token_rows.prepend(blank, labels).ids)
     columns = 1 + (labels.ids[:, :, None] == labels.ids[:, None, :]).argmax(axis=-1)
-    with jax.default_matmul_precision("highest"):  # optax gathers by a matrix product, which a GPU would round.
-        loss = optax.ctc_loss(scores, jnp.zeros(hidden.shape[:2]), columns, (~used).astype(jnp.float32))
+    with jax.default_matmul_precision(
+        "highest"
+    ):  # optax gathers by a matrix product, which a GPU would round.
+        loss = optax.ctc_loss(
+            scores, jnp.zeros(hidden.shape[:2]), columns, (~used).astype(jnp.float32)
+        )
 
     # optax normalised over those columns. Every alignment takes one symbol a frame, so the fix is additive.
     correction = vocabulary_head.log_normalizer(hidden, head) - jax.nn.logsumexp(scores, axis=-1)

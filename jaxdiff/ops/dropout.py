@@ -27,7 +27,10 @@ class Dropout:
         self._calls = 0
 
     def __call__(
-        self, x: Float[Array, "batch ..."], rate: float, places: Mapping[int, Int[Array, "batch _"]] | None = None
+        self,
+        x: Float[Array, "batch ..."],
+        rate: float,
+        places: Mapping[int, Int[Array, "batch _"]] | None = None,
     ) -> Float[Array, "batch ..."]:
         """`places` stands in for the indices along an axis that has padding in its middle."""
         if self._seeds is None or rate == 0:

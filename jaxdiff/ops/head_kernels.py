@@ -16,6 +16,7 @@ from jaxtyping import Array, Float, Int
 from jaxdiff.distributed import sharding
 from jaxdiff.errors import require
 from jaxdiff.types import Head, Hidden
+from jaxdiff.utils.integers import round_up
 
 # Triton's blocks are powers of two.
 ROWS, TOKENS, DEPTH = 128, 128, 64
@@ -37,10 +38,13 @@ def argmax(hidden: Hidden, head: Head) -> Int[Array, "batch length"]:
 
 
 def scaled_softmax(
-    hidden: Hidden, head: Head, normalizer: Float[Array, "batch length"], scale: Float[Array, "batch length"]
+    hidden: Hidden,
+    head: Head,
+    normalizer: Float[Array, "batch length"],
+    scale: Float[Array, "batch length"],
 ) -> Float[Array, "batch length vocabulary"]:
     """exp(logits - normalizer)·scale in the products' type: the gradient at the logits, for a slice of the table."""
-    states, table, bias = _operands(hidden, head, sharding.round_up(head.bias.size, TOKENS))
+    states, table, bias = _operands(hidden, head, round_up(head.bias.size, TOKENS))
     columns = [_pad_to(x.ravel(), len(states)) for x in (normalizer, scale)]
     by_row = pl.BlockSpec((ROWS,), lambda row, _: (row,))
     weights = _call(
@@ -58,15 +62,23 @@ def _tile(hidden: Any, table: Any, bias: Any, start: Array) -> Float[Array, "ROW
     def add(index: Array, total: Array) -> Array:
         depth = pl.ds(index * DEPTH, DEPTH)
         left, right = hidden[:, depth], table[pl.ds(start, TOKENS), depth]
-        return total + jax.lax.dot_general(left, right, (((1,), (1,)), ((), ())), preferred_element_type=jnp.float32)
+        return total + jax.lax.dot_general(
+            left, right, (((1,), (1,)), ((), ())), preferred_element_type=jnp.float32
+        )
 
-    products = jax.lax.fori_loop(0, hidden.shape[1] // DEPTH, add, jnp.zeros((ROWS, TOKENS), jnp.float32))
+    products = jax.lax.fori_loop(
+        0, hidden.shape[1] // DEPTH, add, jnp.zeros((ROWS, TOKENS), jnp.float32)
+    )
     return products + bias[pl.ds(start, TOKENS)][None, :]
 
 
-def _softmax_kernel(hidden: Any, table: Any, bias: Any, normalizer: Any, scale: Any, weights: Any) -> None:
+def _softmax_kernel(
+    hidden: Any, table: Any, bias: Any, normalizer: Any, scale: Any, weights: Any
+) -> None:
     scores = _tile(hidden, table, bias, pl.program_id(1) * TOKENS)
-    weights[...] = (jnp.exp(scores - normalizer[...][:, None]) * scale[...][:, None]).astype(weights.dtype)
+    weights[...] = (jnp.exp(scores - normalizer[...][:, None]) * scale[...][:, None]).astype(
+        weights.dtype
+    )
 
 
 def _add_mass(top: Array, mass: Array, scores: Array, _: Array) -> tuple[Array, Array]:
@@ -80,7 +92,9 @@ def _keep_best(top: Array, token: Array, scores: Array, tokens: Array) -> tuple[
     return jnp.maximum(top, best), jnp.where(best > top, first, token)
 
 
-def _reduce_kernel(visit: Callable, blocks: int, hidden: Any, table: Any, bias: Any, top: Any, other: Any) -> None:
+def _reduce_kernel(
+    visit: Callable, blocks: int, hidden: Any, table: Any, bias: Any, top: Any, other: Any
+) -> None:
     first_block = pl.program_id(1) * blocks
 
     def body(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -88,7 +102,9 @@ def _reduce_kernel(visit: Callable, blocks: int, hidden: Any, table: Any, bias: 
         due = (first_block + index) * TOKENS
         start = jnp.minimum(due, bias.shape[0] - TOKENS)
         tokens = start + jax.lax.broadcasted_iota(jnp.int32, (ROWS, TOKENS), 1)
-        return visit(*carry, jnp.where(tokens >= due, _tile(hidden, table, bias, start), -jnp.inf), tokens)
+        return visit(
+            *carry, jnp.where(tokens >= due, _tile(hidden, table, bias, start), -jnp.inf), tokens
+        )
 
     nothing = jnp.full(ROWS, _LOWEST, jnp.float32), jnp.zeros(ROWS, other.dtype)
     top[...], other[...] = jax.lax.fori_loop(0, blocks, body, nothing)
@@ -106,26 +122,36 @@ def _reduce(visit: Callable, dtype: Any, hidden: Hidden, head: Head) -> list[Arr
         grid=(row_blocks, shares),
         in_specs=_operand_specs(table),
         out_specs=[pl.BlockSpec((None, ROWS), lambda row, share: (share, row))] * 2,
-        out_shape=[jax.ShapeDtypeStruct((shares, len(states)), kind) for kind in (jnp.float32, dtype)],
+        out_shape=[
+            jax.ShapeDtypeStruct((shares, len(states)), kind) for kind in (jnp.float32, dtype)
+        ],
     )
-    return [x.T[: hidden.shape[0] * hidden.shape[1]].reshape(*hidden.shape[:2], shares) for x in results]
+    return [
+        x.T[: hidden.shape[0] * hidden.shape[1]].reshape(*hidden.shape[:2], shares) for x in results
+    ]
 
 
 def _operands(hidden: Hidden, head: Head, tokens: int) -> tuple[Array, Array, Array]:
-    flat, width = jax.lax.collapse(hidden, 0, 2), sharding.round_up(hidden.shape[-1], DEPTH)
+    flat, width = jax.lax.collapse(hidden, 0, 2), round_up(hidden.shape[-1], DEPTH)
     return (
-        _pad_to(flat.astype(head.dtype), sharding.round_up(len(flat), ROWS), width),
+        _pad_to(flat.astype(head.dtype), round_up(len(flat), ROWS), width),
         _pad_to(head.table.astype(head.dtype), tokens, width),
         _pad_to(head.bias, tokens, value=-jnp.inf),
     )
 
 
 def _operand_specs(table: Array) -> list[pl.BlockSpec]:
-    return [pl.BlockSpec((ROWS, table.shape[1]), lambda row, _: (row, 0)), pl.BlockSpec(), pl.BlockSpec()]
+    return [
+        pl.BlockSpec((ROWS, table.shape[1]), lambda row, _: (row, 0)),
+        pl.BlockSpec(),
+        pl.BlockSpec(),
+    ]
 
 
 def _pad_to(x: Array, *shape: int, value: float = 0.0) -> Array:
-    return jnp.pad(x, [(0, new - old) for new, old in zip(shape, x.shape, strict=True)], constant_values=value)
+    return jnp.pad(
+        x, [(0, new - old) for new, old in zip(shape, x.shape, strict=True)], constant_values=value
+    )
 
 
 def _call(kernel: Callable, operands: tuple[Array, ...], **layout: Any) -> Any:

@@ -39,9 +39,16 @@ def choose(setting: str, use: Use, on_gpu: bool, check: bool) -> tuple[str, ...]
         if not (obstacle or fault):
             chosen.append(name)
         elif setting != "auto":
-            raise UserError(f"The fused {name} of model.kernels={setting} cannot be used: {obstacle or fault}")
+            raise UserError(
+                f"The fused {name} of model.kernels={setting} cannot be used: {obstacle or fault}"
+            )
         else:
-            log.log(logging.WARNING if fault else logging.INFO, "The plain %s is used: %s", name, obstacle or fault)
+            log.log(
+                logging.WARNING if fault else logging.INFO,
+                "The plain %s is used: %s",
+                name,
+                obstacle or fault,
+            )
     checked = ", checked against the plain version on this device" if chosen and check else ""
     log.info("Kernels: %s%s.", " and ".join(f"fused {name}" for name in chosen) or "none", checked)
     return tuple(chosen)
@@ -56,7 +63,11 @@ def _obstacle(name: str, use: Use, by_name: bool) -> str:
     depth = use.width // use.heads
     if depth % 8 or depth > _DEEPEST_HEAD:
         return f"cuDNN needs heads whose width is a multiple of 8, up to {_DEEPEST_HEAD}, and these have {depth}."
-    return "cuDNN has no dropout, and model.attention_dropout is not 0." if use.attention_dropout else ""
+    return (
+        "cuDNN has no dropout, and model.attention_dropout is not 0."
+        if use.attention_dropout
+        else ""
+    )
 
 
 def _fault_on_any_host(name: str, use: Use) -> str:
@@ -71,7 +82,9 @@ def _fault(name: str, dtype: str, width: int, heads: int) -> str:
     if name == "head":
         cases = parity.head_cases(rows=4, length=67, width=width, vocabulary=5003, dtype=dtype)
     else:
-        cases = parity.attention_cases(rows=4, heads=heads, depth=width // heads, target=67, source=131)
+        cases = parity.attention_cases(
+            rows=4, heads=heads, depth=width // heads, target=67, source=131
+        )
     for label, case in cases.items():
         try:
             error = case.error()

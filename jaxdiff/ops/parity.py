@@ -10,8 +10,8 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxdiff.ops import vocabulary_head
-from jaxdiff.ops.attention import KeysValues, Prefix, attend, visibility
-from jaxdiff.types import Head
+from jaxdiff.ops.attention import KeysValues, attend
+from jaxdiff.types import Head, Prefix
 
 TOLERANCE = 0.03  # of `Case.error`; bfloat16 rounds each product's inputs by up to 0.004
 
@@ -27,12 +27,17 @@ class Case(NamedTuple):
         """The largest difference in a value or a gradient, relative to the largest entry of that array."""
         errors = []
         for fused, plain in zip(self.run(kernel=True), self.run(kernel=False), strict=True):
-            fused_values, plain_values = np.asarray(fused, np.float32), np.asarray(plain, np.float32)
+            fused_values, plain_values = (
+                np.asarray(fused, np.float32),
+                np.asarray(plain, np.float32),
+            )
             errors.append(np.abs(fused_values - plain_values).max() / np.abs(plain_values).max())
         return float(np.max(errors))  # Unlike Python's max, this keeps a NaN.
 
 
-def head_cases(rows: int, length: int, width: int, vocabulary: int, dtype: str = "bfloat16") -> dict[str, Case]:
+def head_cases(
+    rows: int, length: int, width: int, vocabulary: int, dtype: str = "bfloat16"
+) -> dict[str, Case]:
     hidden, table, bias = _normal((rows, length, width), (vocabulary, width), (vocabulary,))
     arrays = [hidden, table * width**-0.5, bias]
     return {
@@ -46,7 +51,9 @@ def attention_cases(rows: int, heads: int, depth: int, target: int, source: int)
 
     def case(masking: str, keys: int) -> Case:
         arrays = _normal(*((rows, heads, length, depth) for length in (target, keys, keys)))
-        return Case(functools.partial(_attention, masking), [x.astype(jnp.bfloat16) for x in arrays])
+        return Case(
+            functools.partial(_attention, masking), [x.astype(jnp.bfloat16) for x in arrays]
+        )
 
     return {
         "cross-attention": case("lengths", source),
@@ -66,7 +73,9 @@ def _normal(*shapes: tuple[int, ...]) -> list[Array]:
 
 
 def _best_logit(dtype: str, kernel: bool, hidden: Array, table: Array, bias: Array) -> Array:
-    head = Head(table, bias, dtype, kernel)  # Tokens may differ where rounding breaks a tie; their logits may not.
+    head = Head(
+        table, bias, dtype, kernel
+    )  # Tokens may differ where rounding breaks a tie; their logits may not.
     return vocabulary_head.logits_at(hidden, head, vocabulary_head.argmax(hidden, head))
 
 
@@ -77,9 +86,11 @@ def _normalizer(dtype: str, kernel: bool, hidden: Array, table: Array, bias: Arr
 def _attention(masking: str, kernel: bool, queries: Array, keys: Array, values: Array) -> Any:
     rows, _, width, _ = keys.shape
     lengths = jnp.linspace(2, width, rows).astype(jnp.int32)
-    padded_in_front = visibility(jnp.arange(width) >= width - lengths[:, None], causal=False)
+    padded_in_front = (jnp.arange(width) >= width - lengths[:, None])[:, None]
     visible = padded_in_front if masking == "mask" else Prefix(lengths, causal=masking == "causal")
-    return _with_gradient(functools.partial(attend, visible=visible, cudnn=kernel), queries, KeysValues(keys, values))
+    return _with_gradient(
+        functools.partial(attend, visible=visible, cudnn=kernel), queries, KeysValues(keys, values)
+    )
 
 
 def _with_gradient(function: Callable[..., Array], *arrays: Any) -> Any:

@@ -1,6 +1,7 @@
 """Work for only some rows or positions.
 
-How much work there is depends on the data. A GPU would have to stop and tell the host, so there nothing is skipped.
+How much work there is depends on the data. A GPU would have to stop and tell the host, so there
+nothing is skipped.
 """
 
 import functools
@@ -12,21 +13,25 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdiff.distributed import sharding
-from jaxdiff.ops import vocabulary_head
+from jaxdiff.ops import tuned, vocabulary_head
 from jaxdiff.types import Head, Hidden, Keys, Memory, Network, Tokens
+from jaxdiff.utils.integers import ceil_divide
 
 T = TypeVar("T")
+Wanted = Bool[Array, "batch length"]
+Ids = Int[Array, "batch length"]
 
-_SIZES = 16  # of the vocabulary projection that `project_where` compiles
-_LARGE_VOCABULARY = 1024  # below it, the projection is not worth more than one
+_MOST_SIZES = 16  # of the vocabulary projection that `project_where` compiles
+_LARGE_VOCABULARY = 1024  # below it, the projection is not worth more than one size
 
 
 def can_skip() -> bool:
+    """Whether the devices that are being compiled for can branch cheaply."""
     return not sharding.on_gpu()
 
 
 def only_if(needed: Bool[Array, ""], compute: Callable[[], T]) -> T:
-    """`compute()`. Unless it is `needed`, the result means nothing."""
+    """`compute()`. Unless it is `needed`, the result may be zeros."""
     if not can_skip():
         return compute()
     traced = jax.jit(compute, inline=True)  # so that asking for its shapes traces it once
@@ -41,82 +46,105 @@ def decode_rows(
     time: Float[Array, "batch"] | None = None,
     dropout: Keys | None = None,
 ) -> Hidden:
-    """`net.decode`, a few rows at a time until the wanted ones are done. Unless all are wanted, it has no gradient.
+    """`net.decode`, a few rows at a time until the wanted ones are done.
 
-    The result means nothing in the other rows.
+    The result means nothing in the other rows. It has a gradient only if `wanted` is None, for all.
     """
     inputs = memory, tokens, time, dropout
     if wanted is None:
         return net.decode(*inputs)
     if not can_skip():
         return jax.lax.stop_gradient(net.decode(*inputs))
-    few = min(len(wanted), -(-sharding.busy_positions() // tokens.ids.shape[1]))
-    takes_all = few == len(wanted)
-    order = jnp.argsort(~wanted, stable=True)
 
-    def picks_of(index: Array) -> Int[Array, "few"]:
-        return jax.lax.dynamic_slice_in_dim(order, index * few, few)
+    batch, length = tokens.ids.shape
+    at_a_time = min(batch, ceil_divide(tuned.busy_positions(), length))
+    takes_all = at_a_time == batch
+    order = _wanted_first(wanted)
+
+    def rows_of(turn: Int[Array, ""]) -> Int[Array, "rows"]:
+        return jax.lax.dynamic_slice_in_dim(order, turn * at_a_time, at_a_time)
 
     @functools.partial(jax.jit, inline=True)  # so that asking for its shape traces it once
-    def decode(index: Array) -> Float[Array, "few length width"]:
-        picked = inputs if takes_all else jax.tree.map(lambda x: x[picks_of(index)], inputs)
+    def decode(turn: Int[Array, ""]) -> Float[Array, "rows length width"]:
+        picked = inputs if takes_all else jax.tree.map(lambda x: x[rows_of(turn)], inputs)
         return jax.lax.stop_gradient(net.decode(*picked))
 
-    def visit(index: Array, hidden: Hidden) -> Hidden:
-        new = decode(jnp.asarray(index, jnp.int32))
-        return new if takes_all else hidden.at[picks_of(index)].set(new)
+    def fill_in(turn: Int[Array, ""], hidden: Hidden) -> Hidden:
+        new = decode(jnp.asarray(turn, jnp.int32))
+        return new if takes_all else hidden.at[rows_of(turn)].set(new)
 
     like = decode.eval_shape(jnp.int32(0))
-    rounds = -(-wanted.sum() // few)
-    return jax.lax.fori_loop(0, rounds, visit, jnp.zeros((len(wanted), *like.shape[1:]), like.dtype))
+    empty = jnp.zeros((batch, *like.shape[1:]), like.dtype)
+    turns = ceil_divide(wanted.sum(), at_a_time)
+    return jax.lax.fori_loop(0, turns, fill_in, empty)
 
 
-def argmax_where(wanted: Bool[Array, "batch length"], hidden: Hidden, head: Head) -> Int[Array, "batch length"]:
+def argmax_where(wanted: Wanted, hidden: Hidden, head: Head) -> Ids:
+    """The likeliest token at the wanted positions. Elsewhere the result means nothing."""
     return project_where(vocabulary_head.argmax, wanted, hidden, head)
 
 
 def project_where(
-    project: Callable[[Hidden, Head], T], wanted: Bool[Array, "batch length"], hidden: Hidden, head: Head
+    project: Callable[[Hidden, Head], T], wanted: Wanted, hidden: Hidden, head: Head
 ) -> T:
-    """One projection, of the smallest size that takes in the wanted positions. Elsewhere the result means nothing."""
+    """`project`, at the smallest of a few compiled sizes that takes in the wanted positions.
+
+    It must give a number, or a tree of numbers, for each position. Elsewhere they mean nothing.
+    """
     if not can_skip():
         return project(hidden, head)
-    states = hidden.reshape(1, wanted.size, -1)
-    order = jnp.argsort(~wanted.ravel(), stable=True)
-    is_large = head.bias.size >= _LARGE_VOCABULARY
-    stride = max(sharding.busy_positions() // 8, -(-wanted.size // _SIZES)) if is_large else wanted.size
-    like = jax.eval_shape(project, states, head)
+    in_one_row = hidden.reshape(1, wanted.size, -1)
+    order = _wanted_first(wanted.ravel())
+    like = jax.eval_shape(project, in_one_row, head)
 
-    def first(count: int) -> T:
+    def project_first(count: int) -> T:
         zeros = jax.tree.map(jnp.zeros_like, like)
         if not count:
             return zeros
         places = order[:count]
-        return jax.tree.map(lambda x, new: x.at[:, places].set(new), zeros, project(states[:, places], head))
+        projected = project(in_one_row[:, places], head)
+        return jax.tree.map(lambda x, new: x.at[:, places].set(new), zeros, projected)
 
-    branches = [functools.partial(first, count) for count in range(0, wanted.size + stride, stride)]
-    results = jax.lax.switch(-(-wanted.sum() // stride), branches)
+    stride = _projection_stride(wanted.size, head.bias.size)
+    sizes = range(0, wanted.size + stride, stride)
+    branches = [functools.partial(project_first, size) for size in sizes]
+    results = jax.lax.switch(ceil_divide(wanted.sum(), stride), branches)
     return jax.tree.map(lambda x: x.reshape(wanted.shape), results)
 
 
 def choose_where(
-    wanted: Bool[Array, "batch length"],
+    wanted: Wanted,
     hidden: Hidden,
     choose: Callable[[Float[Array, "batch width"], Int[Array, "batch"]], Int[Array, "batch"]],
-) -> Int[Array, "batch length"]:
-    """Calls `choose(states, positions)` on a position of each row, until every wanted one has its token.
+) -> Ids:
+    """Calls `choose(states, positions)` on a position of each row, until all wanted have a token.
 
     Elsewhere the result means nothing.
     """
+    batch, length = wanted.shape
     if not can_skip():
-        positions = jnp.broadcast_to(jnp.arange(wanted.shape[1]), wanted.shape)
-        at_a_time = -(-sharding.busy_positions() // len(wanted))
-        return jax.lax.map(lambda column: choose(*column), (hidden.swapaxes(0, 1), positions.T), batch_size=at_a_time).T
-    order = jnp.argsort(~wanted, axis=1, stable=True)
+        columns = hidden.swapaxes(0, 1), jnp.broadcast_to(jnp.arange(length), wanted.shape).T
+        at_a_time = ceil_divide(tuned.busy_positions(), batch)
+        return jax.lax.map(lambda column: choose(*column), columns, batch_size=at_a_time).T
+    order = _wanted_first(wanted)
 
-    def visit(index: Array, chosen: Array) -> Array:
-        positions = jax.lax.dynamic_slice_in_dim(order, index, 1, axis=1)
-        tokens = choose(jnp.take_along_axis(hidden, positions[..., None], axis=1)[:, 0], positions[:, 0])
+    def fill_in(turn: Int[Array, ""], chosen: Ids) -> Ids:
+        positions = jax.lax.dynamic_slice_in_dim(order, turn, 1, axis=1)
+        states = jnp.take_along_axis(hidden, positions[..., None], axis=1)
+        tokens = choose(states[:, 0], positions[:, 0])
         return jnp.put_along_axis(chosen, positions, tokens[:, None], axis=1, inplace=False)
 
-    return jax.lax.fori_loop(0, wanted.sum(axis=1).max(), visit, jnp.zeros(wanted.shape, jnp.int32))
+    turns = wanted.sum(axis=1).max()
+    return jax.lax.fori_loop(0, turns, fill_in, jnp.zeros(wanted.shape, jnp.int32))
+
+
+def _wanted_first(wanted: Bool[Array, "... items"]) -> Int[Array, "... items"]:
+    """The indices along the last axis, with those of the wanted items first."""
+    return jnp.argsort(~wanted, stable=True)
+
+
+def _projection_stride(positions: int, vocabulary: int) -> int:
+    """By how many positions one compiled size exceeds the one before."""
+    if vocabulary < _LARGE_VOCABULARY:
+        return positions
+    return max(tuned.busy_positions() // 8, ceil_divide(positions, _MOST_SIZES))

@@ -8,38 +8,48 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxdiff.distributed import sharding
 from jaxdiff.ops import head_kernels
 from jaxdiff.types import Head, Hidden
+from jaxdiff.utils.integers import round_up
 
 CHUNK = 4096  # vocabulary entries at a time
-SMALL_LOGITS = 2**25  # a device may hold this many at once, which saves copying the table and a product in training
+SMALL_LOGITS = (
+    2**25
+)  # a device may hold this many at once, which saves copying the table and a product in training
 _FEW_POSITIONS = 32
 
 
 def logits(hidden: Float[Array, "*rows width"], head: Head) -> Float[Array, "*rows vocabulary"]:
     """The plain projection, for a few positions."""
     if hidden[..., 0].size <= _FEW_POSITIONS:  # A CPU repacks the right operand for each product.
-        return jnp.moveaxis(_product("vd,...d->v...", head.table, hidden, head), 0, -1) + head.bias
-    return _product("...d,vd->...v", hidden, head.table, head) + head.bias
+        return jnp.moveaxis(_matmul("vd,...d->v...", head.table, hidden, head), 0, -1) + head.bias
+    return _matmul("...d,vd->...v", hidden, head.table, head) + head.bias
 
 
 def forbid(head: Head, ids: Sequence[int]) -> Head:
     """A head for sampling: it never gives these tokens, and its table is converted once, outside the loop."""
-    return replace(head, table=head.table.astype(head.dtype), bias=head.bias.at[jnp.array(ids)].set(-jnp.inf))
+    return replace(
+        head, table=head.table.astype(head.dtype), bias=head.bias.at[jnp.array(ids)].set(-jnp.inf)
+    )
 
 
-def logits_at(hidden: Hidden, head: Head, ids: Int[Array, "batch length"]) -> Float[Array, "batch length"]:
+def logits_at(
+    hidden: Hidden, head: Head, ids: Int[Array, "batch length"]
+) -> Float[Array, "batch length"]:
     """Each position's logit for its own token."""
-    return _product("bld,bld->bl", hidden, head.table[ids], head) + head.bias[ids]
+    return _matmul("bld,bld->bl", hidden, head.table[ids], head) + head.bias[ids]
 
 
-def logits_among(hidden: Hidden, head: Head, ids: Int[Array, "batch labels"]) -> Float[Array, "batch length labels"]:
+def logits_among(
+    hidden: Hidden, head: Head, ids: Int[Array, "batch labels"]
+) -> Float[Array, "batch length labels"]:
     """Every position's logits for the row's tokens."""
-    return _product("bld,bkd->blk", hidden, head.table[ids], head) + head.bias[ids][:, None]
+    return _matmul("bld,bkd->blk", hidden, head.table[ids], head) + head.bias[ids][:, None]
 
 
-def cross_entropy(hidden: Hidden, head: Head, ids: Int[Array, "batch length"]) -> Float[Array, "batch length"]:
+def cross_entropy(
+    hidden: Hidden, head: Head, ids: Int[Array, "batch length"]
+) -> Float[Array, "batch length"]:
     return log_normalizer(hidden, head) - logits_at(hidden, head, ids)
 
 
@@ -54,70 +64,91 @@ def argmax(hidden: Hidden, head: Head) -> Int[Array, "batch length"]:
     return _peak(hidden, head, normalized=False)[0]
 
 
-def peak(hidden: Hidden, head: Head) -> tuple[Int[Array, "batch length"], Float[Array, "batch length"]]:
+def peak(
+    hidden: Hidden, head: Head
+) -> tuple[Int[Array, "batch length"], Float[Array, "batch length"]]:
     """The likeliest token and the log-sum-exp, from one projection."""
     return _peak(hidden, head, normalized=True)
 
 
 def _peak(hidden: Hidden, head: Head, normalized: bool) -> tuple[Array, Any]:
     if head.kernel:
-        return head_kernels.argmax(hidden, head), head_kernels.log_normalizer(hidden, head) if normalized else None
+        return head_kernels.argmax(hidden, head), head_kernels.log_normalizer(
+            hidden, head
+        ) if normalized else None
     if _is_small(hidden, head):
         scores = logits(hidden, head)
         return scores.argmax(axis=-1), jax.nn.logsumexp(scores, axis=-1) if normalized else None
 
-    def visit(carry: tuple[Array, Array, Any], start: Array, part: Head) -> tuple[Array, Array, Any]:
+    def visit(
+        carry: tuple[Array, Array, Any], start: Array, part: Head
+    ) -> tuple[Array, Array, Any]:
         best, index, normalizer = carry
         scores = logits(hidden, part)
         top = scores.max(axis=-1)
         if normalized:
             normalizer = jnp.logaddexp(normalizer, jax.nn.logsumexp(scores, axis=-1))
-        return jnp.maximum(top, best), jnp.where(top > best, start + scores.argmax(axis=-1), index), normalizer
+        return (
+            jnp.maximum(top, best),
+            jnp.where(top > best, start + scores.argmax(axis=-1), index),
+            normalizer,
+        )
 
     nothing = jnp.full(hidden.shape[:-1], -jnp.inf)
-    return _fold_chunks(visit, (nothing, jnp.zeros(nothing.shape, jnp.int32), nothing if normalized else None), head)[
-        1:
-    ]
+    return _fold_chunks(
+        visit, (nothing, jnp.zeros(nothing.shape, jnp.int32), nothing if normalized else None), head
+    )[1:]
 
 
 def _is_small(hidden: Hidden, head: Head) -> bool:
     return head.bias.size <= CHUNK or hidden[..., 0].size * head.bias.size <= SMALL_LOGITS
 
 
-def _product(pattern: str, left: Array, right: Array, head: Head) -> Array:
-    return jnp.einsum(pattern, left.astype(head.dtype), right.astype(head.dtype), preferred_element_type=jnp.float32)
+def _matmul(pattern: str, left: Array, right: Array, head: Head) -> Array:
+    return jnp.einsum(
+        pattern,
+        left.astype(head.dtype),
+        right.astype(head.dtype),
+        preferred_element_type=jnp.float32,
+    )
 
 
 def _fold_chunks(visit: Callable[[Any, Array, Head], Any], carry: Any, head: Head) -> Any:
     size = head.bias.size
     count = -(-size // CHUNK)
-    chunk = min(size, sharding.round_up(-(-size // count), min(CHUNK, 128)))
+    chunk = min(size, round_up(-(-size // count), min(CHUNK, 128)))
 
     def body(index: Array, carry: Any) -> Any:
         # The last chunk is moved back to fit; the entries that it repeats are switched off.
         start = jnp.minimum(index * chunk, size - chunk)
-        table, bias = (jax.lax.dynamic_slice_in_dim(array, start, chunk) for array in (head.table, head.bias))
+        table, bias = (
+            jax.lax.dynamic_slice_in_dim(array, start, chunk) for array in (head.table, head.bias)
+        )
         bias = jnp.where(start + jnp.arange(chunk) < index * chunk, -jnp.inf, bias)
         return visit(carry, start, replace(head, table=table, bias=bias))
 
     return jax.lax.fori_loop(0, count, body, carry)
 
 
-def _normalizer_and_slope(hidden: Hidden, head: Head) -> tuple[Float[Array, "batch length"], Hidden]:
-    """The slope, softmax @ table, comes with the forward pass, so that a frozen table needs no second one."""
+def _normalizer_and_gradient(
+    hidden: Hidden, head: Head
+) -> tuple[Float[Array, "batch length"], Hidden]:
+    """The gradient, softmax @ table, comes with the forward pass, so that a frozen table needs no second one."""
 
-    def visit(carry: tuple[Array, Array, Array], _: Array, part: Head) -> tuple[Array, Array, Array]:
-        top, mass, slope = carry
+    def visit(
+        carry: tuple[Array, Array, Array], _: Array, part: Head
+    ) -> tuple[Array, Array, Array]:
+        top, mass, gradient = carry
         scores = logits(hidden, part)
         new_top = jnp.maximum(top, scores.max(axis=-1, keepdims=True))
         weights, decay = jnp.exp(scores - new_top), jnp.exp(top - new_top)
-        slope = slope * decay + _product("...v,vd->...d", weights, part.table, head)
-        return new_top, mass * decay + weights.sum(axis=-1, keepdims=True), slope
+        gradient = gradient * decay + _matmul("...v,vd->...d", weights, part.table, head)
+        return new_top, mass * decay + weights.sum(axis=-1, keepdims=True), gradient
 
     column = (*hidden.shape[:-1], 1)
     start = jnp.full(column, jnp.finfo(jnp.float32).min), jnp.zeros(column), jnp.zeros(hidden.shape)
-    top, mass, slope = _fold_chunks(visit, start, head)
-    return (top + jnp.log(mass))[..., 0], slope / mass
+    top, mass, gradient = _fold_chunks(visit, start, head)
+    return (top + jnp.log(mass))[..., 0], gradient / mass
 
 
 @jax.custom_vjp
@@ -126,15 +157,17 @@ def _chunked_log_normalizer(hidden: Hidden, head: Head) -> Float[Array, "batch l
 
 
 def _forward(hidden: Hidden, head: Head) -> tuple[Array, tuple[Hidden, Head, Array, Hidden | None]]:
-    if head.kernel:  # A slope as wide as the network does not fit a kernel's registers.
-        normalizer, slope = head_kernels.log_normalizer(hidden, head), None
+    if head.kernel:  # A gradient as wide as the network does not fit a kernel's registers.
+        normalizer, gradient = head_kernels.log_normalizer(hidden, head), None
     else:
-        normalizer, slope = _normalizer_and_slope(hidden, head)
-    return normalizer, (hidden, head, normalizer, slope)
+        normalizer, gradient = _normalizer_and_gradient(hidden, head)
+    return normalizer, (hidden, head, normalizer, gradient)
 
 
-def _backward(saved: tuple[Hidden, Head, Array, Hidden | None], cotangent: Array) -> tuple[Hidden, Head]:
-    hidden, head, normalizer, slope = saved
+def _backward(
+    saved: tuple[Hidden, Head, Array, Hidden | None], cotangent: Array
+) -> tuple[Hidden, Head]:
+    hidden, head, normalizer, gradient = saved
 
     def visit(gradients: tuple[Hidden, Head], start: Array, part: Head) -> tuple[Hidden, Head]:
         def add(total: Array, piece: Array) -> Array:
@@ -144,14 +177,21 @@ def _backward(saved: tuple[Hidden, Head, Array, Hidden | None], cotangent: Array
         of_hidden, of_head = gradients
         if head.kernel:
             weights = head_kernels.scaled_softmax(hidden, part, normalizer, cotangent)
-            of_hidden += _product("blv,vd->bld", weights, part.table, head)
+            of_hidden += _matmul("blv,vd->bld", weights, part.table, head)
         else:
             weights = jnp.exp(logits(hidden, part) - normalizer[..., None]) * cotangent[..., None]
-        table, bias = _product("blv,bld->vd", weights, hidden, head), weights.sum(axis=(0, 1), dtype=jnp.float32)
+        table, bias = (
+            _matmul("blv,bld->vd", weights, hidden, head),
+            weights.sum(axis=(0, 1), dtype=jnp.float32),
+        )
         return of_hidden, jax.tree.map(add, of_head, replace(head, table=table, bias=bias))
 
-    of_hidden, of_head = _fold_chunks(visit, (jnp.zeros(hidden.shape), jax.tree.map(jnp.zeros_like, head)), head)
-    return (of_hidden if slope is None else slope * cotangent[..., None]).astype(hidden.dtype), of_head
+    of_hidden, of_head = _fold_chunks(
+        visit, (jnp.zeros(hidden.shape), jax.tree.map(jnp.zeros_like, head)), head
+    )
+    return (of_hidden if gradient is None else gradient * cotangent[..., None]).astype(
+        hidden.dtype
+    ), of_head
 
 
 _chunked_log_normalizer.defvjp(_forward, _backward)

@@ -33,9 +33,31 @@ class Card:
 
 
 CARDS = {
-    "a100": Card("NVIDIA A100-SXM4-80GB", 85_100_068_864, 2_039_040_000_000, 8, 108, 64, 1.41, 167_936, 40 << 20),
-    "h100": Card("NVIDIA H100 80GB HBM3", 84_942_979_072, 3_352_320_000_000, 9, 132, 128, 1.98, 233_472, 50 << 20),
-    "h200": Card("NVIDIA H200", 151_397_597_184, 4_800_000_000_000, 9, 132, 128, 1.98, 233_472, 50 << 20),
+    "a100": Card(
+        "NVIDIA A100-SXM4-80GB",
+        85_100_068_864,
+        2_039_040_000_000,
+        8,
+        108,
+        64,
+        1.41,
+        167_936,
+        40 << 20,
+    ),
+    "h100": Card(
+        "NVIDIA H100 80GB HBM3",
+        84_942_979_072,
+        3_352_320_000_000,
+        9,
+        132,
+        128,
+        1.98,
+        233_472,
+        50 << 20,
+    ),
+    "h200": Card(
+        "NVIDIA H200", 151_397_597_184, 4_800_000_000_000, 9, 132, 128, 1.98, 233_472, 50 << 20
+    ),
 }
 
 
@@ -43,7 +65,9 @@ def absent_devices(card: Card, count: int) -> list[Any]:
     """`count` of these cards, eight to a host."""
     require(1 <= count <= MOST_DEVICES, f"--devices must be from 1 to {MOST_DEVICES}.")
     per_host = min(count, _DEVICES_A_HOST)
-    require(count % per_host == 0, f"Past one host, --devices must be a multiple of {_DEVICES_A_HOST}.")
+    require(
+        count % per_host == 0, f"Past one host, --devices must be a multiple of {_DEVICES_A_HOST}."
+    )
     require(
         hardware.has_cuda_plugin(),
         "--mode=plan needs XLA's compiler for NVIDIA cards, though no GPU. It is in jaxdiff's cuda extra: "
@@ -51,9 +75,13 @@ def absent_devices(card: Card, count: int) -> list[Any]:
     )
     try:
         topology = f"1x{count // per_host}x{per_host}"
-        return topologies.get_topology_desc(platform="cuda", target_config=_target(card), topology=topology).devices
+        return topologies.get_topology_desc(
+            platform="cuda", target_config=_target(card), topology=topology
+        ).devices
     except (RuntimeError, ValueError) as error:
-        raise UserError(f"The cuda extra is installed, but its compiler did not load: {first_line(error)}") from error
+        raise UserError(
+            f"The cuda extra is installed, but its compiler did not load: {first_line(error)}"
+        ) from error
 
 
 def _target(card: Card) -> str:

@@ -3,7 +3,7 @@
 Every row is as long as the config allows, which is the case that decides whether a run fits.
 """
 
-import copy
+import dataclasses
 import functools
 import logging
 from collections.abc import Callable
@@ -13,18 +13,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from ml_collections import ConfigDict
 
 from jaxdiff import networks
-from jaxdiff.config import make_options
 from jaxdiff.distributed import sharding
 from jaxdiff.errors import require_choice
 from jaxdiff.inference import costs
-from jaxdiff.inference import model_spec as blueprints
 from jaxdiff.inference.generation import sample_batch
-from jaxdiff.inference.model_spec import Blueprint
+from jaxdiff.inference.model_spec import ModelSpec, choose_runtime
 from jaxdiff.planning import programs
 from jaxdiff.planning.cards import CARDS, Card, absent_devices
+from jaxdiff.settings import Settings
+from jaxdiff.training import initialization
 from jaxdiff.training.step import TrainStep, training_mesh
 from jaxdiff.types import Batch, Prompt, Task, Tokens
 
@@ -34,23 +33,31 @@ Figures = dict[str, Any]
 _USABLE_MEMORY = 0.75  # the share of a card that JAX takes by default
 
 
-def plan(config: ConfigDict, accelerator: str, devices: int) -> Figures:
+def plan(settings: Settings, accelerator: str, devices: int) -> Figures:
     """The contents of plan.json."""
     require_choice("--accelerator", accelerator, CARDS)
     card = CARDS[accelerator]
-    mesh = training_mesh(config, absent_devices(card, devices))
-    vocabulary = blueprints.planned_vocabulary(config)
-    room = config.data.max_target_len - 2
-    task = Task(vocabulary, room, longest_target=room, mean_target=room)
-    spec = blueprints.new_spec(config, vocabulary)
+    mesh = training_mesh(
+        settings.mesh.fsdp, settings.train.batch_size, absent_devices(card, devices)
+    )
+    vocabulary = initialization.planned_vocabulary(settings)
+    spec = initialization.new_network_spec(settings, vocabulary)
+    room = settings.data.room
+    task = Task(vocabulary, room, longest_target=room, mean_target=room, framing=spec.framing)
+    source = settings.data.max_source_len if settings.data.source else 0
 
-    for_training = Blueprint.of(config, task, spec, mesh, check_kernels=False)
-    for_sampling = Blueprint.of(config, task, networks.without_adapters(spec), mesh, False, check_kernels=False)
-    microbatch = TrainStep(config, for_training, mesh).grouping.rows_a_device(config.train.batch_size)
-    sampled_rows = -(-config.eval.batch_size // mesh.size)
+    step = TrainStep.of(settings, task, spec, mesh, check_kernels=False)
+    runtime = choose_runtime(settings.model, spec, mesh, training=False, check_kernels=False)
+    for_sampling = ModelSpec(settings.method, task, networks.without_adapters(spec), runtime)
+    microbatch = step.bucketer.rows_a_device(settings.train.batch_size)
+    sampled_rows = -(-settings.eval.batch_size // mesh.size)
     limit = int(_USABLE_MEMORY * card.memory)
-    train = _fitted(functools.partial(_train, config, for_training, mesh, card), microbatch, limit)
-    sample = _fitted(functools.partial(_sample, config, for_sampling, mesh, card), sampled_rows, limit)
+    train = _fitted(functools.partial(_train, step, source, card), microbatch, limit)
+    sample = _fitted(
+        functools.partial(_sample, for_sampling, settings.sample, source, mesh, card),
+        sampled_rows,
+        limit,
+    )
 
     mends = {}
     if rows := train.pop("rows_that_fit"):
@@ -79,42 +86,57 @@ def _fitted(compile_for: Callable[[int], Figures], rows: int, limit: int) -> Fig
         fewer = 1 << (estimate.bit_length() - 1)
         trial = compile_for(fewer)
     has_mend = fewer < rows and trial["memory_bytes"] <= limit
-    return {"fits": figures["memory_bytes"] <= limit, "rows": rows, **figures, "rows_that_fit": has_mend and fewer}
+    return {
+        "fits": figures["memory_bytes"] <= limit,
+        "rows": rows,
+        **figures,
+        "rows_that_fit": has_mend and fewer,
+    }
 
 
-def _train(config: ConfigDict, blueprint: Blueprint, mesh: Mesh, card: Card, microbatch: int) -> Figures:
+def _train(step: TrainStep, source: int, card: Card, microbatch: int) -> Figures:
     log.info("Compiling the training step for %d rows a device at a time.", microbatch)
-    config = copy.deepcopy(config)
-    config.train.microbatch_size = microbatch
-    step, rows = TrainStep(config, blueprint, mesh), config.train.batch_size
-    batch = Batch(_tokens(mesh, rows, _source_width(config)), _tokens(mesh, rows, blueprint.task.room))
+    step = dataclasses.replace(
+        step, bucketer=dataclasses.replace(step.bucketer, per_device=microbatch)
+    )
+    model_spec = step.model_spec
+    mesh = step.mesh
+    rows = step.train.batch_size
+    batch = Batch(_tokens(mesh, rows, source), _tokens(mesh, rows, model_spec.task.room))
     number = jax.ShapeDtypeStruct((), jnp.int32, sharding=sharding.replicated(mesh))
     lowered = step.jitted.lower(step.abstract_state, batch, number, _rows(mesh, (mesh.size,), bool))
     compiled = lowered.compile()
 
     # The noise decides how much of a target an insertion model reads.
-    targets = Tokens(jnp.zeros(batch.target.ids.shape, jnp.int32), jnp.full(rows, blueprint.task.room))
-    read = np.asarray(jax.jit(step.grouping.target_lengths)(targets, step.keys(0)), float)
-    flops = costs.training_flops(blueprint.spec, np.full(rows, _source_width(config)), read) / mesh.size
+    targets = Tokens(
+        jnp.zeros(batch.target.ids.shape, jnp.int32), jnp.full(rows, model_spec.task.room)
+    )
+    read = np.asarray(jax.jit(step.bucketer.target_lengths)(targets, step.keys(0)), float)
+    flops = costs.training_flops(model_spec.network_spec, np.full(rows, source), read) / mesh.size
     # Each microbatch reads the matrices forwards and backwards, and the update reads and writes the state.
-    passes = 2 * step.grouping.microbatch_count(rows)
-    traffic = passes * _matrix_bytes(blueprint) + 2 * _memory(compiled).alias_size_in_bytes
+    passes = 2 * step.bucketer.microbatch_count(rows)
+    traffic = passes * _matrix_bytes(model_spec) + 2 * _memory(compiled).alias_size_in_bytes
     return _measure(compiled) | {"least_seconds": max(flops / card.flops, traffic / card.bandwidth)}
 
 
-def _sample(config: ConfigDict, blueprint: Blueprint, mesh: Mesh, card: Card, own_rows: int) -> Figures:
+def _sample(
+    model_spec: ModelSpec, options: Any, source: int, mesh: Mesh, card: Card, own_rows: int
+) -> Figures:
     log.info("Compiling the sampler for %d rows a device.", own_rows)
-    rows, room, source = own_rows * mesh.size, blueprint.task.room, _source_width(config)
+    rows = own_rows * mesh.size
+    room = model_spec.task.room
     open_gaps, expected = _rows(mesh, (rows, room + 1), bool), _rows(mesh, (rows,), jnp.float32)
     prompt = Prompt(_tokens(mesh, rows, source), _tokens(mesh, rows, room), open_gaps, expected)
-    shared = networks.param_shapes(blueprint.spec), jax.eval_shape(jax.random.key, 0)
+    shared = networks.param_shapes(model_spec.network_spec), jax.eval_shape(jax.random.key, 0)
     params, key = jax.tree.map(lambda x: x.update(sharding=sharding.replicated(mesh)), shared)
-    static = blueprint, make_options(config, {}), mesh, False
+    static = model_spec, options, mesh, False
     lowered = sample_batch.lower(*static, params, prompt, key, _rows(mesh, (rows,), jnp.int32))
     compiled = lowered.compile()
 
-    flops = own_rows * costs.sampling_flops(blueprint, config.sample.steps, source, room)
-    traffic = costs.sampling_passes(blueprint, config.sample.steps, room) * _matrix_bytes(blueprint, encoder=False)
+    flops = own_rows * costs.sampling_flops(model_spec, options.steps, source, room)
+    traffic = costs.sampling_passes(model_spec, options.steps, room) * _matrix_bytes(
+        model_spec, encoder=False
+    )
     seconds = max(flops / card.flops, traffic / card.bandwidth)
     return _measure(compiled) | {"least_seconds": seconds}
 
@@ -140,14 +162,15 @@ def _measure(compiled: jax.stages.Compiled) -> Figures:
     }
 
 
-def _matrix_bytes(blueprint: Blueprint, encoder: bool = True) -> float:
+def _matrix_bytes(model_spec: ModelSpec, encoder: bool = True) -> float:
     """A token's pass makes two operations of each weight that it reads."""
-    weights = blueprint.spec.forward_flops(int(encoder and networks.kind(blueprint.spec) == "bart"), 1) / 2
-    return weights * jnp.dtype(blueprint.runtime.dtype).itemsize
-
-
-def _source_width(config: ConfigDict) -> int:
-    return config.data.max_source_len if config.data.source else 0
+    weights = (
+        model_spec.network_spec.forward_flops(
+            int(encoder and model_spec.network_spec.has_encoder), 1
+        )
+        / 2
+    )
+    return weights * jnp.dtype(model_spec.runtime.dtype).itemsize
 
 
 def _rows(mesh: Mesh, shape: tuple[int, ...], dtype: Any) -> Any:

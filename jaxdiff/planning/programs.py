@@ -29,7 +29,9 @@ def instructions(text: str) -> list[Instruction]:
     def visit(name: str, in_loop: bool) -> Iterator[Instruction]:
         for shape, operation, details in _INSTRUCTION.findall(bodies[name]):
             yield Instruction(operation, _size(shape), details, in_loop)
-            if not operation.endswith(("-update", "-done")):  # They name the computation that their start calls.
+            if not operation.endswith(
+                ("-update", "-done")
+            ):  # They name the computation that their start calls.
                 for called in re.findall(r"%([\w.-]+)", " ".join(_CALLED.findall(details))):
                     yield from visit(called, in_loop or operation == "while")
 
@@ -37,13 +39,19 @@ def instructions(text: str) -> list[Instruction]:
 
 
 def kernels(program: list[Instruction]) -> list[str]:
-    calls = [instruction.details for instruction in program if instruction.operation == "custom-call"]
+    calls = [
+        instruction.details for instruction in program if instruction.operation == "custom-call"
+    ]
     return [name for name, target in _KERNEL_CALLS.items() if any(target in call for call in calls)]
 
 
 def collectives(program: list[Instruction]) -> list[Instruction]:
     """Exchanges between devices. Of an asynchronous one, the end has the result's shape."""
-    return [instruction for instruction in program if instruction.operation.removesuffix("-done") in _COLLECTIVES]
+    return [
+        instruction
+        for instruction in program
+        if instruction.operation.removesuffix("-done") in _COLLECTIVES
+    ]
 
 
 def host_stops(program: list[Instruction]) -> int:
@@ -59,5 +67,9 @@ def host_stops(program: list[Instruction]) -> int:
 def _size(shape: str) -> int:
     total = 0
     for bits, dimensions in _ARRAY.findall(shape):
-        total += int(bits or 8) * math.prod(int(length) for length in dimensions.split(",") if length) // 8
+        total += (
+            int(bits or 8)
+            * math.prod(int(length) for length in dimensions.split(",") if length)
+            // 8
+        )
     return total

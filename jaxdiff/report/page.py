@@ -15,7 +15,9 @@ _MOST_ROWS, _MOST_POINTS = 200, 1000
 
 def render(path: Path, template: str, **values: Any) -> None:
     loader = jinja2.PackageLoader("jaxdiff.report")
-    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
+    environment = jinja2.Environment(
+        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined
+    )
     write_text(path, environment.get_template(template).render(**values))
 
 
@@ -43,7 +45,12 @@ def write_report(
         for title, series in plots.items()
         if any(series.values())
     ]
-    values = {"results": results, "rows": rows[:_MOST_ROWS], "replays": replays, "settings": settings}
+    values = {
+        "results": results,
+        "rows": rows[:_MOST_ROWS],
+        "replays": replays,
+        "settings": settings,
+    }
     render(path, "report.html", title=name, plots=drawn, **values)
 
 

@@ -9,7 +9,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
 # Labels are users' text, so a dollar sign is not mathematics. The salt makes the same data give the same file.
-_STYLE = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "jaxdiff", "font.size": 9}
+_STYLE = {
+    "text.parse_math": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "jaxdiff",
+    "font.size": 9,
+}
 
 
 class Point(NamedTuple):
@@ -32,11 +37,20 @@ def line_plot(
         axes, lines = figure.subplots(), []
         for points in series.values():
             lines += axes.plot(
-                [p.x for p in points], [p.y for p in points], marker="o" if len(points) < 30 else "", ms=3
+                [p.x for p in points],
+                [p.y for p in points],
+                marker="o" if len(points) < 30 else "",
+                ms=3,
             )
             for point in points:
                 if point.interval:
-                    axes.vlines(point.x, point.interval[0], point.interval[1], color=lines[-1].get_color(), alpha=0.5)
+                    axes.vlines(
+                        point.x,
+                        point.interval[0],
+                        point.interval[1],
+                        color=lines[-1].get_color(),
+                        alpha=0.5,
+                    )
         if doubling:
             ticks = sorted({point.x for points in series.values() for point in points})
             axes.set_xscale("log")
@@ -46,5 +60,7 @@ def line_plot(
         axes.spines[["top", "right"]].set_visible(False)
         axes.legend(lines, list(series), frameon=False)
         text = io.StringIO()
-        figure.savefig(text, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+        figure.savefig(
+            text, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
+        )
     return text.getvalue()[text.getvalue().index("<svg") :]

@@ -27,11 +27,17 @@ def show_results(results: Mapping[str, Any], rows: Sequence[Mapping[str, Any]]) 
                 print(f"{name:>10}: {_shorten(row[name])}")
     print(f"\n{results['examples']:,} examples, {printable(results['data'])}")
     for name, scorer in results["scorers"].items():
-        say(f"{name:>18}: {results[name]:6.2f}  ({scorer})" if name in results else f"{name:>18}: {scorer}")
+        say(
+            f"{name:>18}: {results[name]:6.2f}  ({scorer})"
+            if name in results
+            else f"{name:>18}: {scorer}"
+        )
     if results["empty"]:
         print(f"{results['empty']:,} outputs are empty.")
     if results.get("diverged"):
-        print("The run diverged: its loss ended far above where it began. Try a lower train.learning_rate.")
+        print(
+            "The run diverged: its loss ended far above where it began. Try a lower train.learning_rate."
+        )
 
 
 def show_replay(source: str, frames: Sequence[tuple[int, Sequence[tuple[str, str]]]]) -> None:
@@ -40,7 +46,10 @@ def show_replay(source: str, frames: Sequence[tuple[int, Sequence[tuple[str, str
     lines = [
         Text.assemble(
             f"step {step:>4}: ",
-            *((" _" if kind == "mask" else printable(text), _STYLES[kind]) for text, kind in pieces),
+            *(
+                (" _" if kind == "mask" else printable(text), _STYLES[kind])
+                for text, kind in pieces
+            ),
         )
         for step, pieces in frames
     ]
@@ -59,8 +68,12 @@ def show_profile(results: Mapping[str, Any]) -> None:
     for name, value in results["training"].items():
         cells = [value, results["sampling"].get(name)]
         digits = 0 if name.endswith("bytes") else 3
-        print(f"{name:<26}" + "".join(f"{cell:>18,.{digits}f}" for cell in cells if cell is not None))
-    print(f"Seconds are for one batch. The peak is {results['peak_flops']:.3g} FLOP/s, {results['peak_flops_source']}.")
+        print(
+            f"{name:<26}" + "".join(f"{cell:>18,.{digits}f}" for cell in cells if cell is not None)
+        )
+    print(
+        f"Seconds are for one batch. The peak is {results['peak_flops']:.3g} FLOP/s, {results['peak_flops_source']}."
+    )
 
 
 def show_plan(plan: Mapping[str, Any]) -> None:
@@ -84,7 +97,9 @@ def show_plan(plan: Mapping[str, Any]) -> None:
         print(f"--config.{key}={value} fits.")
     for phase, key in (("train", "train.microbatch_size"), ("sample", "eval.batch_size")):
         if not plan[phase]["fits"] and key not in plan["fits_with"]:
-            print(f"No {key} fits. Try shorter rows, a larger card, or in training train.rematerialize or mesh.fsdp.")
+            print(
+                f"No {key} fits. Try shorter rows, a larger card, or in training train.rematerialize or mesh.fsdp."
+            )
 
 
 def _shorten(text: str) -> str:

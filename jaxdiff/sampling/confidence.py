@@ -1,7 +1,12 @@
-"""The few-step sampler of the methods that work on a canvas: each pass keeps its surest tokens, and masks the rest."""
+"""`sampler=confidence`: each pass keeps its most confident tokens, and masks the rest.
 
+It follows Mask-Predict (Ghazvininejad et al., 2019), with a threshold as in Fast-dLLM (Wu et al.,
+2025) and a look-ahead as in Jacobi decoding (Santilli et al., 2023).
+"""
+
+import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 import jax
@@ -9,118 +14,204 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdiff.errors import require, require_choice
-from jaxdiff.types import Keys, Memory, Network, Output, Prompt, Sampler, Vocabulary
+from jaxdiff.sampling.token_choice import TokenChoice
+from jaxdiff.settings import only_with
+from jaxdiff.types import Canvas, Head, Hidden, Keys, Output, Places, Sampler, Vocabulary
 from jaxdiff.utils import token_rows
+from jaxdiff.utils.integers import ceil_divide
 from jaxdiff.utils.randomness import fold, uniform
 
-Canvas = Int[Array, "batch canvas"]
-Places = Bool[Array, "batch canvas"]
-# From the canvas to read, the places wanted and the keys: a token for each of them, and its log-probability.
-Predict = Callable[[Canvas, Places, Keys], tuple[Canvas, Float[Array, "batch canvas"]]]
+Scores = Float[Array, "batch canvas"]
+Counts = Int[Array, "batch"]
+# From the canvas to read, the places wanted and keys: a token for each, and its log-probability.
+Predict = Callable[[Canvas, Places, Keys], tuple[Canvas, Scores]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class UnmaskingOptions:
+    """The sampler options that the methods on a canvas share."""
+
     samplers: ClassVar[tuple[str, ...]] = ("paper", "confidence")
 
     sampler: str = "paper"
-    threshold: float = field(default=1.0, metadata={"sampler": "confidence"})
-    patience: int = field(default=0, metadata={"sampler": "confidence"})
-    lookahead: int = field(default=0, metadata={"sampler": "confidence"})
+    threshold: float = only_with(1.0, sampler="confidence")
+    patience: int = only_with(0, sampler="confidence")
+    lookahead: int = only_with(0, sampler="confidence")
     candidates: int = 1
 
     def __post_init__(self) -> None:
         require_choice("sampler", self.sampler, self.samplers)
         require(0 <= self.threshold <= 1, "threshold must be from 0 to 1.")
-        require(min(self.patience, self.lookahead) >= 0, "patience and lookahead must not be negative.")
-        require(self.candidates == 1 or self.candidates >= 3, "candidates must be 1, or 3 or more: two always tie.")
         require(
-            self.sampler == "confidence" or (self.threshold, self.patience, self.lookahead) == (1, 0, 0),
+            min(self.patience, self.lookahead) >= 0, "patience and lookahead must not be negative."
+        )
+        require(
+            self.candidates == 1 or self.candidates >= 3,
+            "candidates must be 1, or 3 or more: two always tie.",
+        )
+        require(
+            self.sampler == "confidence"
+            or (self.threshold, self.patience, self.lookahead) == (1, 0, 0),
             "threshold, patience and lookahead apply only with sampler=confidence.",
         )
 
-    def encode(self, net: Network, prompt: Prompt) -> Memory:
-        """Once a source, for all of its candidates."""
-        return jax.tree.map(lambda x: jnp.repeat(x, self.candidates, axis=0), net.encode(prompt.source))
+
+class Unmasking(NamedTuple):
+    """What stays the same from pass to pass."""
+
+    options: UnmaskingOptions
+    num_steps: int
+    vocabulary: Vocabulary
+    predict: Predict
+    revises: bool  # whether the network learned to correct the tokens that it reads
 
 
 class State(NamedTuple):
+    """The latest prediction for every place, and how much of it stands."""
+
     guess: Canvas
     kept: Places  # shown to the next pass
     committed: Places  # kept, and never predicted again
-    unchanged: Int[Array, "batch"]  # passes in a row that left the guess as it was
+    unchanged: Counts  # passes in a row that left the guess as it was
     done: Bool[Array, "batch"]
     changing: Bool[Array, "batch"]  # whether the last pass changed the text
     token_keys: Keys
 
 
-def by_confidence(
-    options: UnmaskingOptions,
-    steps: int,
-    blank: Canvas,
-    vocabulary: Vocabulary,
-    predict: Predict,
-    finish: Callable[[Canvas], Output],
-    revises: bool,
+def sampler(
+    unmasking: Unmasking, masks: Canvas, read_output: Callable[[Canvas], Output]
 ) -> Sampler:
-    """`blank` is the canvas of masks. `revises` says whether the network learned to correct the tokens it reads."""
-    # The first candidate is the plain output; noise in the order of unmasking makes the others differ from it.
-    is_varied = (jnp.arange(len(blank)) % options.candidates > 0)[:, None]
-
-    def shown(state: State) -> Canvas:
-        return jnp.where(state.kept, state.guess, blank)
-
-    def init() -> State:
-        nowhere, rows = jnp.zeros(blank.shape, bool), len(blank)
-        no_row, no_keys = jnp.zeros(rows, bool), jax.random.split(jax.random.key(0), rows)
-        return State(blank, nowhere, nowhere, jnp.zeros(rows, jnp.int32), no_row, no_row, no_keys)
-
-    def step(state: State, index: Int[Array, ""], keys: Keys) -> State:
-        wanted = ~state.committed & ~state.done[:, None]
-        # A token that may be revised keeps its first noise, or a drawn text could never settle.
-        token_keys = jnp.where(revises & (index > 0), state.token_keys, fold(keys, "token"))
-        tokens, confidence = predict(shown(state), wanted, token_keys)
-        guess = jnp.where(wanted, tokens, state.guess)
-        committed = state.committed | (jnp.minimum(confidence, 0) > jnp.log(options.threshold))
-        gumbel = -jnp.log(-jnp.log(jnp.maximum(uniform(fold(keys, "order"), blank.shape[1]), 1e-7)))
-        scores = jnp.where(committed, jnp.inf, confidence + jnp.where(is_varied, gumbel, 0))
-
-        text = _text_places(guess, vocabulary)
-        due = -(-(index + 1) * text.sum(axis=1) // steps)
-        count = jnp.maximum(due, jnp.maximum(index, (text & state.committed).sum(axis=1)) + 1)
-        ranked = -jnp.sort(jnp.where(text, -scores, jnp.inf), axis=1)
-        cut = jnp.take_along_axis(ranked, count[:, None] - 1, axis=1, mode="clip")
-        is_whole = count >= text.sum(axis=1)
-        settled = jnp.cumprod(state.kept & (guess == state.guess), axis=1).sum(axis=1, keepdims=True)
-        is_next = (jnp.arange(blank.shape[1]) < settled + options.lookahead) & (options.lookahead > 0)
-        kept = (scores >= cut) | is_whole[:, None] | is_next
-        if not revises:  # Padding that stays for good must wait for `</s>`, or it would cut texts short.
-            has_ended = (kept & text & (guess == vocabulary.eos)).any(axis=1, keepdims=True)
-            committed = kept = kept & (text | has_ended | state.committed)
-
-        unchanged = jnp.where((guess == state.guess).all(axis=1), state.unchanged + 1, 0)
-        is_fixed = committed.all(axis=1) | ((unchanged > 0) & is_whole & (state.kept == kept).all(axis=1))
-        done = state.done | is_fixed | (unchanged >= (options.patience or steps))
-        changing = ((guess != state.guess) & (text | _text_places(state.guess, vocabulary))).any(axis=1)
-        return State(guess, kept | done[:, None], committed, unchanged, done, changing, token_keys)
-
-    def finish_state(state: State) -> Output:
-        tokens, unfinished = finish(state.guess)
-        return Output(tokens, unfinished | (revises & state.changing & ~state.done))
-
+    """Starts from the canvas `masks`. `read_output` turns the last guess into text."""
     return Sampler(
-        steps,
-        init,
-        step,
-        finish_state,
-        lambda state: state.done,
-        lambda state: token_rows.whole(shown(state)),
-        options.candidates,
+        steps=unmasking.num_steps,
+        init=functools.partial(init, masks),
+        step=functools.partial(step, unmasking),
+        finish=functools.partial(finish, unmasking, read_output),
+        done=lambda state: state.done,
+        draft=lambda state: token_rows.whole(shown(state, unmasking.vocabulary)),
+        candidates=unmasking.options.candidates,
     )
 
 
-def _text_places(guess: Canvas, vocabulary: Vocabulary) -> Places:
-    """Up to the first `</s>`. Padding and blanks are easy to be sure of, and would use up the early passes."""
+def init(masks: Canvas) -> State:
+    """Nothing is kept yet. The keys are replaced in the first pass."""
+    rows = len(masks)
+    return State(
+        guess=masks,
+        kept=jnp.zeros(masks.shape, bool),
+        committed=jnp.zeros(masks.shape, bool),
+        unchanged=jnp.zeros(rows, jnp.int32),
+        done=jnp.zeros(rows, bool),
+        changing=jnp.zeros(rows, bool),
+        token_keys=jax.random.split(jax.random.key(0), rows),
+    )
+
+
+def step(unmasking: Unmasking, state: State, index: Int[Array, ""], keys: Keys) -> State:
+    """One pass: predicts what is not committed, and chooses what the next pass may see."""
+    options, num_steps, vocabulary, predict, revises = unmasking
+
+    # A token that may be revised keeps its first noise, or a drawn text could never settle.
+    token_keys = jnp.where(revises & (index > 0), state.token_keys, fold(keys, "token"))
+    wanted = ~state.committed & ~state.done[:, None]
+    tokens, confidence = predict(shown(state, vocabulary), wanted, token_keys)
+    guess = jnp.where(wanted, tokens, state.guess)
+    is_same = guess == state.guess
+
+    # Rounding can put a log-probability above 0, where a threshold of 1 must still commit nothing.
+    is_sure = jnp.minimum(confidence, 0) > jnp.log(options.threshold)
+    committed = state.committed | is_sure
+    noise = ranking_noise(fold(keys, "order"), guess.shape[1], options.candidates)
+    scores = jnp.where(committed, jnp.inf, confidence + noise)
+
+    is_text = text_places(guess, vocabulary)
+    length = is_text.sum(axis=1)
+    count = tokens_to_keep(length, (is_text & state.committed).sum(axis=1), index, num_steps)
+    keeps_all = count >= length
+    kept = most_confident(scores, is_text, count) | keeps_all[:, None]
+    kept |= lookahead_places(state.kept & is_same, options.lookahead)
+    if not revises:
+        kept = without_early_padding(kept, guess, state.committed, vocabulary)
+        committed = kept
+
+    unchanged = jnp.where(is_same.all(axis=1), state.unchanged + 1, 0)
+    is_fixed_point = (unchanged > 0) & keeps_all & (kept == state.kept).all(axis=1)
+    is_out_of_patience = unchanged >= (options.patience or num_steps)
+    done = state.done | committed.all(axis=1) | is_fixed_point | is_out_of_patience
+
+    is_or_was_text = is_text | text_places(state.guess, vocabulary)
+    changing = (is_or_was_text & ~is_same).any(axis=1)
+    return State(guess, kept | done[:, None], committed, unchanged, done, changing, token_keys)
+
+
+def finish(unmasking: Unmasking, read_output: Callable[[Canvas], Output], state: State) -> Output:
+    """A text that was still being revised when the steps ran out is unfinished."""
+    tokens, unfinished = read_output(state.guess)
+    was_cut_short = unmasking.revises & state.changing & ~state.done
+    return Output(tokens, unfinished | was_cut_short)
+
+
+def predict_with(
+    read: Callable[[Canvas, Bool[Array, "batch"]], Hidden],
+    head: Head,
+    choice: TokenChoice,
+    canvas: Canvas,
+    wanted: Places,
+    keys: Keys,
+) -> tuple[Canvas, Scores]:
+    """A `Predict` once its first three arguments are given. `read` is a pass over some rows."""
+    hidden = read(canvas, wanted.any(axis=1))
+    return choice.choose_with_confidence(keys, wanted, hidden, head)
+
+
+def shown(state: State, vocabulary: Vocabulary) -> Canvas:
+    """What the next pass reads."""
+    return jnp.where(state.kept, state.guess, vocabulary.mask_id)
+
+
+def tokens_to_keep(
+    length: Counts, committed: Counts, index: Int[Array, ""], num_steps: int
+) -> Counts:
+    """How many the pass after step i of N sees: ⌈(i + 1)·length/N⌉, and more than this one did."""
+    scheduled = ceil_divide((index + 1) * length, num_steps)
+    seen_so_far = jnp.maximum(index, committed)
+    return jnp.maximum(scheduled, seen_so_far + 1)
+
+
+def most_confident(scores: Scores, is_text: Places, count: Counts) -> Places:
+    """The `count` best places of the text, and any other place that scores as high."""
+    descending = -jnp.sort(jnp.where(is_text, -scores, jnp.inf), axis=1)
+    lowest_kept = jnp.take_along_axis(descending, count[:, None] - 1, axis=1, mode="clip")
+    return scores >= lowest_kept
+
+
+def lookahead_places(confirmed: Places, lookahead: int) -> Places:
+    """The prefix that a pass read and predicted again, and `lookahead` more places, if any."""
+    if not lookahead:
+        return jnp.zeros_like(confirmed)
+    settled = jnp.cumprod(confirmed, axis=1).sum(axis=1, keepdims=True)
+    return jnp.arange(confirmed.shape[1]) < settled + lookahead
+
+
+def without_early_padding(
+    kept: Places, guess: Canvas, committed: Places, vocabulary: Vocabulary
+) -> Places:
+    """Padding that stays for good must wait until `</s>` is kept, or it would cut texts short."""
+    is_text = text_places(guess, vocabulary)
+    has_ended = (kept & is_text & (guess == vocabulary.eos)).any(axis=1, keepdims=True)
+    return kept & (is_text | has_ended | committed)
+
+
+def ranking_noise(keys: Keys, width: int, candidates: int) -> Scores:
+    """Gumbel noise, by which candidates differ. A row's first has none: it is the plain output."""
+    gumbel = -jnp.log(-jnp.log(jnp.maximum(uniform(keys, width), 1e-7)))
+    is_first = jnp.arange(len(keys)) % candidates == 0
+    return jnp.where(is_first[:, None], 0, gumbel)
+
+
+def text_places(guess: Canvas, vocabulary: Vocabulary) -> Places:
+    """Up to the first `</s>` and with it. Padding and blanks are too easy to take a turn."""
     is_end = guess == vocabulary.eos
-    fillers = jnp.array([token for token in (vocabulary.pad, vocabulary.blank) if token is not None])
-    return (jnp.cumsum(is_end, axis=1) == is_end) & ~jnp.isin(guess, fillers)
+    ends_before = jnp.cumsum(is_end, axis=1) - is_end
+    fillers = [token for token in (vocabulary.pad, vocabulary.blank) if token is not None]
+    return (ends_before == 0) & ~jnp.isin(guess, jnp.array(fillers))

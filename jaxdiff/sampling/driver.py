@@ -38,10 +38,16 @@ def _loop(sampler: Sampler, keys: Keys, record: Callable[[Any], Any]) -> tuple[A
     def advance_and_store(carry: tuple[Array, Any, Any]) -> tuple[Array, Any, Any]:
         index, state, records = carry
         state, new = advance(state, index)
-        return index + 1, state, jax.tree.map(lambda stored, x: stored.at[index].set(x), records, new)
+        return (
+            index + 1,
+            state,
+            jax.tree.map(lambda stored, x: stored.at[index].set(x), records, new),
+        )
 
     empty = jax.tree.map(lambda x: jnp.zeros((sampler.steps, *x.shape), x.dtype), record(state))
-    taken, state, records = jax.lax.while_loop(goes_on, advance_and_store, (jnp.int32(0), state, empty))
+    taken, state, records = jax.lax.while_loop(
+        goes_on, advance_and_store, (jnp.int32(0), state, empty)
+    )
 
     def fill_the_rest(stored: Array, last: Array) -> Array:
         was_taken = jnp.arange(sampler.steps) < taken

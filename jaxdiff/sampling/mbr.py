@@ -1,15 +1,20 @@
-"""Minimum-Bayes-risk selection: of a row's candidates, the one that agrees most with the others."""
+"""Minimum Bayes risk (Kumar and Byrne, 2004): the candidate that agrees most with the others."""
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from jaxdiff.types import Tokens
+from jaxdiff.types import Memory, Tokens
 from jaxdiff.utils import token_rows
 
 
+def repeat_rows(memory: Memory, count: int) -> Memory:
+    """A source is encoded once, for all of its candidates or beams."""
+    return jax.tree.map(lambda x: jnp.repeat(x, count, axis=0), memory)
+
+
 def choose(outputs: Tokens, candidates: int) -> Int[Array, "batch"]:
-    """Each row's candidates lie together in `outputs`. Agreement is the F-measure of the longest common subsequence."""
+    """argmax_i Σ_j 2·LCS(y_i, y_j)/(|y_i| + |y_j|). A row's candidates lie together."""
     groups = jax.tree.map(lambda x: x.reshape(-1, candidates, *x.shape[1:]), outputs)
     lengths = groups.length[:, :, None] + groups.length[:, None]
     agreement = 2 * jax.vmap(common_lengths)(groups) / jnp.maximum(lengths, 1)
@@ -18,7 +23,7 @@ def choose(outputs: Tokens, candidates: int) -> Int[Array, "batch"]:
 
 
 def common_lengths(rows: Tokens) -> Int[Array, "batch batch"]:
-    """Of the longest common subsequence, for each pair of rows."""
+    """Of the longest common subsequence (LCS), for each pair of rows."""
     used = token_rows.in_use(rows)
 
     def extend(table: Array, column: tuple[Array, Array]) -> tuple[Array, None]:
@@ -28,4 +33,5 @@ def common_lengths(rows: Tokens) -> Int[Array, "batch batch"]:
         return jax.lax.cummax(jnp.maximum(table, matched), axis=2), None
 
     empty = jnp.zeros((len(rows.ids), *rows.ids.shape), jnp.int32)
-    return jax.lax.scan(extend, empty, (rows.ids.T, used.T))[0][..., -1]
+    table, _ = jax.lax.scan(extend, empty, (rows.ids.T, used.T))
+    return table[..., -1]

@@ -1,9 +1,11 @@
-"""Under Poisson deletion, goes from one insertion's time to the next without a grid, by thinning (Ogata, 1981).
+"""`sampler=jumps`: from one insertion's time to the next, by thinning (Ogata, 1981).
 
-Insertions come at the rate Δ̂ per unit of -log σ̄. While a text stays as it is Δ̂ can only fall, so its last value bounds
-it: a time is proposed at the bound's rate, and the pass there accepts it with probability Δ̂ over the bound.
+Under Poisson deletion, insertions come at the rate Δ̂ per unit of −log σ̄. While a text stays as it
+is Δ̂ can only fall, so its last value bounds it. A time is proposed at the bound's rate, and the
+pass there accepts it with probability Δ̂ over the bound. No grid of times is needed.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,94 +13,159 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxdiff.diffusion.gaps import Gaps, GapStates
 from jaxdiff.ops.skipping import only_if
 from jaxdiff.sampling import insertion
-from jaxdiff.sampling.insertion import Gaps, GapStates, Proposal
+from jaxdiff.sampling.insertion import JointChoice, Proposal
 from jaxdiff.types import Head, Keys, Output, Prompt, Sampler, Task, Tokens
-from jaxdiff.utils import token_rows
 from jaxdiff.utils.randomness import fold, uniform
 
 PerRow = Float[Array, "batch"]
 Rows = Bool[Array, "batch"]
-Read = Callable[[Tokens, PerRow, Rows | None], GapStates]  # a text at a total noise, for some rows or all
+Hazards = Float[Array, "batch levels"]
+# A pass over a text at a total noise σ̄, for some rows or all.
+Read = Callable[[Tokens, PerRow, Rows | None], GapStates]
 
-_SURVEYED = 32  # noise levels at which the empty text is read
+_LEVELS = 32  # of noise, at which the empty text is read
 _HEADROOM = 1.0  # by which Δ̂ is taken to rise at most when a token is inserted
 
 
+class Process(NamedTuple):
+    """What stays the same from step to step."""
+
+    task: Task
+    prompt: Prompt
+    read: Read
+    head: Head
+    choice: JointChoice
+    start: PerRow  # the σ̄ at which each row begins
+
+
 class State(NamedTuple):
+    """The text, and the time that is proposed next."""
+
     text: insertion.State
-    noise: PerRow  # σ̄ at the proposed time; 0 once the row has stopped
-    bound: PerRow
+    noise: PerRow  # σ̄ at that time; 0 once the row has stopped
+    bound: PerRow  # on Δ̂ there; 0 for the empty text, whose first jump is always accepted
 
 
-def sampler(
-    task: Task, prompt: Prompt, read: Read, start: PerRow, choice: insertion.JointChoice, head: Head, limit: int
-) -> Sampler:
-    """`start` is the total noise at which each row begins."""
-    is_draft = prompt.given.length > 0
-    hazards = only_if(~is_draft.all(), lambda: _survey(prompt, read, start))
-
-    def init() -> State:
-        # Nothing bounds a draft's Δ̂, so its first pass only measures it.
-        return State(insertion.start(prompt), start, jnp.where(is_draft, jnp.inf, 0.0))
-
-    def step(state: State, index: Int[Array, ""], keys: Keys) -> State:
-        noise = jnp.where((index == 0) & ~is_draft, _first_jump(fold(keys, "first"), hazards, start), state.noise)
-        added = state.text.tokens.length - prompt.given.length
-        is_last_chance = index >= 2 * added + is_draft
-
-        def is_accepted(missing: PerRow) -> Rows:
-            return uniform(fold(keys, "accept")) * state.bound <= missing
-
-        def compute(tokens: Tokens, open_gaps: Gaps) -> tuple[Proposal, PerRow]:
-            gaps = read(tokens, noise, noise > 0)
-            missing = gaps.missing()
-            # With no pass to spare, Δ̂ stands in for the chance that anything is missing.
-            wanted = is_accepted(missing) | (is_last_chance & (uniform(fold(keys, "last")) < missing))
-            pair = choice.choose_pair(keys, wanted & (noise > 0), gaps.hidden, head, open_gaps)
-            return Proposal(*pair, jnp.zeros_like(missing)), missing
-
-        proposal, missing = insertion.propose_with(state.text, compute)
-        text, inserted = insertion.insert(task, state.text, proposal), proposal.inserts.any(axis=1)
-        delay = uniform(fold(keys, "delay")) ** (1 / jnp.maximum(missing, 1))  # until such a token would have come
-        noise = jnp.where(inserted & ~is_accepted(missing), noise * delay, noise)
-        # The empty text's Δ̂ is no count of what is missing, but its first insertion comes near σ̄ = length.
-        missing = jnp.where(state.bound == 0, noise + 2 * jnp.sqrt(noise), missing)
-        ratio, bound = _propose(uniform(fold(keys, "time")), missing + _HEADROOM * inserted)
-        goes_on = (noise > 0) & (inserted | ~is_last_chance) & (text.owed == 0)
-        return State(text, jnp.where(goes_on, noise * ratio, 0.0), bound)
-
-    def finish(state: State) -> Output:
-        return Output(state.text.tokens, (state.noise > 0) | (state.text.owed > 0))
-
-    return Sampler(min(limit, 2 * task.room + 2), init, step, finish, lambda state: state.noise == 0)
+def sampler(process: Process, max_steps: int) -> Sampler:
+    """An output of n tokens takes at most 2n + 1 passes, after the empty text has been surveyed."""
+    is_empty = process.prompt.given.length == 0
+    hazards = only_if(is_empty.any(), functools.partial(empty_text_hazards, process))
+    return Sampler(
+        steps=min(max_steps, 2 * process.task.room + 2),
+        init=functools.partial(init, process),
+        step=functools.partial(step, process, hazards),
+        finish=finish,
+        done=lambda state: state.noise == 0,
+    )
 
 
-def _propose(survival: PerRow, most: PerRow) -> tuple[PerRow, PerRow]:
-    """The next σ̄ over the present one, 0 for never, and the bound on Δ̂ there, if Δ̂ is at most `most` now.
+def init(process: Process) -> State:
+    """Nothing bounds a draft's Δ̂, so its first pass only measures it."""
+    bound = jnp.where(process.prompt.given.length > 0, jnp.inf, 0.0)
+    return State(insertion.start(process.prompt), process.start, bound)
 
-    A mean below 1 falls slowest when one token or none is missing.
+
+def step(
+    process: Process, hazards: Hazards, state: State, index: Int[Array, ""], keys: Keys
+) -> State:
+    """Reads the text at the proposed time, perhaps inserts a token, and proposes the next time."""
+    given = process.prompt.given.length
+    is_draft = given > 0
+    first_noise = first_jump(fold(keys, "first"), hazards, process.start)
+    noise = jnp.where((index == 0) & ~is_draft, first_noise, state.noise)
+
+    # A proposal is accepted if Δ̂ reaches this. Each token added earns two more passes.
+    threshold = uniform(fold(keys, "accept")) * state.bound
+    added = state.text.tokens.length - given
+    is_last_chance = index >= 2 * added + is_draft
+    decide = functools.partial(_decide, process, keys, noise, threshold, is_last_chance)
+    proposal, missing = insertion.propose_with(state.text, decide)
+    text = insertion.insert(process.task, state.text, proposal)
+    inserted = proposal.inserts.any(axis=1)
+
+    # A token that was inserted on the last chance is dated to when it would have come.
+    was_early = inserted & ~(threshold <= missing)
+    delay = uniform(fold(keys, "delay")) ** (1 / jnp.maximum(missing, 1))
+    noise = jnp.where(was_early, noise * delay, noise)
+
+    # The empty text's Δ̂ is no count of what is missing, but its first jump is near σ̄ = length.
+    was_empty = state.bound == 0
+    missing = jnp.where(was_empty, noise + 2 * jnp.sqrt(noise), missing)
+    ratio, bound = next_proposal(uniform(fold(keys, "time")), missing + _HEADROOM * inserted)
+    goes_on = (noise > 0) & (inserted | ~is_last_chance) & (text.pending == 0)
+    return State(text, jnp.where(goes_on, noise * ratio, 0.0), bound)
+
+
+def finish(state: State) -> Output:
+    """A row is unfinished if it had not stopped, or a token found no room."""
+    return Output(state.text.tokens, (state.noise > 0) | (state.text.pending > 0))
+
+
+def next_proposal(survival: PerRow, bound: PerRow) -> tuple[PerRow, PerRow]:
+    """Draws the next time by inversion, given that Δ̂ ≤ `bound` now.
+
+    At a rate b ≥ 1, nothing comes before σ̄ has shrunk by the ratio r with probability r^b. A mean
+    b < 1 falls slowest when one token or none is missing, and there that probability is 1 − b + br.
+
+    Args:
+        survival: A uniform draw of that probability.
+        bound: b.
+
+    Returns:
+        r, which is 0 for never, and the bound on Δ̂ at that time.
     """
-    most, survival = jnp.maximum(most, 1e-9), jnp.maximum(survival, 1e-7)
-    excess = jnp.maximum(survival - (1 - most), 0)
-    return jnp.where(most < 1, excess / most, survival ** (1 / most)), jnp.where(most < 1, excess / survival, most)
+    bound = jnp.maximum(bound, 1e-9)
+    survival = jnp.maximum(survival, 1e-7)
+    excess = jnp.maximum(survival - (1 - bound), 0)
+    ratio = jnp.where(bound < 1, excess / bound, survival ** (1 / bound))
+    return ratio, jnp.where(bound < 1, excess / survival, bound)
 
 
-def _survey(prompt: Prompt, read: Read, start: PerRow) -> Float[Array, "batch levels"]:
-    """The empty text's rate rises as the noise falls, so it is integrated, over each of many levels.
+def empty_text_hazards(process: Process) -> Hazards:
+    """The empty text's rate rises as the noise falls, so it is integrated level by level.
 
-    The levels are even in √σ̄, where the first jump has the same spread for any length.
+    The levels are even in u = √(σ̄/σ̄_start), where the first jump has the same spread for any
+    length. By the midpoint rule, ∫ Δ̂ d(−log σ̄) over one is 2·Δ̂·du/u.
     """
-    empty, middles = token_rows.trim(prompt.given, 0), 1 - (jnp.arange(_SURVEYED) + 0.5) / _SURVEYED
-    empty = empty._replace(length=jnp.zeros_like(empty.length))
-    rates = jax.lax.map(lambda root: read(empty, start * root**2, None).missing(), middles, batch_size=8).T
-    return 2 * rates / (middles * _SURVEYED)
+    given = process.prompt.given
+    empty = Tokens(given.ids[:, :0], jnp.zeros_like(given.length))
+    midpoints = 1 - (jnp.arange(_LEVELS) + 0.5) / _LEVELS
+
+    def rate_at(root: Float[Array, ""]) -> PerRow:
+        return process.read(empty, process.start * root**2, None).missing()
+
+    rates = jax.lax.map(rate_at, midpoints, batch_size=8).T
+    return 2 * rates / (midpoints * _LEVELS)
 
 
-def _first_jump(keys: Keys, hazards: Float[Array, "batch levels"], start: PerRow) -> PerRow:
-    """The noise at which the integrated rate reaches an exponential draw."""
+def first_jump(keys: Keys, hazards: Hazards, start: PerRow) -> PerRow:
+    """The σ̄ at which the integrated rate reaches an exponential draw."""
     needed = -jnp.log1p(-uniform(keys))
     before = jnp.cumsum(hazards, axis=1) - hazards
-    crossed = jnp.clip((needed[:, None] - before) / jnp.maximum(hazards, 1e-30), 0, 1).sum(axis=1)
-    return start * (1 - crossed / _SURVEYED) ** 2
+    share_of_each_level = (needed[:, None] - before) / jnp.maximum(hazards, 1e-30)
+    levels_crossed = jnp.clip(share_of_each_level, 0, 1).sum(axis=1)
+    return start * (1 - levels_crossed / _LEVELS) ** 2
+
+
+def _decide(
+    process: Process,
+    keys: Keys,
+    noise: PerRow,
+    threshold: PerRow,
+    is_last_chance: Rows,
+    tokens: Tokens,
+    open_gaps: Gaps,
+) -> tuple[Proposal, PerRow]:
+    """The pass: what to insert, and Δ̂."""
+    is_running = noise > 0
+    gaps = process.read(tokens, noise, is_running)
+    missing = gaps.missing()
+    is_accepted = threshold <= missing
+    # With no pass to spare, Δ̂ stands in for the chance that anything is missing.
+    is_forced = is_last_chance & (uniform(fold(keys, "last")) < missing)
+    wanted = is_running & (is_accepted | is_forced)
+    inserts, ids = process.choice.choose_pair(keys, wanted, gaps.hidden, process.head, open_gaps)
+    return Proposal(inserts, ids, jnp.zeros_like(missing)), missing

@@ -22,7 +22,10 @@ class TokenChoice:
     greedy: bool = False
 
     def __post_init__(self) -> None:
-        require(self.temperature > 0, "temperature must be above 0. For the likeliest token, set greedy.")
+        require(
+            self.temperature > 0,
+            "temperature must be above 0. For the likeliest token, set greedy.",
+        )
         require(self.top_k >= 0, "top_k must not be negative.")
         require(0 < self.top_p <= 1, "top_p must be above 0 and at most 1.")
         require(
@@ -37,17 +40,23 @@ class TokenChoice:
     def draw(self, keys: Keys, logits: Float[Array, "batch vocabulary"]) -> Int[Array, "batch"]:
         logits = logits.astype(jnp.float32) / self.temperature
         if 0 < self.top_k < logits.shape[-1]:
-            logits = jnp.where(logits >= jax.lax.top_k(logits, self.top_k)[0][:, -1:], logits, -jnp.inf)
+            logits = jnp.where(
+                logits >= jax.lax.top_k(logits, self.top_k)[0][:, -1:], logits, -jnp.inf
+            )
         if self.top_p < 1:
             descending = -jnp.sort(-logits)
             probabilities = jax.nn.softmax(descending)
             inside = jnp.cumsum(probabilities, axis=-1) - probabilities < self.top_p
             logits = jnp.where(
-                logits >= jnp.where(inside, descending, jnp.inf).min(-1, keepdims=True), logits, -jnp.inf
+                logits >= jnp.where(inside, descending, jnp.inf).min(-1, keepdims=True),
+                logits,
+                -jnp.inf,
             )
         return categorical(keys, logits)
 
-    def choose(self, keys: Keys, hidden: Float[Array, "batch width"], head: Head) -> Int[Array, "batch"]:
+    def choose(
+        self, keys: Keys, hidden: Float[Array, "batch width"], head: Head
+    ) -> Int[Array, "batch"]:
         if self.greedy:
             return vocabulary_head.argmax(hidden[:, None], head)[:, 0]
         return self.draw(keys, vocabulary_head.logits(hidden, head))
@@ -58,7 +67,9 @@ class TokenChoice:
         if self.greedy:
             return skipping.argmax_where(wanted, hidden, head)
 
-        def choose(states: Float[Array, "batch width"], positions: Int[Array, "batch"]) -> Int[Array, "batch"]:
+        def choose(
+            states: Float[Array, "batch width"], positions: Int[Array, "batch"]
+        ) -> Int[Array, "batch"]:
             return self.choose(jax.vmap(jax.random.fold_in)(keys, positions), states, head)
 
         # Drawing costs more than the projection, so no more positions are taken at a time than must be.

@@ -8,13 +8,12 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import jax
 import orbax.checkpoint as ocp
-from ml_collections import ConfigDict
 
 from jaxdiff.distributed import hosts
 from jaxdiff.errors import Stopped, UserError, first_line
@@ -25,6 +24,17 @@ log = logging.getLogger(__name__)
 
 _REMOVED = "removed-"
 
+# From a checkpoint's format version: the items to read, as shapes with their shardings.
+Shapes = Callable[[int], Mapping[str, Any]]
+
+
+class Restored(NamedTuple):
+    """What a checkpoint held."""
+
+    step: int
+    items: dict[str, Any]
+    notes: dict[str, Any]
+
 
 class _Saved(NamedTuple):
     step: int
@@ -34,47 +44,55 @@ class _Saved(NamedTuple):
 
 def saved_steps(workdir: Path) -> list[int]:
     """Oldest first. A save that was interrupted is still under its temporary name."""
-    return sorted(int(path.name) for path in (workdir / "checkpoints").glob("*") if path.name.isdigit())
-
-
-def final_weights(config: ConfigDict) -> str:
-    """The item that is validated, scored and exported."""
-    return "ema" if config.train.ema_decay else "params"
+    return sorted(
+        int(path.name) for path in (workdir / "checkpoints").glob("*") if path.name.isdigit()
+    )
 
 
 def best_step(validation: Sequence[Mapping[str, float]], among: Collection[int]) -> int | None:
     """The step with the lowest validation loss, on the rows that were validated last."""
-    comparable = [line for line in validation if line.get("rows_hash") == validation[-1].get("rows_hash")]
+    comparable = [
+        line for line in validation if line.get("rows_hash") == validation[-1].get("rows_hash")
+    ]
     lines = [line for line in comparable if line["step"] in among and math.isfinite(line["loss"])]
     return int(min(lines, key=lambda line: line["loss"])["step"]) if lines else None
 
 
-def restore(
-    workdir: Path, like: Mapping[str, Any], only: int | None = None
-) -> tuple[int, dict[str, Any], dict[str, Any]]:
-    """The newest checkpoint that every host can read: its step, items and notes. `like` gives shapes and shardings."""
-    # Each host reads on its own: one that met damage would miss Orbax's barrier, and leave the others waiting.
-    alone = ocp.options.MultiprocessingOptions(primary_host=None, active_processes={jax.process_index()})
-    arrays = {name: ocp.args.StandardRestore(_by_name(tree)) for name, tree in like.items()}
+def restore(workdir: Path, shapes: Shapes, only: int | None = None) -> Restored:
+    """The newest checkpoint that every host can read, or that of the step `only`."""
     for step in reversed(saved_steps(workdir) if only is None else [only]):
         found = None
         try:
-            reader = ocp.Checkpointer(ocp.CompositeCheckpointHandler(), multiprocessing_options=alone)
-            with _under_a_plain_name(workdir) as folder, reader:
-                path = folder / "checkpoints" / str(step)
-                found = reader.restore(path, args=ocp.args.Composite(notes=ocp.args.JsonRestore(), **arrays))
+            found = _read(workdir, step, shapes)
         except jax.errors.JaxRuntimeError:
             raise  # The device's fault, not the checkpoint's.
-        except Exception as error:  # Orbax and TensorStore raise many kinds, and a bare Exception too.
+        except Exception as error:  # Orbax and TensorStore raise many kinds, even a bare Exception.
             log.error("The checkpoint of step %d is damaged: %s", step, first_line(error)[:200])
         if not hosts.anyone(found is None):
             assert found is not None
-            items = {
-                name: jax.tree.unflatten(jax.tree.structure(tree), [found[name][key] for key in _by_name(tree)])
-                for name, tree in like.items()
-            }
-            return step, items, found["notes"]
+            return found
     raise UserError(f"No checkpoint in {workdir} can be read.")
+
+
+def _read(workdir: Path, step: int, shapes: Shapes) -> Restored:
+    # Each host reads alone: one that met damage would leave the others waiting at Orbax's barrier.
+    alone = ocp.options.MultiprocessingOptions(
+        primary_host=None, active_processes={jax.process_index()}
+    )
+    reader = ocp.Checkpointer(ocp.CompositeCheckpointHandler(), multiprocessing_options=alone)
+    with _under_a_plain_name(workdir) as folder, reader:
+        path = folder / "checkpoints" / str(step)
+        notes = reader.restore(path, args=ocp.args.Composite(notes=ocp.args.JsonRestore()))["notes"]
+        like = shapes(notes["format_version"])
+        wanted = {name: ocp.args.StandardRestore(_by_name(tree)) for name, tree in like.items()}
+        found = reader.restore(path, args=ocp.args.Composite(**wanted))
+    items = {
+        name: jax.tree.unflatten(
+            jax.tree.structure(tree), [found[name][key] for key in _by_name(tree)]
+        )
+        for name, tree in like.items()
+    }
+    return Restored(step, items, notes)
 
 
 class Checkpoints:
@@ -103,7 +121,11 @@ class Checkpoints:
                     self._remove_outdated()
 
     def save(
-        self, step: int, items: Mapping[str, Any], notes: Mapping[str, Any], validation: Sequence[Mapping] = ()
+        self,
+        step: int,
+        items: Mapping[str, Any],
+        notes: Mapping[str, Any],
+        validation: Sequence[Mapping] = (),
     ) -> None:
         """`validation` is the log so far, whose best step is kept beside the newest ones."""
         arrays = {name: ocp.args.StandardSave(_by_name(tree)) for name, tree in items.items()}
@@ -112,13 +134,15 @@ class Checkpoints:
             self._manager.wait_until_finished()
             self._remove_outdated()
             self._manager.save(step, args=ocp.args.Composite(notes=versioned, **arrays), force=True)
-        self._last = _Saved(step, jax.tree.map(ocp.utils.to_shape_dtype_struct, dict(items)), list(validation))
+        self._last = _Saved(
+            step, jax.tree.map(ocp.utils.to_shape_dtype_struct, dict(items)), list(validation)
+        )
 
-    def restore(self, like: Mapping[str, Any]) -> tuple[int, dict[str, Any], dict[str, Any]]:
-        """For a run that goes on from there."""
-        step, items, notes = restore(self._workdir, like)
-        self._set_aside([later for later in saved_steps(self._workdir) if later > step])
-        return step, items, notes
+    def restore(self, shapes: Shapes) -> Restored:
+        """For a run that goes on from there. Newer checkpoints that do not open are set aside."""
+        found = restore(self._workdir, shapes)
+        self._set_aside([later for later in saved_steps(self._workdir) if later > found.step])
+        return found
 
     def _remove_outdated(self) -> None:
         if self._last is None:
@@ -129,7 +153,7 @@ class Checkpoints:
             return
         for name, like in self._last.items.items():  # one at a time, to spare the memory
             try:
-                restore(self._workdir, {name: like}, only=self._last.step)
+                restore(self._workdir, lambda _: {name: like}, only=self._last.step)  # noqa: B023
             except UserError as error:
                 raise UserError(
                     f"The checkpoint of step {self._last.step} was saved in {folder}, but does not open. "
@@ -147,7 +171,8 @@ class Checkpoints:
         hosts.wait()  # until all have listed them
         for step in damaged if hosts.is_writer() else ():
             shutil.move(
-                self._workdir / "checkpoints" / str(step), tempfile.mkdtemp(prefix="damaged-", dir=self._workdir)
+                self._workdir / "checkpoints" / str(step),
+                tempfile.mkdtemp(prefix="damaged-", dir=self._workdir),
             )
         if damaged:
             hosts.wait()
@@ -169,7 +194,9 @@ class Checkpoints:
 @contextlib.contextmanager
 def _under_a_plain_name(workdir: Path) -> Iterator[Path]:
     """Orbax takes a path for a pattern, and TensorStore for a URL. A link hides [ ] * # and the like."""
-    if re.fullmatch(r"[\w ./-]*", workdir.absolute().as_posix().removeprefix(workdir.absolute().drive)):
+    if re.fullmatch(
+        r"[\w ./-]*", workdir.absolute().as_posix().removeprefix(workdir.absolute().drive)
+    ):
         yield workdir.absolute()
         return
     workdir.mkdir(parents=True, exist_ok=True)
@@ -180,4 +207,7 @@ def _under_a_plain_name(workdir: Path) -> Iterator[Path]:
 
 
 def _by_name(tree: Any) -> dict[str, Any]:
-    return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in jax.tree.leaves_with_path(tree)}
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="."): x
+        for path, x in jax.tree.leaves_with_path(tree)
+    }

@@ -21,7 +21,11 @@ SAFETENSORS, PICKLED_WEIGHTS = "model*.safetensors", "pytorch_model*.bin"
 MODEL_FILES = [*CONFIG_FILES, SAFETENSORS, PICKLED_WEIGHTS]
 
 _PATIENCE_SECONDS = 10  # for the Hub's first answer
-_ESSENTIALS = (["config.json"], [SAFETENSORS, PICKLED_WEIGHTS], ["tokenizer*.json", "vocab.*"])  # one of each
+_ESSENTIALS = (
+    ["config.json"],
+    [SAFETENSORS, PICKLED_WEIGHTS],
+    ["tokenizer*.json", "vocab.*"],
+)  # one of each
 
 
 def is_id(name: str) -> bool:
@@ -71,15 +75,21 @@ def _download(name: str, patterns: list[str]) -> Path:
             super().__init__(*args, **kwargs | {"delay": 3})
 
     repository, _, revision = name.partition("@")
-    info = huggingface_hub.model_info(repository, revision=revision or None, timeout=_PATIENCE_SECONDS)
+    info = huggingface_hub.model_info(
+        repository, revision=revision or None, timeout=_PATIENCE_SECONDS
+    )
     listed = [file.rfilename for file in info.siblings or []]
     files = _wanted(listed, patterns)
     if not files:
         raise FileNotFoundError(f"it has none of {', '.join(patterns)}.")
-    with contextlib.suppress(OSError):  # It only helps a later fetch, and the folder may be read-only.
+    with contextlib.suppress(
+        OSError
+    ):  # It only helps a later fetch, and the folder may be read-only.
         write_json(_listing(name), listed)
     for file in files:
-        path = huggingface_hub.hf_hub_download(repository, file, revision=revision or None, tqdm_class=BarIfSlow)
+        path = huggingface_hub.hf_hub_download(
+            repository, file, revision=revision or None, tqdm_class=BarIfSlow
+        )
         folder = Path(path).parents[file.count("/")]
         revision = folder.name  # All from one commit, though the branch may move.
     return folder
@@ -109,7 +119,9 @@ def _cached(name: str, patterns: list[str]) -> Path | None:
         return None
     folder = Path(found)
     try:
-        is_whole = all((folder / file).exists() for file in _wanted(read_json(_listing(name)), patterns))
+        is_whole = all(
+            (folder / file).exists() for file in _wanted(read_json(_listing(name)), patterns)
+        )
     except (OSError, ValueError):  # Another program filled the cache.
         asked_for = [group for group in _ESSENTIALS if set(group) & set(patterns)]
         is_whole = all(any(any(folder.glob(pattern)) for pattern in group) for group in asked_for)

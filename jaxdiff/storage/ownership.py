@@ -3,11 +3,12 @@
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NewType
+from typing import NewType
 
 from jaxdiff.data import locations
 from jaxdiff.distributed import hosts
 from jaxdiff.errors import UserError, require
+from jaxdiff.settings import Settings
 from jaxdiff.storage import hub
 from jaxdiff.utils.files import is_stream, partial_name, read_json
 
@@ -36,11 +37,15 @@ class Owner:
         self._reads = {_identity(path): path for path in reads if path.exists()}
 
     @classmethod
-    def of(cls, config: Any, model: Path | None = None, inputs: Iterable[str | None] = ()) -> "Owner":
-        """For a command on this config, and on the trained `model` in that folder if any."""
-        data = [config.data.train, config.data.eval, config.data.test, *filter(None, inputs)]
+    def of(
+        cls, settings: Settings, model: Path | None = None, inputs: Iterable[str | None] = ()
+    ) -> "Owner":
+        """For a command with these settings, and on the trained `model` in that folder if any."""
+        data = [settings.data.train, settings.data.eval, settings.data.test, *filter(None, inputs)]
         reads = [path for location in data for path in locations.everything_read(location)]
-        for name in filter(None, (config.model.pretrained, config.data.tokenizer, config.eval.judge)):
+        for name in filter(
+            None, (settings.model.pretrained, settings.data.tokenizer, settings.eval.judge)
+        ):
             # A trained model no longer reads the export that it began from, and may replace it.
             if not (model and hub.is_export(Path(name))):
                 patterns = hub.MODEL_FILES + hub.TOKENIZER_FILES
@@ -83,14 +88,20 @@ class Owner:
         """For a JSON report in `folder`, such as a plan. Ours are known by holding `key`."""
         return self._folder(folder, [name], _has_key(folder / name, key), "report", "--workdir")
 
-    def _folder(self, folder: Path, names: Sequence[str], is_ours: bool, kind: str, flag: str) -> Claimed:
-        require(folder.is_dir() or not folder.exists(), f"{folder} is a file, and must be a folder.")
+    def _folder(
+        self, folder: Path, names: Sequence[str], is_ours: bool, kind: str, flag: str
+    ) -> Claimed:
+        require(
+            folder.is_dir() or not folder.exists(), f"{folder} is a file, and must be a folder."
+        )
         self._refuse_reads(folder / name for name in names)
         _refuse_part_of_a_model(folder)
         # The other hosts could see the first one's files before the file that marks them as ours.
         if hosts.is_writer() and not is_ours:
             found = ", ".join(name for name in names if os.path.lexists(folder / name))
-            require(not found, f"{folder} holds {found}, but no jaxdiff {kind}. Choose another {flag}.")
+            require(
+                not found, f"{folder} holds {found}, but no jaxdiff {kind}. Choose another {flag}."
+            )
         return Claimed(folder)
 
     def _refuse_reads(self, paths: Iterable[Path]) -> None:
@@ -114,7 +125,10 @@ def _refuse_part_of_a_model(path: Path) -> None:
         for part in (spelling, *spelling.parents):
             folder = part.parent
             is_taken = (
-                (part.name in (*WORKDIR_FILES, *RESULTS) and _has_key(folder / "model.json", "data_digest"))
+                (
+                    part.name in (*WORKDIR_FILES, *RESULTS)
+                    and _has_key(folder / "model.json", "data_digest")
+                )
                 or (part.name in EXPORT_FILES and hub.is_export(folder))
                 or (part.name in RESULTS and _has_key(folder / "results.json", "scorers"))
             )

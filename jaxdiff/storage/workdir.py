@@ -5,20 +5,23 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ml_collections import ConfigDict
-
 from jaxdiff import config as configs
 from jaxdiff import networks
 from jaxdiff.data.corpus import held_out_rows
 from jaxdiff.data.tokenizer import Tokenizer, read_backend
 from jaxdiff.distributed import hosts
 from jaxdiff.errors import UserError, first_line, require
+from jaxdiff.settings import (
+    FEATURE_KEYS,
+    SIZE_KEYS,
+    Settings,
+)
 from jaxdiff.storage.ownership import HELD_OUT, Claimed
 from jaxdiff.types import Task
 from jaxdiff.utils import locks
 from jaxdiff.utils.files import atomic, json_line, read_json, write_json, write_text
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 HELD_OUT_OF = "held out of "  # how results name the rows in HELD_OUT
 
 # What may differ when a run is resumed. The training data is compared by its tokens, not by its name.
@@ -44,57 +47,69 @@ _MAY_CHANGE = (
 )
 
 
-class Description(NamedTuple):
-    config: ConfigDict
+class ModelMetadata(NamedTuple):
+    """All that a workdir or an export says of a model, but its weights."""
+
+    settings: Settings
     tokenizer: Tokenizer
-    spec: networks.Spec
+    network_spec: networks.NetworkSpec
     task: Task
     data_digest: str
 
 
-def summary(description: Description) -> dict[str, Any]:
+def summary(metadata: ModelMetadata) -> dict[str, Any]:
     """What the config and the tokenizer do not say."""
     return {
         "format_version": FORMAT_VERSION,
-        "network": networks.spec_to_json(description.spec),
-        "targets": {"longest": description.task.longest_target, "mean": description.task.mean_target},
-        "data_digest": description.data_digest,
-        "strips_text": description.tokenizer.strips,
+        "network": networks.spec_to_json(metadata.network_spec),
+        "targets": {"longest": metadata.task.longest_target, "mean": metadata.task.mean_target},
+        "data_digest": metadata.data_digest,
+        "strips_text": metadata.tokenizer.strips,
     }
 
 
-def write_description(folder: Claimed, description: Description) -> None:
-    config = description.config
-    write_json(folder / "model.json", summary(description))  # First, since it marks the folder as ours.
-    write_text(folder / "tokenizer.json", description.tokenizer.to_json())
-    write_json(folder / "config.json", config.to_dict())
-    if not config.data.eval:
+def write_metadata(folder: Claimed, metadata: ModelMetadata) -> None:
+    settings = metadata.settings
+    write_json(
+        folder / "model.json", summary(metadata)
+    )  # First, since it marks the folder as ours.
+    write_text(folder / "tokenizer.json", metadata.tokenizer.to_json())
+    write_json(folder / "config.json", settings.to_dict())
+    if not settings.data.eval:
         with atomic(folder / HELD_OUT) as file:
-            for source, references, *_ in held_out_rows(config.data):
+            for source, references, *_ in held_out_rows(settings.data):
                 target = references if len(references) > 1 else references[0]
                 file.write(json_line({"source": source, "target": target}))
 
 
-def read_description(folder: Path) -> Description:
-    require((folder / "model.json").is_file(), f"{folder} is not a jaxdiff workdir: there is no model.json in it.")
+def read_metadata(folder: Path) -> ModelMetadata:
+    require(
+        (folder / "model.json").is_file(),
+        f"{folder} is not a jaxdiff workdir: there is no model.json in it.",
+    )
     with opening(folder):
         model = read_json(folder / "model.json")
         check_version(model, FORMAT_VERSION)
         return describe(folder, model, read_json(folder / "config.json"))
 
 
-def saved_settings(folder: Path) -> ConfigDict:
+def saved_settings(folder: Path) -> Settings:
     with opening(folder):
         check_version(read_json(folder / "model.json"), FORMAT_VERSION)
-        return configs.from_dict(read_json(folder / "config.json"))
+        return configs.freeze(configs.from_dict(read_json(folder / "config.json")))
 
 
-def describe(folder: Path, model: Mapping[str, Any], settings: Mapping[str, Any]) -> Description:
-    config, targets = configs.from_dict(settings), model["targets"]
+def describe(folder: Path, model: Mapping[str, Any], saved: Mapping[str, Any]) -> ModelMetadata:
+    """From a `summary`, the saved settings, and the tokenizer in `folder`."""
+    settings = configs.freeze(configs.from_dict(saved))
+    spec = networks.spec_from_json(model["network"])
     strips = model.get("strips_text", True)  # Format version 1 always did.
-    tokenizer = Tokenizer(read_backend(folder), configs.make_method(config).needs.extra_tokens, strips)
-    task = Task(tokenizer.vocabulary, config.data.max_target_len - 2, targets["longest"], targets["mean"])
-    return Description(config, tokenizer, networks.spec_from_json(model["network"]), task, model["data_digest"])
+    tokenizer = Tokenizer(read_backend(folder), settings.method.needs.extra_tokens, strips)
+    targets = model["targets"]
+    task = Task(
+        tokenizer.vocabulary, settings.data.room, targets["longest"], targets["mean"], spec.framing
+    )
+    return ModelMetadata(settings, tokenizer, spec, task, model["data_digest"])
 
 
 def check_version(model: Mapping[str, Any], newest: int) -> None:
@@ -112,16 +127,23 @@ def opening(folder: Path) -> Iterator[None]:
         raise UserError(f"{folder} cannot be opened: {first_line(error)}") from error
 
 
-def check_resumable(folder: Path, saved: ConfigDict, config: ConfigDict) -> None:
-    before, after = dict(configs.flatten(saved)), dict(configs.flatten(config))
+def check_resumable(folder: Path, saved: Settings, settings: Settings) -> None:
+    """Refuses the changes under which the run would no longer be the one that began."""
+    before = dict(configs.flatten(saved.to_dict()))
+    after = dict(configs.flatten(settings.to_dict()))
+    may_change: tuple[str, ...] = _MAY_CHANGE
+    if settings.model.pretrained:  # It decided these, whatever the config said.
+        may_change += tuple(f"model.{key}" for key in ("network", *SIZE_KEYS, *FEATURE_KEYS))
     changes = [
         f"{key} ({before[key]!r} -> {value!r})"
         for key, value in after.items()
-        if before.get(key, value) != value and not key.startswith(_MAY_CHANGE)
+        if before.get(key, value) != value and not key.startswith(may_change)
     ]
     # With no data.eval, rows of data.train are held out, so the one decides what is trained on.
-    if bool(saved.data.eval) != bool(config.data.eval):
-        changes.append(f"data.eval ({saved.data.eval!r} -> {config.data.eval!r}, which changes the rows held out)")
+    if bool(saved.data.eval) != bool(settings.data.eval):
+        changes.append(
+            f"data.eval ({saved.data.eval!r} -> {settings.data.eval!r}, which changes the rows held out)"
+        )
     require(
         not changes,
         f"{folder} holds a run with other settings: {', '.join(changes)}. Put them back, or choose a new --workdir.",
@@ -138,4 +160,6 @@ def exclusive(folder: Claimed) -> Iterator[None]:
         with locks.locked(folder / ".lock", wait=False):
             yield
     except locks.Held as error:
-        raise UserError(f"Another run is writing to {folder}. Wait for it, or choose a new --workdir.") from error
+        raise UserError(
+            f"Another run is writing to {folder}. Wait for it, or choose a new --workdir."
+        ) from error

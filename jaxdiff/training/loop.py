@@ -1,166 +1,255 @@
 """The one trainer: prepares or reopens a workdir, then steps, logs and saves."""
 
 import contextlib
+import dataclasses
 import logging
 import math
 import time
-from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jax
-from ml_collections import ConfigDict
 
 from jaxdiff import networks
+from jaxdiff.data.batches import Batcher
 from jaxdiff.data.corpus import Corpus, training_corpus
 from jaxdiff.data.encoding import remarks
-from jaxdiff.data.examples import Example
 from jaxdiff.distributed import hosts, sharding
 from jaxdiff.errors import Stopped, require
-from jaxdiff.inference import model_spec as blueprints
-from jaxdiff.inference.model_spec import Blueprint
 from jaxdiff.model import Job, Model
-from jaxdiff.storage import workdir
-from jaxdiff.storage.checkpoint import Checkpoints, final_weights, saved_steps
+from jaxdiff.networks import averaging
+from jaxdiff.ops import tuned
+from jaxdiff.settings import Settings
+from jaxdiff.storage import weights, workdir
+from jaxdiff.storage.checkpoint import Checkpoints, saved_steps
 from jaxdiff.storage.ownership import RESULTS, Owner
-from jaxdiff.storage.workdir import Description
-from jaxdiff.training import preemption
-from jaxdiff.training.metric_writer import Journal
+from jaxdiff.storage.workdir import ModelMetadata
+from jaxdiff.training import initialization, preemption
+from jaxdiff.training.metric_writer import MetricWriter
 from jaxdiff.training.optimizer import learning_rate
-from jaxdiff.training.step import Report, State, Stepper, training_mesh
+from jaxdiff.training.step import Report, State, TrainStep, step_inputs, training_mesh
 from jaxdiff.training.validation import Validator, row_count
 from jaxdiff.types import Task
 from jaxdiff.utils.progress import progress_bar
 
 log = logging.getLogger(__name__)
 
-_CPU_CORE_FLOPS = 5e10  # what a training step sustains on one recent x86 core, roughly
 _LONG_RUN_HOURS = 2
 
 
-def train(config: ConfigDict, path: Path) -> None:
-    """Trains up to `train.steps`, from the newest checkpoint if there is one. `config` is finalized."""
-    mesh = training_mesh(config)
-    folder = Owner.of(config).workdir(path)
-    require(hosts.share(folder), f"The hosts do not share {folder}. Put --workdir on a file system that all mount.")
-    description, corpus = prepare(config, folder)
+@dataclass(frozen=True)
+class Run:
+    """The parts of a run, other than the state that each step replaces."""
+
+    metadata: ModelMetadata
+    step: TrainStep
+    batcher: Batcher
+    validator: Validator | None
+    checkpoints: Checkpoints
+    writer: MetricWriter
+
+
+def train(settings: Settings, path: Path) -> None:
+    """Trains up to `train.steps`, from the newest checkpoint in `path` if there is one."""
+    mesh = training_mesh(settings.mesh.fsdp, settings.train.batch_size)
+    folder = Owner.of(settings).workdir(path)
     require(
-        hosts.agree((corpus.digest, saved_steps(folder), config.seed, config.train, config.method, description.spec)),
+        hosts.share(folder),
+        f"The hosts do not share {folder}. Put --workdir on a file system that all mount.",
+    )
+    metadata, corpus = prepare(settings, folder)
+    must_match = settings.seed, settings.train, settings.method, metadata.network_spec
+    require(
+        hosts.agree((corpus.digest, saved_steps(folder), must_match)),
         "The hosts differ in their settings or their training data.",
     )
-    stepper = Stepper(config, Blueprint.of(config, description.task, description.spec, mesh), corpus, mesh)
-    validator = Validator(stepper, description.tokenizer) if row_count(config.train) else None
+
+    step = TrainStep.of(settings, metadata.task, metadata.network_spec, mesh)
+    batcher = step.batcher(corpus)
+    step = step.fitted(batcher)
+    validator = None
+    if row_count(settings.train):
+        validator = Validator(step, settings.data, metadata.tokenizer)
     if hosts.is_writer():
-        workdir.write_description(folder, description)
-    with Checkpoints(folder, config.train.keep_checkpoints) as checkpoints:
-        start, state, notes = _starting_point(stepper, folder, checkpoints)
-        with contextlib.closing(Journal(folder, start, notes.get("metrics"))) as journal:
+        workdir.write_metadata(folder, metadata)
 
-            def save(step: int, state: State, due: bool) -> None:
-                params = state[final_weights(config)]
-                if validator and due:
-                    journal.validated(step, validator(params))
-                checkpoints.save(step, state, {"metrics": journal.pending}, journal.validation)
-                if validator and due:
-                    journal.sampled(step, _samples(Model(description, params, step), validator.examples))
-
-            if start < config.train.steps:
-                _warn_if_long(config, stepper.blueprint, corpus, config.train.steps - start)
+    with Checkpoints(folder, settings.train.keep_checkpoints) as checkpoints:
+        if any(saved_steps(folder)):
+            start, state, notes = resume(step, checkpoints)
+        else:
+            start, state, notes = 0, begin(step, settings.model.pretrained, folder, checkpoints), {}
+        with contextlib.closing(MetricWriter(folder, start, notes.get("metrics"))) as writer:
+            if start < settings.train.steps:
+                _warn_if_long(step, corpus, settings.train.steps - start)
                 for outdated in RESULTS:
                     (folder / outdated).unlink(missing_ok=True)
-                _run(stepper, state, start, journal, save)
+                run_steps(
+                    Run(metadata, step, batcher, validator, checkpoints, writer), state, start
+                )
 
 
-def _samples(model: Model, examples: list[Example]) -> list[dict[str, str]]:
-    shown = examples[: model.config.eval.replays]
-    replays = model.replays([Job(source) for source, _ in shown], None, {})
-    return [
+def prepare(settings: Settings, folder: Path) -> tuple[ModelMetadata, Corpus]:
+    """The tokenizer and the network that the run in `folder` began with, or else new ones."""
+    saved = workdir.read_metadata(folder) if saved_steps(folder) else None
+    if saved:
+        workdir.check_resumable(folder, saved.settings, settings)
+        newest = saved_steps(folder)[-1]
+        require(
+            newest <= settings.train.steps,
+            f"The run in {folder} is at step {newest}, past train.steps={settings.train.steps}.",
+        )
+        tokenizer = saved.tokenizer
+        spec = saved.network_spec
+    else:
+        tokenizer = initialization.new_tokenizer(settings)
+        spec = initialization.new_network_spec(settings, tokenizer.vocabulary)
+
+    corpus = training_corpus(settings.data, tokenizer, spec.framing)
+    require(
+        not saved or saved.data_digest == corpus.digest,
+        f"data.train has other rows than the run in {folder} began with. Put it back, or "
+        "choose a new --workdir.",
+    )
+    size = sum(shape.size for shape in networks.param_shapes(spec).values())
+    summary = f"{len(corpus):,} training rows, {size / 1e6:.1f}M parameters."
+    log.info(" ".join([summary, *remarks(corpus.counts)]))
+
+    task = Task(
+        vocabulary=tokenizer.vocabulary,
+        room=settings.data.room,
+        longest_target=corpus.longest["target"],
+        mean_target=corpus.target.mean_length,
+        framing=spec.framing,
+    )
+    # A pretrained model chooses the network, and the saved settings are to name that one.
+    settings = dataclasses.replace(
+        settings, model=dataclasses.replace(settings.model, network=spec.kind)
+    )
+    return ModelMetadata(settings, tokenizer, spec, task, corpus.digest), corpus
+
+
+def begin(step: TrainStep, pretrained: str, folder: Path, checkpoints: Checkpoints) -> State:
+    """The state at step 0. A run of no steps saves it without the optimiser's, which is zeros."""
+    if saved_steps(folder):
+        like = {"params": step.abstract_state["params"]}
+        params = checkpoints.restore(lambda _: like).items["params"]
+    else:
+        params = step.place(
+            initialization.new_params(step.model_spec.network_spec, pretrained, step.seed)
+        )
+    if step.train.steps:
+        return step.start(params)
+    state = {"params": params}
+    if step.train.ema_decay:
+        state["ema"] = step.start_average(params)
+    if not saved_steps(folder):
+        checkpoints.save(0, state, notes={})
+    return state
+
+
+def resume(step: TrainStep, checkpoints: Checkpoints) -> tuple[int, State, dict[str, Any]]:
+    """The newest readable checkpoint's step, state and notes."""
+
+    def has_old_average(version: int) -> bool:
+        return bool(step.train.ema_decay) and weights.averages_all_weights(version)
+
+    def shapes(version: int) -> State:
+        like = step.abstract_state
+        return like | {"ema": like["params"]} if has_old_average(version) else like
+
+    start, state, notes = checkpoints.restore(shapes)
+    if has_old_average(notes["format_version"]):
+        state["ema"] = step.start_average(state["ema"])
+    log.info("Resuming from step %d.", start)
+    return start, state, notes
+
+
+def run_steps(run: Run, state: State, start: int) -> None:
+    """Takes the steps after `start`. Here they count from 1, as in logs and checkpoints.
+
+    A step's report is fetched only once the next step is under way, so that the device never
+    waits for the host.
+    """
+    train = run.step.train
+    take_step = run.step.jitted
+    began = time.monotonic()
+    unread: Report | None = None
+    with progress_bar("Training", train.steps, start) as bar, preemption.deferred() as signal:
+        for number in range(start + 1, train.steps + 1):
+            state, report = take_step(state, *step_inputs(run.batcher, number - 1, signal.is_set()))
+
+            # Several hosts must stop at one step, so they learn of a signal through the reports.
+            stopping = signal.is_set() and not hosts.several()
+            if unread is not None:
+                record(run, number - 1, unread, bar)
+                stopping = stopping or bool(unread.stop)
+            unread = report
+
+            is_due = number % train.checkpoint_every == 0 or number == train.steps
+            if is_due or stopping:
+                record(run, number, report, bar)
+                unread = None
+                save(run, number, state, validates=is_due)
+                if hosts.anyone(signal.is_set()):
+                    raise Stopped(f"Step {number} is saved; the same command resumes.")
+    minutes = (time.monotonic() - began) / 60
+    log.info("Trained %d steps in %.1f minutes.", train.steps - start, minutes)
+
+
+def record(run: Run, number: int, report: Report, bar: Any) -> None:
+    """Waits for a step's metrics, checks them and logs them."""
+    train = run.step.train
+    metrics = jax.tree.map(float, jax.device_get(report.metrics))
+    require(
+        all(map(math.isfinite, metrics["means"].values())),
+        f"The loss or its gradient is not finite at step {number}. Nothing was saved since. "
+        "Start again with a lower train.learning_rate.",
+    )
+    run.writer.add(number, metrics)
+    if number % train.log_every == 0 or number == train.steps:
+        line = run.writer.write(number, learning_rate=float(_rate_at(train, number - 1)))
+        bar.set_postfix(loss=f"{line['loss']:.3f}", refresh=False)
+    bar.update()
+
+
+def save(run: Run, number: int, state: State, validates: bool) -> None:
+    """Starts a checkpoint. Validation comes first, since its loss decides which ones are kept."""
+    notes = {"metrics": run.writer.pending}
+    if not (validates and run.validator):
+        run.checkpoints.save(number, state, notes, run.writer.validation)
+        return
+    params = state["params"]
+    if "ema" in state:
+        params = averaging.averaged_weights(params, state["ema"])
+    run.writer.validated(number, run.validator(params))
+    run.checkpoints.save(number, state, notes, run.writer.validation)
+
+    model = Model(run.metadata, params, number)
+    shown = run.validator.examples[: model.settings.eval.replays]
+    replays = model.replays([Job(source) for source, _ in shown], seed=None, options={})
+    samples = [
         {"source": source, "reference": source and target, "prediction": replay.text}
         for (source, target), replay in zip(shown, replays, strict=True)
     ]
+    run.writer.sampled(number, samples)
 
 
-def prepare(config: ConfigDict, folder: Path) -> tuple[Description, Corpus]:
-    """What the run in `folder` began with, or else a new description."""
-    saved = workdir.read_description(folder) if saved_steps(folder) else None
-    if saved:
-        workdir.check_resumable(folder, saved.config, config)
-        step, steps = saved_steps(folder)[-1], config.train.steps
-        require(step <= steps, f"The run in {folder} is at step {step}, past train.steps={steps}.")
-    tokenizer = saved.tokenizer if saved else blueprints.new_tokenizer(config)
-    spec = saved.spec if saved else blueprints.new_spec(config, tokenizer.vocabulary)
-    corpus = training_corpus(config.data, tokenizer)
-    require(
-        not saved or saved.data_digest == corpus.digest,
-        f"data.train has other rows than the run in {folder} began with. Put it back, or choose a new --workdir.",
-    )
-    size = sum(shape.size for shape in networks.param_shapes(spec).values())
-    log.info(" ".join([f"{len(corpus):,} training rows, {size / 1e6:.1f}M parameters.", *remarks(corpus.counts)]))
-    task = Task(
-        tokenizer.vocabulary, config.data.max_target_len - 2, corpus.longest["target"], corpus.target.mean_length
-    )
-    return Description(config, tokenizer, spec, task, corpus.digest), corpus
+_rate_at = jax.jit(lambda train, index: learning_rate(train)(index), static_argnums=0)
 
 
-def _starting_point(stepper: Stepper, folder: Path, checkpoints: Checkpoints) -> tuple[int, State, dict[str, Any]]:
-    """A run of no steps saves its weights alone: the optimiser's state is all zeros, and twice their size."""
-    config, like = stepper.config, stepper.abstract_state
-    if any(saved_steps(folder)):
-        step, state, notes = checkpoints.restore(like)
-        log.info("Resuming from step %d.", step)
-        return step, state, notes
-    if saved_steps(folder):
-        params = checkpoints.restore({"params": like["params"]})[1]["params"]
-    else:
-        params = stepper.place(blueprints.new_params(config, stepper.blueprint.spec))
-        if not config.train.steps:
-            checkpoints.save(0, {"params": params, final_weights(config): params}, {})
-    return 0, stepper.start(params) if config.train.steps else {}, {}
-
-
-def _warn_if_long(config: ConfigDict, blueprint: Blueprint, corpus: Corpus, steps: int) -> None:
-    target = config.data.max_target_len if blueprint.method.needs.full_canvas else corpus.target.mean_length
-    flops = 3 * blueprint.spec.forward_flops(corpus.source.mean_length, target) * config.train.batch_size * steps
-    hours = flops / (_CPU_CORE_FLOPS * sharding.cpu_cores()) / 3600
-    if sharding.on_cpu() and hours > _LONG_RUN_HOURS:
+def _warn_if_long(step: TrainStep, corpus: Corpus, steps: int) -> None:
+    if not sharding.on_cpu():
+        return
+    model_spec = step.model_spec
+    on_canvas = model_spec.method.needs.full_canvas
+    target = model_spec.task.room + 2 if on_canvas else corpus.target.mean_length
+    flops_a_row = 3 * model_spec.network_spec.forward_flops(corpus.source.mean_length, target)
+    flops = flops_a_row * step.train.batch_size * steps
+    hours = flops / (tuned.CPU_CORE_FLOPS * sharding.cpu_cores()) / 3600
+    if hours > _LONG_RUN_HOURS:
         log.warning(
             "On this CPU the run will take roughly %s. It is sized for accelerators: "
             "for a preset that suits a CPU, add :small to the config's name.",
             f"{hours / 24:,.0f} days" if hours > 48 else f"{hours:.0f} hours",
         )
-
-
-def _run(
-    stepper: Stepper, state: State, start: int, journal: Journal, save: Callable[[int, State, bool], None]
-) -> None:
-    train, rate, began = stepper.config.train, learning_rate(stepper.config.train), time.monotonic()
-
-    def record(step: int, on_device: Report) -> bool:
-        """Whether a host asked to stop. All of them learn it at the same step."""
-        metrics, stop = jax.tree.map(float, jax.device_get(on_device))
-        require(
-            all(map(math.isfinite, metrics["means"].values())),
-            f"The loss or its gradient is not finite at step {step}. Nothing was saved since. "
-            "Start again with a lower train.learning_rate.",
-        )
-        journal.add(step, metrics)
-        if step % train.log_every == 0 or step == train.steps:
-            line = journal.write(step, learning_rate=float(rate(step - 1)))
-            bar.set_postfix(loss=f"{line['loss']:.3f}", refresh=False)
-        bar.update()
-        return bool(stop)
-
-    with progress_bar("Training", train.steps, start) as bar, preemption.deferred() as interrupt:
-        unrecorded = None
-        for step in range(start + 1, train.steps + 1):
-            state, report = stepper(state, stepper.inputs(step - 1, interrupt.is_set()))
-            # Fetched a step late, so that the device works while the next batch is made.
-            stopping = bool(unrecorded and record(*unrecorded)) or (interrupt.is_set() and not hosts.several())
-            unrecorded, due = (step, report), step % train.checkpoint_every == 0 or step == train.steps
-            if due or stopping:
-                record(step, report)
-                save(step, state, due)
-                stopping, unrecorded = hosts.anyone(interrupt.is_set()), None
-            if stopping:
-                raise Stopped(f"Step {step} is saved; the same command resumes.")
-    log.info("Trained %d steps in %.1f minutes.", train.steps - start, (time.monotonic() - began) / 60)

@@ -2,8 +2,6 @@
 
 import importlib.util
 import logging
-import math
-import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,12 +11,12 @@ from jaxdiff.storage.ownership import METRICS, VALIDATION, Claimed
 from jaxdiff.utils.files import atomic, json_line, read_log
 
 if TYPE_CHECKING:
-    from jaxdiff.training.tensorboard import Board
+    from jaxdiff.training.tensorboard import TensorBoardWriter
 
 log = logging.getLogger(__name__)
 
 
-class Journal:
+class MetricWriter:
     """`pending` goes into each checkpoint, so that a resumed run writes the lines of an undisturbed one."""
 
     def __init__(self, folder: Claimed, step: int, pending: dict[str, Any] | None) -> None:
@@ -38,7 +36,9 @@ class Journal:
 
     def write(self, step: int, **others: float) -> dict[str, float]:
         """The means and counts since the line before."""
-        means = {name: total / self.pending["steps"] for name, total in self.pending["means"].items()}
+        means = {
+            name: total / self.pending["steps"] for name, total in self.pending["means"].items()
+        }
         counts = {name: round(total) for name, total in self.pending["counts"].items()}
         once, self.pending = self.pending.get("once", {}), _empty()
         return self._append(METRICS, "training", step, means | counts | once | others)
@@ -62,33 +62,28 @@ class Journal:
                 file.writelines(map(json_line, lines))
         return lines
 
-    def _append(self, name: str, group: str, step: int, values: dict[str, float]) -> dict[str, float]:
+    def _append(
+        self, name: str, group: str, step: int, values: dict[str, float]
+    ) -> dict[str, float]:
         line = {"step": step, **values}
         if hosts.is_writer():
             with (self._folder / name).open("a", encoding="utf-8") as file:
                 file.write(json_line(line))
         if self._board:
-            self._board.scalars(group, step, {name: x for name, x in values.items() if name != "rows_hash"})
+            self._board.scalars(
+                group, step, {name: x for name, x in values.items() if name != "rows_hash"}
+            )
         return line
 
 
-def has_diverged(lines: Sequence[Mapping[str, float]], vocabulary: int) -> bool:
-    """Whether the loss ended far above both where it began and that of guessing at random."""
-    if not lines:
-        return False
-    initial = lines[0].get("initial_loss", lines[0]["loss"])
-    final = statistics.median(line["loss"] for line in lines[-5:])
-    return final > 3 * max(initial, math.log(vocabulary))
-
-
-def _open_board(folder: Path, step: int) -> "Board | None":
+def _open_board(folder: Path, step: int) -> "TensorBoardWriter | None":
     """A borrowed machine may lack TensorBoard, and can train without it."""
     if importlib.util.find_spec("tensorboard") is None:
         log.warning("TensorBoard is not installed, so the run is logged to %s alone.", METRICS)
         return None
-    from jaxdiff.training.tensorboard import Board
+    from jaxdiff.training.tensorboard import TensorBoardWriter
 
-    return Board(folder, step)
+    return TensorBoardWriter(folder, step)
 
 
 def _empty() -> dict[str, Any]:

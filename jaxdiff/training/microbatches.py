@@ -1,4 +1,8 @@
-"""Cuts a batch into microbatches of like length, on the device, and sums over them at a few compiled widths."""
+"""Cuts a batch into microbatches of like length, on the device, and sums a function over them.
+
+Each is computed at the narrowest of a few compiled widths that holds it, so that little of the work
+goes into padding. The sum does not depend on how the batch is cut.
+"""
 
 import functools
 from collections.abc import Callable
@@ -14,20 +18,27 @@ from jaxtyping import Array, Bool, Int
 from jaxdiff.distributed import sharding
 from jaxdiff.types import Batch, Deleting, Keys, Method, Task, Tokens
 from jaxdiff.utils import token_rows
+from jaxdiff.utils.integers import ceil_divide
 
+_WIDTH_MULTIPLE = 8
 _LEAST_SAVING = 0.05  # of the positions, for one more width to be worth compiling
 
 
-class Microbatch(NamedTuple):
-    task: Task
+class Rows(NamedTuple):
+    """A batch with its keys."""
+
     batch: Batch
     keys: Keys
     real: Bool[Array, "batch"]  # False for the rows that only fill it
 
 
+# From what all microbatches share, such as the weights, and one of them: a tree of arrays.
+Compute = Callable[[Any, Task, Rows], Any]
+
+
 @dataclass(frozen=True)
-class Grouping:
-    """Rows are sorted by their source's length, or with no source by how much of the target the network reads."""
+class LengthBucketer:
+    """Sorts rows by their source's length, or with none by how much of the target is read."""
 
     method: Method
     task: Task
@@ -36,88 +47,126 @@ class Grouping:
     widths: tuple[int, ...] = ()  # narrowest first; a microbatch that fits none keeps the batch's
 
     def lengths(self, batch: Batch, keys: Keys) -> Int[Array, "batch"]:
-        return batch.source.length if batch.source.ids.shape[1] else self.target_lengths(batch.target, keys)
+        """What the rows are sorted by."""
+        has_source = batch.source.ids.shape[1] > 0
+        return batch.source.length if has_source else self.target_lengths(batch.target, keys)
 
     def target_lengths(self, target: Tokens, keys: Keys) -> Int[Array, "batch"]:
+        """How many tokens of each target the network reads, after the noise of these keys."""
         if isinstance(self.method, Deleting):
             return self.method.delete(self.task, target, keys).remaining.length
-        return token_rows.whole(target.ids).length if self.method.needs.full_canvas else target.length
+        if self.method.needs.full_canvas:
+            return token_rows.whole(target.ids).length
+        return target.length
 
     def longest(self, batch: Batch, keys: Keys) -> Int[Array, "microbatch"]:
-        return self.lengths(batch, keys).sort()[self._places(len(keys))[:, -1]]
+        """The length of each microbatch's longest row."""
+        last_places = self.places(len(keys))[:, -1]
+        return self.lengths(batch, keys).sort()[last_places]
 
-    def fitted(self, longest: np.ndarray, widest: int, most: int) -> "Grouping":
-        """Greedily adds the width that saves the most padding in microbatches like these."""
+    def places(self, batch_size: int) -> Int[np.ndarray, "microbatch row"]:
+        """Where each row of each microbatch stands in the sorted batch.
 
-        def cost(widths: list[int]) -> float:
-            return float(np.array(widths)[np.searchsorted(widths, longest)].sum())
+        All microbatches have one size, so the first may begin with fillers, at negative places.
+        """
+        own_rows = batch_size // self.mesh.size
+        count = ceil_divide(own_rows, self.per_device)
+        size = ceil_divide(own_rows, count) * self.mesh.size
+        fillers = count * size - batch_size
+        return np.arange(-fillers, batch_size).reshape(count, size)
 
-        widths = [widest]
-        while len(widths) < most and widest > 8:
-            best = min((sorted({*widths, width}) for width in range(8, widest, 8)), key=cost)
-            if cost(best) > (1 - _LEAST_SAVING) * cost(widths):
-                break
-            widths = best
-        return replace(self, widths=tuple(widths[:-1]))
+    def microbatch_count(self, batch_size: int) -> int:
+        """How many a batch is cut into."""
+        return len(self.places(batch_size))
 
-    def total(
-        self,
-        compute: Callable[[Any, Microbatch], Any],
-        shared: Any,
-        batch: Batch,
-        keys: Keys,
-        real: Bool[Array, "batch"],
+    def rows_a_device(self, batch_size: int) -> int:
+        """In each microbatch."""
+        return self.places(batch_size).shape[1] // self.mesh.size
+
+    def total(self, compute: Compute, shared: Any, rows: Rows) -> Any:
+        """The sum of `compute(shared, task, microbatch)` over the microbatches of `rows`.
+
+        Each device sums over its own rows, and the devices then exchange their sums once.
+        """
+        microbatches, ends = self._cut(rows)
+        sum_on_a_device = functools.partial(self._sum_on_a_device, compute)
+        sums = sharding.on_each_device(
+            self.mesh, sum_on_a_device, (shared, ends), microbatches, axis=1
+        )
+        return jax.tree.map(lambda x: x.sum(axis=0), sums)
+
+    def _cut(self, rows: Rows) -> tuple[Rows, list[Int[Array, ""]]]:
+        """The microbatches on a new first axis, shortest first, and how many fit each width."""
+        places = self.places(len(rows.keys))
+        if len(places) == 1 and not self.widths:
+            return jax.tree.map(lambda x: x[None], rows), []
+        lengths = self.lengths(rows.batch, rows.keys)
+        order = lengths.argsort(stable=True)[np.maximum(places, 0)]
+        microbatches = jax.tree.map(lambda x: x[order], rows)
+        microbatches = microbatches._replace(real=microbatches.real & (places >= 0))
+        longest = lengths[order[:, -1]]
+        return microbatches, [(longest <= width).sum() for width in self.widths]
+
+    def _sum_on_a_device(
+        self, compute: Compute, common: tuple[Any, list[Array]], microbatches: Rows
     ) -> Any:
-        """The sum of `compute(shared, microbatch)`. Each device sums its own rows, and the devices then sum once."""
-        places = self._places(len(keys))
-        lengths = self.lengths(batch, keys)
-        is_one_piece = len(places) == 1 and not self.widths
-        order = places if is_one_piece else lengths.argsort(stable=True)[np.maximum(places, 0)]
-        batches, keys, real = jax.tree.map(lambda x: x[None] if is_one_piece else x[order], (batch, keys, real))
-        ends = [(lengths[order[:, -1]] <= width).sum() for width in self.widths]
-        own_total = functools.partial(self._own_total, compute)
-        rows = batches, keys, real & (places >= 0)
-        totals = sharding.on_each_device(self.mesh, own_total, (shared, ends), rows, axis=1)
-        return jax.tree.map(lambda x: x.sum(axis=0), totals)
-
-    def microbatch_count(self, rows: int) -> int:
-        return len(self._places(rows))
-
-    def rows_a_device(self, rows: int) -> int:
-        """In each microbatch of a batch of `rows`."""
-        return self._places(rows).shape[1] // self.mesh.size
-
-    def _own_total(self, compute: Callable[[Any, Microbatch], Any], common: tuple[Any, list[Array]], rows: Any) -> Any:
-        """One loop a width. `ends` says where each width's microbatches end in this batch."""
+        """One loop for each width, over the microbatches that are too long for the one before."""
         shared, ends = common
-        count = len(rows[-1])
+        count = len(microbatches.real)
+        widths = [*self.widths, None]
 
-        @functools.partial(jax.jit, static_argnums=0, inline=True)  # so that asking for its shapes traces it once
-        def compute_at(width: int | None, index: Array) -> Any:
-            part = Microbatch(self.task, *jax.tree.map(lambda x: x[index], rows))
-            return compute(shared, self._narrow(part, width) if width else part)
+        # Compiled inline, so that asking for its shapes traces it once.
+        @functools.partial(jax.jit, static_argnums=0, inline=True)
+        def compute_at(width: int | None, index: Int[Array, ""]) -> Any:
+            microbatch = jax.tree.map(lambda x: x[index], microbatches)
+            return compute(shared, *self._narrowed(microbatch, width))
 
-        def add(width: int | None, index: Array, total: Any) -> Any:
+        def add(width: int | None, index: Int[Array, ""], total: Any) -> Any:
             return jax.tree.map(jnp.add, total, compute_at(width, jnp.asarray(index, jnp.int32)))
 
-        if count == 1:  # A loop would not depend on its index, and XLA would hoist it and compute every width.
-            branches = [functools.partial(compute_at, width) for width in [*self.widths, None]]
-            return jax.lax.switch(len(self.widths) - sum(ends), branches, jnp.int32(0))
-        total = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), compute_at.eval_shape(None, jnp.int32(0)))
-        for width, start, end in zip([*self.widths, None], [0, *ends], [*ends, count], strict=True):
+        if count == 1:
+            # A loop would not depend on its index, so XLA would hoist it and compute every width.
+            too_narrow = len(self.widths) - sum(ends)
+            branches = [functools.partial(compute_at, width) for width in widths]
+            return jax.lax.switch(too_narrow, branches, jnp.int32(0))
+        shapes = compute_at.eval_shape(None, jnp.int32(0))
+        total = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
+        for width, start, end in zip(widths, [0, *ends], [*ends, count], strict=True):
             total = jax.lax.fori_loop(start, end, functools.partial(add, width), total)
         return total
 
-    def _places(self, rows: int) -> np.ndarray:
-        """For each row of each microbatch, its place in the sorted batch. Filler rows have negative ones."""
-        own = rows // self.mesh.size
-        count = -(-own // self.per_device)
-        return np.arange(rows - count * -(-own // count) * self.mesh.size, rows).reshape(count, -1)
-
-    def _narrow(self, part: Microbatch, width: int) -> Microbatch:
-        source, target = part.batch
+    def _narrowed(self, rows: Rows, width: int | None) -> tuple[Task, Rows]:
+        """Drops the columns past `width` from whatever the rows were sorted by."""
+        source, target = rows.batch
+        if width is None:
+            return self.task, rows
         if source.ids.shape[1]:
-            return part._replace(batch=Batch(token_rows.trim(source, width), target))
+            return self.task, rows._replace(batch=Batch(token_rows.trim(source, width), target))
         if isinstance(self.method, Deleting):
-            return part._replace(task=replace(self.task, room=width))
-        return part._replace(batch=Batch(source, token_rows.trim(target, width)))
+            return replace(self.task, room=width), rows
+        return self.task, rows._replace(batch=Batch(source, token_rows.trim(target, width)))
+
+
+def choose_widths(longest: np.ndarray, full_width: int, max_widths: int) -> tuple[int, ...]:
+    """Greedily adds the width that saves the most padding.
+
+    Args:
+        longest: The length of the longest row in each of many microbatches.
+        full_width: The batch's own width, which is always compiled.
+        max_widths: How many may be compiled, counting that one.
+
+    Returns:
+        The widths below `full_width`, narrowest first.
+    """
+
+    def positions_computed(widths: list[int]) -> int:
+        return np.array(widths)[np.searchsorted(widths, longest)].sum()
+
+    candidates = range(_WIDTH_MULTIPLE, full_width, _WIDTH_MULTIPLE)
+    chosen = [full_width]
+    while candidates and len(chosen) < max_widths:
+        best = min((sorted({*chosen, width}) for width in candidates), key=positions_computed)
+        if positions_computed(best) > (1 - _LEAST_SAVING) * positions_computed(chosen):
+            break
+        chosen = best
+    return tuple(chosen[:-1])

@@ -1,39 +1,51 @@
 """The optimiser and its learning-rate schedule."""
 
+import functools
 from typing import Any
 
 import optax
-from ml_collections import ConfigDict
 
-from jaxdiff.networks import Params, is_layer_matrix
-from jaxdiff.networks.lora import is_adapter
+from jaxdiff import networks
+from jaxdiff.networks import NetworkSpec, lora
+from jaxdiff.settings import TrainSettings
+from jaxdiff.types import Params
 
 
-def learning_rate(train: ConfigDict) -> optax.Schedule:
+def learning_rate(train: TrainSettings) -> optax.Schedule:
     """A linear warm-up, whose first step is already above zero, then a cosine."""
-    warmup, peak = int(train.warmup_fraction * train.steps), train.learning_rate
+    warmup_steps = int(train.warmup_fraction * train.steps)
     return optax.warmup_cosine_decay_schedule(
-        peak / (warmup + 1), peak, warmup, max(train.steps, 1), peak * train.final_rate_fraction
+        init_value=train.learning_rate / (warmup_steps + 1),
+        peak_value=train.learning_rate,
+        warmup_steps=warmup_steps,
+        decay_steps=max(train.steps, 1),
+        end_value=train.learning_rate * train.final_rate_fraction,
     )
 
 
-def make_optimizer(train: ConfigDict) -> optax.GradientTransformation:
-    rate, decay = learning_rate(train), train.weight_decay
+def make_optimizer(train: TrainSettings, spec: NetworkSpec) -> optax.GradientTransformation:
+    """Clipping, and then AdamW or Muon."""
     if train.optimizer == "muon":
-        # consistent_rms gives Muon's updates the size of AdamW's, so that one learning rate serves both.
-        rule = optax.contrib.muon(rate, weight_decay=decay, consistent_rms=0.2, muon_weight_dimension_numbers=_matrices)
+        rule = optax.contrib.muon(
+            learning_rate(train),
+            weight_decay=train.weight_decay,
+            consistent_rms=0.2,  # Updates of the size of AdamW's, so that one rate serves both.
+            muon_weight_dimension_numbers=functools.partial(_for_muon, spec),
+        )
     else:
-        rule = optax.adamw(rate, weight_decay=decay, mask=_decayed)
-    return optax.chain(optax.clip_by_global_norm(train.clip_norm) if train.clip_norm else optax.identity(), rule)
+        rule = optax.adamw(learning_rate(train), weight_decay=train.weight_decay, mask=_decayed)
+    clipping = optax.clip_by_global_norm(train.clip_norm) if train.clip_norm else optax.identity()
+    return optax.chain(clipping, rule)
 
 
 def _decayed(params: Params) -> dict[str, bool]:
     return {name: array.ndim > 1 for name, array in params.items()}
 
 
-def _matrices(params: Params) -> dict[str, Any]:
+def _for_muon(spec: NetworkSpec, params: Params) -> dict[str, Any]:
     """Muon takes the layers' matrices or their adapters, and leaves the rest to Adam."""
+    matrices = networks.weight_roles(spec).layer_matrices
+    as_matrix = optax.contrib.MuonDimensionNumbers()
     return {
-        name: optax.contrib.MuonDimensionNumbers() if is_layer_matrix(name) or is_adapter(name) else None
-        for name in params
+        name: as_matrix if name in matrices or lora.is_factor(name) else None for name in params
     }

@@ -1,6 +1,7 @@
 """A whole run, for the command line and for Python: settle the config, train, score."""
 
 import copy
+import dataclasses
 import logging
 import os
 from collections.abc import Mapping
@@ -10,12 +11,16 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from jaxdiff import config as configs
+from jaxdiff.config import files, resolution
 from jaxdiff.distributed import hardware
+from jaxdiff.errors import require
 from jaxdiff.evaluation.loop import Evaluation, eval_set, evaluate
 from jaxdiff.model import Model, load
+from jaxdiff.settings import Settings
 from jaxdiff.storage.checkpoint import saved_steps
 from jaxdiff.storage.ownership import Owner
 from jaxdiff.storage.workdir import exclusive, saved_settings
+from jaxdiff.training.initialization import pretrained_kind
 from jaxdiff.training.loop import train
 from jaxdiff.utils.files import local_path
 
@@ -25,58 +30,76 @@ PathLike = str | os.PathLike[str]
 
 
 def fit(
-    config: PathLike | ConfigDict, workdir: PathLike | None = None, overrides: Mapping[str, Any] | None = None
+    config: PathLike | ConfigDict,
+    workdir: PathLike | None = None,
+    overrides: Mapping[str, Any] | None = None,
 ) -> Model:
     """Trains, or resumes, and then scores, as the command line does.
 
-    `config` is a config or `FILE.py:WORDS`, and `overrides` maps keys such as `train.steps` to values.
+    `config` is a config or `FILE.py:WORDS`, and `overrides` maps keys such as `train.steps` to
+    values.
     """
     hardware.check_not_on_cpu_by_mistake()
     return train_and_score(*settle(config, workdir, overrides or {}))[0]
 
 
 def settle(
-    config: PathLike | ConfigDict, workdir: PathLike | None, overrides: Mapping[str, Any], needs_data: bool = True
-) -> tuple[ConfigDict, Path]:
-    """A run's settings and its folder. A shipped config gives way to the settings with which the run began."""
+    config: PathLike | ConfigDict,
+    workdir: PathLike | None,
+    overrides: Mapping[str, Any],
+    needs_data: bool = True,
+) -> tuple[Settings, Path]:
+    """A run's settings and its folder. A shipped config gives way to what the run began with."""
     if isinstance(config, ConfigDict):
-        settings, name, is_preset = copy.deepcopy(config), config.method.name, False
+        written = copy.deepcopy(config)
+        name = config.method.name
+        is_preset = False
     else:
-        settings, name = configs.load_file(os.fspath(config))
-        is_preset = configs.is_shipped(os.fspath(config))
+        written, name = files.load_file(os.fspath(config))
+        is_preset = files.is_shipped(os.fspath(config))
     folder = local_path(workdir or f"runs/{name}", "--workdir")
-    settings.preset = name.replace(f"-{settings.method.name}", "") if is_preset else ""
-    saved = saved_settings(folder) if is_preset and saved_steps(folder) else None
-    if saved and _is_same_preset(saved, settings):
-        _tell_differences(saved, settings, overrides, folder)
-        saved.preset = settings.preset
-        settings = saved
-    configs.override_by_user(settings, overrides)
-    settings = configs.finalize(settings, needs_data)
-    # Plain text turns greedy choice off, which is not to undo the user's word.
-    configs.override(settings, {key: value for key, value in overrides.items() if key == "sample.greedy"})
+    written.preset = name.replace(f"-{written.method.name}", "") if is_preset else ""
+    saved = saved_settings(folder) if saved_steps(folder) else None
+    if is_preset and saved and _is_same_preset(saved, written):
+        _tell_differences(saved, written, overrides, folder)
+        written = configs.thaw(dataclasses.replace(saved, preset=written.preset))
+    settings = resolution.resolve(written, overrides, saved, needs_data)
+
+    model = settings.model
+    if model.pretrained and "model.network" in overrides and not saved:
+        kind = pretrained_kind(model.pretrained)
+        require(
+            kind == model.network,
+            f"model.network={model.network} would do nothing: model.pretrained chooses the "
+            f"network, and {model.pretrained} is a {kind} model.",
+        )
     return settings, folder
 
 
-def _is_same_preset(saved: ConfigDict, preset: ConfigDict) -> bool:
+def train_and_score(settings: Settings, workdir: Path) -> tuple[Model, Evaluation | None]:
+    """Only the first host gets the evaluation."""
+    folder = Owner.of(settings).workdir(workdir)
+    data = eval_set(settings.data, settings.eval)  # A fault in it should show before the training.
+    with exclusive(folder):
+        train(settings, folder)
+        model = load(folder)
+        return model, evaluate(model, data, folder, seed=None, batch_size=None, options={})
+
+
+def _is_same_preset(saved: Settings, preset: ConfigDict) -> bool:
     """Another preset on this workdir is a mistake, which resuming then refuses by its keys."""
-    return saved.method.name == preset.method.name and saved.preset in ("", preset.preset)
+    return saved.method_name == preset.method.name and saved.preset in ("", preset.preset)
 
 
-def _tell_differences(saved: ConfigDict, preset: ConfigDict, overrides: Mapping[str, Any], folder: Path) -> None:
+def _tell_differences(
+    saved: Settings, preset: ConfigDict, overrides: Mapping[str, Any], folder: Path
+) -> None:
     today = dict(configs.flatten(preset))
     unremarkable = {*overrides, "preset", "data.tokenizer"}
     kept = [
-        f"{key}={value}" for key, value in configs.flatten(saved) if value != today[key] and key not in unremarkable
+        f"{key}={value}"
+        for key, value in configs.flatten(saved.to_dict())
+        if value != today[key] and key not in unremarkable
     ]
     if kept:
         log.info("The run in %s keeps its own settings: %s.", folder, ", ".join(kept))
-
-
-def train_and_score(config: ConfigDict, workdir: Path) -> tuple[Model, Evaluation | None]:
-    folder = Owner.of(config).workdir(workdir)
-    data = eval_set(config)  # A fault in it should show before the training, not after.
-    with exclusive(folder):
-        train(config, folder)
-        model = load(folder)
-        return model, evaluate(model, data, folder, None, None, {})

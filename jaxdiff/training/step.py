@@ -1,8 +1,10 @@
 """The one compiled training step."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,147 +12,227 @@ import numpy as np
 import optax
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
-from ml_collections import ConfigDict
 
 from jaxdiff import networks
 from jaxdiff.data.batches import Batcher
 from jaxdiff.data.corpus import Corpus
 from jaxdiff.distributed import sharding
 from jaxdiff.errors import require
-from jaxdiff.inference.model_spec import Blueprint
-from jaxdiff.networks import Params
-from jaxdiff.training.microbatches import Grouping, Microbatch
+from jaxdiff.inference.model_spec import ModelSpec, choose_runtime
+from jaxdiff.networks import NetworkSpec, averaging
+from jaxdiff.ops import tuned
+from jaxdiff.settings import Settings, TrainSettings
+from jaxdiff.training.microbatches import LengthBucketer, Rows, choose_widths
 from jaxdiff.training.optimizer import make_optimizer
-from jaxdiff.types import Batch, Keys, Loss, Method, Network
+from jaxdiff.types import Batch, Keys, Loss, Method, Network, Params, Task
 from jaxdiff.utils.randomness import root_key, row_keys
 
-State = dict[str, Any]  # the items of a checkpoint
+State = dict[str, Any]  # the items of a checkpoint: "params", "optimizer" and perhaps "ema"
 Metrics = dict[str, dict[str, Float[Array, ""]]]  # "means" and "counts", by name
 
 _STEPS_SURVEYED = 32
-_MICROBATCHES_TO_REPAY_A_WIDTH = 10  # In a shorter run, compiling one more takes longer than it saves.
+_MICROBATCHES_TO_REPAY_A_WIDTH = 10  # In a shorter run, compiling one takes longer than it saves.
 
 
 class Report(NamedTuple):
+    """What a step tells the host."""
+
     metrics: Metrics
     stop: Bool[Array, ""]  # whether any host asked to
 
 
+@dataclass(frozen=True)
 class TrainStep:
-    """The step as a function of the state and a batch, which a plan compiles without data. Steps count from 0."""
+    """All that the compiled step depends on. It needs no data, so a plan can compile it too."""
 
-    def __init__(self, config: ConfigDict, blueprint: Blueprint, mesh: Mesh) -> None:
-        self.config, self.blueprint, self.mesh = config, blueprint, mesh
-        per_device = config.train.microbatch_size or (2 if sharding.on_cpu(mesh) else 32)
-        self.grouping = Grouping(blueprint.method, blueprint.task, mesh, per_device)
-        self.shapes = jax.eval_shape(functools.partial(initial_state, config), networks.param_shapes(blueprint.spec))
-        self.layouts = sharding.by_weights(mesh, self.shapes)
-        self.jitted = jax.jit(self._step, out_shardings=(self.layouts, sharding.replicated(mesh)), donate_argnums=0)
+    model_spec: ModelSpec
+    train: TrainSettings
+    seed: int
+    bucketer: LengthBucketer
+
+    @classmethod
+    def of(
+        cls,
+        settings: Settings,
+        task: Task,
+        spec: NetworkSpec,
+        mesh: Mesh,
+        check_kernels: bool = True,
+    ) -> Self:
+        """At the batch's full width, until `fitted`."""
+        train = settings.train
+        runtime = choose_runtime(
+            settings.model,
+            spec,
+            mesh,
+            training=True,
+            rematerialize=train.rematerialize,
+            check_kernels=check_kernels,
+        )
+        per_device = train.microbatch_size or tuned.default_microbatch_size(mesh)
+        bucketer = LengthBucketer(settings.method, task, mesh, per_device)
+        return cls(ModelSpec(settings.method, task, spec, runtime), train, settings.seed, bucketer)
+
+    @property
+    def mesh(self) -> Mesh:
+        """The devices that it runs on."""
+        return self.bucketer.mesh
 
     @property
     def abstract_state(self) -> State:
-        """Shapes with their layouts."""
-        return jax.tree.map(lambda x, layout: x.update(sharding=layout), self.shapes, self.layouts)
+        """The state's shapes, with their layouts."""
+        return _programs(self).abstract_state
 
-    def start(self, params: Params) -> State:
-        """The state for weights from `place`, made already split so that no device holds all of it."""
-        make = jax.jit(functools.partial(initial_state, self.config), out_shardings=self.layouts, donate_argnums=0)
-        return make(params)
+    @property
+    def jitted(self) -> jax.stages.Wrapped:
+        """`train_step` for this instance. A call gives up the state's memory."""
+        return _programs(self).step
 
     def place(self, params: Params) -> Params:
-        """Empties `params` as it goes, so that the host and the devices never both hold all of the weights."""
-        layouts = self.layouts["params"]
-        return {name: sharding.place(params.pop(name), layouts[name]) for name in list(params)}
+        """Empties `params` as it goes, so that host and devices never both hold all the weights."""
+        like = self.abstract_state["params"]
+        return {
+            name: sharding.place(params.pop(name), like[name].sharding) for name in list(params)
+        }
 
-    def keys(self, step: Int[Array, ""] | int) -> Keys:
-        key = jax.random.fold_in(root_key(self.config.seed, "train"), step)
-        return row_keys(key, jnp.arange(self.config.train.batch_size))
+    def start(self, params: Params) -> State:
+        """The state for weights from `place`, made already split so that no device holds it all."""
+        return _programs(self).start(params)
 
-    def _gradient(self, shared: tuple[Params, Array], part: Microbatch) -> tuple[Params, Loss]:
-        params, progress = shared
+    def start_average(self, params: Params) -> Params:
+        """The state's "ema" if these weights were all that it had seen."""
+        layout = jax.tree.map(lambda x: x.sharding, self.abstract_state["ema"])
+        return jax.jit(lambda x: averaging.start(self.trainable(x)), out_shardings=layout)(params)
 
-        def objective(trainable: Params) -> tuple[Array, Loss]:
-            sums = summed_loss(self.blueprint.method, self.blueprint.network(params | trainable), part, progress)
-            return sums.total, sums
+    def trainable(self, params: Params) -> Params:
+        """Those that are not frozen."""
+        spec = self.model_spec.network_spec
+        return averaging.trainable(spec, self.train.freeze_embeddings, params)
 
-        return jax.grad(objective, has_aux=True)(_trainable(self.config, params))
+    def keys(self, index: Int[Array, ""] | int) -> Keys:
+        """One for each row of a step's batch. Steps count from 0."""
+        key = jax.random.fold_in(root_key(self.seed, "train"), index)
+        return row_keys(key, jnp.arange(self.train.batch_size))
 
-    def _step(self, state: State, batch: Batch, step: Int[Array, ""], stop: Array) -> tuple[State, Report]:
-        train, trainable = self.config.train, _trainable(self.config, state["params"])
-        shared = state["params"], (step + 1) / train.steps
-        all_real = jnp.ones(train.batch_size, bool)
-        gradient, sums = self.grouping.total(self._gradient, shared, batch, self.keys(step), all_real)
-        gradient = jax.lax.with_sharding_constraint(gradient, sharding.by_weights(self.mesh, gradient))
-        gradient = jax.tree.map(lambda x: x / jnp.maximum(sums.weight, 1e-9), gradient)
-        updates, optimizer_state = make_optimizer(train).update(gradient, state["optimizer"], trainable)
-        new = {"params": state["params"] | optax.apply_updates(trainable, updates), "optimizer": optimizer_state}
-        if train.ema_decay:
-            # A shorter memory at first, or the initial weights would linger.
-            share = 1 - jnp.minimum(train.ema_decay, (step + 1) / (step + 10))
-            new["ema"] = jax.tree.map(lambda mean, x: mean + share * (x - mean), state["ema"], new["params"])
-        metrics = {"means": means(sums) | {"gradient_norm": optax.tree.norm(gradient)}, "counts": sums.counts}
-        return new, Report(metrics, stop.any())
+    def batcher(self, corpus: Corpus) -> Batcher:
+        """The corpus's batches, as wide as its longest rows or as the method needs."""
+        task = self.model_spec.task
+        needs_room = self.model_spec.method.needs.full_canvas
+        widths = corpus.longest["source"], task.room if needs_room else corpus.longest["target"]
+        return Batcher(
+            corpus, self.mesh, self.seed, self.train.batch_size, widths, task.vocabulary.pad
+        )
 
+    def fitted(self, batcher: Batcher) -> Self:
+        """With the widths that suit the first of these batches."""
+        microbatches = self.train.steps * self.bucketer.microbatch_count(self.train.batch_size)
+        affordable = 1 + microbatches // _MICROBATCHES_TO_REPAY_A_WIDTH
+        max_widths = min(self.train.length_buckets, affordable)
+        if max_widths == 1:
+            return self
 
-class Stepper(TrainStep):
-    """The step with a corpus's batches, and widths that fit them."""
+        @functools.partial(jax.jit, out_shardings=sharding.replicated(self.mesh))
+        def longest_rows(batch: Batch, index: Int[Array, ""]) -> Int[Array, "microbatch"]:
+            return self.bucketer.longest(batch, self.keys(index))
 
-    def __init__(self, config: ConfigDict, blueprint: Blueprint, corpus: Corpus, mesh: Mesh) -> None:
-        super().__init__(config, blueprint, mesh)
-        method, task, train = blueprint.method, blueprint.task, config.train
-        widths = corpus.longest["source"], task.room if method.needs.full_canvas else corpus.longest["target"]
-        self.batches = Batcher(corpus, mesh, config.seed, train.batch_size, widths, task.vocabulary.pad)
-        microbatches = train.steps * self.grouping.microbatch_count(train.batch_size)
-        buckets = min(train.length_buckets, 1 + microbatches // _MICROBATCHES_TO_REPAY_A_WIDTH)
-        if buckets > 1:
-            self.grouping = self.grouping.fitted(self._survey(), widths[0] or widths[1], buckets)
-
-    def inputs(self, step: int, stop: bool = False) -> tuple[Batch, np.int32, Array]:
-        flags = sharding.place(np.full(self.mesh.size, stop), sharding.by_rows(self.mesh))
-        return self.batches(step), np.int32(step), flags
-
-    def __call__(self, state: State, inputs: tuple[Batch, np.int32, Array]) -> tuple[State, Report]:
-        return self.jitted(state, *inputs)
-
-    def compile(self, state: State) -> jax.stages.Compiled:
-        return self.jitted.lower(state, *self.inputs(0)).compile()
-
-    def _survey(self) -> np.ndarray:
-        def longest(batch: Batch, step: Int[Array, ""]) -> Array:
-            return self.grouping.longest(batch, self.keys(step))
-
-        compiled: Callable = jax.jit(longest, out_shardings=sharding.replicated(self.mesh))
-        return np.concatenate([np.asarray(compiled(self.batches(step), step)) for step in range(_STEPS_SURVEYED)])
+        survey = [np.asarray(longest_rows(batcher(i), i)) for i in range(_STEPS_SURVEYED)]
+        source_width, target_width = batcher.widths
+        widths = choose_widths(np.concatenate(survey), source_width or target_width, max_widths)
+        return dataclasses.replace(self, bucketer=dataclasses.replace(self.bucketer, widths=widths))
 
 
-def training_mesh(config: ConfigDict, devices: Sequence[Any] | None = None) -> Mesh:
-    mesh = sharding.make_mesh(config.mesh.fsdp, devices)
+def initial_state(step: TrainStep, params: Params) -> State:
+    """Before any update."""
+    trained = step.trainable(params)
+    optimizer = make_optimizer(step.train, step.model_spec.network_spec)
+    state = {"params": params, "optimizer": optimizer.init(trained)}
+    return state | {"ema": averaging.start(trained)} if step.train.ema_decay else state
+
+
+def train_step(
+    step: TrainStep, state: State, batch: Batch, index: Int[Array, ""], stop: Bool[Array, "devices"]
+) -> tuple[State, Report]:
+    """One update, along the gradient of Σ total / Σ weight over the batch's rows."""
+    train = step.train
+    params = state["params"]
+    progress = (index + 1) / train.steps
+    rows = Rows(batch, step.keys(index), real=jnp.ones(train.batch_size, bool))
+    gradient, sums = step.bucketer.total(
+        functools.partial(_summed_gradient, step), (params, progress), rows
+    )
+    gradient = jax.lax.with_sharding_constraint(gradient, sharding.by_weights(step.mesh, gradient))
+    gradient = jax.tree.map(lambda x: x / jnp.maximum(sums.weight, 1e-9), gradient)
+
+    optimizer = make_optimizer(train, step.model_spec.network_spec)
+    updates, optimizer_state = optimizer.update(
+        gradient, state["optimizer"], step.trainable(params)
+    )
+    trained: Any = optax.apply_updates(step.trainable(params), updates)
+    new_state = {"params": params | trained, "optimizer": optimizer_state}
+    if train.ema_decay:
+        new_state["ema"] = averaging.update(state["ema"], trained, train.ema_decay, index)
+
+    averages = means(sums) | {"gradient_norm": optax.tree.norm(gradient)}
+    return new_state, Report({"means": averages, "counts": sums.counts}, stop.any())
+
+
+def step_inputs(batcher: Batcher, index: int, stop: bool = False) -> tuple[Batch, np.int32, Array]:
+    """What `train_step` takes after the state. `stop` is this host's wish, which all will learn."""
+    flags = sharding.place(np.full(batcher.mesh.size, stop), sharding.by_rows(batcher.mesh))
+    return batcher(index), np.int32(index), flags
+
+
+def summed_loss(method: Method, net: Network, task: Task, rows: Rows, progress: Array) -> Loss:
+    """Each part of the method's loss, summed over the real rows."""
+    loss = method.loss(task, net, rows.batch, rows.keys, progress)
+    return jax.tree.map(lambda x: jnp.where(rows.real, x, 0.0).sum(), loss)
+
+
+def means(sums: Loss) -> dict[str, Array]:
+    """The loss and its terms, each divided by the summed weight."""
+    totals = {"loss": sums.total, **sums.terms}
+    return {name: total / jnp.maximum(sums.weight, 1e-9) for name, total in totals.items()}
+
+
+def training_mesh(fsdp: int, batch_size: int, devices: Sequence[Any] | None = None) -> Mesh:
+    """A mesh among whose devices the batch divides. They default to those that are here."""
+    mesh = sharding.make_mesh(fsdp, devices)
     require(
-        config.train.batch_size % mesh.size == 0,
-        f"train.batch_size is {config.train.batch_size}, which does not divide among {mesh.size} devices. "
+        batch_size % mesh.size == 0,
+        f"train.batch_size is {batch_size}, which does not divide among {mesh.size} devices. "
         f"Make it a multiple of {mesh.size}.",
     )
     return mesh
 
 
-def initial_state(config: ConfigDict, params: Params) -> State:
-    state = {"params": params, "optimizer": make_optimizer(config.train).init(_trainable(config, params))}
-    return state | {"ema": params} if config.train.ema_decay else state
+def _summed_gradient(
+    step: TrainStep, shared: tuple[Params, Array], task: Task, rows: Rows
+) -> tuple[Params, Loss]:
+    params, progress = shared
+
+    def objective(trained: Params) -> tuple[Array, Loss]:
+        net = step.model_spec.network(params | trained)
+        sums = summed_loss(step.model_spec.method, net, task, rows, progress)
+        return sums.total, sums
+
+    return jax.grad(objective, has_aux=True)(step.trainable(params))
 
 
-def summed_loss(method: Method, net: Network, part: Microbatch, progress: Array) -> Loss:
-    loss = method.loss(part.task, net, part.batch, part.keys, progress)
-    return jax.tree.map(lambda x: jnp.where(part.real, x, 0.0).sum(), loss)
+class _Programs(NamedTuple):
+    abstract_state: State
+    start: jax.stages.Wrapped
+    step: jax.stages.Wrapped
 
 
-def means(sums: Loss) -> dict[str, Array]:
-    return {name: total / jnp.maximum(sums.weight, 1e-9) for name, total in {"loss": sums.total, **sums.terms}.items()}
-
-
-def _trainable(config: ConfigDict, params: Params) -> Params:
-    def is_frozen(name: str) -> bool:
-        if networks.is_embedding(name):
-            return bool(config.train.freeze_embeddings or config.train.lora_rank)
-        return networks.is_layer_matrix(name) and bool(config.train.lora_rank)
-
-    return {name: array for name, array in params.items() if not is_frozen(name)}
+@functools.lru_cache(maxsize=8)
+def _programs(step: TrainStep) -> _Programs:
+    """Remembered, so that a process which resumes a run does not trace its step again."""
+    start = functools.partial(initial_state, step)
+    shapes = jax.eval_shape(start, networks.param_shapes(step.model_spec.network_spec))
+    layouts = sharding.by_weights(step.mesh, shapes)
+    results = layouts, sharding.replicated(step.mesh)
+    return _Programs(
+        abstract_state=jax.tree.map(lambda x, layout: x.update(sharding=layout), shapes, layouts),
+        start=jax.jit(start, out_shardings=layouts, donate_argnums=0),
+        step=jax.jit(functools.partial(train_step, step), out_shardings=results, donate_argnums=0),
+    )

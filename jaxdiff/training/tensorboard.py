@@ -13,7 +13,7 @@ from tensorboard.summary.writer.event_file_writer import EventFileWriter
 from jaxdiff.errors import printable
 
 
-class Board:
+class TensorBoardWriter:
     def __init__(self, folder: Path, step: int) -> None:
         """TensorBoard hides what an earlier attempt logged after `step`."""
         self._writer = EventFileWriter(str(folder.absolute()), flush_secs=10)

@@ -8,17 +8,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
-from ml_collections import ConfigDict
 
+from jaxdiff import networks
 from jaxdiff.data import corpus
 from jaxdiff.data.encoding import Encoder, pad_rows
 from jaxdiff.data.tokenizer import Tokenizer
 from jaxdiff.distributed import sharding
 from jaxdiff.errors import require
-from jaxdiff.networks import Params
-from jaxdiff.training.microbatches import Microbatch
+from jaxdiff.settings import DataSettings, TrainSettings
+from jaxdiff.training.microbatches import Rows
 from jaxdiff.training.step import TrainStep, means, summed_loss
-from jaxdiff.types import Aligned, Batch, Loss
+from jaxdiff.types import Aligned, Batch, Loss, Params, Task
+from jaxdiff.utils.integers import round_up
 from jaxdiff.utils.progress import progress_bar
 from jaxdiff.utils.randomness import root_key, row_keys
 
@@ -28,7 +29,7 @@ _TRAINED_ROWS_FOR_EACH = 32  # A row costs about as much to validate as to train
 Sums = tuple[Loss, Float[Array, "2"]]  # and the losses on the model's own path and on the gold one
 
 
-def row_count(train: ConfigDict) -> int:
+def row_count(train: TrainSettings) -> int:
     """`train.validation_examples`, where -1 takes a small share of the rows trained on between two checkpoints."""
     if train.validation_examples >= 0:
         return train.validation_examples
@@ -37,26 +38,34 @@ def row_count(train: ConfigDict) -> int:
 
 
 class Validator:
-    def __init__(self, step: TrainStep, tokenizer: Tokenizer) -> None:
-        config, mesh, task = step.config, step.mesh, step.blueprint.task
-        limit = row_count(config.train)
-        usable = (row for row in corpus.validation_examples(config.data) if row.target.strip())
+    def __init__(self, step: TrainStep, data: DataSettings, tokenizer: Tokenizer) -> None:
+        mesh = step.mesh
+        task = step.model_spec.task
+        limit = row_count(step.train)
+        usable = (row for row in corpus.validation_examples(data) if row.target.strip())
         self.examples = list(itertools.islice(usable, limit))
-        pairs = Encoder(config.data, tokenizer).pairs(self.examples)[:limit]
-        require(pairs, f"{config.data.eval} has no row with a target to validate on.")
-        self._rows_hash = zlib.crc32(repr(pairs).encode())  # Losses on other rows are not to be compared.
-        self._count, self._mesh, self._seed = len(pairs), mesh, config.seed
+        pairs = Encoder(data, tokenizer, task.framing).pairs(self.examples)[:limit]
+        require(pairs, f"{data.eval} has no row with a target to validate on.")
+        self._rows_hash = zlib.crc32(
+            repr(pairs).encode()
+        )  # Losses on other rows are not to be compared.
+        self._count, self._mesh, self._seed = len(pairs), mesh, step.seed
 
         sources, targets = zip(*pairs, strict=True)
-        width = task.room if step.blueprint.method.needs.full_canvas else max(map(len, targets))
+        width = task.room if step.model_spec.method.needs.full_canvas else max(map(len, targets))
         pad = task.vocabulary.pad
-        self._rows = Batch(pad_rows(sources, max(map(len, sources)), pad), pad_rows(targets, width, pad))
-        self._at_a_time = mesh.size * step.grouping.rows_a_device(sharding.round_up(len(pairs), mesh.size))
+        self._rows = Batch(
+            pad_rows(sources, max(map(len, sources)), pad), pad_rows(targets, width, pad)
+        )
+        self._at_a_time = mesh.size * step.bucketer.rows_a_device(round_up(len(pairs), mesh.size))
 
-        runtime = dataclasses.replace(step.blueprint.runtime, dropout=0.0, attention_dropout=0.0)
-        self._blueprint = dataclasses.replace(step.blueprint, runtime=runtime)
-        self._grouping = dataclasses.replace(step.grouping, widths=())
-        self._compares_paths = bool(config.data.source) and isinstance(step.blueprint.method, Aligned)
+        runtime = dataclasses.replace(step.model_spec.runtime, dropout=0.0, attention_dropout=0.0)
+        spec = step.model_spec.network_spec
+        if step.train.ema_decay:  # Averaged weights come with their adapters merged.
+            spec = networks.without_adapters(spec)
+        self._model_spec = dataclasses.replace(step.model_spec, network_spec=spec, runtime=runtime)
+        self._bucketer = dataclasses.replace(step.bucketer, widths=())
+        self._compares_paths = bool(data.source) and isinstance(step.model_spec.method, Aligned)
         self._jitted = jax.jit(self._sums, out_shardings=sharding.replicated(mesh))
 
     def __call__(self, params: Params) -> dict[str, float]:
@@ -65,29 +74,37 @@ class Validator:
             for start in range(0, self._count, self._at_a_time):
                 numbers = start + np.arange(self._at_a_time)
                 real = numbers < self._count
-                inputs = sharding.place((self._batch(numbers), numbers, real), sharding.by_rows(self._mesh))
+                inputs = sharding.place(
+                    (self._batch(numbers), numbers, real), sharding.by_rows(self._mesh)
+                )
                 parts.append(jax.device_get(self._jitted(params, *inputs)))
                 bar.update(int(real.sum()))
         sums, paths = jax.tree.map(lambda *values: np.sum(values, axis=0), *parts)
         figures = {name: float(value) for name, value in means(sums).items()}
         if self._compares_paths:
             own, gold = (paths / self._count).tolist()
-            figures |= {"own_path_loss": own, "gold_path_loss": gold, "path_ratio": own / max(gold, 1e-9)}
+            figures |= {
+                "own_path_loss": own,
+                "gold_path_loss": gold,
+                "path_ratio": own / max(gold, 1e-9),
+            }
         return figures | {"rows_hash": self._rows_hash}
 
     def _batch(self, numbers: np.ndarray) -> Batch:
         """The first row fills the places past the last."""
         return jax.tree.map(lambda x: x[np.where(numbers < self._count, numbers, 0)], self._rows)
 
-    def _sums(self, params: Params, batch: Batch, numbers: Int[Array, "batch"], real: Bool[Array, "batch"]) -> Sums:
+    def _sums(
+        self, params: Params, batch: Batch, numbers: Int[Array, "batch"], real: Bool[Array, "batch"]
+    ) -> Sums:
         keys = row_keys(root_key(self._seed, "validation"), numbers)
-        return self._grouping.total(self._own_sums, params, batch, keys, real)
+        return self._bucketer.total(self._own_sums, params, Rows(batch, keys, real))
 
-    def _own_sums(self, params: Params, part: Microbatch) -> Sums:
-        method, net = self._blueprint.method, self._blueprint.network(params)
-        sums = summed_loss(method, net, part, jnp.float32(1))
+    def _own_sums(self, params: Params, task: Task, rows: Rows) -> Sums:
+        method, net = self._model_spec.method, self._model_spec.network(params)
+        sums = summed_loss(method, net, task, rows, jnp.float32(1))
         if not self._compares_paths:
             return sums, jnp.zeros(2)
         assert isinstance(method, Aligned)
-        paths = method.path_losses(part.task, net, part.batch, part.keys)
-        return sums, jnp.where(part.real, paths, 0.0).sum(axis=1)
+        paths = method.path_losses(task, net, rows.batch, rows.keys)
+        return sums, jnp.where(rows.real, paths, 0.0).sum(axis=1)

@@ -23,11 +23,15 @@ def locked(path: Path, wait: bool) -> Iterator[None]:
     lock: contextlib.AbstractContextManager[object]
     try:
         try:
-            lock = filelock.FileLock(path, fallback_to_soft=False).acquire(timeout=-1 if wait else 0)
+            lock = filelock.FileLock(path, fallback_to_soft=False).acquire(
+                timeout=-1 if wait else 0
+            )
         except filelock.Timeout:
             raise
         except (OSError, NotImplementedError):
-            lease = filelock.SoftFileLease(path.with_name(path.name + ".lease"), lease_duration=LEASE_SECONDS)
+            lease = filelock.SoftFileLease(
+                path.with_name(path.name + ".lease"), lease_duration=LEASE_SECONDS
+            )
             lock = lease.acquire(timeout=-1 if wait else 1.5 * LEASE_SECONDS)
     except filelock.Timeout as error:
         raise Held from error

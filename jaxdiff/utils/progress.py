@@ -6,9 +6,17 @@ import sys
 from tqdm import tqdm
 
 
-def progress_bar(name: str, total: int | None, initial: int = 0, shown: bool = True, leave: bool = True) -> tqdm:
+def progress_bar(
+    name: str, total: int | None, initial: int = 0, shown: bool = True, leave: bool = True
+) -> tqdm:
     interval = 0.2 if sys.stderr.isatty() else 30
     quiet = not (shown and logging.getLogger("jaxdiff").isEnabledFor(logging.INFO))
     return tqdm(
-        desc=name, total=total, initial=initial, mininterval=interval, maxinterval=60, disable=quiet, leave=leave
+        desc=name,
+        total=total,
+        initial=initial,
+        mininterval=interval,
+        maxinterval=60,
+        disable=quiet,
+        leave=leave,
     )

@@ -38,4 +38,6 @@ def categorical(keys: Keys, logits: Float[Array, "batch choices"]) -> Int[Array,
 
 def position(keys: Keys, logits: Float[Array, "batch length"]) -> Int[Array, "batch"]:
     """A categorical draw that positions of -inf added on the right leave unchanged."""
-    return (logits + jax.vmap(lambda key: jax.random.gumbel(key, logits.shape[1:], mode="low"))(keys)).argmax(axis=1)
+    return (
+        logits + jax.vmap(lambda key: jax.random.gumbel(key, logits.shape[1:], mode="low"))(keys)
+    ).argmax(axis=1)

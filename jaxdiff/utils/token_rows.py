@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, Shaped
 
-from jaxdiff.types import Tokens, Vocabulary
+from jaxdiff.types import Output, Prompt, Task, Tokens, Vocabulary
 
 
 def in_use(tokens: Tokens) -> Bool[Array, "batch length"]:
@@ -54,7 +54,9 @@ def is_text(ids: Int[Array, "batch length"], vocabulary: Vocabulary) -> Bool[Arr
     return ~jnp.isin(ids, jnp.array(vocabulary.control))
 
 
-def before_end(ids: Int[Array, "batch length"], vocabulary: Vocabulary) -> Bool[Array, "batch length"]:
+def before_end(
+    ids: Int[Array, "batch length"], vocabulary: Vocabulary
+) -> Bool[Array, "batch length"]:
     return jnp.cumsum(ids == vocabulary.eos, axis=1) == 0
 
 
@@ -65,6 +67,19 @@ def has_end(ids: Int[Array, "batch length"], vocabulary: Vocabulary) -> Bool[Arr
 def read_text(ids: Int[Array, "batch length"], vocabulary: Vocabulary) -> Tokens:
     """The text tokens before the first `</s>`."""
     return compact(ids, before_end(ids, vocabulary) & is_text(ids, vocabulary), vocabulary.pad)
+
+
+def read_output(ids: Int[Array, "batch length"], vocabulary: Vocabulary) -> Output:
+    """The text of each row, which is unfinished if nothing ends it."""
+    return Output(read_text(ids, vocabulary), unfinished=~has_end(ids, vocabulary))
+
+
+def blank_prompt(task: Task, source: Tokens) -> Prompt:
+    """A prompt with no given tokens."""
+    rows = len(source.ids)
+    given = Tokens(jnp.full((rows, task.room), task.vocabulary.pad), jnp.zeros(rows, jnp.int32))
+    open_gaps = jnp.tile(jnp.arange(task.room + 1) == 0, (rows, 1))
+    return Prompt(source, given, open_gaps, expected=jnp.zeros(rows))
 
 
 def interleave(

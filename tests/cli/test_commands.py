@@ -8,13 +8,15 @@ from pathlib import Path
 
 import jax
 import pytest
-from helpers import PAIRS, config_file, read_lines, tiny_config, write_pairs
+from helpers import METHOD_NAMES, PAIRS, config_file, read_lines, tiny_settings, write_pairs
 from huggingface_hub.utils import disable_progress_bars
 from jaxdiff.configs import NAMES
 
 import jaxdiff
 from jaxdiff import config as configs
 from jaxdiff.cli import commands
+from jaxdiff.config import resolution
+from jaxdiff.config.files import load_file
 from jaxdiff.data.examples import Row
 from jaxdiff.inference import generation
 from jaxdiff.main import main
@@ -23,13 +25,16 @@ from jaxdiff.training import loop
 from jaxdiff.training.runs import settle
 
 SHIPPED = sorted(path.stem for path in (Path(__file__).parents[2] / "configs").glob("[!_]*.py"))
-TINY = [f"--config.{flag}" for flag in ("model.layers=1", "model.width=16", "model.heads=2", "train.steps=2")]
+TINY = [
+    f"--config.{flag}"
+    for flag in ("model.layers=1", "model.width=16", "model.heads=2", "train.steps=2")
+]
 
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
-    config = tiny_config("two_step", write_pairs(folder / "pairs.jsonl"), train__steps=60)
+    config = tiny_settings("two_step", write_pairs(folder / "pairs.jsonl"), train__steps=60)
     assert main([config_file(folder / "tiny.py", config), f"--workdir={folder}"]) == 0
     return folder
 
@@ -40,7 +45,10 @@ def outside_the_checkout(tmp_path, monkeypatch):
 
 
 def test_a_run_leaves_its_results(run):
-    results, rows = json.loads((run / "results.json").read_text()), read_lines(run / "predictions.jsonl")
+    results, rows = (
+        json.loads((run / "results.json").read_text()),
+        read_lines(run / "predictions.jsonl"),
+    )
     assert [(row["source"], row["reference"]) for row in rows] == PAIRS
     assert results["exact_match"] == pytest.approx(
         100 * sum(row["prediction"] == row["reference"] for row in rows) / 40
@@ -52,10 +60,24 @@ def test_a_run_leaves_its_results(run):
 def test_generate_gives_a_line_for_each_row_like_the_python_call(run, count):
     sources = [source for source, _ in PAIRS[-1 : -1 - count : -1]]
     Path("in.txt").write_text("\n".join(sources))
-    assert main(["--mode=generate", f"--model={run}", "--input=in.txt", "--output=new/out.jsonl", "--steps", "3"]) == 0
+    assert (
+        main(
+            [
+                "--mode=generate",
+                f"--model={run}",
+                "--input=in.txt",
+                "--output=new/out.jsonl",
+                "--steps",
+                "3",
+            ]
+        )
+        == 0
+    )
     model, rows = jaxdiff.load(run), read_lines(Path("new/out.jsonl"))
     assert [row["source"] for row in rows] == sources
-    assert [row["prediction"] for row in rows] == model.generate([{"Source": source} for source in sources], steps=3)
+    assert [row["prediction"] for row in rows] == model.generate(
+        [{"Source": source} for source in sources], steps=3
+    )
 
 
 def test_progress_is_told_after_each_batch_and_before_the_answers(run, capsys):
@@ -79,7 +101,9 @@ def test_references_never_reach_the_sampler(run):
 def test_a_fault_late_in_the_input_leaves_the_old_output(run):
     Path("in.jsonl").write_text('{"source": "red"}\n' * 600 + "{")
     Path("out.jsonl").write_text("old")
-    assert main(["--mode=generate", f"--model={run}", "--input=in.jsonl", "--output=out.jsonl"]) == 1
+    assert (
+        main(["--mode=generate", f"--model={run}", "--input=in.jsonl", "--output=out.jsonl"]) == 1
+    )
     assert Path("out.jsonl").read_text() == "old"
 
 
@@ -96,7 +120,11 @@ def test_plain_text_trains_samples_and_infills():
     assert main(["--config=configs/custom.py:dilm_m,small", *TINY, *flags]) == 0
     model = "--model=runs/custom-dilm_m-small"
     results = json.loads(Path("runs/custom-dilm_m-small/results.json").read_text())
-    assert (results["examples"], results["real_mean_length"] > 0, "nll" in results) == (2, True, False)
+    assert (results["examples"], results["real_mean_length"] > 0, "nll" in results) == (
+        2,
+        True,
+        False,
+    )
 
     Path("notes.txt").unlink()  # The held-out rows are in the workdir.
     assert main(["--mode=eval", model, "--output=again"]) == 0
@@ -104,18 +132,32 @@ def test_plain_text_trains_samples_and_infills():
     assert main(["--mode=generate", model, "--num_samples=2", "--output=out.jsonl"]) == 0
     assert len(read_lines(Path("out.jsonl"))) == 2
     Path("drafts.txt").write_text("red ___ blue\ngreen ___\n")
-    assert main(["--mode=infill", model, "--input=drafts.txt", "--output=out.jsonl", "--tokens=3"]) == 0
+    assert (
+        main(["--mode=infill", model, "--input=drafts.txt", "--output=out.jsonl", "--tokens=3"])
+        == 0
+    )
     first, second = (row["prediction"] for row in read_lines(Path("out.jsonl")))
     assert (first[:3], first[-5:], second[:5]) == ("red", " blue", "green")
     Path("drafts.txt").write_text("blue red\ngreen\n")
-    assert main(["--mode=infill", model, "--input=drafts.txt", "--output=out.jsonl", "--keywords"]) == 0
+    assert (
+        main(["--mode=infill", model, "--input=drafts.txt", "--output=out.jsonl", "--keywords"])
+        == 0
+    )
     first = read_lines(Path("out.jsonl"))[0]
-    assert (first["draft"], "red" in first["prediction"].partition("blue")[2]) == (["blue", "red"], True)
+    assert (first["draft"], "red" in first["prediction"].partition("blue")[2]) == (
+        ["blue", "red"],
+        True,
+    )
 
 
 def test_bart_takes_plain_text_too():
     Path("notes.txt").write_text("\n".join(source for source, _ in PAIRS))
-    flags = ["--config.data.train=notes.txt", "--config.eval.judge=", "--config.model.pretrained=", "--workdir=run"]
+    flags = [
+        "--config.data.train=notes.txt",
+        "--config.eval.judge=",
+        "--config.model.pretrained=",
+        "--workdir=run",
+    ]
     assert main(["--config=configs/custom.py:small", *TINY, *flags]) == 0
     assert len(set(jaxdiff.load("run").generate(num_samples=4))) == 4
 
@@ -124,17 +166,32 @@ def test_bart_takes_plain_text_too():
     ("arguments", "message"),
     [
         ("", "needs --config"),
-        ("--config=configs/nothing.py", "The shipped configs are: configs/ablation.py, configs/custom.py"),
+        (
+            "--config=configs/nothing.py",
+            "The shipped configs are: configs/ablation.py, configs/custom.py",
+        ),
         ("--config=configs/xsum.py:tiny", "'tiny'; it must be one of"),
         ("--config=configs/xsum.py --steps=3", "--steps does not apply to --mode=train"),
         ("--config=configs/xsum.py --config.train.step=3", "Did you mean train.steps?"),
-        ("--config=configs/xsum.py --config.train.steps=many", "train.steps must be a whole number"),
-        ("--config=configs/xsum.py --config.train.batch_size=0", "train.batch_size must be above 0"),
+        (
+            "--config=configs/xsum.py --config.train.steps=many",
+            "train.steps must be a whole number",
+        ),
+        (
+            "--config=configs/xsum.py --config.train.batch_size=0",
+            "train.batch_size must be above 0",
+        ),
         ("--config=configs/xsum.py --config.method.objective=mse", "one of: ctc, cross_entropy"),
         ("--config=configs/xsum.py --config.method.name=arm", "FILE.py:arm"),
-        ("--config=configs/custom.py --config.data.train=RUN/pairs.jsonl --config.model.layers=2", "has its own size"),
+        (
+            "--config=configs/custom.py --config.data.train=RUN/pairs.jsonl --config.model.layers=2",
+            "has its own size",
+        ),
         ("--config=configs/xsum.py --config.sample.lookahead=2", "only with sampler=confidence"),
-        ("--config=configs/xsum.py:arm --config.model.causal_decoder=false", "arm needs model.causal_decoder=True"),
+        (
+            "--config=configs/xsum.py:arm --config.model.causal_decoder=false",
+            "arm needs model.causal_decoder=True",
+        ),
         ("--config=configs/msnews.py", "github.com/microsoft/glge"),
         ("--config=configs/msqg.py:small", "github.com/microsoft/glge"),
         ("--config=configs/custom.py", "--config.data.train=FILE"),
@@ -143,13 +200,22 @@ def test_bart_takes_plain_text_too():
             "--config=configs/custom.py --config.data.train=RUN/pairs.jsonl --config.model.pretrained=./no",
             "is not a folder",
         ),
-        ("--mode=eval --model=RUN --config.data.eval=~/no.csv", f"{Path.home()}/no.csv does not exist"),
+        (
+            "--mode=eval --model=RUN --config.data.eval=~/no.csv",
+            f"{Path.home()}/no.csv does not exist",
+        ),
         ("--config=configs/quickstart.py --config.data.eval=RUN/tiny.py", "the name must end in"),
         ("--config=RUN/tiny.py --config.mesh.fsdp=3", "does not divide the 1 devices"),
         ("--config=RUN/tiny.py --config.model.kernels=head", "model.kernels needs a GPU"),
-        ("--config=RUN/tiny.py --config.model.attention_dropout=0.1 --config.model.kernels=all", "has no dropout"),
+        (
+            "--config=RUN/tiny.py --config.model.attention_dropout=0.1 --config.model.kernels=all",
+            "has no dropout",
+        ),
         ("--config=RUN/tiny.py --workdir=gs://bucket/run", "--workdir must be on a file system"),
-        ("--mode=export --model=RUN --output=s3://bucket/model", "--output must be on a file system"),
+        (
+            "--mode=export --model=RUN --output=s3://bucket/model",
+            "--output must be on a file system",
+        ),
         ("--mode=eval --model=gs://bucket/run", "must be on a file system"),
         ("--mode=plan --config=configs/xsum.py --accelerator=t4", "one of: a100, h100, h200"),
         ("--mode=plan --config=configs/xsum.py --devices=0", "--devices must be from 1 to 1024"),
@@ -169,16 +235,31 @@ def test_bart_takes_plain_text_too():
         ("--mode=eval --model=RUN --steps=0", "steps must be at least 1"),
         ("--mode=eval --model=RUN --steps=1e30", "steps must be at most 100,000"),
         ("--mode=eval --model=RUN --steps=1000000000", "steps must be at most 100,000"),
-        ("--mode=eval --model=RUN --sampler=confidence --patience=99999999999", "patience must be at most 100,000"),
+        (
+            "--mode=eval --model=RUN --sampler=confidence --patience=99999999999",
+            "patience must be at most 100,000",
+        ),
         ("--mode=eval --model=RUN --candidates=1000", "candidates must be at most 256"),
         ("--mode=eval --model=RUN --batch_size=1000000000", "batch_size must be at most 65,536"),
-        ("--mode=eval --model=RUN --config.eval.max_examples=1e30", "eval.max_examples must be at most"),
-        ("--config=RUN/tiny.py --config.train.steps=1000000000000", "train.steps must be at most 1,000,000,000"),
-        ("--config=RUN/tiny.py --config.train.batch_size=1000000000", "train.batch_size must be at most 65,536"),
+        (
+            "--mode=eval --model=RUN --config.eval.max_examples=1e30",
+            "eval.max_examples must be at most",
+        ),
+        (
+            "--config=RUN/tiny.py --config.train.steps=1000000000000",
+            "train.steps must be at most 1,000,000,000",
+        ),
+        (
+            "--config=RUN/tiny.py --config.train.batch_size=1000000000",
+            "train.batch_size must be at most 65,536",
+        ),
         ("--config=RUN/tiny.py --config.data.encoding=klingon", "data.encoding is 'klingon'"),
         ("--mode=eval --model=RUN --config.model.width=8", "cannot be changed in a trained model"),
         ("--mode=generate --model=RUN --output=o --num_samples=2", "needs sources"),
-        ("--mode=generate --model=RUN --input=RUN/pairs.jsonl --output=RUN/pairs.jsonl", "would overwrite"),
+        (
+            "--mode=generate --model=RUN --input=RUN/pairs.jsonl --output=RUN/pairs.jsonl",
+            "would overwrite",
+        ),
     ],
 )
 def test_a_mistake_gets_a_short_message(run, capsys, arguments, message):
@@ -192,13 +273,25 @@ def test_a_mistake_gets_a_short_message(run, capsys, arguments, message):
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="It needs a device that is always full.")
 def test_a_full_disk_gets_a_short_message(run, capsys):
     Path("out.jsonl.partial").symlink_to("/dev/full")
-    assert main(["--mode=generate", f"--model={run}", f"--input={run}/pairs.jsonl", "--output=out.jsonl"]) == 1
+    assert (
+        main(
+            [
+                "--mode=generate",
+                f"--model={run}",
+                f"--input={run}/pairs.jsonl",
+                "--output=out.jsonl",
+            ]
+        )
+        == 1
+    )
     assert "The disk is full. Free some space" in capsys.readouterr().err
     assert not Path("out.jsonl").exists()
 
 
 def test_running_out_of_memory_says_what_to_lower(run, capsys, monkeypatch):
-    monkeypatch.setattr(generation, "sample_batch", lambda *_: jax.numpy.ones(2**50).block_until_ready())
+    monkeypatch.setattr(
+        generation, "sample_batch", lambda *_: jax.numpy.ones(2**50).block_until_ready()
+    )
     assert main(["--mode=eval", f"--model={run}", "--output=out"]) == 1
     assert "ran out of memory. For training, lower train.microbatch_size" in capsys.readouterr().err
 
@@ -223,17 +316,24 @@ def test_profile_measures_both_phases_and_leaves_the_run_alone(run, capsys):
     for phase in ("training", "sampling"):
         assert list(Path("copy/profile", phase).rglob("*.xplane.pb"))
         assert all(
-            results[phase][name] > 0 for name in ("tokens_per_second", "model_flops_utilisation", "peak_memory_bytes")
+            results[phase][name] > 0
+            for name in ("tokens_per_second", "model_flops_utilisation", "peak_memory_bytes")
         )
     # A row has from one to three words on each side, and the source its two end tokens.
-    assert 4 < results["training"]["tokens_per_second"] / results["training"]["examples_per_second"] < 8
+    assert (
+        4
+        < results["training"]["tokens_per_second"] / results["training"]["examples_per_second"]
+        < 8
+    )
     assert "data_wait_seconds" in capsys.readouterr().out
     assert Path("copy/metrics.jsonl").read_text() == (run / "metrics.jsonl").read_text()
 
 
 def test_fit_does_what_the_command_line_does(run):
     model = jaxdiff.fit(run / "tiny.py", overrides={"eval.max_examples": 8})
-    assert read_lines(Path("runs/tiny/predictions.jsonl")) == read_lines(run / "predictions.jsonl")[:8]
+    assert (
+        read_lines(Path("runs/tiny/predictions.jsonl")) == read_lines(run / "predictions.jsonl")[:8]
+    )
     assert model.results["rougeL"] == jaxdiff.load("runs/tiny").results["rougeL"]
 
 
@@ -262,13 +362,22 @@ def test_a_users_own_file_is_taken_as_written_whatever_its_name(begun_long_ago, 
     Path("configs/squad.py").write_text("from jaxdiff.configs.squad import get_config")
     assert settle("configs/squad.py:small", "old", {})[0].train.learning_rate == 1e-3
     Path("keywords.jsonl").write_text('{"answer": "a", "context": "a", "question": "q"}')
-    assert main(["--config=configs/squad.py:small", "--workdir=old", "--config.data.eval=keywords.jsonl"]) == 1
+    assert (
+        main(
+            [
+                "--config=configs/squad.py:small",
+                "--workdir=old",
+                "--config.data.eval=keywords.jsonl",
+            ]
+        )
+        == 1
+    )
     assert "train.learning_rate (0.008 -> 0.001)" in capsys.readouterr().err
 
 
 def test_another_preset_does_not_adopt_a_workdir(begun_long_ago):
     config, _ = settle("configs/squad.py:small", "old", {})
-    (begun_long_ago / "config.json").write_text(config.to_json())
+    (begun_long_ago / "config.json").write_text(json.dumps(config.to_dict()))
     assert settle("configs/squad.py:two_step,small", "old", {})[0].train.steps == 1000
     assert settle("configs/xsum.py:small", "old", {})[0].data.source == "{document}"
     assert settle("configs/squad.py", "old", {})[0].train.steps == 10_000
@@ -281,7 +390,9 @@ def test_the_shipped_configs_are_all_listed():
 def test_ddim_is_the_first_papers_sampler(run):
     # The model is unsure of sources longer than it has seen, and there the samplers part.
     model, sources = jaxdiff.load(run), [f"{source} {source}" for source, _ in PAIRS]
-    texts = [model.generate(sources, sampler=name, steps=2) for name in ("ddim", "paper", "confidence")]
+    texts = [
+        model.generate(sources, sampler=name, steps=2) for name in ("ddim", "paper", "confidence")
+    ]
     assert texts[0] == texts[1] != texts[2]
     with pytest.raises(jaxdiff.UserError, match="one of: paper, confidence"):
         METHODS["mdm"].options(sampler="ddim")
@@ -300,13 +411,21 @@ def test_a_trained_model_runs_in_another_dtype(run, monkeypatch):
         flags = ["--input=in.txt", f"--output={dtype}.jsonl", f"--config.model.dtype={dtype}"]
         assert main(["--mode=generate", f"--model={run}", *flags]) == 0
     assert ["bf16" in program for program in programs] == [True, False]
-    assert programs[1].count("dot_general") == programs[1].count("HIGHEST, HIGHEST")  # so not TF32 on a GPU
+    assert programs[1].count("dot_general") == programs[1].count(
+        "HIGHEST, HIGHEST"
+    )  # so not TF32 on a GPU
 
 
 def test_the_papers_sampler_is_had_by_its_name_alone():
     config, _ = settle("configs/squad.py:small", "new", {})
-    assert (config.sample.lookahead, configs.make_options(config, {"sampler": "paper"}).lookahead) == (3, 0)
-    assert settle("configs/squad.py:small", "new", {"sample.sampler": "paper"})[0].sample.lookahead == 0
+    assert (
+        config.sample.lookahead,
+        configs.change_options(config.sample, {"sampler": "paper"}, "two_step").lookahead,
+    ) == (3, 0)
+    assert (
+        settle("configs/squad.py:small", "new", {"sample.sampler": "paper"})[0].sample.lookahead
+        == 0
+    )
 
 
 def test_a_folder_with_other_files_of_the_same_names_is_left_alone(run, capsys):
@@ -318,7 +437,11 @@ def test_a_folder_with_other_files_of_the_same_names_is_left_alone(run, capsys):
 
 def test_python_mistakes(run):
     model = jaxdiff.load(run)
-    for texts, message in (("red", "a list of sources"), ([7], "Source 1 is neither"), ([{"a": "b"}], "no column")):
+    for texts, message in (
+        ("red", "a list of sources"),
+        ([7], "Source 1 is neither"),
+        ([{"a": "b"}], "no column"),
+    ):
         with pytest.raises(jaxdiff.UserError, match=message):
             model.generate(texts)
 
@@ -326,23 +449,33 @@ def test_python_mistakes(run):
 @pytest.mark.parametrize("name", SHIPPED)
 def test_every_shipped_config_is_valid(name):
     on_bart = name in ("xsum", "squad", "msnews", "msqg")
-    for method in ["two_step", "arm", "mdm"] if on_bart else METHODS:
+    for method in ["two_step", "arm", "mdm"] if on_bart else METHOD_NAMES:
         for words in (method, f"small,{method}"):
-            config, _ = configs.load_file(f"configs/{name}.py:{words}")
+            config, _ = load_file(f"configs/{name}.py:{words}")
             config.data.update(train="task:dates:train", eval="")
-            assert configs.finalize(config).method.name == method
+            assert resolution.resolve(config, {}).method_name == method
 
 
 def test_the_paper_configs_have_the_papers_settings():
     for name, steps in {"xsum": 80_000, "msnews": 20_000, "squad": 10_000, "msqg": 10_000}.items():
-        config, _ = configs.load_file(f"configs/{name}.py")
-        assert (config.train.steps, config.train.batch_size, config.train.learning_rate) == (steps, 512, 5e-5)
-        assert (config.method.objective, config.model.causal_decoder, config.sample.steps) == ("ctc", True, 200)
+        config, _ = load_file(f"configs/{name}.py")
+        assert (config.train.steps, config.train.batch_size, config.train.learning_rate) == (
+            steps,
+            512,
+            5e-5,
+        )
+        assert (config.method.objective, config.model.causal_decoder, config.sample.steps) == (
+            "ctc",
+            True,
+            200,
+        )
 
 
 def test_a_long_run_on_a_cpu_says_so_before_it_starts(run, monkeypatch, warnings):
-    monkeypatch.setattr(loop, "_run", lambda *_: None)
-    config = tiny_config("two_step", str(run / "pairs.jsonl"), train__steps=10**9, train__batch_size=512)
+    monkeypatch.setattr(loop, "run_steps", lambda *_: None)
+    config = tiny_settings(
+        "two_step", str(run / "pairs.jsonl"), train__steps=10**9, train__batch_size=512
+    )
     loop.train(config, Path("long"))
     assert "days" in warnings[0]
     assert ":small" in warnings[0]

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from jaxdiff import config
 from jaxdiff.cli import commands
+from jaxdiff.config import resolution
+from jaxdiff.config.files import load_file
 from jaxdiff.main import main
 from jaxdiff.report import comparison
 
@@ -29,15 +30,20 @@ def test_every_run_has_a_valid_config_and_a_folder_of_its_own(name, small, monke
     def check(args, overrides, options):
         folders.add(args.workdir or args.output)
         if args.mode == "train":
-            settings, _ = config.load_file(args.config)
-            config.override_by_user(settings, overrides)
-            config.check(settings)
+            settings = resolution.resolve(load_file(args.config)[0], overrides, needs_data=False)
             assert settings.seed == 7
             if name.startswith("two_step"):
-                assert (settings.data.max_target_len, settings.model.attention_dropout) == (128, 0.1)
-            if settings.method.name == "two_step":
+                assert (settings.data.max_target_len, settings.model.attention_dropout) == (
+                    128,
+                    0.1,
+                )
+            if settings.method_name == "two_step":
                 method = settings.method
-                assert (method.shifted, method.replace_probability, settings.sample.sampler) == (False, 0.1, "ddim")
+                assert (method.shifted, method.replace_probability, settings.sample.sampler) == (
+                    False,
+                    0.1,
+                    "ddim",
+                )
 
     monkeypatch.setattr(commands, "run", check)
     monkeypatch.setattr(comparison, "compare", lambda runs, output: None)
@@ -45,27 +51,35 @@ def test_every_run_has_a_valid_config_and_a_folder_of_its_own(name, small, monke
         LAUNCH / f"{name}.sh",
         os.environ | {"PYTHON": "echo", "SMALL": small},
     )
-    for line in subprocess.check_output([script, "--config.seed=7"], env=environment, text=True).splitlines():
+    for line in subprocess.check_output(
+        [script, "--config.seed=7"], env=environment, text=True
+    ).splitlines():
         assert main(line.split()[2:]) == 0
     assert len(folders) == RUNS[name]
 
 
 def test_one_machine_passes_its_mesh_and_its_arguments_on():
     environment = os.environ | {"PYTHON": "echo", "FSDP": "0"}
-    line = subprocess.check_output([LAUNCH / "one_machine.sh", "--config=x.py"], env=environment, text=True)
+    line = subprocess.check_output(
+        [LAUNCH / "one_machine.sh", "--config=x.py"], env=environment, text=True
+    )
     assert line == "-m jaxdiff.main --config.mesh.fsdp=0 --config=x.py\n"
 
 
 @pytest.mark.parametrize(("status", "requeued"), [(0, False), (1, False), (130, True), (143, True)])
 def test_slurm_requeues_only_a_run_that_was_stopped(tmp_path, status, requeued):
     for name, ending in (("srun", f"exit {status}"), ("scontrol", "")):
-        (tmp_path / name).write_text(f'#!/bin/sh\necho {name} "$@" cpus=$SRUN_CPUS_PER_TASK\n{ending}')
+        (tmp_path / name).write_text(
+            f'#!/bin/sh\necho {name} "$@" cpus=$SRUN_CPUS_PER_TASK\n{ending}'
+        )
         (tmp_path / name).chmod(0o755)
     environment = os.environ | {
         "PATH": f"{tmp_path}:{os.environ['PATH']}",
         "SLURM_JOB_ID": "7",
         "SLURM_CPUS_PER_TASK": "8",
     }
-    done = subprocess.run([LAUNCH / "slurm.sbatch", "--config=x.py"], env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        [LAUNCH / "slurm.sbatch", "--config=x.py"], env=environment, capture_output=True, text=True
+    )
     assert "jaxdiff.main --coordinator=auto --config=x.py cpus=8" in done.stdout
     assert (done.returncode, "scontrol requeue 7" in done.stdout) == (status, requeued)

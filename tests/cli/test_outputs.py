@@ -11,7 +11,15 @@ from pathlib import Path
 import openpyxl
 import pandas
 import pytest
-from helpers import PAIRS, assert_same_run, config_file, read_lines, tiny_config, write_pairs
+from helpers import (
+    PAIRS,
+    assert_same_run,
+    config_file,
+    read_lines,
+    tiny_config,
+    tiny_settings,
+    write_pairs,
+)
 
 import jaxdiff
 from jaxdiff.cli.writers import write_records
@@ -57,7 +65,7 @@ def test_a_workdir_may_have_any_name(data, trained, name):
     moved = shutil.copytree("run", name)
     shutil.rmtree(Path(moved, "checkpoints/8"))
     before = set(Path().iterdir())
-    train(tiny_config("arm", data, **SETTINGS), Path(moved))
+    train(tiny_settings("arm", data, **SETTINGS), Path(moved))
     assert_same_run(Path(moved), trained)
     assert (saved_steps(Path(moved)), set(Path().iterdir())) == ([6, 8], before)
 
@@ -73,7 +81,7 @@ def test_a_checkpoint_goes_only_once_a_newer_one_has_opened(data, monkeypatch):
 
     monkeypatch.setattr(checkpoint, "restore", damage_and_restore)
     with pytest.raises(jaxdiff.UserError, match=r"step 10 was saved .* but does not open"):
-        train(tiny_config("arm", data, train__steps=20, train__checkpoint_every=2), Path("run"))
+        train(tiny_settings("arm", data, train__steps=20, train__checkpoint_every=2), Path("run"))
     assert (saved_steps(Path("run")), jaxdiff.load("run").step) == ([6, 8, 10], 8)
 
 
@@ -82,7 +90,10 @@ def test_a_checkpoint_goes_only_once_a_newer_one_has_opened(data, monkeypatch):
     [
         ("--mode=eval --model=run --input=u/predictions.jsonl --output=u", "which is an input"),
         ("--mode=eval --model=run --input=run/predictions.jsonl", "which is an input"),
-        ("--mode=eval --model=run --output=u", "holds results.json, predictions.jsonl, but no jaxdiff results"),
+        (
+            "--mode=eval --model=run --output=u",
+            "holds results.json, predictions.jsonl, but no jaxdiff results",
+        ),
         ("--mode=eval --model=run --output=other", "holds another model"),
         ("--mode=eval --model=run --output=run/export", "holds another model"),
         ("--mode=eval --model=run --output=run/checkpoints/9", "part of the model"),
@@ -91,13 +102,22 @@ def test_a_checkpoint_goes_only_once_a_newer_one_has_opened(data, monkeypatch):
         ("--mode=generate --model=run --input=in.txt --output=hard.txt", "which is an input"),
         ("--mode=generate --model=run --input=*.src --output=a.src", "which is an input"),
         ("--mode=generate --model=run --input=in.txt --output=DATA", "which is an input"),
-        ("--mode=generate --model=run --input=in.txt --output=run/config.json", "part of the model"),
+        (
+            "--mode=generate --model=run --input=in.txt --output=run/config.json",
+            "part of the model",
+        ),
         ("--mode=generate --model=run --input=in.txt --output=link.json", "part of the model"),
-        ("--mode=generate --model=run --input=in.txt --output=run/export/README.md", "part of the model"),
+        (
+            "--mode=generate --model=run --input=in.txt --output=run/export/README.md",
+            "part of the model",
+        ),
         ("--mode=export --model=run/export --output=run/export --greedy", "which is an input"),
         ("--mode=compare --runs run --output=run/report.html", "part of the model"),
         ("--mode=plan --config=configs/quickstart.py --workdir=u", "holds plan.json"),
-        ("--config=configs/quickstart.py --config.data.train=run/predictions.jsonl --workdir=run", "is an input"),
+        (
+            "--config=configs/quickstart.py --config.data.train=run/predictions.jsonl --workdir=run",
+            "is an input",
+        ),
     ],
 )
 def test_no_mode_writes_over_what_it_reads_or_does_not_own(data, capsys, arguments, message):
@@ -131,7 +151,7 @@ def test_results_may_be_replaced_even_after_a_scorer_failed(monkeypatch):
 
 def test_scores_name_their_weights(data):
     assert jaxdiff.load("run").results["weights"] == jaxdiff.load("run").fingerprint
-    train(tiny_config("arm", data, seed=1, **SETTINGS), Path("other"))
+    train(tiny_settings("arm", data, seed=1, **SETTINGS), Path("other"))
     shutil.copy("run/results.json", "other")
     jaxdiff.load("other").export("exported")
     assert "have not been scored" in Path("exported/README.md").read_text()
@@ -148,14 +168,20 @@ def test_links_pipes_devices_and_standard_output_are_written_through(capfd):
     reader = threading.Thread(target=lambda: received.append(Path("fifo").read_text()), daemon=True)
     reader.start()
     capfd.readouterr()
-    assert [generate(f"--output={name}") for name in ("link", "fifo", "null", "-", "/dev/stdout")] == [0] * 5
+    assert [
+        generate(f"--output={name}") for name in ("link", "fifo", "null", "-", "/dev/stdout")
+    ] == [0] * 5
     reader.join()
     assert (Path("real").read_text(), received, capfd.readouterr().out[: len(expected)]) == (
         expected,
         [expected],
         expected,
     )
-    assert (Path("link").is_symlink(), Path("fifo").is_fifo(), Path("null").is_char_device()) == (True, True, True)
+    assert (Path("link").is_symlink(), Path("fifo").is_fifo(), Path("null").is_char_device()) == (
+        True,
+        True,
+        True,
+    )
     assert Path("real").stat().st_mode & 0o777 == 0o600
 
 
@@ -164,7 +190,10 @@ def test_outputs_line_up_with_the_input(capsys):
     assert (generate("--output=out.jsonl"), generate("--output=out.txt")) == (0, 0)
     a, b, c = rows = read_lines(Path("out.jsonl"))
     assert [(row["line"], row["source"]) for row in rows] == [(1, "a"), (3, "b"), (5, "c")]
-    assert Path("out.txt").read_text() == f"{a['prediction']}\n\n{b['prediction']}\n\n{c['prediction']}\n\n"
+    assert (
+        Path("out.txt").read_text()
+        == f"{a['prediction']}\n\n{b['prediction']}\n\n{c['prediction']}\n\n"
+    )
     error = capsys.readouterr().err
     assert "3 blank lines were skipped" in error
     assert "3 words are not in the tokenizer's vocabulary" in error
@@ -185,10 +214,16 @@ def written(name):
     return name
 
 
-@pytest.mark.parametrize("name", ["a.jsonl.gz", "a.jsonl.bz2", "a.jsonl.zip", "a.json", "a.parquet", "a.out"])
+@pytest.mark.parametrize(
+    "name", ["a.jsonl.gz", "a.jsonl.bz2", "a.jsonl.zip", "a.json", "a.parquet", "a.out"]
+)
 def test_the_name_gives_the_format(name):
     path = written(name)
-    frame = pandas.read_parquet(path) if name == "a.parquet" else pandas.read_json(path, lines=name != "a.json")
+    frame = (
+        pandas.read_parquet(path)
+        if name == "a.parquet"
+        else pandas.read_json(path, lines=name != "a.json")
+    )
     assert frame.to_dict("records") == RECORDS
 
 
@@ -203,15 +238,33 @@ def test_a_spreadsheet_shows_formulas_as_text_and_plain_text_has_a_line_a_row():
 
 
 def test_a_data_frame_gives_an_output_a_row():
-    model, frame = jaxdiff.load("run"), pandas.DataFrame({"source": ["red", None, "blue green"], "id": [1, 2, 3]})
-    assert model.generate(frame) == model.generate(frame.convert_dtypes()) == model.generate(["red", "", "blue green"])
+    model, frame = (
+        jaxdiff.load("run"),
+        pandas.DataFrame({"source": ["red", None, "blue green"], "id": [1, 2, 3]}),
+    )
+    assert (
+        model.generate(frame)
+        == model.generate(frame.convert_dtypes())
+        == model.generate(["red", "", "blue green"])
+    )
 
 
 def test_a_damaged_log_never_blocks_resuming(data, warnings):
     lines = Path("run/metrics.jsonl").read_bytes().splitlines(keepends=True)
-    Path("run/metrics.jsonl").write_bytes(b"".join([*lines[:2], b"\0" * 9, *lines[3:], b"\xff\n[]\n", b"\0" * 99]))
-    train(tiny_config("arm", data, train__steps=9), Path("run"))
-    assert [line["step"] for line in read_lines(Path("run/metrics.jsonl"))] == [1, 2, 4, 5, 6, 7, 8, 9]
+    Path("run/metrics.jsonl").write_bytes(
+        b"".join([*lines[:2], b"\0" * 9, *lines[3:], b"\xff\n[]\n", b"\0" * 99])
+    )
+    train(tiny_settings("arm", data, train__steps=9), Path("run"))
+    assert [line["step"] for line in read_lines(Path("run/metrics.jsonl"))] == [
+        1,
+        2,
+        4,
+        5,
+        6,
+        7,
+        8,
+        9,
+    ]
     assert "3 damaged lines" in warnings[0]
 
 
@@ -220,21 +273,21 @@ def test_a_damaged_file_is_named(data, capsys, name):
     Path("run", name).write_text(Path("run", name).read_text()[:40])
     for flags in (
         ["--mode=eval", "--model=run"],
-        [config_file(Path("a.py"), tiny_config("arm", data)), "--workdir=run"],
+        [config_file(Path("a.py"), tiny_settings("arm", data)), "--workdir=run"],
     ):
         assert main(flags) == 1
         assert f"run/{name}" in capsys.readouterr().err
 
 
 def test_adding_data_eval_to_a_run_is_refused_by_that_name(data):
-    train(tiny_config("arm", data, data__eval="", train__steps=0), Path("held"))
+    train(tiny_settings("arm", data, data__eval="", train__steps=0), Path("held"))
     with pytest.raises(jaxdiff.UserError, match=r"other settings: data\.eval"):
-        train(tiny_config("arm", data), Path("held"))
+        train(tiny_settings("arm", data), Path("held"))
 
 
 def test_the_summary_says_that_a_run_diverged(data, capsys):
     assert "diverged" not in jaxdiff.load("run").results
-    config = tiny_config("arm", data, train__learning_rate=1e3, train__log_every=50)
+    config = tiny_settings("arm", data, train__learning_rate=1e3, train__log_every=50)
     assert main([config_file(Path("a.py"), config)]) == 0
     assert "The run diverged" in capsys.readouterr().out
     assert "The run diverged" in Path("runs/a/report.html").read_text()
@@ -254,13 +307,23 @@ def test_escapes_never_reach_the_terminal_and_long_text_is_cut_to_fit(capsys):
 
 def test_several_references_and_grouping():
     def scored(name, *flags):
-        assert main(["--mode=eval", "--model=run", f"--input={CASES / name}", "--output=scored", *flags]) == 0
-        return [row.get("references", row["reference"]) for row in read_lines(Path("scored/predictions.jsonl"))]
+        assert (
+            main(
+                ["--mode=eval", "--model=run", f"--input={CASES / name}", "--output=scored", *flags]
+            )
+            == 0
+        )
+        return [
+            row.get("references", row["reference"])
+            for row in read_lines(Path("scored/predictions.jsonl"))
+        ]
 
     greetings = ["hello to you my friend", "good morning dear old neighbour"]
     assert (scored("multi.jsonl"), scored("multiref.jsonl")) == ([["x y", "x z"]], greetings)
     assert scored("multiref.jsonl", "--config.eval.group_by_source") == [greetings]
-    assert scored("multiref.jsonl", "--config.eval.glge", "--config.eval.max_examples=1") == [greetings]
+    assert scored("multiref.jsonl", "--config.eval.glge", "--config.eval.max_examples=1") == [
+        greetings
+    ]
     assert "Treebank" in json.loads(Path("scored/results.json").read_text())["scorers"]["rougeL"]
 
 

@@ -8,7 +8,10 @@ from jaxdiff import UserError
 from jaxdiff.data import hub_and_tfds
 from jaxdiff.data.examples import read_examples
 
-ROWS = [{"context": f"Café {n}.", "question": f"Q{n}?", "answers": {"text": [f"{n}", "other"]}} for n in range(3)]
+ROWS = [
+    {"context": f"Café {n}.", "question": f"Q{n}?", "answers": {"text": [f"{n}", "other"]}}
+    for n in range(3)
+]
 EXPECTED = [(f"{n} [SEP] Café {n}.", f"Q{n}?") for n in range(3)]
 
 
@@ -37,7 +40,9 @@ def test_a_hub_name_may_have_a_revision_and_a_subset(monkeypatch):
         read("hf:a/b")
 
 
-def test_the_first_rows_of_a_hub_split_need_only_its_first_shard_and_only_once(tmp_path, monkeypatch):
+def test_the_first_rows_of_a_hub_split_need_only_its_first_shard_and_only_once(
+    tmp_path, monkeypatch
+):
     import datasets
 
     (tmp_path / "train-0.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
@@ -64,8 +69,14 @@ def test_tfds(tmp_path, monkeypatch):
 
         def _info(self):
             text = tfds.features.Text
-            features = {"context": text(), "question": text(), "answers": tfds.features.Sequence({"text": text()})}
-            return tfds.core.DatasetInfo(builder=self, features=tfds.features.FeaturesDict(features))
+            features = {
+                "context": text(),
+                "question": text(),
+                "answers": tfds.features.Sequence({"text": text()}),
+            }
+            return tfds.core.DatasetInfo(
+                builder=self, features=tfds.features.FeaturesDict(features)
+            )
 
         def _split_generators(self, manager):
             return {"train": self._generate_examples()}

@@ -14,7 +14,7 @@ import fsspec
 import openpyxl
 import pandas
 import pytest
-from helpers import tiny_config
+from helpers import tiny_settings
 
 from jaxdiff import UserError
 from jaxdiff.data.examples import Reading, read_examples, read_rows
@@ -55,13 +55,19 @@ def test_the_cases(name, expected):
 
 def test_a_template_joins_and_indexes_lists_and_reaches_a_chats_messages():
     source = "The pump failed. Crews closed the road."
-    assert read(CASES / "lists.jsonl", "{source}", "{target.0}") == [(source, "Pump fault shuts road")]
+    assert read(CASES / "lists.jsonl", "{source}", "{target.0}") == [
+        (source, "Pump fault shuts road")
+    ]
     assert read(CASES / "lists.jsonl", "{source.-1}{source.7}", "{target.*}") == [
         ("Crews closed the road.", "Pump fault shuts road Road shut")
     ]
-    assert read(CASES / "chat.jsonl", "{messages.0.content}", "{messages.assistant}") == [("hi", "yo")]
+    assert read(CASES / "chat.jsonl", "{messages.0.content}", "{messages.assistant}") == [
+        ("hi", "yo")
+    ]
     turns = [("system", "Be brief."), ("human", "a"), ("gpt", "b"), ("human", "c"), ("gpt", "d")]
-    Path("a.jsonl").write_text(json.dumps({"conversations": [{"from": x, "value": y} for x, y in turns]}))
+    Path("a.jsonl").write_text(
+        json.dumps({"conversations": [{"from": x, "value": y} for x, y in turns]})
+    )
     assert read("a.jsonl") == [("system: Be brief.\nuser: a\nassistant: b\nuser: c", "d")]
     with pytest.raises(UserError, match=r"line 1: .* Reach into it, as in \{messages.role\}"):
         read(CASES / "chat.jsonl", "{messages}")
@@ -75,7 +81,11 @@ def test_every_json_that_pandas_writes(orient):
 
 def test_json_keyed_by_id_by_column_or_under_a_name():
     records = FRAME.to_dict("records")
-    for document in (dict(zip("xy", records, strict=True)), FRAME.to_dict("list"), {"n": 2, "rows": records}):
+    for document in (
+        dict(zip("xy", records, strict=True)),
+        FRAME.to_dict("list"),
+        {"n": 2, "rows": records},
+    ):
         Path("a.json").write_text(json.dumps(document))
         assert read("a.json") == PAIRS
     Path("a.json").write_text(json.dumps({"x": records[0]}))
@@ -87,7 +97,16 @@ def test_json_keyed_by_id_by_column_or_under_a_name():
 
 @pytest.mark.parametrize("name", ["a.csv", "a.tsv", "a.xlsx", "a.parquet", "a.jsonl"])
 def test_cells_that_pandas_wrote_come_back_as_they_were(name):
-    texts = ["  indented", "tab\there", 'if x:\n\treturn "y"', "a,b;c|d", '"quoted"', "cr\rhere", "007", "end "]
+    texts = [
+        "  indented",
+        "tab\there",
+        'if x:\n\treturn "y"',
+        "a,b;c|d",
+        '"quoted"',
+        "cr\rhere",
+        "007",
+        "end ",
+    ]
     frame = pandas.DataFrame({"source": texts, "target": texts[::-1]})
     {
         "a.csv": lambda: frame.to_csv(name, lineterminator="\r\n"),
@@ -113,7 +132,14 @@ def test_a_spreadsheets_numbers_and_dates_are_read_as_typed():
     book = openpyxl.Workbook()
     book.active.append(["Notes"])
     sheet = book.create_sheet()
-    for row in (["A title"], [], ["Source", "Target"], [7.0, datetime.date(1969, 7, 20)], [], [0.1 + 0.2]):
+    for row in (
+        ["A title"],
+        [],
+        ["Source", "Target"],
+        [7.0, datetime.date(1969, 7, 20)],
+        [],
+        [0.1 + 0.2],
+    ):
         sheet.append(row)
     book.save("a.xlsx")
     assert read("a.xlsx") == [("7", "1969-07-20"), ("0.3", "")]
@@ -124,7 +150,9 @@ def test_compressed_files_open_and_cut_ones_are_refused(suffix):
     path = Path(f"a.csv.{suffix}")
     with (
         path.open("wb") as file,
-        fsspec.compression.compr[fsspec.utils.infer_compression(path.name)](file, mode="wb") as packed,
+        fsspec.compression.compr[fsspec.utils.infer_compression(path.name)](
+            file, mode="wb"
+        ) as packed,
     ):
         packed.write(CSV.encode())
     assert read(path) == PAIRS
@@ -154,8 +182,10 @@ def test_shards_in_a_folder_a_pattern_or_an_archive():
 
 def test_a_saved_data_set_and_its_splits(tmp_path):
     splits = {"train": FRAME, "validation": FRAME[:1]}
-    datasets.DatasetDict({k: datasets.Dataset.from_pandas(v) for k, v in splits.items()}).save_to_disk(tmp_path / "d")
-    data = tiny_config("arm", str(tmp_path / "d")).data
+    datasets.DatasetDict(
+        {k: datasets.Dataset.from_pandas(v) for k, v in splits.items()}
+    ).save_to_disk(tmp_path / "d")
+    data = tiny_settings("arm", str(tmp_path / "d")).data
     assert (read(data.train), read(data.eval)) == (PAIRS, PAIRS[:1])
     with pytest.raises(UserError, match="holds the splits train, validation"):
         read(tmp_path / "d")
@@ -184,12 +214,14 @@ def pipe(name, text):
     writer.join()
 
 
-@pytest.mark.parametrize("text", [CSV, FRAME.to_json(orient="records", lines=True), FRAME.to_json(indent=1)])
+@pytest.mark.parametrize(
+    "text", [CSV, FRAME.to_json(orient="records", lines=True), FRAME.to_json(indent=1)]
+)
 def test_pipes_and_standard_input(text, monkeypatch):
     with pipe("rows", text) as name:
         assert read(name) == PAIRS
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
-    data = tiny_config("arm", "-", data__eval="").data
+    data = tiny_settings("arm", "-", data__eval="").data
     assert read(data.train) == read(data.train) == PAIRS  # Training reads its rows several times.
 
 
@@ -203,7 +235,9 @@ def test_plain_text_through_a_pipe_and_a_format_by_setting():
 @pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
 def test_nesting_has_a_limit(name):
     def write(depth):
-        Path(name).write_text('{"source": "a", "target": "b", "x": ' + "[" * (depth - 1) + "]" * (depth - 1) + "}")
+        Path(name).write_text(
+            '{"source": "a", "target": "b", "x": ' + "[" * (depth - 1) + "]" * (depth - 1) + "}"
+        )
 
     write(200)
     assert read(name) == [("a", "b")]

@@ -15,7 +15,8 @@ EXPECTED = [("007", "NA"), ('a, "b"; c', "café {x} <b>"), ("1.50", "")]
 ROWS = [{"source": source, "target": target} for source, target in EXPECTED]
 FORMS = {
     "a.jsonl": "".join(json.dumps(row) + "\n" for row in ROWS),
-    "typed.jsonl": "".join(json.dumps(row) + "\n" for row in ROWS[:2]) + '{"Source": 1.50, "target": null, "x": []}\n',
+    "typed.jsonl": "".join(json.dumps(row) + "\n" for row in ROWS[:2])
+    + '{"Source": 1.50, "target": null, "x": []}\n',
     "array.json": json.dumps(ROWS, indent=1, ensure_ascii=False) + "\n",
     "lines.json": "".join(json.dumps(row) + "\n" for row in ROWS),
     "a.csv": 'source,target\n007,NA\n"a, ""b""; c",café {x} <b>\n1.50,\n',
@@ -46,8 +47,12 @@ def test_every_form_gives_the_same_examples(tmp_path, saving, suffix):
     for name, text in FORMS.items():
         assert read(tmp_path / (name + suffix), save(text)) == EXPECTED, name
     sources, targets = (save("\n".join(side) + "\n") for side in zip(*EXPECTED[:2], strict=True))
-    assert read(tmp_path / f"a.txt{suffix}", sources, source="") == [("", source) for source, _ in EXPECTED[:2]]
-    (tmp_path / f"a.tgt{suffix}").write_bytes(gzip.compress(targets.encode()) if suffix else targets.encode())
+    assert read(tmp_path / f"a.txt{suffix}", sources, source="") == [
+        ("", source) for source, _ in EXPECTED[:2]
+    ]
+    (tmp_path / f"a.tgt{suffix}").write_bytes(
+        gzip.compress(targets.encode()) if suffix else targets.encode()
+    )
     assert read(tmp_path / f"a.src{suffix}", sources + "\n\n") == EXPECTED[:2]
 
 
@@ -59,45 +64,73 @@ def test_parquet(tmp_path, name):
 
 def test_quotes_and_line_breaks(tmp_path):
     assert read(tmp_path / "a.csv", 'source,target\r\n"a\r\n\r\nb",c\r\n') == [("a\n\nb", "c")]
-    assert read(tmp_path / "a.tsv", 'source\ttarget\n"Go," he said\t"x\n') == [('"Go," he said', '"x')]
+    assert read(tmp_path / "a.tsv", 'source\ttarget\n"Go," he said\t"x\n') == [
+        ('"Go," he said', '"x')
+    ]
     assert read(tmp_path / "b.tsv", 'source\ttarget\n"a\tb\nc"\td\n') == [('"a', "b"), ('c"', "d")]
     assert read(tmp_path / "c.tsv", 'source\ttarget\n"a\nb"\t"""c"""\n') == [("a\nb", '"c"')]
     assert read(tmp_path / "a.txt", "a\u2028b\x0cc\n", target="") == [("a\u2028b\x0cc", "")]
 
 
 def test_a_row_with_an_empty_source_is_kept(tmp_path):
-    assert read(tmp_path / "a.csv", 'source\na\n""\nb\n', target="") == [("a", ""), ("", ""), ("b", "")]
+    assert read(tmp_path / "a.csv", 'source\na\n""\nb\n', target="") == [
+        ("a", ""),
+        ("", ""),
+        ("b", ""),
+    ]
     assert read(tmp_path / "b.csv", "id,source\n1,\n", target="") == [("", "")]
     (tmp_path / "a.tgt").write_text("x\ny\nz\n")
     assert read(tmp_path / "a.src", "a\n\nb\n", target="") == [("a", ""), ("", ""), ("b", "")]
 
 
-@pytest.mark.parametrize("extra", [{"data": []}, {"data": [{}, {}]}, {"paragraphs": [{}]}, {"answers": {"text": None}}])
+@pytest.mark.parametrize(
+    "extra", [{"data": []}, {"data": [{}, {}]}, {"paragraphs": [{}]}, {"answers": {"text": None}}]
+)
 def test_an_extra_column_is_never_in_the_way(tmp_path, extra):
     assert read(tmp_path / "a.json", json.dumps(ROWS[0] | extra)) == EXPECTED[:1]
     assert read(tmp_path / "a.csv", "source,target,note,Note\n007,NA,a,b") == EXPECTED[:1]
 
 
 def test_squads_nested_form_and_dotted_columns(tmp_path):
-    questions = [{"question": "Who?", "answers": [{"text": "Ann"}, {"text": "x"}]}, {"question": "Why?", "answers": []}]
-    nested = {"version": 1, "data": [{"title": "T", "paragraphs": [{"context": "Ann ran.", "qas": questions}]}]}
+    questions = [
+        {"question": "Who?", "answers": [{"text": "Ann"}, {"text": "x"}]},
+        {"question": "Why?", "answers": []},
+    ]
+    nested = {
+        "version": 1,
+        "data": [{"title": "T", "paragraphs": [{"context": "Ann ran.", "qas": questions}]}],
+    }
     rows = read(tmp_path / "a.json", json.dumps(nested), "{answer} [SEP] {context}", "{question}")
     assert rows == [("Ann [SEP] Ann ran.", "Who?"), (" [SEP] Ann ran.", "Why?")]
-    assert read(tmp_path / "a.jsonl", '{"t": {"en": "a", "de": "b"}}', "{{{t.en}}}", "t.de") == [("{a}", "b")]
+    assert read(tmp_path / "a.jsonl", '{"t": {"en": "a", "de": "b"}}', "{{{t.en}}}", "t.de") == [
+        ("{a}", "b")
+    ]
 
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", "text,summary\na,b\n", "a.csv, line 2: there is no column 'source'. The columns are: text, summary"),
+        (
+            "a.csv",
+            "text,summary\na,b\n",
+            "a.csv, line 2: there is no column 'source'. The columns are: text, summary",
+        ),
         ("a.csv", "source,target\na,b\nc,d,e\n", "line 3: 3 cells, but the header has 2"),
         ("a.csv", 'source,target\na,"b\nc,d\n', "line 2: .*unclosed quote"),
         ("a.csv", "source,Source,target\na,b,c\n", "names a column twice"),
         ("a.csv", "source,target\na,café\n".encode("latin-1"), "line 2: this is not UTF-8"),
         ("a.csv", "source,target\n".encode("utf-16"), "line 1: this is not UTF-8.*data.encoding"),
         ("a.jsonl", '{"source": "a", "target": "b"}\n{"source": \n', "line 2: not valid JSON"),
-        ("a.jsonl", '{"source": [["a"]], "target": "b"}', "line 1: the column 'source' holds objects or lists"),
-        ("a.jsonl", '{"source": "\\ud800", "target": "b"}', "line 1: the column 'source' is not valid UTF-8"),
+        (
+            "a.jsonl",
+            '{"source": [["a"]], "target": "b"}',
+            "line 1: the column 'source' holds objects or lists",
+        ),
+        (
+            "a.jsonl",
+            '{"source": "\\ud800", "target": "b"}',
+            "line 1: the column 'source' is not valid UTF-8",
+        ),
         ("a.json", '["a"]', "row 1: a row must be an object"),
         ("a.json", '[\n{"source": 1,}]', "line 2: not valid JSON"),
         ("a.parquet", "text", "cannot be read as parquet"),
@@ -126,6 +159,9 @@ def test_a_cut_off_gzip_file_is_refused(tmp_path):
 
 @pytest.mark.parametrize(("name", "place"), [("a.jsonl", "line 2"), ("a.json", "row 2")])
 def test_a_row_past_the_limit_is_refused(tmp_path, name, place):
-    rows = [{"source": "a" * size, "target": "b"} for size in (MAX_ROW_CHARACTERS - 99, MAX_ROW_CHARACTERS + 1)]
+    rows = [
+        {"source": "a" * size, "target": "b"}
+        for size in (MAX_ROW_CHARACTERS - 99, MAX_ROW_CHARACTERS + 1)
+    ]
     with pytest.raises(UserError, match=f"{place}: a row may have at most 2,000,000 characters"):
         read(tmp_path / name, "\n".join(map(json.dumps, rows)))

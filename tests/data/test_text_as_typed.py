@@ -9,14 +9,16 @@ from helpers import Stub, read_lines, rows_of, sample, write_pairs
 
 from jaxdiff import config as configs
 from jaxdiff.cli.writers import write_records
+from jaxdiff.config.files import load_file
 from jaxdiff.data.encoding import Encoder
 from jaxdiff.data.examples import read_examples
 from jaxdiff.data.infilling import completed, encode_draft
 from jaxdiff.data.tokenizer import Tokenizer, learn_backend, read_backend
+from jaxdiff.settings import DataSettings
 from jaxdiff.storage import hub
 from jaxdiff.storage.ownership import Owner
 from jaxdiff.training.runs import settle
-from jaxdiff.types import Task
+from jaxdiff.types import Framing, Task
 
 PIECES = [
     *[
@@ -36,14 +38,30 @@ PIECES = [
         "👩‍🔬",
         "🙂",
     ],
-    *[" ", "  ", "\t", "\n", "\n\n", "\r", "\u00a0", "\u3000", "\u2028", '"', ",", "<s>", "<mask>", "\\"],
+    *[
+        " ",
+        "  ",
+        "\t",
+        "\n",
+        "\n\n",
+        "\r",
+        "\u00a0",
+        "\u3000",
+        "\u2028",
+        '"',
+        ",",
+        "<s>",
+        "<mask>",
+        "\\",
+    ],
 ]
 
 
 def random_texts(count, seed=0):
     rng = random.Random(seed)
     texts = (
-        "".join(rng.choice(PIECES) * rng.choice([1, 1, 3]) for _ in range(rng.randint(1, 5))) for _ in range(count)
+        "".join(rng.choice(PIECES) * rng.choice([1, 1, 3]) for _ in range(rng.randint(1, 5)))
+        for _ in range(count)
     )
     return [text for text in texts if text.strip()]
 
@@ -56,20 +74,24 @@ def tokenizer(request):
 
 
 def encoder_for(tokenizer, **data):
-    config = configs.defaults("arm")
-    config.data.update(data)
-    return Encoder(config.data, tokenizer)
+    return Encoder(DataSettings(**data), tokenizer, Framing())
 
 
 def test_any_text_survives_from_a_file_to_tokens_and_back_to_a_file(tokenizer, tmp_path):
     texts = random_texts(300)
-    rows = list(read_examples(write_pairs(tmp_path / "a.jsonl", zip(texts, texts, strict=True)), "source", "target"))
+    rows = list(
+        read_examples(
+            write_pairs(tmp_path / "a.jsonl", zip(texts, texts, strict=True)), "source", "target"
+        )
+    )
     pairs = encoder_for(tokenizer, max_target_len=512).pairs(rows)
     assert [tokenizer.decode(source[1:-1]) for source, _ in pairs] == texts
     records = ({"prediction": tokenizer.decode(target)} for _, target in pairs)
     write_records(Owner().file(tmp_path / "out.jsonl"), ["prediction"], records)
     assert [row["prediction"] for row in read_lines(tmp_path / "out.jsonl")] == texts
-    exported = tokenizers.Tokenizer.from_str(tokenizer.to_json())  # which is what PyTorch decodes with
+    exported = tokenizers.Tokenizer.from_str(
+        tokenizer.to_json()
+    )  # which is what PyTorch decodes with
     assert exported.decode_batch([target for _, target in pairs]) == texts
 
 
@@ -77,10 +99,14 @@ def test_any_text_survives_from_a_file_to_tokens_and_back_to_a_file(tokenizer, t
 def test_a_presets_sampler_returns_what_the_network_predicts(name):
     texts = ["Ann has code 7 7 7 2", "had had\n\n    go()", *random_texts(14)]
     tokenizer = Tokenizer(learn_backend("bpe", texts, 600), ["mask"])
-    config, vocabulary = configs.load_file(f"configs/{name}.py:small")[0], tokenizer.vocabulary
-    canvases = jnp.array([([vocabulary.bos, *row] + [vocabulary.eos] * 24)[:24] for row in tokenizer.encode(texts)])
+    config, vocabulary = load_file(f"configs/{name}.py:small")[0], tokenizer.vocabulary
+    canvases = jnp.array(
+        [([vocabulary.bos, *row] + [vocabulary.eos] * 24)[:24] for row in tokenizer.encode(texts)]
+    )
 
-    def predict(tokens, time):  # Rows may be skipped or reordered, so it knows a row by its source alone.
+    def predict(
+        tokens, time
+    ):  # Rows may be skipped or reordered, so it knows a row by its source alone.
         return 9.0 * jnp.eye(vocabulary.size + 1)[canvases]
 
     class Network(Stub):
@@ -99,7 +125,9 @@ def test_a_presets_sampler_returns_what_the_network_predicts(name):
 @pytest.mark.parametrize("room", [5, 6, 7])
 def test_cuts_fall_between_characters(tokenizer, room):
     texts = ["量子力学の猫と🙂の話" * 3, *random_texts(100)]
-    cut = encoder_for(tokenizer, max_source_len=room + 2, max_target_len=room + 2).pairs([(x, x) for x in texts])
+    cut = encoder_for(tokenizer, max_source_len=room + 2, max_target_len=room + 2).pairs(
+        [(x, x) for x in texts]
+    )
     for text, (source, target) in zip(texts, cut, strict=True):
         assert source[1:-1] == target
         assert 0 < len(target) <= room
@@ -125,9 +153,13 @@ def test_a_drafts_characters_stay_as_typed(tokenizer):
         for gap in reversed(gaps):
             given[gap:gap] = tokenizer.encode_continuations(["Z"])[0]
         assert completed(tokenizer, draft, given) == draft.replace("___", "Z")
-    assert tokenizer.decode(encode_draft(tokenizer, "call f(___) now", "A draft")[0]) == "call f() now"
+    assert (
+        tokenizer.decode(encode_draft(tokenizer, "call f(___) now", "A draft")[0]) == "call f() now"
+    )
     assert completed(tokenizer, "a ___ c", tokenizer.encode(["a b c"])[0]) == "a b c"
-    assert completed(tokenizer, ["a", "b"], encode_draft(tokenizer, ["a", "b"], "A draft")[0]) == "a b"
+    assert (
+        completed(tokenizer, ["a", "b"], encode_draft(tokenizer, ["a", "b"], "A draft")[0]) == "a b"
+    )
 
 
 def test_unknown_words_are_counted_and_a_draft_keeps_them():
@@ -142,7 +174,9 @@ def test_plain_text_is_sampled_unless_the_user_asks_for_greedy(tmp_path):
     (tmp_path / "a.txt").write_text("a\nb\n")
 
     def is_greedy(name, **changes):
-        changes = {"data.train": str(tmp_path / name)} | {key.replace("__", "."): x for key, x in changes.items()}
+        changes = {"data.train": str(tmp_path / name)} | {
+            key.replace("__", "."): x for key, x in changes.items()
+        }
         return settle("configs/custom.py:small", tmp_path / "run", changes)[0].sample.greedy
 
     write_pairs(tmp_path / "a.jsonl")

@@ -48,7 +48,10 @@ def test_the_coordinator_listens_where_others_reach_it_and_no_host_has_a_cache(
     monkeypatch.setattr(jax.config, "update", settings.__setitem__)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     hosts.connect(coordinator, 2, 0)
-    assert (settings["coordinator_bind_address"], settings["jax_enable_compilation_cache"]) == (bound, False)
+    assert (settings["coordinator_bind_address"], settings["jax_enable_compilation_cache"]) == (
+        bound,
+        False,
+    )
 
 
 def test_a_bucket_is_refused_in_python_too(tmp_path, monkeypatch):
@@ -60,14 +63,18 @@ def test_a_bucket_is_refused_in_python_too(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("wait", [False, True])
-def test_without_flock_a_live_holder_keeps_the_lock_and_a_killed_one_does_not(tmp_path, monkeypatch, wait):
+def test_without_flock_a_live_holder_keeps_the_lock_and_a_killed_one_does_not(
+    tmp_path, monkeypatch, wait
+):
     def flock(*_):
         raise OSError(errno.ENOSYS, "Function not implemented")
 
     monkeypatch.setattr(fcntl, "flock", flock)
     monkeypatch.setattr(locks, "LEASE_SECONDS", 1.0)
     words = [sys.executable, "-c", HOLD_WITHOUT_FLOCK, tmp_path / "lock"]
-    with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as holder:
+    with subprocess.Popen(
+        words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as holder:
         assert holder.stdout.readline() == "held\n"
         with pytest.raises(locks.Held), locks.locked(tmp_path / "lock", wait=False):
             pass
@@ -88,7 +95,9 @@ def test_without_flock_a_live_holder_keeps_the_lock_and_a_killed_one_does_not(tm
         (True, True, "cpu", ""),
     ],
 )
-def test_a_run_never_falls_back_on_the_cpu_in_silence(gpu, plugin, platforms, message, tmp_path, monkeypatch, warnings):
+def test_a_run_never_falls_back_on_the_cpu_in_silence(
+    gpu, plugin, platforms, message, tmp_path, monkeypatch, warnings
+):
     jax.devices()  # They are chosen once, and stay when the setting changes.
     (tmp_path / ("nvidia0" if gpu else "null")).touch()
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)

@@ -18,28 +18,40 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from helpers import PAIRS, command, config_file, read_lines, tiny_config, write_pairs
+from helpers import (
+    METHOD_NAMES,
+    PAIRS,
+    command,
+    config_file,
+    new_params,
+    read_lines,
+    tiny_settings,
+    write_pairs,
+)
 
 import jaxdiff
 from jaxdiff.distributed import hosts
-from jaxdiff.inference.model_spec import Blueprint, new_params
-from jaxdiff.methods import METHODS
 from jaxdiff.planning import programs
 from jaxdiff.storage.checkpoint import saved_steps
 from jaxdiff.training.loop import prepare, train
-from jaxdiff.training.step import Stepper, training_mesh
+from jaxdiff.training.step import TrainStep, step_inputs, training_mesh
 from jaxdiff.utils.files import read_log
 
 SOURCES = [source for source, _ in PAIRS[-7:]]
 EVERY_LAYOUT = bool(os.environ.get("EVERY_LAYOUT"))
-MOST = [name for name in METHODS if EVERY_LAYOUT or name not in ("dilm_s", "ilm")]
-SOME = list(METHODS) if EVERY_LAYOUT else ["dilm_m", "arm"]
+MOST = [name for name in METHOD_NAMES if EVERY_LAYOUT or name not in ("dilm_s", "ilm")]
+SOME = list(METHOD_NAMES) if EVERY_LAYOUT else ["dilm_m", "arm"]
 
 
 def config_for(name, root, **changes):
     """One device takes the batch in four microbatches, each of two in two, and each of four in one."""
-    settings = {"train__steps": 4, "train__checkpoint_every": 2, "train__microbatch_size": 4, "model__dropout": 0.1}
-    return tiny_config(name, str(root / "pairs.jsonl"), **settings | changes)
+    settings = {
+        "train__steps": 4,
+        "train__checkpoint_every": 2,
+        "train__microbatch_size": 4,
+        "model__dropout": 0.1,
+    }
+    return tiny_settings(name, str(root / "pairs.jsonl"), **settings | changes)
 
 
 def rewound(folder, copy):
@@ -51,7 +63,9 @@ def rewound(folder, copy):
 
 
 def assert_same_losses(folder, other):
-    for ours, theirs in zip(read_lines(folder / "metrics.jsonl"), read_lines(other / "metrics.jsonl"), strict=True):
+    for ours, theirs in zip(
+        read_lines(folder / "metrics.jsonl"), read_lines(other / "metrics.jsonl"), strict=True
+    ):
         np.testing.assert_allclose([ours[key] for key in theirs], list(theirs.values()), rtol=1e-3)
 
 
@@ -95,7 +109,9 @@ def test_a_run_on_one_device_continues_alike_on_four(root, four, name):
 @pytest.mark.parametrize("name", MOST)
 def test_split_weights_give_the_losses_and_texts_of_one_device(root, four, name):
     assert_same_losses(root / "fsdp" / name, root / "one" / name)
-    assert jaxdiff.load(root / "fsdp" / name).generate(SOURCES) == json.loads((root / f"{name}.json").read_text())
+    assert jaxdiff.load(root / "fsdp" / name).generate(SOURCES) == json.loads(
+        (root / f"{name}.json").read_text()
+    )
 
 
 @pytest.mark.parametrize("name", SOME)
@@ -124,7 +140,12 @@ def test_two_processes_give_the_losses_of_one(root, two, name):
 
 def test_two_processes_stop_together_and_pass_over_a_damaged_checkpoint(root, tmp_path):
     """Through the launch script, with a stand-in for ssh that runs its command here."""
-    changes = {"train__steps": 9999, "train__checkpoint_every": 3, "mesh__fsdp": 0, "train__validation_examples": 5}
+    changes = {
+        "train__steps": 9999,
+        "train__checkpoint_every": 3,
+        "mesh__fsdp": 0,
+        "train__validation_examples": 5,
+    }
     config, folder = config_for("arm", root, **changes), tmp_path / "a $run's folder"
     (ssh := tmp_path / "ssh").write_text('#!/bin/sh\nbash -c "$2"; exit $?')
     ssh.chmod(0o755)
@@ -134,7 +155,12 @@ def test_two_processes_stop_together_and_pass_over_a_damaged_checkpoint(root, tm
 
     @contextlib.contextmanager
     def launch(*flags):
-        arguments = [script, config_file(tmp_path / "config.py", config), f"--workdir={folder}", *flags]
+        arguments = [
+            script,
+            config_file(tmp_path / "config.py", config),
+            f"--workdir={folder}",
+            *flags,
+        ]
         settings = os.environ | environment | {"PORT": str(free_port())}
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         with subprocess.Popen(arguments, env=settings, start_new_session=True, **pipes) as process:
@@ -149,15 +175,28 @@ def test_two_processes_stop_together_and_pass_over_a_damaged_checkpoint(root, tm
         process.send_signal(signal.SIGTERM)
         output, step = process.communicate(timeout=120)[0], saved_steps(folder)[-1]
     assert (process.returncode, output.count(f"Step {step} is saved")) == (130, 2), output
-    assert not list(tmp_path.glob("compiled/*"))  # With a cached program, resuming hangs on jax 0.12.1.
+    assert not list(
+        tmp_path.glob("compiled/*")
+    )  # With a cached program, resuming hangs on jax 0.12.1.
 
-    for path in folder.glob(f"checkpoints/{step}/params/ocdbt.process_1/d/*"):  # the second process's share
+    for path in folder.glob(
+        f"checkpoints/{step}/params/ocdbt.process_1/d/*"
+    ):  # the second process's share
         path.write_bytes(b"")
     with launch(f"--config.train.steps={step}") as process:
         output = process.communicate(timeout=300)[0]
-    assert (process.returncode, f"step {step} is damaged" in output, output.count("Wrote")) == (0, True, 1), output
-    assert [line["step"] for line in read_lines(folder / "metrics.jsonl")] == list(range(1, step + 1))
-    assert [line["step"] for line in read_lines(folder / "validation.jsonl")] == [*range(3, step, 3), step]
+    assert (process.returncode, f"step {step} is damaged" in output, output.count("Wrote")) == (
+        0,
+        True,
+        1,
+    ), output
+    assert [line["step"] for line in read_lines(folder / "metrics.jsonl")] == list(
+        range(1, step + 1)
+    )
+    assert [line["step"] for line in read_lines(folder / "validation.jsonl")] == [
+        *range(3, step, 3),
+        step,
+    ]
     predictions = [row["prediction"] for row in read_lines(folder / "predictions.jsonl")]
     assert predictions == jaxdiff.load(folder).generate([source for source, _ in PAIRS])
 
@@ -165,11 +204,18 @@ def test_two_processes_stop_together_and_pass_over_a_damaged_checkpoint(root, tm
 @pytest.mark.parametrize("victim", [0, 1] if EVERY_LAYOUT else [1])
 def test_killing_one_of_two_processes_ends_the_other(root, tmp_path, victim):
     config = config_for("arm", root, train__steps=10**6, train__checkpoint_every=10**6)
-    flags = [config_file(tmp_path / "config.py", config), f"--workdir={tmp_path}", "--num_processes=2"]
+    flags = [
+        config_file(tmp_path / "config.py", config),
+        f"--workdir={tmp_path}",
+        "--num_processes=2",
+    ]
     flags.append(f"--coordinator=127.0.0.1:{free_port()}")
     processes = [subprocess.Popen(command(*flags, f"--process_id={index}")) for index in (0, 1)]
     try:
-        wait_until(lambda: any(path.stat().st_size for path in tmp_path.glob("metrics.jsonl")), processes[0])
+        wait_until(
+            lambda: any(path.stat().st_size for path in tmp_path.glob("metrics.jsonl")),
+            processes[0],
+        )
         processes[victim].kill()
         assert processes[1 - victim].wait(90) != 0
     finally:
@@ -178,19 +224,29 @@ def test_killing_one_of_two_processes_ends_the_other(root, tmp_path, victim):
             process.wait()
 
 
+def step_and_inputs(config):
+    metadata, corpus = prepare(config, Path(config.data.train).parent / "unused")
+    mesh = training_mesh(config.mesh.fsdp, config.train.batch_size)
+    step = TrainStep.of(config, metadata.task, metadata.network_spec, mesh)
+    return step, step_inputs(step.batcher(corpus), 0)
+
+
 def share_on_a_device(config):
-    description, corpus = prepare(config, Path(config.data.train).parent / "unused")
-    stepper = Stepper(config, Blueprint.of(config, description.task, description.spec), corpus, training_mesh(config))
-    state, _ = stepper(stepper.start(stepper.place(new_params(config, description.spec))), stepper.inputs(0))
+    step, inputs = step_and_inputs(config)
+    params = step.place(new_params(config, step.model_spec.network_spec))
+    state, _ = step.jitted(step.start(params), *inputs)
     items = [jax.tree.leaves(state[item]) for item in ("params", "optimizer")]
-    return [sum(x.addressable_shards[0].data.nbytes for x in item) / sum(x.nbytes for x in item) for item in items]
+    return [
+        sum(x.addressable_shards[0].data.nbytes for x in item) / sum(x.nbytes for x in item)
+        for item in items
+    ]
 
 
 def exchanged_in_a_step(config):
-    description, corpus = prepare(config, Path(config.data.train).parent / "unused")
-    stepper = Stepper(config, Blueprint.of(config, description.task, description.spec), corpus, training_mesh(config))
-    exchanges = programs.collectives(programs.instructions(stepper.compile(stepper.abstract_state).as_text()))
-    weights = sum(4 * x.size for x in stepper.shapes["params"].values())
+    step, inputs = step_and_inputs(config)
+    program = step.jitted.lower(step.abstract_state, *inputs).compile().as_text()
+    exchanges = programs.collectives(programs.instructions(program))
+    weights = sum(4 * x.size for x in step.abstract_state["params"].values())
     return {
         "in_loops": sum(exchange.in_loop for exchange in exchanges),
         "share_of_the_weights": sum(exchange.size for exchange in exchanges) / weights,
@@ -199,14 +255,20 @@ def exchanged_in_a_step(config):
 
 def on_four_devices(root):
     jax.config.update("jax_num_cpu_devices", 4)
-    with pytest.raises(jaxdiff.UserError, match=r"does not divide among 4 devices\. Make it a multiple of 4"):
+    with pytest.raises(
+        jaxdiff.UserError, match=r"does not divide among 4 devices\. Make it a multiple of 4"
+    ):
         train(config_for("arm", root, train__batch_size=6), root / "uneven")
     for name in SOME:
         train(config_for(name, root), rewound(root / "one" / name, root / "data" / name))
     for name in MOST:
         train(config_for(name, root, mesh__fsdp=4), root / "fsdp" / name)
-        (root / f"{name}.json").write_text(json.dumps(jaxdiff.load(root / "fsdp" / name).generate(SOURCES)))
-    shares = [share for name in SOME for share in share_on_a_device(config_for(name, root, mesh__fsdp=4))]
+        (root / f"{name}.json").write_text(
+            json.dumps(jaxdiff.load(root / "fsdp" / name).generate(SOURCES))
+        )
+    shares = [
+        share for name in SOME for share in share_on_a_device(config_for(name, root, mesh__fsdp=4))
+    ]
     (root / "shares.json").write_text(json.dumps(shares))
     exchanged = exchanged_in_a_step(config_for("two_step", root, train__microbatch_size=1))
     (root / "exchanged.json").write_text(json.dumps(exchanged))

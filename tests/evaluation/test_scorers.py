@@ -14,14 +14,29 @@ from rouge_score.rouge_scorer import RougeScorer
 from jaxdiff.evaluation import fluency, overlap, words
 from jaxdiff.evaluation.judge import Judge
 
-REFERENCES = ["Who won Super Bowl 50?", "What is the city's main river called?", "When did it end?", "Why?"]
-PREDICTIONS = ["who won super bowl 50 ?", "What is the name of the city's main river?", "", "How so?"]
+REFERENCES = [
+    "Who won Super Bowl 50?",
+    "What is the city's main river called?",
+    "When did it end?",
+    "Why?",
+]
+PREDICTIONS = [
+    "who won super bowl 50 ?",
+    "What is the name of the city's main river?",
+    "",
+    "How so?",
+]
 
 
 def test_question_scores_equal_coco_captions():
-    sides = [{row: [words.split_punctuation(x)] for row, x in enumerate(side)} for side in (REFERENCES, PREDICTIONS)]
+    sides = [
+        {row: [words.split_punctuation(x)] for row, x in enumerate(side)}
+        for side in (REFERENCES, PREDICTIONS)
+    ]
     results = overlap.score(PREDICTIONS, REFERENCES, "coco", meteor=False)
-    assert results["bleu4"] == pytest.approx(100 * Bleu(4).compute_score(*sides, verbose=0)[0][3], abs=1e-4)
+    assert results["bleu4"] == pytest.approx(
+        100 * Bleu(4).compute_score(*sides, verbose=0)[0][3], abs=1e-4
+    )
     assert results["rougeL"] == pytest.approx(100 * Rouge().compute_score(*sides)[0])
 
 
@@ -47,11 +62,16 @@ def test_a_perfect_answer_scores_100_in_any_script_and_half_of_one_less(text, to
     assert half["rouge1"] > 30
     assert f"sacrebleu's {tokenizer}" in perfect["scorers"]["rouge1"]
     mixed = scores([text, "the cats"], [text, "the cat"])
-    assert (mixed["rouge1"], "1 rows that are not English" in mixed["scorers"]["bleu4"]) == (100, True)
+    assert (mixed["rouge1"], "1 rows that are not English" in mixed["scorers"]["bleu4"]) == (
+        100,
+        True,
+    )
 
 
 def test_wrong_answers_in_other_languages_score_as_wrong():
-    assert scores(["кошка спит на крыше с 2019 года"], ["завод закрыли в 2019"])["rouge1"] == pytest.approx(200 / 11)
+    assert scores(["кошка спит на крыше с 2019 года"], ["завод закрыли в 2019"])[
+        "rouge1"
+    ] == pytest.approx(200 / 11)
     assert scores(["लड़का किताबें पढ़ता है"], ["लड़की किताबें पढ़ती थी"])["bleu4"] == 0
     assert scores(["má tôi"], ["mà tối"])["rouge1"] == 0
     assert scores(["má tôi"], ["mà tối"], language="english")["rouge1"] == 100
@@ -74,10 +94,15 @@ def test_english_scores_equal_rouge_scores_with_accents_lines_and_several_refere
 
 def test_several_references_are_scored_as_coco_caption_does():
     predictions = ["who won the big game in the end ?", "what is it ?"]
-    references = [["who won the big game ?", "in the end who won the very big game of all ?"], ["what is it called ?"]]
+    references = [
+        ["who won the big game ?", "in the end who won the very big game of all ?"],
+        ["what is it called ?"],
+    ]
     sides = dict(enumerate(references)), {row: [text] for row, text in enumerate(predictions)}
     results = scores(predictions, references, "coco")
-    assert results["bleu4"] == pytest.approx(100 * Bleu(4).compute_score(*sides, verbose=0)[0][3], abs=1e-4)
+    assert results["bleu4"] == pytest.approx(
+        100 * Bleu(4).compute_score(*sides, verbose=0)[0][3], abs=1e-4
+    )
     assert results["rougeL"] == pytest.approx(100 * Rouge().compute_score(*sides)[0])
     assert scores(["x z"], [["x y", "x z"]])["exact_match"] == 100
 
@@ -87,20 +112,36 @@ def test_glge_spells_brackets_and_quotes_as_its_references_do():
         """Who sang "Help" (1965) for R&B's 'best'?""",
         "who sang `` help '' -lrb- 1965 -rrb- for r &amp; b 's ` best ' ?",
     )
-    assert words.treebank_tokens(typed, words.ENGLISH) == words.treebank_tokens(glge, words.ENGLISH) == glge
-    assert scores([typed], [glge], "coco", treebank=True)["bleu4"] == 100 > scores([typed], [glge], "coco")["bleu4"]
+    assert (
+        words.treebank_tokens(typed, words.ENGLISH)
+        == words.treebank_tokens(glge, words.ENGLISH)
+        == glge
+    )
+    assert (
+        scores([typed], [glge], "coco", treebank=True)["bleu4"]
+        == 100
+        > scores([typed], [glge], "coco")["bleu4"]
+    )
 
 
 def test_an_empty_output_stays_in_the_average():
-    results = overlap.score(["the cats sat down", "", "a b"], ["The cat sat", "a dog", "a  b"], "rouge-score", False)
+    results = overlap.score(
+        ["the cats sat down", "", "a b"], ["The cat sat", "a dog", "a  b"], "rouge-score", False
+    )
     assert results["rouge1"] == results["rougeL"] == pytest.approx(100 * (6 / 7 + 0 + 1) / 3)
     assert results["rouge2"] == pytest.approx(100 * (4 / 5 + 0 + 1) / 3)
     assert results["exact_match"] == pytest.approx(100 / 3)
-    assert results["scorers"].keys() == results["intervals"].keys() == results.keys() - {"scorers", "intervals"}
+    assert (
+        results["scorers"].keys()
+        == results["intervals"].keys()
+        == results.keys() - {"scorers", "intervals"}
+    )
 
 
 def test_the_interval_of_a_share_is_the_binomial_one():
-    results = overlap.score(["a b c d"] * 400, ["a b c d"] * 100 + ["e f g h"] * 300, "rouge-score", False)
+    results = overlap.score(
+        ["a b c d"] * 400, ["a b c d"] * 100 + ["e f g h"] * 300, "rouge-score", False
+    )
     error = 196 * math.sqrt(0.25 * 0.75 / 400)
     for name in ("exact_match", "rougeL", "bleu4"):
         assert results["intervals"][name] == pytest.approx((25 - error, 25 + error), abs=0.6)
@@ -108,7 +149,9 @@ def test_the_interval_of_a_share_is_the_binomial_one():
 
 def test_punctuation_is_split_off_as_in_glge():
     split = "did n't tesla 's well-known 1,000.5 v motor ( 1888 ) work ?"
-    assert words.split_punctuation("Didn't Tesla's well-known 1,000.5 V motor (1888) work?") == split
+    assert (
+        words.split_punctuation("Didn't Tesla's well-known 1,000.5 V motor (1888) work?") == split
+    )
     assert words.split_punctuation(split) == split
     assert words.split_punctuation(glge := "-lrb- the u.s. -rrb- -- `` 3:30 ''") == glge
 
@@ -129,21 +172,36 @@ def test_a_missing_meteor_is_reported(monkeypatch):
 
 def test_nll_comes_with_entropy_length_and_the_figures_of_real_text():
     results = fluency.score(
-        [[7, 7, 7, 7], []], [[1, 2], [1, 2, 3, 4]], "judge", lambda texts: [8.0, 4.0], ([[1], []], [[1] * 5])
+        [[7, 7, 7, 7], []],
+        [[1, 2], [1, 2, 3, 4]],
+        "judge",
+        lambda texts: [8.0, 4.0],
+        ([[1], []], [[1] * 5]),
     )
     del results["scorers"], results["intervals"]
-    real = {"real_nll": 2, "real_entropy": 1.5 * math.log(2), "real_mean_length": 3, "real_own_mean_length": 5}
-    assert results == pytest.approx({"nll": 3, "entropy": 0, "mean_length": 2, "own_mean_length": 0.5} | real)
+    real = {
+        "real_nll": 2,
+        "real_entropy": 1.5 * math.log(2),
+        "real_mean_length": 3,
+        "real_own_mean_length": 5,
+    }
+    assert results == pytest.approx(
+        {"nll": 3, "entropy": 0, "mean_length": 2, "own_mean_length": 0.5} | real
+    )
 
 
 def test_gpt2_gives_pytorchs_likelihood():
-    name, texts = "openai-community/gpt2", ["The committee will meet again on Thursday.", "", "Of of of."]
+    name, texts = (
+        "openai-community/gpt2",
+        ["The committee will meet again on Thursday.", "", "Of of of."],
+    )
     judge, peer = Judge(name), transformers.GPT2LMHeadModel.from_pretrained(name).eval()
     rows = judge.tokenizer.encode(texts)
     assert rows == transformers.AutoTokenizer.from_pretrained(name)(texts).input_ids
     with torch.no_grad():
         inputs = [torch.tensor([[50256, *row]]) for row in rows]
         expected = [
-            peer(ids, labels=ids).loss.item() * len(row) if row else 0 for row, ids in zip(rows, inputs, strict=True)
+            peer(ids, labels=ids).loss.item() * len(row) if row else 0
+            for row, ids in zip(rows, inputs, strict=True)
         ]
     np.testing.assert_allclose(judge.nll(rows), expected, rtol=1e-5)

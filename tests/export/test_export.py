@@ -11,24 +11,37 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import PAIRS, config_file, tiny_config, tokens_of, write_pairs
+from helpers import PAIRS, config_file, tiny_settings, tokens_of, write_pairs
 from local_hub import LocalHub
 
 import jaxdiff
 from jaxdiff.evaluation import fluency
-from jaxdiff.inference import model_spec
 from jaxdiff.main import main
 from jaxdiff.ops import vocabulary_head
+from jaxdiff.training import initialization
 from jaxdiff.training.loop import train
 from jaxdiff.utils import token_rows
 
-SOURCES = ["red red", "blue <pad> green </s>", "black blue black blue", *(source for source, _ in PAIRS[::5])]
-BART = {"model__network": "bart", "model__neighbour_embeddings": False, "model__source_positions": False}
+SOURCES = [
+    "red red",
+    "blue <pad> green </s>",
+    "black blue black blue",
+    *(source for source, _ in PAIRS[::5]),
+]
+BART = {
+    "model__network": "bart",
+    "model__neighbour_embeddings": False,
+    "model__source_positions": False,
+}
 RUNS = {
     "ctc": ("two_step", {}),
     "bidirectional": (
         "two_step",
-        {"model__causal_decoder": False, "method__objective": "cross_entropy", "method__shifted": True},
+        {
+            "model__causal_decoder": False,
+            "method__objective": "cross_entropy",
+            "method__shifted": True,
+        },
     ),
     "mdm": ("mdm", {"sample__greedy": True}),
     "arm": ("arm", {"sample__greedy": True}),
@@ -39,12 +52,20 @@ RUNS = {
 def root(tmp_path_factory):
     folder = tmp_path_factory.mktemp("exports")
     for name, (method, changes) in RUNS.items():
-        config = tiny_config(method, write_pairs(folder / "pairs.jsonl"), train__steps=20, **BART, **changes)
+        config = tiny_settings(
+            method, write_pairs(folder / "pairs.jsonl"), train__steps=20, **BART, **changes
+        )
         if name == "ctc":  # The one whose scores are looked at.
-            assert main([config_file(folder / "config.py", config), f"--workdir={folder}/runs/{name}"]) == 0
+            assert (
+                main([config_file(folder / "config.py", config), f"--workdir={folder}/runs/{name}"])
+                == 0
+            )
         else:
             train(config, folder / "runs" / name)
-        assert main(["--mode=export", f"--model={folder}/runs/{name}", f"--output={folder}/{name}"]) == 0
+        assert (
+            main(["--mode=export", f"--model={folder}/runs/{name}", f"--output={folder}/{name}"])
+            == 0
+        )
     return folder
 
 
@@ -65,13 +86,20 @@ def pytorch_texts(folder, trust, **options):
 @pytest.mark.parametrize("name", ["ctc", "bidirectional"])
 def test_pytorch_gives_the_same_logits_in_either_decoder_mode(root, name):
     (peer, _, inputs), model = in_pytorch(root / name), jaxdiff.load(root / "runs" / name)
-    vocabulary, ids = model.tokenizer.vocabulary, np.random.default_rng(0).integers(12, size=(len(SOURCES), 8))
-    source = tokens_of([[vocabulary.bos, *row, vocabulary.eos] for row in model.tokenizer.encode(SOURCES)], 16)
+    vocabulary, ids = (
+        model.tokenizer.vocabulary,
+        np.random.default_rng(0).integers(12, size=(len(SOURCES), 8)),
+    )
+    source = tokens_of(
+        [[vocabulary.bos, *row, vocabulary.eos] for row in model.tokenizer.encode(SOURCES)], 16
+    )
 
     @jax.jit
     def logits(params):
-        net = model.blueprint.network(params)
-        return vocabulary_head.logits(net.decode(net.encode(source), token_rows.whole(ids)), net.head())
+        net = model.model_spec.network(params)
+        return vocabulary_head.logits(
+            net.decode(net.encode(source), token_rows.whole(ids)), net.head()
+        )
 
     expected = peer(**inputs, decoder_input_ids=torch.tensor(ids)).logits.detach()
     np.testing.assert_allclose(logits(model.params), expected, atol=1e-4)
@@ -81,7 +109,7 @@ def test_pytorch_gives_the_same_logits_in_either_decoder_mode(root, name):
 def test_stock_generate_gives_the_text_of_arm(root, flags, tmp_path):
     assert main(["--mode=export", f"--model={root}/runs/arm", f"--output={tmp_path}", *flags]) == 0
     model = jaxdiff.load(tmp_path)
-    assert model.config.sample.beams == (3 if flags else 1)
+    assert model.settings.sample.beams == (3 if flags else 1)
     assert pytorch_texts(tmp_path, trust=False) == model.generate(SOURCES)
     assert len(set(model.generate(SOURCES))) > 3
 
@@ -90,27 +118,47 @@ def test_stock_generate_gives_the_text_of_arm(root, flags, tmp_path):
 def test_a_diffusion_export_runs_its_own_sampler_or_none(root, name, tmp_path):
     # A trained model writes much the same under any masks, so the weights are shaken until they matter.
     model, rng = jaxdiff.load(root / name), np.random.default_rng(0)
-    model.params = {key: x + rng.normal(0, 0.2, x.shape).astype(np.float32) for key, x in model.params.items()}
-    model.params["final_logits_bias"] = model.params["final_logits_bias"].at[0].set(-1e4)  # the unknown word
+    model.params = {
+        key: x + rng.normal(0, 0.2, x.shape).astype(np.float32) for key, x in model.params.items()
+    }
+    model.params["final_logits_bias"] = (
+        model.params["final_logits_bias"].at[0].set(-1e4)
+    )  # the unknown word
     model.export(tmp_path)
     with pytest.raises(ValueError, match="decoder_start_token_id"):
         pytorch_texts(tmp_path, trust=False)
     expected = [model.generate(SOURCES, seed=seed) for seed in (0, 5)]
     assert expected[0] != expected[1]
     assert [pytorch_texts(tmp_path, True), pytorch_texts(tmp_path, True, seed=5)] == expected
-    assert pytorch_texts(tmp_path, False, custom_generate=str(tmp_path), trust_remote_code=True) == expected[0]
+    assert (
+        pytorch_texts(tmp_path, False, custom_generate=str(tmp_path), trust_remote_code=True)
+        == expected[0]
+    )
     few_steps = [{"sampler": "confidence", "steps": 4, "threshold": 0.9, "candidates": 3}]
     for options in [
         *few_steps,
-        *([{"sampler": "confidence", "patience": 2, "lookahead": 2}] if name == "bidirectional" else []),
+        *(
+            [{"sampler": "confidence", "patience": 2, "lookahead": 2}]
+            if name == "bidirectional"
+            else []
+        ),
     ]:
-        assert pytorch_texts(tmp_path, True, **options) == model.generate(SOURCES, **options) != expected[0]
+        assert (
+            pytorch_texts(tmp_path, True, **options)
+            == model.generate(SOURCES, **options)
+            != expected[0]
+        )
     with pytest.raises(ValueError, match="not num_beams"):
         pytorch_texts(tmp_path, True, num_beams=2)
 
 
-def test_the_pytorch_sampler_refuses_a_transformers_that_would_make_its_decoder_causal(root, monkeypatch):
-    (causal, _, inputs), bidirectional = in_pytorch(root / "ctc", True), in_pytorch(root / "bidirectional", True)[0]
+def test_the_pytorch_sampler_refuses_a_transformers_that_would_make_its_decoder_causal(
+    root, monkeypatch
+):
+    (causal, _, inputs), bidirectional = (
+        in_pytorch(root / "ctc", True),
+        in_pytorch(root / "bidirectional", True)[0],
+    )
     monkeypatch.setattr(importlib.metadata, "version", lambda name: "5.1.0")
     assert len(causal.generate(**inputs)) == len(SOURCES)
     with pytest.raises(ImportError, match="would run as a causal one"):
@@ -122,14 +170,27 @@ def test_the_pytorch_sampler_draws_tokens_too(root):
     assert pytorch_texts(root / "mdm", True, greedy=False, temperature=3.0) != greedy
     for narrow in ({"top_k": 1}, {"top_p": 1e-6}, {"temperature": 1e-5}):
         assert pytorch_texts(root / "mdm", True, greedy=False, **narrow) == greedy
-    drawn = [pytorch_texts(root / "bidirectional", True, sampler="confidence", greedy=False, seed=n) for n in (0, 0, 1)]
+    drawn = [
+        pytorch_texts(root / "bidirectional", True, sampler="confidence", greedy=False, seed=n)
+        for n in (0, 0, 1)
+    ]
     assert drawn[0] == drawn[1] != drawn[2]
 
 
 def test_the_card_has_the_scores_and_no_file_names_a_local_path(root):
-    results, card = json.loads((root / "runs/ctc/results.json").read_text()), (root / "ctc/README.md").read_text()
-    assert all(text in card for text in (f"{results['rougeL']:.2f}", "Two-step mask", 'method.objective = "ctc"'))
-    assert not any(str(root).encode() in path.read_bytes() for path in (root / "ctc").rglob("*") if path.is_file())
+    results, card = (
+        json.loads((root / "runs/ctc/results.json").read_text()),
+        (root / "ctc/README.md").read_text(),
+    )
+    assert all(
+        text in card
+        for text in (f"{results['rougeL']:.2f}", "Two-step mask", 'method.objective = "ctc"')
+    )
+    assert not any(
+        str(root).encode() in path.read_bytes()
+        for path in (root / "ctc").rglob("*")
+        if path.is_file()
+    )
 
 
 def test_the_card_says_that_rows_were_held_out(root, tmp_path):
@@ -139,35 +200,49 @@ def test_the_card_says_that_rows_were_held_out(root, tmp_path):
     assert "data: held out of pairs.csv\n" in (tmp_path / "README.md").read_text()
 
 
-@pytest.mark.parametrize(("judge", "shown"), [("/home/someone/judge", "judge"), ("someone/judge", "someone/judge")])
+@pytest.mark.parametrize(
+    ("judge", "shown"), [("/home/someone/judge", "judge"), ("someone/judge", "someone/judge")]
+)
 def test_the_scores_name_a_local_judge_without_its_path(root, tmp_path, judge, shown):
     model = jaxdiff.load(root / "ctc")
     model.results |= fluency.score([[1, 2]], [[3]], judge, lambda texts: [1.0])
     model.export(tmp_path)
     assert f"nats a token under {shown}\n" in (tmp_path / "README.md").read_text()
-    assert not any("/home/" in (tmp_path / name).read_text() for name in ("README.md", "jaxdiff.json"))
+    assert not any(
+        "/home/" in (tmp_path / name).read_text() for name in ("README.md", "jaxdiff.json")
+    )
 
 
 def test_scoring_into_an_export_says_that_it_leaves_rows_there(root, tmp_path, capsys):
     folder = shutil.copytree(root / "arm", tmp_path / "export")
     for flags, warned in (([f"--output={tmp_path}/scores"], False), ([], True)):
-        assert main(["--mode=eval", f"--model={folder}", f"--input={root}/pairs.jsonl", *flags]) == 0
+        assert (
+            main(["--mode=eval", f"--model={folder}", f"--input={root}/pairs.jsonl", *flags]) == 0
+        )
         assert ("rows of the data in the export" in capsys.readouterr().err) == warned
 
 
 def test_training_from_an_export_keeps_its_tokenizer_whatever_the_config_names(root, tmp_path):
-    other = tiny_config("arm", write_pairs(tmp_path / "other.jsonl", [("a b", "c")]))
-    (tmp_path / "tokenizer.json").write_text(model_spec.new_tokenizer(other).to_json())
-    config = tiny_config("arm", other.data.train, model__pretrained=root / "arm", data__tokenizer=tmp_path, **BART)
-    assert model_spec.new_tokenizer(config).encode(SOURCES) == jaxdiff.load(root / "arm").tokenizer.encode(SOURCES)
+    other = tiny_settings("arm", write_pairs(tmp_path / "other.jsonl", [("a b", "c")]))
+    (tmp_path / "tokenizer.json").write_text(initialization.new_tokenizer(other).to_json())
+    config = tiny_settings(
+        "arm", other.data.train, model__pretrained=root / "arm", data__tokenizer=tmp_path, **BART
+    )
+    assert initialization.new_tokenizer(config).encode(SOURCES) == jaxdiff.load(
+        root / "arm"
+    ).tokenizer.encode(SOURCES)
 
 
-@pytest.mark.parametrize(("name", "shifted", "count"), [("ctc", False, 0), ("ctc", True, 1), ("arm", True, 0)])
+@pytest.mark.parametrize(
+    ("name", "shifted", "count"), [("ctc", False, 0), ("ctc", True, 1), ("arm", True, 0)]
+)
 def test_training_from_an_export_warns_of_another_shift(root, warnings, name, shifted, count):
     changes = {"model__pretrained": root / name, "method__shifted": shifted}
-    config = tiny_config("two_step", str(root / "pairs.jsonl"), **changes)
-    model_spec.new_spec(config, model_spec.new_tokenizer(config).vocabulary)
-    assert ["trained with method.shifted=False" in message for message in warnings] == [True] * count
+    config = tiny_settings("two_step", str(root / "pairs.jsonl"), **changes)
+    initialization.new_network_spec(config, initialization.new_tokenizer(config).vocabulary)
+    assert ["trained with method.shifted=False" in message for message in warnings] == [
+        True
+    ] * count
 
 
 def test_a_new_export_replaces_the_old_one_and_leaves_other_files(root, tmp_path):
@@ -182,7 +257,11 @@ def test_a_new_export_replaces_the_old_one_and_leaves_other_files(root, tmp_path
     ("name", "damage", "message"),
     [
         ("model.safetensors", lambda data: data[:-9], "is damaged"),
-        ("jaxdiff.json", lambda data: data.replace(b'"format_version": 2', b'"format_version": 9'), "Upgrade jaxdiff"),
+        (
+            "jaxdiff.json",
+            lambda data: data.replace(b'"format_version": 2', b'"format_version": 9'),
+            "Upgrade jaxdiff",
+        ),
     ],
 )
 def test_a_damaged_or_newer_export_is_refused(root, tmp_path, name, damage, message):
@@ -194,7 +273,16 @@ def test_a_damaged_or_newer_export_is_refused(root, tmp_path, name, damage, mess
 
 def test_export_format_1_keeps_its_names(root):
     """These are on users' disks: a change here needs a new format version and a migration."""
-    names = {"format_version", "network", "targets", "data_digest", "strips_text", "step", "settings", "results"}
+    names = {
+        "format_version",
+        "network",
+        "targets",
+        "data_digest",
+        "strips_text",
+        "step",
+        "settings",
+        "results",
+    }
     assert json.loads((root / "ctc/jaxdiff.json").read_text()).keys() == names
 
 
@@ -213,7 +301,11 @@ with pytest.raises(jaxdiff.UserError, match="The export is in out, but could not
 """
     with LocalHub("someone") as hub:
         environment = hub.environment(tmp_path / "home")
-        output = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=environment)
+        output = subprocess.check_output(
+            [sys.executable, "-c", code], cwd=tmp_path, env=environment
+        )
     assert json.loads(output) == jaxdiff.load(root / "arm").generate(SOURCES)
     assert hub.private == {"someone/model": True}
-    assert hub.files["someone/model"] == {path.name: path.read_bytes() for path in (root / "arm").iterdir()}
+    assert hub.files["someone/model"] == {
+        path.name: path.read_bytes() for path in (root / "arm").iterdir()
+    }

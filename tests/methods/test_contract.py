@@ -1,6 +1,7 @@
-"""What every method must do."""
+"""What every method must do, the docs' example of a new one included."""
 
 import dataclasses
+import runpy
 import shutil
 
 import jax
@@ -8,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import (
+    EXAMPLE,
+    METHOD_NAMES,
     PAIRS,
     batch_of,
     empty_prompt,
@@ -16,7 +19,7 @@ from helpers import (
     read_lines,
     rows_of,
     sample,
-    tiny_config,
+    tiny_settings,
     tokens_of,
     write_pairs,
 )
@@ -27,10 +30,12 @@ from jaxdiff.distributed import sharding
 from jaxdiff.methods import METHODS
 from jaxdiff.sampling import driver
 from jaxdiff.training.loop import train
-from jaxdiff.training.microbatches import Grouping
+from jaxdiff.training.microbatches import LengthBucketer, Rows
 from jaxdiff.training.step import summed_loss
 from jaxdiff.types import Batch, Task, Vocabulary
 from jaxdiff.utils import token_rows
+
+runpy.run_path(EXAMPLE)
 
 STEPS = 600
 SOURCES, TARGETS = map(list, zip(*PAIRS, strict=True))
@@ -58,7 +63,7 @@ PRECONDITIONS = {"length_penalty": {"beams": 3, "length_penalty": 0.0}}
 PRECONDITIONS |= {option: {"sampler": "confidence"} for option in ("threshold", "lookahead")}
 
 
-@pytest.fixture(scope="module", params=METHODS)
+@pytest.fixture(scope="module", params=[*METHOD_NAMES, "mask_predict"])
 def name(request):
     return request.param
 
@@ -69,7 +74,7 @@ def run(name, tmp_path_factory):
     changes = {"train__steps": STEPS, "train__checkpoint_every": STEPS - 7, "eval__batch_size": 40}
     if name in ("dilm_s", "dilm_m", "mdm"):
         changes |= {"method__weight_offset": 0.1, "sample__steps": 64}
-    config = tiny_config(name, write_pairs(folder / "pairs.jsonl"), **changes)
+    config = tiny_settings(name, write_pairs(folder / "pairs.jsonl"), **changes)
     train(config, folder)
     return config, folder
 
@@ -102,7 +107,13 @@ def test_resuming_gives_the_same_weights_log_and_text(run, model, tmp_path):
 
 def test_any_number_of_inputs_gives_the_same_texts_in_order_at_any_batch_size(model):
     # The model never saw such sources, so its samples are uncertain; the long one widens its batch.
-    sources = ["red red", " ".join(["blue green"] * 12), "", "black blue black blue", "<pad> {x} <b>"]
+    sources = [
+        "red red",
+        " ".join(["blue green"] * 12),
+        "",
+        "black blue black blue",
+        "<pad> {x} <b>",
+    ]
     together = model.generate(sources + SOURCES[:35])[:5]
     assert model.generate(sources, batch_size=4) == together
     assert model.generate(sources[:1], batch_size=4) == together[:1]
@@ -113,48 +124,70 @@ def test_an_export_gives_the_same_text(model, tmp_path):
     model.export(tmp_path)
     exported = jaxdiff.load(tmp_path)
     jax.tree.map(np.testing.assert_array_equal, exported.params, model.params)
-    assert exported.generate(["red red", *SOURCES[1:]], seed=3) == model.generate(["red red", *SOURCES[1:]], seed=3)
+    assert exported.generate(["red red", *SOURCES[1:]], seed=3) == model.generate(
+        ["red red", *SOURCES[1:]], seed=3
+    )
 
 
 def test_training_starts_from_an_export(name, run, model, tmp_path):
     model.export(tmp_path / "export")
     other = write_pairs(tmp_path / "other.jsonl", PAIRS[::-2])
-    train(tiny_config(name, other, train__steps=0, model__pretrained=tmp_path / "export"), tmp_path / "run")
+    train(
+        tiny_settings(name, other, train__steps=0, model__pretrained=tmp_path / "export"),
+        tmp_path / "run",
+    )
     started = jaxdiff.load(tmp_path / "run")
     jax.tree.map(np.testing.assert_array_equal, started.params, model.params)
     assert started.tokenizer.encode(TARGETS) == model.tokenizer.encode(TARGETS)
 
 
 def test_padding_changes_neither_the_hidden_states_nor_the_loss(model):
-    method, task, runtime = model.blueprint.method, model.blueprint.task, model.blueprint.runtime
-    blueprint = dataclasses.replace(
-        model.blueprint, runtime=dataclasses.replace(runtime, dropout=0.2, attention_dropout=0.2)
+    method, task, runtime = model.model_spec.method, model.model_spec.task, model.model_spec.runtime
+    model_spec = dataclasses.replace(
+        model.model_spec, runtime=dataclasses.replace(runtime, dropout=0.2, attention_dropout=0.2)
     )
 
     @jax.jit
     def first_row(batch):
-        net, rows = blueprint.network(model.params), len(batch.source.ids)
-        hidden = net.decode(net.encode(batch.source), batch.target, jnp.full(rows, 0.5) if method.needs.timed else None)
+        net, rows = model_spec.network(model.params), len(batch.source.ids)
+        hidden = net.decode(
+            net.encode(batch.source),
+            batch.target,
+            jnp.full(rows, 0.5) if method.needs.timed else None,
+        )
         return hidden[0, :3], method.loss(task, net, batch, keys_for(rows, seed=1), 0.5).total[0]
 
     sources, targets = [[9, 1, 2, 10], [9, *[3] * 18, 10]], [[5, 6, 7], [8] * 6]
-    alone = Batch(tokens_of(sources[:1], 4), tokens_of(targets[:1], task.room if method.needs.full_canvas else 3))
+    alone = Batch(
+        tokens_of(sources[:1], 4),
+        tokens_of(targets[:1], task.room if method.needs.full_canvas else 3),
+    )
     beside = Batch(tokens_of(sources, 24, pad=4), tokens_of(targets, task.room, pad=6))
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), first_row(alone), first_row(beside))
+    jax.tree.map(
+        lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4),
+        first_row(alone),
+        first_row(beside),
+    )
 
 
 def test_loss_and_gradient_are_finite_at_the_edges_in_bfloat16(model, monkeypatch):
     """Rows at the least and the most noise, with empty and full targets."""
-    blueprint = dataclasses.replace(
-        model.blueprint, runtime=dataclasses.replace(model.blueprint.runtime, dtype="bfloat16")
+    model_spec = dataclasses.replace(
+        model.model_spec, runtime=dataclasses.replace(model.model_spec.runtime, dtype="bfloat16")
     )
     quiet = jnp.array([True, True, False, False])
-    monkeypatch.setattr(schedules, "training_time", lambda keys: jnp.where(quiet, schedules.SMALLEST_TIME, 1.0))
-    monkeypatch.setattr(noising, "survivors", lambda keys, probability, width: jnp.tile(quiet[:, None], (1, width)))
+    monkeypatch.setattr(
+        schedules, "training_time", lambda keys: jnp.where(quiet, schedules.SMALLEST_TIME, 1.0)
+    )
+    monkeypatch.setattr(
+        noising, "survivors", lambda keys, probability, width: jnp.tile(quiet[:, None], (1, width))
+    )
     batch = Batch(tokens_of([[9, 1, 10]] * 4, 4), batch_of([[], [5] * 6] * 2, 6).target)
 
     def total(params):
-        return blueprint.method.loss(blueprint.task, blueprint.network(params), batch, keys_for(4), 1.0).total.sum()
+        return model_spec.method.loss(
+            model_spec.task, model_spec.network(params), batch, keys_for(4), 1.0
+        ).total.sum()
 
     value, gradient = jax.jit(jax.value_and_grad(total))(model.params)
     assert all(np.isfinite(leaf).all() for leaf in [value, *gradient.values()])
@@ -163,18 +196,30 @@ def test_loss_and_gradient_are_finite_at_the_edges_in_bfloat16(model, monkeypatc
 
 def test_microbatches_and_buckets_do_not_change_the_loss(name):
     """Without a source, rows are grouped by how much of the target the network reads."""
-    (method, task), rng, mesh = stub_setup(name, room=30), np.random.default_rng(0), sharding.make_mesh()
-    batch = batch_of([rng.integers(4, 9, size=length).tolist() for length in rng.permutation(31)[:14]], 30)
+    (method, task), rng, mesh = (
+        stub_setup(name, room=30),
+        np.random.default_rng(0),
+        sharding.make_mesh(),
+    )
+    batch = batch_of(
+        [rng.integers(4, 9, size=length).tolist() for length in rng.permutation(31)[:14]], 30
+    )
     widths = () if method.needs.full_canvas else (8, 16)
 
-    def loss(progress, part):
-        return summed_loss(method, random_stub(9), part, progress)
+    def loss(progress, task, rows):
+        return summed_loss(method, random_stub(9), task, rows, progress)
 
     @jax.jit
     def total():
         # 14 rows make five microbatches of 3, with a filler row.
-        groupings = Grouping(method, task, mesh, 14), Grouping(method, task, mesh, 3, widths)
-        return [grouping.total(loss, 0.5, batch, keys_for(14), jnp.ones(14, bool)) for grouping in groupings]
+        bucketers = (
+            LengthBucketer(method, task, mesh, 14),
+            LengthBucketer(method, task, mesh, 3, widths),
+        )
+        return [
+            bucketer.total(loss, 0.5, Rows(batch, keys_for(14), jnp.ones(14, bool)))
+            for bucketer in bucketers
+        ]
 
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5), *total())
 
@@ -204,27 +249,40 @@ def test_no_control_token_is_left_in_the_output(name, steps):
 
 def test_every_option_changes_the_output(name):
     def text(**options):
-        return rows_of(sample(*stub_setup(name), random_stub(9, seed=1), rows=16, **{"steps": 12} | options).tokens)
+        return rows_of(
+            sample(
+                *stub_setup(name), random_stub(9, seed=1), rows=16, **{"steps": 12} | options
+            ).tokens
+        )
 
     plain = text()
     for option in (field.name for field in dataclasses.fields(METHODS[name]().options())):
         base = PRECONDITIONS.get(option, {})
-        change = {"sampler": "jumps"} if (name, option) == ("dilm_s", "sampler") else CHANGED_OPTIONS[option]
+        change = (
+            {"sampler": "jumps"}
+            if (name, option) == ("dilm_s", "sampler")
+            else CHANGED_OPTIONS[option]
+        )
         if (name, option) == ("two_step", "greedy"):
             base, change = {"sampler": "confidence"}, {"greedy": False}
-        if option != "patience":  # This network's guess never settles; test_unmasking.py has one that does.
+        if (
+            option != "patience"
+        ):  # This network's guess never settles; test_unmasking.py has one that does.
             assert text(**base | change) != (text(**base) if base else plain), option
 
 
 def test_an_option_that_does_not_apply_is_refused(model):
-    for option in CHANGED_OPTIONS.keys() - model.config.sample.keys():
+    for option in CHANGED_OPTIONS.keys() - vars(model.settings.sample).keys():
         with pytest.raises(jaxdiff.UserError, match=f"{option} does not apply"):
             model.generate([], **CHANGED_OPTIONS[option])
 
 
 def test_infilling_keeps_the_draft_or_is_refused(model):
-    drafts, sources = ["BLUE ___", "___ GREEN ___", ["BLUE", "RED"], "RED RED ___"], ["red green blue"] * 4
-    if model.blueprint.method.needs.infills:
+    drafts, sources = (
+        ["BLUE ___", "___ GREEN ___", ["BLUE", "RED"], "RED RED ___"],
+        ["red green blue"] * 4,
+    )
+    if model.model_spec.method.needs.infills:
         texts = model.infill(drafts * 10, sources * 10)
         assert all(text.startswith("RED RED") for text in texts[3::4])
         assert all(texts[row::4].count("BLUE GREEN RED") >= 5 for row in range(3))

@@ -35,7 +35,10 @@ def code(ids):
 
 def enumerate_deletions():
     """For each state and (n, d): the probability of the texts that lead there, and that times c(gap, token)."""
-    mass, counts = np.zeros((SIZE**ROOM, len(TERMS))), np.zeros((SIZE**ROOM, len(TERMS), ROOM + 1, SIZE))
+    mass, counts = (
+        np.zeros((SIZE**ROOM, len(TERMS))),
+        np.zeros((SIZE**ROOM, len(TERMS), ROOM + 1, SIZE)),
+    )
     for text, probability in DATA.items():
         for kept in itertools.product([False, True], repeat=len(text)):
             state = code(np.array(list(itertools.compress(text, kept)), int))
@@ -56,9 +59,15 @@ def insertion_heads(name, empty_factor=True):
             chance = numerator = (1 - t) ** np.maximum(n - d, 0) * t**d
         else:
             numerator = jax.scipy.stats.poisson.pmf(d, NOISE * t**2) / ways
-            chance = jnp.where(d < n, numerator, jnp.where(n > 0, jax.scipy.special.gammainc(n + 0.0, NOISE * t**2), 1))
+            chance = jnp.where(
+                d < n,
+                numerator,
+                jnp.where(n > 0, jax.scipy.special.gammainc(n + 0.0, NOISE * t**2), 1),
+            )
             numerator = numerator if empty_factor else chance  # f·P(d ≥ n) is Poisson(n)
-        expected = jnp.einsum("bk,bkx->bx", numerator, counts[state]) / ((chance * mass[state]).sum(1)[:, None] + TINY)
+        expected = jnp.einsum("bk,bkx->bx", numerator, counts[state]) / (
+            (chance * mass[state]).sum(1)[:, None] + TINY
+        )
         expected = expected.reshape(-1, ROOM + 1, SIZE)
         return jnp.log(jnp.concatenate([expected, expected.sum(-1, keepdims=True)], axis=-1) + TINY)
 
@@ -80,7 +89,9 @@ def exact_heads(name, **fault):
 
 def sampled(name, **fault):
     net = Stub(exact_heads(name, **fault), SIZE)
-    return Counter(rows_of(sample(METHODS[name], TASK, net, 3000, jit=optimised_jit, steps=400).tokens))
+    return Counter(
+        rows_of(sample(METHODS[name], TASK, net, 3000, jit=optimised_jit, steps=400).tokens)
+    )
 
 
 @pytest.mark.parametrize("name", METHODS)
@@ -88,13 +99,20 @@ def test_the_sampler_returns_the_distribution(name):
     seen = sampled(name)
     observed = np.array([seen[text] for text in DATA])
     assert observed.sum() > 0.99 * seen.total()  # Two insertions in one step can clash.
-    assert scipy.stats.chisquare(observed, observed.sum() * np.array(list(DATA.values()))).pvalue > 1e-3
+    assert (
+        scipy.stats.chisquare(observed, observed.sum() * np.array(list(DATA.values()))).pvalue
+        > 1e-3
+    )
 
 
 def jump_error(rows):
     """The total variation, with no clash excused."""
     net = Stub(exact_heads("dilm_s"), SIZE)
-    seen = Counter(rows_of(sample(METHODS["dilm_s"], TASK, net, rows, jit=optimised_jit, sampler="jumps").tokens))
+    seen = Counter(
+        rows_of(
+            sample(METHODS["dilm_s"], TASK, net, rows, jit=optimised_jit, sampler="jumps").tokens
+        )
+    )
     return sum(max(p - seen[text] / rows, 0) for text, p in DATA.items())
 
 
@@ -123,10 +141,17 @@ def slope_and_rise(name):
 
         return method.loss(TASK, Stub(function, SIZE), batch, keys, 0.0).total.mean()
 
-    compute, zero = optimised_jit(jax.value_and_grad(loss)), jnp.zeros((ROOM + 1, 2, ROOM + 2, SIZE + 1))
-    losses, slopes = map(np.array, zip(*(compute(zero, keys_for(4000, seed)) for seed in range(40)), strict=True))
+    compute, zero = (
+        optimised_jit(jax.value_and_grad(loss)),
+        jnp.zeros((ROOM + 1, 2, ROOM + 2, SIZE + 1)),
+    )
+    losses, slopes = map(
+        np.array, zip(*(compute(zero, keys_for(4000, seed)) for seed in range(40)), strict=True)
+    )
     moves = 0.5 * np.random.default_rng(0).normal(size=(4, *zero.shape))
-    rises = [compute(sign * move, keys_for(4000))[0] - losses[0] for move in moves for sign in (1, -1)]
+    rises = [
+        compute(sign * move, keys_for(4000))[0] - losses[0] for move in moves for sign in (1, -1)
+    ]
     return np.abs(slopes.mean(0)) / (slopes.std(0) / 40**0.5 + 1e-5), np.array(rises)
 
 

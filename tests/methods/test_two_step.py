@@ -24,7 +24,12 @@ def setup(objective, room=10, **settings):
 
 
 def always(ids):
-    return Stub(lambda tokens, _: 9 * jax.nn.one_hot(jnp.broadcast_to(jnp.array(ids), tokens.ids.shape), 21), 20)
+    return Stub(
+        lambda tokens, _: (
+            9 * jax.nn.one_hot(jnp.broadcast_to(jnp.array(ids), tokens.ids.shape), 21)
+        ),
+        20,
+    )
 
 
 def test_the_schedule_has_the_papers_values():
@@ -41,7 +46,9 @@ def test_the_scan_equals_a_plain_loop(objective, steps):
     for index in range(steps):
         if index:
             t = 1000 - index * 1000 // steps
-            keep = np.array(uniform(fold(keys_for(4), index - 1), 12)) < np.prod(1 - 0.005 * np.arange(t + 1) / 1000)
+            keep = np.array(uniform(fold(keys_for(4), index - 1), 12)) < np.prod(
+                1 - 0.005 * np.arange(t + 1) / 1000
+            )
             guess = np.where(keep & ~(ctc & (guess == BLANK)), guess, MASK)
         logits = np.array(net.decode(None, token_rows.whole(guess)))[..., :20]
         logits[..., MASK] = -np.inf
@@ -58,14 +65,19 @@ def until_end(row):
 
 @pytest.mark.parametrize("steps", [1, 7, 1500])
 def test_no_mask_is_left_even_if_the_network_likes_it_best(steps):
-    net = Stub(lambda tokens, _: jnp.zeros((*tokens.ids.shape, 21)).at[..., MASK].set(9).at[..., A].set(5), 20)
+    net = Stub(
+        lambda tokens, _: jnp.zeros((*tokens.ids.shape, 21)).at[..., MASK].set(9).at[..., A].set(5),
+        20,
+    )
     output = sample(*setup("cross_entropy", room=3), net, steps=steps)
     assert rows_of(output.tokens) == [(A,) * 5] * 4
     assert output.unfinished.all()
 
 
 def test_repeats_are_merged_under_ctc_and_otherwise_only_on_request():
-    assert rows_of(sample(*setup("ctc", 6), always([BOS, A, A, BLANK, A, B, EOS, BLANK])).tokens)[0] == (A, A, B)
+    assert rows_of(sample(*setup("ctc", 6), always([BOS, A, A, BLANK, A, B, EOS, BLANK])).tokens)[
+        0
+    ] == (A, A, B)
     net = always([BOS, B, A, A, A, EOS, B, PAD])
     assert rows_of(sample(*setup("cross_entropy", 6), net).tokens)[0] == (B, A, A, A)
     assert rows_of(sample(*setup("cross_entropy", 6), net, merge_repeats=True).tokens)[0] == (B, A)
@@ -82,7 +94,9 @@ def decoder_inputs(objective="cross_entropy", predicted=B, progress=1.0, **setti
     @jax.jit
     def run():
         method, task = setup(objective, **settings)
-        method.loss(task, Stub(function, 20), batch_of([[A] * 10] * 4000, 10), keys_for(4000), progress)
+        method.loss(
+            task, Stub(function, 20), batch_of([[A] * 10] * 4000, 10), keys_for(4000), progress
+        )
         return seen
 
     with mock.patch.object(two_step, "decode_rows", decode_all):
@@ -95,7 +109,9 @@ def test_the_noise_has_the_papers_rates():
         assert (ids[ids != MASK] != A).mean() == pytest.approx(0.1 * 18 / 20, abs=0.01)
 
 
-@pytest.mark.parametrize(("schedule", "share", "passes"), [("linear", 0.3, 2), ("always", 1, 2), ("never", 0, 1)])
+@pytest.mark.parametrize(
+    ("schedule", "share", "passes"), [("linear", 0.3, 2), ("always", 1, 2), ("never", 0, 1)]
+)
 def test_whole_rows_take_their_own_prediction_with_probability_p_k(schedule, share, passes):
     seen = decoder_inputs(progress=0.3, own_prediction=schedule, replace_probability=0.0)
     own, gold = (seen[-1] == B).any(axis=1), (seen[-1] == A).any(axis=1)
@@ -115,9 +131,14 @@ def test_a_predicted_blank_is_fed_back_as_a_mask():
 
 
 def test_the_losses_of_a_uniform_network_have_their_closed_forms():
-    net, batch = Stub(lambda tokens, _: jnp.zeros((*tokens.ids.shape, 21)), 20), batch_of([[], [A, B], [A, A]], 2)
+    net, batch = (
+        Stub(lambda tokens, _: jnp.zeros((*tokens.ids.shape, 21)), 20),
+        batch_of([[], [A, B], [A, A]], 2),
+    )
     method, task = setup("cross_entropy", room=2)
-    np.testing.assert_allclose(method.loss(task, net, batch, keys_for(3), 0.5).total, np.log(20), rtol=1e-5)
+    np.testing.assert_allclose(
+        method.loss(task, net, batch, keys_for(3), 0.5).total, np.log(20), rtol=1e-5
+    )
     method, task = setup("ctc", room=2)
     loss = method.loss(task, net, batch, keys_for(3), 0.5)
     # Two labels have C(6, 4) = 15 alignments with four frames; four labels have one, or none if two repeat.

@@ -8,20 +8,29 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from helpers import keys_for, random_stub, rows_of, sample, tiny_config, tokens_of, write_pairs
+from helpers import (
+    METHOD_NAMES,
+    keys_for,
+    random_stub,
+    rows_of,
+    sample,
+    tiny_settings,
+    tokens_of,
+    write_pairs,
+)
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 from jaxdiff.configs import NAMES
 
 from jaxdiff import UserError, networks
-from jaxdiff import config as configs
+from jaxdiff.config.files import load_file
 from jaxdiff.distributed import sharding
-from jaxdiff.inference.model_spec import Blueprint
 from jaxdiff.methods import METHODS
 from jaxdiff.ops import head_kernels, kernel_choice, parity, vocabulary_head
-from jaxdiff.ops.attention import KeysValues, Prefix, attend
+from jaxdiff.ops.attention import KeysValues, attend
 from jaxdiff.training.loop import prepare
-from jaxdiff.types import Batch, Head, Task, Vocabulary
+from jaxdiff.training.step import TrainStep
+from jaxdiff.types import Batch, Head, Prefix, Task, Vocabulary
 
 WITH_TRITON = jax.__version_info__ < (0, 12, 2)
 
@@ -37,12 +46,16 @@ def lowered_for_h100(function, *arguments):
 
 
 @pytest.mark.parametrize(
-    ("size", "positions", "width", "programs"), [(11, 7, 8, 264), (4200, 50, 80, 4), (300, 5, 64, 264)]
+    ("size", "positions", "width", "programs"),
+    [(11, 7, 8, 264), (4200, 50, 80, 4), (300, 5, 64, 264)],
 )
 def test_the_head_kernels_match_pytorch(size, positions, width, programs, monkeypatch):
     monkeypatch.setattr(head_kernels, "_PROGRAMS", programs)
     rng = np.random.default_rng(size)
-    arrays = [rng.normal(size=shape).astype(np.float32) for shape in ((3, positions, width), (size, width), size)]
+    arrays = [
+        rng.normal(size=shape).astype(np.float32)
+        for shape in ((3, positions, width), (size, width), size)
+    ]
     arrays[1][-1] = arrays[1][0] = 3 * arrays[1][0]  # A tie goes to the first token.
     arrays[2][-1], arrays[2][1 : size // 2] = arrays[2][0], -np.inf
     leaves = [torch.tensor(x, dtype=torch.float64, requires_grad=True) for x in arrays]
@@ -73,7 +86,10 @@ def test_the_head_kernels_lower_for_cuda_at_barts_size():
         loss = jax.value_and_grad(lambda *x: vocabulary_head.log_normalizer(*x).sum(), (0, 1))
         return loss(hidden, head), vocabulary_head.argmax(hidden, head)
 
-    shapes = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((16, 47, 768), (50266, 768), (50266,))]
+    shapes = [
+        jax.ShapeDtypeStruct(shape, jnp.float32)
+        for shape in ((16, 47, 768), (50266, 768), (50266,))
+    ]
     assert lowered_for_h100(run, *shapes).count("custom_call @__gpu$xla.gpu.triton") == 3
 
 
@@ -86,7 +102,12 @@ def xla_for_cudnn(monkeypatch):
         assert implementation == "cudnn"
         assert not any(x.shape[1] % 2 for x in arrays)
         if "mask" in options:
-            assert options["mask"].shape == (len(arrays[0]), 1, arrays[0].shape[1], arrays[1].shape[1])
+            assert options["mask"].shape == (
+                len(arrays[0]),
+                1,
+                arrays[0].shape[1],
+                arrays[1].shape[1],
+            )
         return fused(*arrays, **options)
 
     monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
@@ -112,23 +133,56 @@ def no_remembered_choice():
 )
 def test_what_cudnn_is_asked_for_equals_plain_attention(visible, queries, keys, xla_for_cudnn):
     rng = np.random.default_rng(0)
-    query, *context = (jnp.asarray(rng.normal(size=(3, 2, length, 8))) for length in (queries, keys, keys))
-    both = jax.jit(lambda: [attend(query, KeysValues(*context), visible, cudnn=on) for on in (True, False)])
+    query, *context = (
+        jnp.asarray(rng.normal(size=(3, 2, length, 8))) for length in (queries, keys, keys)
+    )
+    both = jax.jit(
+        lambda: [attend(query, KeysValues(*context), visible, cudnn=on) for on in (True, False)]
+    )
     np.testing.assert_allclose(*both(), atol=1e-5)
 
 
-@pytest.mark.parametrize(("name", "source"), [("two_step", "{source}"), ("dilm_m", ""), ("arm", "{source}")])
-def test_by_default_a_loss_and_its_gradient_lower_for_cuda_with_both_kernels(name, source, tmp_path, monkeypatch):
-    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91000)  # This asks the installed library.
-    config = tiny_config(name, write_pairs(tmp_path / "pairs.jsonl"), data__source=source)
-    description = prepare(config, tmp_path)[0]
-    blueprint = Blueprint.of(config, description.task, description.spec, h100_mesh(), check_kernels=False)
-    batch = Batch(tokens_of([[3] * 5 if source else []] * 4, 5 if source else 0), tokens_of([[4, 5]] * 4, 6))
+@pytest.mark.parametrize("cudnn", [False, True])
+def test_grouped_keys_and_values_match_pytorch(cudnn, xla_for_cudnn):
+    rng = np.random.default_rng(0)
+    shapes = (2, 6, 5, 8), (2, 2, 7, 8), (2, 2, 7, 8)
+    arrays = [rng.normal(size=shape).astype(np.float32) for shape in shapes]
+    mask = (rng.random((2, 5, 7)) < 0.6) | (np.arange(7) == 0)
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        *map(torch.tensor, arrays), torch.tensor(mask)[:, None], enable_gqa=True
+    )
+    ours = jax.jit(
+        lambda queries, *context: attend(queries, KeysValues(*context), mask, cudnn=cudnn)
+    )
+    np.testing.assert_allclose(ours(*arrays), expected.transpose(1, 2).flatten(2), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "source"), [("two_step", "{source}"), ("dilm_m", ""), ("arm", "{source}")]
+)
+def test_by_default_a_loss_and_its_gradient_lower_for_cuda_with_both_kernels(
+    name, source, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(
+        cudnn, "check_cudnn_version", lambda: 91000
+    )  # This asks the installed library.
+    config = tiny_settings(name, write_pairs(tmp_path / "pairs.jsonl"), data__source=source)
+    metadata = prepare(config, tmp_path)[0]
+    model_spec = TrainStep.of(
+        config, metadata.task, metadata.network_spec, h100_mesh(), check_kernels=False
+    ).model_spec
+    batch = Batch(
+        tokens_of([[3] * 5 if source else []] * 4, 5 if source else 0), tokens_of([[4, 5]] * 4, 6)
+    )
 
     def total(params):
-        return blueprint.method.loss(blueprint.task, blueprint.network(params), batch, keys_for(4), 0.5).total.sum()
+        return model_spec.method.loss(
+            model_spec.task, model_spec.network(params), batch, keys_for(4), 0.5
+        ).total.sum()
 
-    program = lowered_for_h100(jax.value_and_grad(total), networks.param_shapes(description.spec))
+    program = lowered_for_h100(
+        jax.value_and_grad(total), networks.param_shapes(metadata.network_spec)
+    )
     assert re.search(r"__cudnn\$fmha\w*SoftmaxBackward", program)
     assert ("xla.gpu.triton" in program) == WITH_TRITON
 
@@ -142,7 +196,11 @@ def test_auto_takes_the_kernels_that_apply_and_match(xla_for_cudnn, warnings):
         return kernel_choice.choose("auto", USE._replace(**changes), on_gpu=True, check=True)
 
     assert choose() == ("attention", "head")
-    assert (choose(attention_dropout=0.1), choose(heads=4), choose(dtype="float32")) == (("head",), ("head",), ())
+    assert (choose(attention_dropout=0.1), choose(heads=4), choose(dtype="float32")) == (
+        ("head",),
+        ("head",),
+        (),
+    )
     assert kernel_choice.choose("auto", USE, on_gpu=False, check=True) == ()
     assert not warnings
 
@@ -150,7 +208,9 @@ def test_auto_takes_the_kernels_that_apply_and_match(xla_for_cudnn, warnings):
 @pytest.mark.skipif(not WITH_TRITON, reason=head_kernels.NEEDS_TRITON)
 @pytest.mark.parametrize("factor", [1.2, np.nan])
 def test_a_wrong_kernel_and_one_that_fails_are_dropped_unless_named(factor, monkeypatch, warnings):
-    right = head_kernels.scaled_softmax  # Only the gradient will be wrong, and cuDNN fails by itself here.
+    right = (
+        head_kernels.scaled_softmax
+    )  # Only the gradient will be wrong, and cuDNN fails by itself here.
     monkeypatch.setattr(head_kernels, "scaled_softmax", lambda *inputs: factor * right(*inputs))
     assert kernel_choice.choose("auto", USE, on_gpu=True, check=True) == ()
     assert re.search("plain attention is used: .* failed on this device", warnings[0])
@@ -170,10 +230,15 @@ def test_without_triton_auto_takes_the_plain_head_and_its_name_raises(monkeypatc
 @pytest.mark.skipif(not WITH_TRITON, reason=head_kernels.NEEDS_TRITON)
 @pytest.mark.parametrize("name", NAMES)
 def test_every_shipped_config_qualifies_for_both_kernels(name):
-    for words in (*METHODS, "small"):
-        model = configs.load_file(f"configs/{name}.py:{words}")[0].model
-        use = kernel_choice.Use("bfloat16", model.width or 768, model.heads or 12, model.attention_dropout)
-        assert (model.dtype, kernel_choice.choose(model.kernels, use, True, False)) == ("auto", ("attention", "head"))
+    for words in (*METHOD_NAMES, "small"):
+        model = load_file(f"configs/{name}.py:{words}")[0].model
+        use = kernel_choice.Use(
+            "bfloat16", model.width or 768, model.heads or 12, model.attention_dropout
+        )
+        assert (model.dtype, kernel_choice.choose(model.kernels, use, True, False)) == (
+            "auto",
+            ("attention", "head"),
+        )
 
 
 def stops(jaxpr, in_loop=False):
@@ -190,14 +255,16 @@ def stops(jaxpr, in_loop=False):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        *((name, {}) for name in METHODS),
+        *((name, {}) for name in METHOD_NAMES),
         ("two_step", {"sampler": "confidence", "candidates": 3}),
         ("mdm", {"sampler": "confidence"}),
         ("dilm_s", {"sampler": "jumps"}),
         ("arm", {"beams": 2}),
     ],
 )
-def test_on_a_gpu_no_sampler_branches_in_its_loop_and_the_text_is_the_same(name, options, monkeypatch):
+def test_on_a_gpu_no_sampler_branches_in_its_loop_and_the_text_is_the_same(
+    name, options, monkeypatch
+):
     method, task = METHODS[name](), Task(Vocabulary(9, 0, 1, 2, mask=3), 40, 12, 6.0)
     net = random_stub(9)
 

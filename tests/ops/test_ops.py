@@ -22,13 +22,16 @@ def chunks_even_for_few_positions(monkeypatch):
 
 def inputs(size, rows=3, length=7):
     rng = np.random.default_rng(size)
-    hidden, table, bias = (jnp.asarray(rng.normal(size=shape)) for shape in ((rows, length, 8), (size, 8), size))
+    hidden, table, bias = (
+        jnp.asarray(rng.normal(size=shape)) for shape in ((rows, length, 8), (size, 8), size)
+    )
     return hidden, Head(table, bias), jnp.asarray(rng.integers(size, size=(rows, length)))
 
 
 def in_torch(hidden, head):
     leaves = [
-        torch.tensor(np.array(x), dtype=torch.float64, requires_grad=True) for x in (hidden, head.table, head.bias)
+        torch.tensor(np.array(x), dtype=torch.float64, requires_grad=True)
+        for x in (hidden, head.table, head.bias)
     ]
     return leaves, leaves[0] @ leaves[1].T + leaves[2]
 
@@ -46,8 +49,12 @@ def test_cross_entropy_and_argmax_match_pytorch(size):
         logits.transpose(1, 2), torch.tensor(np.array(ids)).long(), reduction="none"
     )
     (expected * torch.arange(7)).sum().backward()
-    np.testing.assert_allclose(vocabulary_head.cross_entropy(hidden, head, ids), expected.detach(), atol=1e-4)
-    weighted = jax.grad(lambda *x: (vocabulary_head.cross_entropy(*x, ids) * jnp.arange(7)).sum(), (0, 1))
+    np.testing.assert_allclose(
+        vocabulary_head.cross_entropy(hidden, head, ids), expected.detach(), atol=1e-4
+    )
+    weighted = jax.grad(
+        lambda *x: (vocabulary_head.cross_entropy(*x, ids) * jnp.arange(7)).sum(), (0, 1)
+    )
     assert_same_gradients(jax.jit(weighted)(hidden, head), leaves)
     np.testing.assert_array_equal(vocabulary_head.argmax(hidden, head), logits.argmax(-1))
     likeliest, normalizer = vocabulary_head.peak(hidden, head)
@@ -58,7 +65,9 @@ def test_cross_entropy_and_argmax_match_pytorch(size):
 def test_bfloat16_products_keep_the_gradient_of_a_frequent_token():
     (hidden, head, ids), gradients = inputs(5000, rows=1, length=3000), []
     for dtype in ("float32", "bfloat16"):
-        loss = jax.grad(lambda head: vocabulary_head.cross_entropy(0.1 * hidden + 0.3, head, 0 * ids).sum())
+        loss = jax.grad(
+            lambda head: vocabulary_head.cross_entropy(0.1 * hidden + 0.3, head, 0 * ids).sum()
+        )
         gradients.append(jax.jit(loss)(Head(head.table, head.bias, dtype)).table[0])
     np.testing.assert_allclose(*gradients, rtol=0.02)
 
@@ -68,7 +77,9 @@ def test_no_array_spans_positions_and_vocabulary():
 
     def everything(hidden, head):
         ctc = ctc_loss(hidden, head, tokens_of([[1, 2]] * 3, 4), blank=0)[0]
-        return vocabulary_head.cross_entropy(hidden, head, ids).sum() + ctc.sum(), vocabulary_head.argmax(hidden, head)
+        return vocabulary_head.cross_entropy(
+            hidden, head, ids
+        ).sum() + ctc.sum(), vocabulary_head.argmax(hidden, head)
 
     program = jax.jit(jax.grad(everything, (0, 1), has_aux=True)).lower(hidden, head).as_text()
     assert set(re.findall(r"tensor<([\dx]*50265[\dx]*)x\w+>", program)) == {"50265", "50265x8"}
@@ -80,7 +91,9 @@ def test_choosing_only_where_wanted_gives_the_same_tokens():
 
     @jax.jit
     def both(wanted):
-        one_by_one = choose_where(wanted, hidden, lambda states, _: vocabulary_head.logits(states, head).argmax(-1))
+        one_by_one = choose_where(
+            wanted, hidden, lambda states, _: vocabulary_head.logits(states, head).argmax(-1)
+        )
         return jnp.stack([argmax_where(wanted, hidden, head), one_by_one])
 
     for count in range(46):
@@ -104,7 +117,8 @@ def test_ctc_value_and_gradient_match_pytorch(size):
     np.testing.assert_allclose(loss, expected.detach(), rtol=1e-5)
     assert fits.tolist() == [True, True, True, True, False, True, True]
     assert_same_gradients(
-        jax.jit(jax.grad(lambda *x: ctc_loss(*x, labels, blank)[0].sum(), (0, 1)))(hidden, head), leaves
+        jax.jit(jax.grad(lambda *x: ctc_loss(*x, labels, blank)[0].sum(), (0, 1)))(hidden, head),
+        leaves,
     )
 
 
@@ -122,13 +136,17 @@ def test_dropout_is_unbiased_independent_and_blind_to_padding():
     assert (first == 0).mean() == pytest.approx(0.25, abs=0.005)
     for other in (second, *(np.roll(first, 1, axis) for axis in range(3))):
         assert abs(np.corrcoef(first.ravel(), other.ravel())[0, 1]) < 0.01
-    np.testing.assert_array_equal(Dropout(keys_for(3))(jnp.ones((3, 7, 9)), 0.25), first[:3, :7, :9])
+    np.testing.assert_array_equal(
+        Dropout(keys_for(3))(jnp.ones((3, 7, 9)), 0.25), first[:3, :7, :9]
+    )
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_fifty_thousand_rare_tokens_keep_their_mass(dtype):
     logits = jnp.full((1, 50_001), -11.0, dtype).at[0, 0].set(0)
-    draw = optimised_jit(lambda keys: jax.lax.map(lambda key: TokenChoice().draw(key[None], logits), keys))
+    draw = optimised_jit(
+        lambda keys: jax.lax.map(lambda key: TokenChoice().draw(key[None], logits), keys)
+    )
     tail = 50_000 * np.exp(-11)
     assert (draw(keys_for(600)) > 0).mean() == pytest.approx(tail / (1 + tail), abs=0.06)
 
@@ -145,5 +163,8 @@ def test_fifty_thousand_rare_tokens_keep_their_mass(dtype):
 )
 def test_token_options_give_their_distributions(options, expected):
     logits = jnp.tile(jnp.log(jnp.array([0.15, 0.5, 0.05, 0.3])), (20_000, 1))
-    shares = np.bincount(jax.jit(TokenChoice(**options).draw)(keys_for(20_000), logits), minlength=4) / 20_000
+    shares = (
+        np.bincount(jax.jit(TokenChoice(**options).draw)(keys_for(20_000), logits), minlength=4)
+        / 20_000
+    )
     np.testing.assert_allclose(shares, np.array(expected) / sum(expected), atol=0.012)

@@ -56,7 +56,11 @@ def test_a_programs_kernels_and_exchanges_are_read():
 
 def test_host_stops_are_branches_and_loops_of_unknown_length_within_a_loop():
     def count(step):
-        compiled = jax.jit(lambda x: jax.lax.while_loop(lambda x: x.sum() < 99, step, x)).lower(jnp.ones(4)).compile()
+        compiled = (
+            jax.jit(lambda x: jax.lax.while_loop(lambda x: x.sum() < 99, step, x))
+            .lower(jnp.ones(4))
+            .compile()
+        )
         return programs.host_stops(programs.instructions(compiled.as_text()))
 
     assert count(lambda x: jax.lax.fori_loop(0, 50, lambda _, x: jnp.exp(x), x)) == 0
@@ -66,17 +70,29 @@ def test_host_stops_are_branches_and_loops_of_unknown_length_within_a_loop():
 
 def test_without_the_cuda_extra_it_says_so(monkeypatch, capsys):
     monkeypatch.setattr(hardware, "has_cuda_plugin", lambda: False)
-    assert main(["--mode=plan", "--config=configs/xsum.py", "--accelerator=h100", "--devices=8"]) == 1
+    assert (
+        main(["--mode=plan", "--config=configs/xsum.py", "--accelerator=h100", "--devices=8"]) == 1
+    )
     assert "make install EXTRAS=cuda" in capsys.readouterr().err
 
 
 def test_a_run_that_does_not_fit_is_told_a_microbatch_that_does(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(plan, "absent_devices", lambda *_: jax.devices())
-    monkeypatch.setitem(cards.CARDS, "h100", dataclasses.replace(cards.CARDS["h100"], memory=40_000_000))
+    monkeypatch.setitem(
+        cards.CARDS, "h100", dataclasses.replace(cards.CARDS["h100"], memory=40_000_000)
+    )
 
     def planned(microbatch):
-        changes = {"train.microbatch_size": microbatch, "model.layers": 1, "model.width": 16, "model.heads": 2}
-        flags = [f"--config.{key}={value}" for key, value in (changes | {"data.vocabulary_size": 1000}).items()]
+        changes = {
+            "train.microbatch_size": microbatch,
+            "model.layers": 1,
+            "model.width": 16,
+            "model.heads": 2,
+        }
+        flags = [
+            f"--config.{key}={value}"
+            for key, value in (changes | {"data.vocabulary_size": 1000}).items()
+        ]
         assert (
             main(
                 [
@@ -101,9 +117,13 @@ def test_a_run_that_does_not_fit_is_told_a_microbatch_that_does(tmp_path, monkey
     assert small["train"]["memory_bytes"] <= 30_000_000 < large["train"]["memory_bytes"]
 
 
-@pytest.mark.skipif(not hardware.has_cuda_plugin(), reason="It needs the cuda extra; see make plan-check.")
+@pytest.mark.skipif(
+    not hardware.has_cuda_plugin(), reason="It needs the cuda extra; see make plan-check."
+)
 def test_the_quick_start_compiles_for_h100s(tmp_path):
-    subprocess.run(command("--mode=plan", "--config=configs/quickstart.py", "--devices=2"), check=True)
+    subprocess.run(
+        command("--mode=plan", "--config=configs/quickstart.py", "--devices=2"), check=True
+    )
     figures = json.loads((tmp_path / "runs/quickstart/plan.json").read_text())
     assert figures["train"]["kernels"] == figures["sample"]["kernels"] == ["attention", "head"]
     assert figures["train"]["collective_bytes"] > 0

@@ -11,7 +11,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import PAIRS, Stub, batch_of, config_file, keys_for, read_lines, tiny_config, write_pairs
+from helpers import (
+    PAIRS,
+    Stub,
+    batch_of,
+    config_file,
+    keys_for,
+    read_lines,
+    tiny_settings,
+    write_pairs,
+)
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugin_util import markdown_to_safe_html
 from tensorboard.util.tensor_util import make_ndarray
@@ -30,9 +39,15 @@ ROWS = [("red", f"{HOSTILE} [bold]RED")] * 10 + PAIRS[1:]
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("report") / "a $b$ <i>"
     folder.mkdir()
-    changes = {"train__validation_examples": 9, "eval__replays": 2, "method__objective": "cross_entropy"}
+    changes = {
+        "train__validation_examples": 9,
+        "eval__replays": 2,
+        "method__objective": "cross_entropy",
+    }
     data = write_pairs(folder / "pairs.jsonl", ROWS)
-    config = tiny_config("two_step", data, train__steps=100, train__checkpoint_every=50, **changes)
+    config = tiny_settings(
+        "two_step", data, train__steps=100, train__checkpoint_every=50, **changes
+    )
     assert main([config_file(folder / "tiny.py", config), f"--workdir={folder}"]) == 0
     assert read_lines(folder / "predictions.jsonl")[0]["prediction"] == ROWS[0][1]
     return folder
@@ -42,16 +57,26 @@ def test_tensorboard_gets_the_curves_and_sample_text(run):
     events = EventAccumulator(str(run / "tensorboard"), size_guidance={"tensors": 0}).Reload()
 
     def logged(tag):
-        return {event.step: make_ndarray(event.tensor_proto).item() for event in events.Tensors(tag)}
+        return {
+            event.step: make_ndarray(event.tensor_proto).item() for event in events.Tensors(tag)
+        }
 
-    for group, name, key in (("training", "metrics", "loss"), ("validation", "validation", "path_ratio")):
+    for group, name, key in (
+        ("training", "metrics", "loss"),
+        ("validation", "validation", "path_ratio"),
+    ):
         expected = {line["step"]: line[key] for line in read_lines(run / f"{name}.jsonl")}
         assert logged(f"{group}/{key}") == pytest.approx(expected)
     shown = markdown_to_safe_html(logged("samples/1")[100])
-    assert ("<script" in shown, f"prediction: {ROWS[0][1]}" in html.unescape(shown)) == (False, True)
+    assert ("<script" in shown, f"prediction: {ROWS[0][1]}" in html.unescape(shown)) == (
+        False,
+        True,
+    )
 
 
-@pytest.mark.parametrize("name", [name for name, method in METHODS.items() if isinstance(method(), Aligned)])
+@pytest.mark.parametrize(
+    "name", [name for name, method in METHODS.items() if isinstance(method(), Aligned)]
+)
 def test_a_network_that_trusts_its_input_loses_more_on_its_own_path(name):
     """It writes token 4, unless it has read a 5. The gold text is all 5."""
     method = METHODS[name](**({"objective": "cross_entropy"} if name == "two_step" else {}))
@@ -72,7 +97,10 @@ def test_a_network_that_trusts_its_input_loses_more_on_its_own_path(name):
 
 def test_frames_show_masks_new_tokens_and_whole_characters():
     tokenizer = Tokenizer(learn_backend("bpe", ["the cat sat"], 300), ["mask"])
-    (the, cat, sat), face, mask = *tokenizer.encode(["the cat sat", "🙂"]), tokenizer.vocabulary.mask
+    (the, cat, sat), face, mask = (
+        *tokenizer.encode(["the cat sat", "🙂"]),
+        tokenizer.vocabulary.mask,
+    )
     drafts = [[mask] * 3, [mask] * 3, [mask, cat, tokenizer.vocabulary.pad], [the, cat, mask]]
     shown = frames(tokenizer, drafts, [the, cat, *face, sat])
     assert [frame.step for frame in shown] == [0, 2, 3, 4]
@@ -81,8 +109,16 @@ def test_frames_show_masks_new_tokens_and_whole_characters():
 
 
 def test_the_report_needs_no_other_file_and_keeps_text_as_text(run):
-    page, results = (run / "report.html").read_text(), json.loads((run / "results.json").read_text())
-    assert (page.count("<script"), page.count("</script"), page.count("<svg"), "<i>" in page) == (1, 1, 3, False)
+    page, results = (
+        (run / "report.html").read_text(),
+        json.loads((run / "results.json").read_text()),
+    )
+    assert (page.count("<script"), page.count("</script"), page.count("<svg"), "<i>" in page) == (
+        1,
+        1,
+        3,
+        False,
+    )
     assert HOSTILE in html.unescape(page)
     assert "{:.2f} to {:.2f}".format(*results["intervals"]["rougeL"]) in page
     assert set(re.findall(r'(?:src|href)="([^#"][^"]*)', page)) == {"data:,"}
@@ -99,13 +135,22 @@ def test_the_slider_works_in_a_browser(run, tmp_path):
     }
     document.body.textContent = JSON.stringify(seen);
     </script>"""
-    (tmp_path / "page.html").write_text((run / "report.html").read_text().replace("</body>", probe + "</body>"))
+    (tmp_path / "page.html").write_text(
+        (run / "report.html").read_text().replace("</body>", probe + "</body>")
+    )
     flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
     flags += " disable-sync dump-dom" + " no-sandbox" * (os.geteuid() == 0)
     arguments = [
-        f"--{flag}" for flag in (*flags.split(), f"user-data-dir={tmp_path}", "host-resolver-rules=MAP * ~NOTFOUND")
+        f"--{flag}"
+        for flag in (
+            *flags.split(),
+            f"user-data-dir={tmp_path}",
+            "host-resolver-rules=MAP * ~NOTFOUND",
+        )
     ]
-    page = subprocess.check_output(["chromium", *arguments, (tmp_path / "page.html").as_uri()], text=True, timeout=120)
+    page = subprocess.check_output(
+        ["chromium", *arguments, (tmp_path / "page.html").as_uri()], text=True, timeout=120
+    )
     seen = json.loads(html.unescape(re.search(r"<body>(.*)</body>", page, re.DOTALL)[1]))
     assert seen == [f"{run.name} · jaxdiff", [8, ""], [0, ROWS[0][1]]]
 
@@ -127,9 +172,28 @@ def test_a_comparison_lists_each_evaluation_and_says_where_the_data_differs(run,
         (tmp_path / "z", 0, {"examples": 3}),
     ):
         folder.mkdir()
-        (folder / "results.json").write_text(json.dumps(results | changes | {"sample": {"steps": steps}}))
-    assert main(["--mode=compare", "--runs", str(first), str(tmp_path / "z"), f"--output={tmp_path}/all.html"]) == 0
+        (folder / "results.json").write_text(
+            json.dumps(results | changes | {"sample": {"steps": steps}})
+        )
+    assert (
+        main(
+            [
+                "--mode=compare",
+                "--runs",
+                str(first),
+                str(tmp_path / "z"),
+                f"--output={tmp_path}/all.html",
+            ]
+        )
+        == 0
+    )
     lines, page = capsys.readouterr().out.splitlines(), (tmp_path / "all.html").read_text()
     assert [line.split("two_step")[1].split()[0] for line in lines[1:4]] == ["2", "8", "any"]
-    assert ("12.50" in lines[1], str(first) in lines[2], "not scored on the same data" in page) == (True,) * 3
-    assert (page.count("<svg"), "<b>[red]" in page, page.count("$a$ &lt;b&gt;[red]")) == (7, False, 2 + 7)
+    assert ("12.50" in lines[1], str(first) in lines[2], "not scored on the same data" in page) == (
+        True,
+    ) * 3
+    assert (page.count("<svg"), "<b>[red]" in page, page.count("$a$ &lt;b&gt;[red]")) == (
+        7,
+        False,
+        2 + 7,
+    )

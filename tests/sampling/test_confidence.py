@@ -28,7 +28,9 @@ def steady(tokens, _):
 
 
 def drafts(method, net=None, rows=1, **options):
-    sampler = method.sampler(TASK, net or Stub(steady, 9), empty_prompt(rows, 6), method.options(**options))
+    sampler = method.sampler(
+        TASK, net or Stub(steady, 9), empty_prompt(rows, 6), method.options(**options)
+    )
     output, recorded = jax.jit(lambda keys: driver.run_recorded(sampler, keys))(keys_for(rows))
     return rows_of(output.tokens), recorded.ids
 
@@ -60,7 +62,9 @@ def test_it_stops_at_a_fixed_point_or_when_its_patience_ends():
 @pytest.mark.parametrize("name", METHODS)
 def test_only_a_method_that_learned_to_correct_changes_a_token(name):
     greedy = {"greedy": True} if name == "mdm" else {}
-    ids = np.array(drafts(METHODS[name], random_stub(9, seed=2), sampler="confidence", steps=6, **greedy)[1])
+    ids = np.array(
+        drafts(METHODS[name], random_stub(9, seed=2), sampler="confidence", steps=6, **greedy)[1]
+    )
     assert (ids[-1] != MASK).sum() >= 4
     assert ((ids[:-1] != MASK) & (ids[1:] != ids[:-1])).any() == (name == "two_step")
 
@@ -80,7 +84,9 @@ def test_a_shifted_network_that_knows_only_the_next_token_writes_its_chain(metho
         return (9 * jax.nn.one_hot(following[ids], 10)).at[..., 7].add(0.1)
 
     greedy = {"greedy": True} if isinstance(method, Mdm) else {}
-    assert drafts(method, Stub(function, 9), sampler="confidence", steps=8, **greedy)[0] == [(A, C, B)]
+    assert drafts(method, Stub(function, 9), sampler="confidence", steps=8, **greedy)[0] == [
+        (A, C, B)
+    ]
 
 
 def test_a_text_that_was_still_changing_at_the_limit_is_unfinished():
@@ -90,7 +96,9 @@ def test_a_text_that_was_still_changing_at_the_limit_is_unfinished():
 
     def output(steps):
         method = TwoStep("cross_entropy", shifted=True)
-        result = sample(method, TASK, Stub(function, 9), 1, sampler="confidence", steps=steps, lookahead=3)
+        result = sample(
+            method, TASK, Stub(function, 9), 1, sampler="confidence", steps=steps, lookahead=3
+        )
         return rows_of(result.tokens)[0], bool(result.unfinished[0])
 
     assert (output(3), output(50)) == (((A, B), True), ((A, B, C, A), False))
@@ -98,7 +106,18 @@ def test_a_text_that_was_still_changing_at_the_limit_is_unfinished():
 
 def test_drawn_tokens_settle_on_a_left_to_right_sample():
     chances = jnp.zeros((9, 10)).at[EOS, BOS].set(1).at[BOS, A].set(0.7).at[BOS, B].set(0.3)
-    chances = chances.at[A, B].set(0.4).at[A, C].set(0.6).at[B, C].set(1).at[C, EOS].set(1).at[MASK, C].set(1)
+    chances = (
+        chances.at[A, B]
+        .set(0.4)
+        .at[A, C]
+        .set(0.6)
+        .at[B, C]
+        .set(1)
+        .at[C, EOS]
+        .set(1)
+        .at[MASK, C]
+        .set(1)
+    )
     net = Stub(lambda tokens, _: jnp.log(chances[tokens.ids] + 1e-20), 9)
     options = {"sampler": "confidence", "steps": 50, "lookahead": 3, "greedy": False}
     output = sample(TwoStep("cross_entropy", shifted=True), TASK, net, 2000, **options)
@@ -111,8 +130,12 @@ def test_the_chosen_candidate_has_the_highest_mean_rouge_l_with_the_others():
     rng, scorer = np.random.default_rng(0), RougeScorer(["rougeL"])
     rows = [rng.integers(4, size=rng.integers(1, 10)).tolist() for _ in range(200)]
     chosen = jax.jit(mbr.choose, static_argnums=1)(tokens_of(rows, 9), 5)
-    for group, number in zip(np.reshape([" ".join(map(str, row)) for row in rows], (-1, 5)), chosen, strict=True):
-        totals = [sum(scorer.score(text, other)["rougeL"].fmeasure for other in group) for text in group]
+    for group, number in zip(
+        np.reshape([" ".join(map(str, row)) for row in rows], (-1, 5)), chosen, strict=True
+    ):
+        totals = [
+            sum(scorer.score(text, other)["rougeL"].fmeasure for other in group) for text in group
+        ]
         assert totals[number] == pytest.approx(max(totals), abs=1e-4)
 
 
@@ -123,8 +146,12 @@ def test_candidates_favour_the_common_output_and_the_replay_follows_the_winner()
         return jnp.broadcast_to(jnp.log(shares + 1e-20), (len(tokens.ids), 8, 10))
 
     texts, ids = drafts(Mdm(), Stub(function, 9), rows=200, steps=20, candidates=9)
-    assert np.mean([text[1] == B for text in texts]) == pytest.approx(0.9, abs=0.06)  # P(Binomial(9, 0.7) ≥ 5)
-    assert all(seen in (MASK, text[1]) for text, seen in zip(texts, ids[-1, :, 1].tolist(), strict=True))
+    assert np.mean([text[1] == B for text in texts]) == pytest.approx(
+        0.9, abs=0.06
+    )  # P(Binomial(9, 0.7) ≥ 5)
+    assert all(
+        seen in (MASK, text[1]) for text, seen in zip(texts, ids[-1, :, 1].tolist(), strict=True)
+    )
 
 
 def test_a_row_gets_the_same_candidates_in_any_batch():

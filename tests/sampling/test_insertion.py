@@ -10,6 +10,7 @@ from jaxdiff import UserError
 from jaxdiff.data.infilling import encode_draft
 from jaxdiff.data.tokenizer import Tokenizer, learn_backend
 from jaxdiff.methods import METHODS
+from jaxdiff.methods.dilm_s import noise_schedule
 from jaxdiff.sampling import driver, insertion
 from jaxdiff.types import Sampler, Task, Vocabulary
 
@@ -45,7 +46,9 @@ def test_insert_equals_list_insertion():
     is_open = (rng.random((300, 9)) < 0.7) & (np.arange(9) <= np.array(tokens.length)[:, None])
     inserts = is_open & (rng.random((300, 9)) < 0.6)
     state = insertion.State(tokens, jnp.array(is_open), jnp.zeros(300))
-    state = jax.jit(insertion.insert, static_argnums=0)(task_of(8), state, insertion.Proposal(inserts, ids, state.owed))
+    state = jax.jit(insertion.insert, static_argnums=0)(
+        task_of(8), state, insertion.Proposal(inserts, ids, state.pending)
+    )
     for number, (row, grown) in enumerate(zip(rows, rows_of(state.tokens), strict=True)):
         flags, wanted = is_open[number, : len(row) + 1].tolist(), np.flatnonzero(inserts[number])
         fitting = wanted[: 8 - len(row)]
@@ -54,23 +57,30 @@ def test_insert_equals_list_insertion():
             flags.insert(gap, True)
         assert list(grown) == row
         assert state.open_gaps[number].tolist() == flags + [False] * (9 - len(flags))
-        assert state.owed[number] == len(wanted) - len(fitting)
+        assert state.pending[number] == len(wanted) - len(fitting)
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_infilling_adds_about_the_tokens_asked_for_and_only_in_open_gaps(name):
     method, task = METHODS[name](), task_of(60)
     # Heads that know nothing of the text's length beyond what the time says.
-    flat = {"dilm_s": lambda m, t: method.noise(task).total(t), "dilm_m": lambda m, t: m * t / (1 - t)}
+    flat = {
+        "dilm_s": lambda m, t: noise_schedule(method, task).total(t),
+        "dilm_m": lambda m, t: m * t / (1 - t),
+    }
     net = writer(flat.get(name, lambda m, t: 1e-9))
     for expected in (4.0, 16.0):
-        rows = rows_of(sample(method, task, net, 200, prompt=prompt_of([1], expected, 60), steps=200).tokens)
+        rows = rows_of(
+            sample(method, task, net, 200, prompt=prompt_of([1], expected, 60), steps=200).tokens
+        )
         assert all(row == (X, *[NEW] * (len(row) - 3), Y, Z) for row in rows)
         assert np.mean([len(row) - 3 for row in rows]) == pytest.approx(expected, rel=0.15)
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize(("room", "steps", "flagged"), [(20, 300, False), (20, 2, True), (4, 300, True)])
+@pytest.mark.parametrize(
+    ("room", "steps", "flagged"), [(20, 300, False), (20, 2, True), (4, 300, True)]
+)
 def test_running_out_of_steps_or_room_is_flagged(name, room, steps, flagged):
     net = writer(lambda m, t: (8.0 - m) * (1e6 if name == "ilm" else 1) * (m < 8))
     output = sample(METHODS[name](), task_of(room), net, rows=32, steps=steps)
@@ -85,7 +95,9 @@ def jumps(net, room, prompt, **options):
 
     @jax.jit
     def run():
-        sampler = method.sampler(task_of(room), net, prompt, method.options(sampler="jumps", **options))
+        sampler = method.sampler(
+            task_of(room), net, prompt, method.options(sampler="jumps", **options)
+        )
 
         def step(state, index, keys):
             return sampler.step(state[0], index, keys), state[1] + ~sampler.done(state[0])
@@ -93,7 +105,9 @@ def jumps(net, room, prompt, **options):
         def finish(state):
             return sampler.finish(state[0]), state[1]
 
-        counted = Sampler(sampler.steps, lambda: (sampler.init(), 0 * prompt.given.length), step, finish)
+        counted = Sampler(
+            sampler.steps, lambda: (sampler.init(), 0 * prompt.given.length), step, finish
+        )
         return driver.run(counted, keys_for(len(prompt.expected)))
 
     return run()
@@ -106,9 +120,13 @@ def test_jumps_take_at_most_two_passes_a_token_even_if_the_counts_mislead():
     assert (passes - 2 * output.tokens.length).max() == 1
 
 
-@pytest.mark.parametrize(("room", "steps", "flagged"), [(20, 300, False), (20, 3, True), (4, 300, True)])
+@pytest.mark.parametrize(
+    ("room", "steps", "flagged"), [(20, 300, False), (20, 3, True), (4, 300, True)]
+)
 def test_jumps_fill_only_open_gaps_and_flag_running_out(room, steps, flagged):
-    output, _ = jumps(writer(lambda m, t: (8.0 - m) * (m < 8)), room, prompt_of([1], 5.0, room, 32), steps=steps)
+    output, _ = jumps(
+        writer(lambda m, t: (8.0 - m) * (m < 8)), room, prompt_of([1], 5.0, room, 32), steps=steps
+    )
     assert all(row == (X, *[NEW] * (len(row) - 3), Y, Z) for row in rows_of(output.tokens))
     assert ((output.tokens.length == 8) != flagged).all()
     assert (output.unfinished == flagged).all()

@@ -19,7 +19,11 @@ print(json.dumps({{path.name: path.read_text() for path in folder.iterdir()}}))
 
 def run(hub, home, *words):
     return subprocess.run(
-        [sys.executable, *words], env=hub.environment(home), capture_output=True, text=True, timeout=90
+        [sys.executable, *words],
+        env=hub.environment(home),
+        capture_output=True,
+        text=True,
+        timeout=90,
     )
 
 
@@ -31,7 +35,9 @@ def fetched(hub, home, patterns="MODEL_FILES"):
 
 def holding_a_model():
     hub = LocalHub("someone")
-    hub.files["someone/model"] = {name: text.encode() for name, text in FILES.items()} | {"pytorch_model.bin": b"again"}
+    hub.files["someone/model"] = {name: text.encode() for name, text in FILES.items()} | {
+        "pytorch_model.bin": b"again"
+    }
     return hub
 
 
@@ -71,7 +77,9 @@ def test_half_a_snapshot_is_never_returned(tmp_path, filled_by_another_program):
 def test_a_gated_model_says_how_to_get_it(tmp_path):
     with holding_a_model() as hub:
         hub.refusals["/resolve/"] = 401, "GatedRepo"
-        assert "is gated. Accept its terms at https://huggingface.co/someone/model" in fetched(hub, tmp_path)
+        assert "is gated. Accept its terms at https://huggingface.co/someone/model" in fetched(
+            hub, tmp_path
+        )
 
 
 def test_pickled_weights_are_fetched_where_there_are_no_others(tmp_path):
@@ -83,10 +91,22 @@ def test_pickled_weights_are_fetched_where_there_are_no_others(tmp_path):
 def test_an_unsupported_model_is_refused_by_its_name_before_its_weights_are_fetched(tmp_path):
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a")).to_str().encode()
     with holding_a_model() as hub:
-        hub.files["someone/model"] |= {"config.json": b'{"model_type": "t5"}', "tokenizer.json": tokenizer}
-        flags = ["--config.data.train=task:dates:validation", "--config.model.pretrained=someone/model"]
+        hub.files["someone/model"] |= {
+            "config.json": b'{"model_type": "t5"}',
+            "tokenizer.json": tokenizer,
+        }
+        flags = [
+            "--config.data.train=task:dates:validation",
+            "--config.model.pretrained=someone/model",
+        ]
         done = run(
-            hub, tmp_path, "-m", "jaxdiff.main", "--config=configs/custom.py", f"--workdir={tmp_path}/run", *flags
+            hub,
+            tmp_path,
+            "-m",
+            "jaxdiff.main",
+            "--config=configs/custom.py",
+            f"--workdir={tmp_path}/run",
+            *flags,
         )
     assert "Error: someone/model holds a model of type 't5'" in done.stderr
     assert set(hub.downloaded) == {"config.json", "tokenizer.json"}

@@ -1,9 +1,10 @@
-"""Workdirs and exports that the first release wrote open, give the same text, and resume."""
+"""Workdirs and exports that earlier releases wrote open, give the same text, and resume."""
 
 import json
 import tarfile
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from helpers import read_lines
@@ -11,31 +12,38 @@ from helpers import read_lines
 import jaxdiff
 from jaxdiff.config import from_dict
 
-RUNS = ["bart", "bart-lora-ema", "gpt2", "rotary"]
+RUNS = [(1, "bart"), (1, "bart-lora-ema"), (1, "gpt2"), (1, "rotary"), (2, "bart-lora-ema")]
+pytestmark = pytest.mark.parametrize(("version", "name"), RUNS)
 
 
 @pytest.fixture
-def expected(tmp_path, monkeypatch):
-    with tarfile.open(Path(__file__).parent / "old_formats/runs.tar.xz") as archive:
+def expected(version, name, tmp_path, monkeypatch):
+    with tarfile.open(Path(__file__).parent / f"old_formats/format_{version}.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
-    return json.loads(Path("expected.json").read_text())
+    assert json.loads(Path(name, "model.json").read_text())["format_version"] == version
+    return json.loads(Path("expected.json").read_text())[name]
 
 
-@pytest.mark.parametrize("name", RUNS)
 def test_a_workdir_and_its_export_give_the_same_text(expected, name):
+    assert all(expected["texts"])
     for folder in (name, f"{name}-export"):
         model = jaxdiff.load(folder)
-        assert model.generate(expected[name]["sources"]) == expected[name]["texts"]
-        assert model.results["step"] == 6
+        assert model.generate(expected["sources"]) == expected["texts"]
+        assert model.results["step"] == 40
     jaxdiff.load(name).export("again")
-    assert jaxdiff.load("again").generate(expected[name]["sources"]) == expected[name]["texts"]
+    assert jaxdiff.load("again").generate(expected["sources"]) == expected["texts"]
 
 
-@pytest.mark.parametrize("name", RUNS)
-def test_a_workdir_resumes_with_the_losses_of_that_release(expected, name):
+def test_a_workdir_resumes_with_the_losses_of_that_release(expected, version, name):
+    before = jaxdiff.load(name).params
     config = from_dict(json.loads(Path(name, "config.json").read_text()))
-    assert jaxdiff.fit(config, name, {"train.steps": 8}).step == 8
+    model = jaxdiff.fit(config, name, {"train.steps": 42})
     losses = [line["loss"] for line in read_lines(Path(name, "metrics.jsonl"))]
-    np.testing.assert_allclose(losses, expected[name]["losses"], rtol=1e-4)
-    assert jaxdiff.load(name).tokenizer.strips
+    np.testing.assert_allclose(losses, expected["losses"], rtol=1e-4)
+    assert (model.step, model.tokenizer.strips) == (42, version == 1)
+
+    # The old checkpoint still opens beside the new one, and any average has gone on from it.
+    jax.tree.map(np.testing.assert_array_equal, jaxdiff.load(name, 40).params, before)
+    drift = max(np.abs(model.params[key] - x).max() for key, x in before.items())
+    assert 0 < drift < 0.02

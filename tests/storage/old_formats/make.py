@@ -1,11 +1,14 @@
-"""Makes runs.tar.xz: run it in an empty folder, with jaxdiff at commit 86e1cc9.
+"""Makes the archive that is named as its argument. Run it in an empty folder.
 
-Each workdir stops at step 6. expected.json has its text, and the losses with which that release went on to step 8.
+format_1.tar.xz was made with jaxdiff at commit 86e1cc9, and format_2.tar.xz at 2f1a2d2, for the
+runs in the arguments that follow: bart bart-lora-ema. expected.json has each workdir's text, and the
+losses with which that release went on for two more steps.
 """
 
 import itertools
 import json
 import shutil
+import sys
 import tarfile
 from pathlib import Path
 
@@ -14,15 +17,29 @@ from jaxdiff.config import from_words
 
 RUNS = {
     "bart": ("two_step", {"data.tokenizer": "bpe"}),
-    "bart-lora-ema": ("arm", {"model.pretrained": "bart-export", "train.lora_rank": 2, "train.ema_decay": 0.9}),
+    "bart-lora-ema": (
+        "arm",
+        {"model.pretrained": "bart-export", "train.lora_rank": 2, "train.ema_decay": 0.9},
+    ),
     "gpt2": ("mdm", {"model.network": "gpt2", "train.ema_decay": 0.9}),
     "rotary": ("dilm_m", {"model.network": "rotary", "train.optimizer": "muon", "data.eval": ""}),
 }
 COMMON = {
     **{"data.train": "pairs.jsonl", "data.eval": "pairs.jsonl", "data.tokenizer": "words"},
     **{"data.max_source_len": 12, "data.max_target_len": 8, "data.vocabulary_size": 280},
-    **{"model.layers": 1, "model.width": 16, "model.heads": 2, "sample.steps": 6, "eval.replays": 0},
-    **{"train.steps": 6, "train.batch_size": 8, "train.learning_rate": 0.03, "train.length_buckets": 1},
+    **{
+        "model.layers": 1,
+        "model.width": 16,
+        "model.heads": 2,
+        "sample.steps": 6,
+        "eval.replays": 0,
+    },
+    **{
+        "train.steps": 40,
+        "train.batch_size": 8,
+        "train.learning_rate": 0.03,
+        "train.length_buckets": 1,
+    },
     **{"train.log_every": 1, "train.validation_examples": 0, "eval.max_examples": 4},
 }
 SOURCES = ["red", " blue 緑 ", "緑 red blue"]
@@ -30,15 +47,22 @@ SOURCES = ["red", " blue 緑 ", "緑 red blue"]
 
 def main():
     # White space at the ends, and characters that a cut splits, are read otherwise by later formats.
-    rows = [row for size in (1, 2, 3) for row in itertools.permutations(["red", "blue", "緑", "黒い"], size)]
+    rows = [
+        row
+        for size in (1, 2, 3)
+        for row in itertools.permutations(["red", "blue", "緑", "黒い"], size)
+    ]
     pairs = [{"source": " ".join(row) + " ", "target": "  " + " ".join(row[::-1])} for row in rows]
     Path("pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
     expected = {}
-    for name, (method, changes) in RUNS.items():
+    archive_name, *names = sys.argv[1:]
+    names = names or list(RUNS)
+    for name in names:
+        method, changes = RUNS[name]
         config, changes = from_words("", method)[0], COMMON | changes
         model = jaxdiff.fit(config, name, changes)
         model.export(f"{name}-export")
-        jaxdiff.fit(config, shutil.copytree(name, f"longer/{name}"), changes | {"train.steps": 8})
+        jaxdiff.fit(config, shutil.copytree(name, f"longer/{name}"), changes | {"train.steps": 42})
         lines = Path("longer", name, "metrics.jsonl").read_text().splitlines()
         losses = [json.loads(line)["loss"] for line in lines]
         expected[name] = {"sources": SOURCES, "texts": model.generate(SOURCES), "losses": losses}
@@ -49,8 +73,8 @@ def main():
         for path in Path(name).rglob("commit_success.txt"):
             path.write_text(path.read_text().replace(f"{Path.cwd()}/", ""))
     Path("expected.json").write_text(json.dumps(expected))
-    with tarfile.open("runs.tar.xz", "w:xz") as archive:
-        for name in ["pairs.jsonl", "expected.json", *RUNS, *(f"{name}-export" for name in RUNS)]:
+    with tarfile.open(archive_name, "w:xz") as archive:
+        for name in ["pairs.jsonl", "expected.json", *names, *(f"{name}-export" for name in names)]:
             archive.add(name)
 
 

@@ -1,0 +1,141 @@
+"""From a config and a user's overrides to checked `Settings`."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from jaxdiff.config import (
+    defaults,
+    flatten,
+    freeze,
+    from_dict,
+    make_method,
+    of_other_samplers,
+    override,
+    thaw,
+)
+from jaxdiff.config.checks import check, idle_keys
+from jaxdiff.config.files import shipped_configs
+from jaxdiff.data import examples, locations
+from jaxdiff.errors import require
+from jaxdiff.settings import FEATURE_KEYS, SIZE_KEYS, ModelSettings, Settings
+
+log = logging.getLogger(__name__)
+
+Overrides = Mapping[str, Any]
+
+
+def resolve(
+    written: ConfigDict,
+    overrides: Overrides,
+    saved: Settings | None = None,
+    needs_data: bool = True,
+) -> Settings:
+    """A run's settings, with the values that follow from others filled in.
+
+    Args:
+        written: The config, which stays as it is.
+        overrides: Values for dotted keys.
+        saved: The settings of the run that is being resumed, if one is.
+        needs_data: Whether the data must be named, and is to be looked for.
+    """
+    config = from_dict(written.to_dict())
+    override_by_user(config, overrides)
+    check(freeze(config))
+    require(
+        config.data.train or not needs_data, "Name the training data with --config.data.train=FILE."
+    )
+    require(
+        not (config.model.attention_dropout and config.model.kernels in ("attention", "all")),
+        "cuDNN attention has no dropout: set model.attention_dropout=0, or model.kernels=auto.",
+    )
+    _derive_values(config, needs_data, keeps_greedy="sample.greedy" in overrides)
+    settings = freeze(config)
+    _refuse_idle_keys(settings, written, overrides, saved)
+    return settings
+
+
+def changed(settings: Settings, overrides: Overrides) -> Settings:
+    """A trained model's settings, with overrides."""
+    config = thaw(settings)
+    override_by_user(config, overrides)
+    result = freeze(config)
+    check(result)
+    _refuse_idle_keys(result, thaw(settings), overrides, settings)
+    return result
+
+
+def override_by_user(config: ConfigDict, overrides: Overrides) -> None:
+    """An override also clears the settings of the config's own that would defeat it.
+
+    Its test set would be scored in place of a new data.eval, its greedy choice would refuse a
+    temperature, and its sizes would refuse a pretrained model.
+    """
+    cleared = dict(flatten(_of_other_samplers(config, overrides.get("sample.sampler")), "sample."))
+    if "data.eval" in overrides:
+        cleared["data.test"] = ""
+    reshapes = overrides.keys() & {"sample.temperature", "sample.top_k", "sample.top_p"}
+    if reshapes and "greedy" in config.sample:
+        cleared["sample.greedy"] = False
+    if str(overrides.get("model.pretrained", "")) not in ("", config.model.pretrained):
+        cleared |= {f"model.{key}": getattr(ModelSettings, key) for key in SIZE_KEYS + FEATURE_KEYS}
+    override(config, {**cleared, **overrides})
+    if overrides.get("data.source") == "" and "sample.greedy" not in overrides:
+        _draw_samples(config)
+
+
+def _derive_values(config: ConfigDict, needs_data: bool, keeps_greedy: bool) -> None:
+    data = config.data
+    for split in ("train", "eval", "test"):
+        if needs_data and data[split]:
+            data[split] = locations.settled(data[split], split)
+    if data.source == "{source}" and examples.is_plain_text(data.train, examples.Reading.of(data)):
+        data.source = ""
+        if not keeps_greedy:
+            _draw_samples(config)
+    if config.train.lora_rank and not config.model.pretrained:
+        # No error, since a preset may have set it.
+        log.warning("There is no model.pretrained to adapt, so train.lora_rank is set to 0.")
+        config.train.lora_rank = 0
+    data.tokenizer = data.tokenizer or config.model.pretrained or "bpe"
+
+
+def _refuse_idle_keys(
+    settings: Settings, written: ConfigDict, overrides: Overrides, saved: Settings | None
+) -> None:
+    """Refuses a key that the user set, and that does nothing.
+
+    A value asks for nothing if it is the default, turns something off, or is what the resumed run
+    had. A config may hold a value that came with a preset, or that only an override made idle.
+    """
+    values = dict(flatten(settings.to_dict()))
+    harmless = [dict(flatten(defaults(settings.method_name)))]
+    harmless += [dict(flatten(saved.to_dict()))] if saved else []
+    for key, condition in idle_keys(settings).items():
+        value = values[key]
+        if not value or any(value == others.get(key) for others in harmless):
+            continue
+        is_the_users = key in overrides or _is_idle_as_written(written, key, value)
+        require(not is_the_users, f"{key}={value} would do nothing: it applies only {condition}.")
+
+
+def _is_idle_as_written(written: ConfigDict, key: str, value: Any) -> bool:
+    presets = shipped_configs(written.method.name)
+    if any(dict(flatten(preset))[key] == value for preset in presets):
+        return False
+    return key in idle_keys(freeze(from_dict(written.to_dict())))
+
+
+def _draw_samples(config: ConfigDict) -> None:
+    """With no source to tell them apart, greedy samples would all be the same."""
+    if (
+        "greedy"
+        in set(config.sample) - _of_other_samplers(config, config.sample.get("sampler")).keys()
+    ):
+        config.sample.greedy = False
+
+
+def _of_other_samplers(config: ConfigDict, sampler: str | None) -> dict[str, Any]:
+    return of_other_samplers(make_method(config).options, sampler)

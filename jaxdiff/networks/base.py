@@ -1,0 +1,224 @@
+"""What a network's file defines: a spec, which describes it, and a decoder, which runs it."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from jaxdiff.errors import UserError, require
+from jaxdiff.networks.layers import Runtime
+from jaxdiff.ops.attention import Visible
+from jaxdiff.settings import DataSettings, ModelSettings
+from jaxdiff.types import (
+    Cache,
+    Framing,
+    Head,
+    Hidden,
+    Keys,
+    Memory,
+    Needs,
+    Positions,
+    Prefix,
+    Tokens,
+    Vocabulary,
+)
+from jaxdiff.utils.registry import Registry
+
+Tensors = dict[str, np.ndarray]
+SpecClass = TypeVar("SpecClass", bound=type["NetworkSpec"])
+
+NETWORKS: Registry[type["NetworkSpec"]] = Registry("network")
+
+
+def register_network(name: str) -> Callable[[SpecClass], SpecClass]:
+    """Decorates a NetworkSpec, so that `model.network=NAME` chooses it."""
+
+    def register(spec_class: SpecClass) -> SpecClass:
+        require(
+            issubclass(spec_class, NetworkSpec) and dataclasses.is_dataclass(spec_class),
+            f"The network {name} must be a frozen dataclass that derives from NetworkSpec.",
+        )
+        NETWORKS.add(name, spec_class)
+        spec_class.kind = name
+        return spec_class
+
+    return register
+
+
+@dataclass(frozen=True)
+class NetworkRequest:
+    """What a run asks of its network."""
+
+    model: ModelSettings
+    data: DataSettings
+    needs: Needs
+    vocabulary: Vocabulary
+
+    @property
+    def common_fields(self) -> dict[str, Any]:
+        """The fields that every spec has, for a network from scratch."""
+        return {
+            "vocabulary": self.vocabulary.size,
+            "width": self.model.width,
+            "heads": self.model.heads,
+            "causal": self.model.causal_decoder,
+            "timed": self.needs.timed,
+            "scalar_head": self.needs.scalar_head,
+        }
+
+
+class NetworkSpec(abc.ABC):
+    """A network's architecture, without weights. Workdirs and exports store its fields.
+
+    A subclass is a frozen dataclass with the fields that are annotated below, and any others.
+    """
+
+    vocabulary: int
+    width: int
+    heads: int
+    causal: bool
+    timed: bool
+    scalar_head: bool
+    lora_rank: int
+
+    kind: ClassVar[str]  # the name that it is registered under
+    # The modules whose matrices take adapters and Muon's updates, by their dotted names.
+    layer_stacks: ClassVar[tuple[str, ...]]
+    # Weights that are frozen with the embedding tables.
+    head_weights: ClassVar[tuple[str, ...]] = ()
+    framing: ClassVar[Framing] = Framing()
+    # Whether the source has weights and positions of its own, or is a prefix of the target.
+    has_encoder: ClassVar[bool] = False
+    # The `model_type` in the config.json of the Hugging Face models that it reads.
+    model_type: ClassVar[str | None] = None
+
+    if TYPE_CHECKING:
+        __dataclass_fields__: ClassVar[dict[str, Any]]
+
+    @classmethod
+    @abc.abstractmethod
+    def from_scratch(cls, request: NetworkRequest) -> Self:
+        """With the sizes in the config."""
+
+    @abc.abstractmethod
+    def build(self, runtime: Runtime, rngs: nnx.Rngs) -> "Decoder":
+        """The Flax module, with initial weights."""
+
+    @abc.abstractmethod
+    def forward_flops(self, source: float, target: float) -> float:
+        """Of the matmuls, for one example of these lengths."""
+
+    def model_keys(self) -> dict[str, Any]:
+        """The values of the config's `model` keys that describe it."""
+        return {"width": self.width, "heads": self.heads}
+
+    def length_limits(self, data: DataSettings) -> dict[str, tuple[int, int]]:
+        """By the keys that set it: the longest sequence that a table gets, and the table's rows."""
+        return {}
+
+    @classmethod
+    def from_hugging_face(cls, config: Mapping[str, Any]) -> Self:
+        """From the config.json of a model of type `model_type`."""
+        raise UserError(f"The network {cls.kind} reads no Hugging Face models.")
+
+    def read_hugging_face(self, tensors: Tensors) -> Tensors:
+        """A weights file's tensors, under the names of the module's weights and in their layout.
+
+        Here `.kernel`, `.scale` and `.embedding` all stay `.weight`.
+        """
+        return tensors
+
+    def with_new_tokens(self, params: Tensors, count: int) -> Tensors:
+        """Pretrained weights, with rows for `count` more tokens."""
+        raise UserError(f"The network {self.kind} cannot add the {count} tokens that are needed.")
+
+    def hugging_face_config(self, model: ModelSettings) -> dict[str, Any] | None:
+        """The config.json under which `transformers` runs these weights, or None if it cannot."""
+        return None
+
+    def write_hugging_face(self, tensors: Tensors) -> Tensors:
+        """The inverse of `read_hugging_face`."""
+        return tensors
+
+
+class Decoder(nnx.Module):
+    """A `types.Network` whose ways of decoding are all one call."""
+
+    spec: NetworkSpec
+
+    @abc.abstractmethod
+    def __call__(
+        self,
+        memory: Memory,
+        ids: Int[Array, "batch length"],
+        positions: Positions,
+        mask: Visible,
+        cache: Cache = None,
+        *,
+        time: Float[Array, "batch"] | None = None,
+        dropout: Keys | None = None,
+    ) -> tuple[Hidden, Cache]:
+        """Reads any number of tokens, each row at positions of its own.
+
+        Args:
+            memory: From `encode`. Every token sees all of the source.
+            ids: The tokens to read.
+            positions: Where they stand, counted from the start of the target.
+            mask: Which keys each token sees: the call's tokens, or with a cache its slots.
+            cache: From `start_cache` or an earlier call. The tokens go into consecutive slots,
+                from the position of the row's first one on, and must fit. They replace what was
+                there, so rejected drafts need no undoing.
+            time: For a `timed` network, the diffusion time.
+            dropout: A key for each row; None turns dropout off.
+
+        Returns:
+            The last layer's states, and the new cache if there was one.
+        """
+
+    @abc.abstractmethod
+    def encode(self, source: Tokens, dropout: Keys | None = None) -> Memory:
+        """Whatever of the source can be computed once, for all passes."""
+
+    @abc.abstractmethod
+    def head(self) -> Head:
+        """The projection from the states to logits."""
+
+    def scalar(self, hidden: Hidden) -> Float[Array, "batch length"]:
+        """A number for each position, if the spec has a `scalar_head`."""
+        raise UserError(f"The network {self.spec.kind} has no scalar head, which insertion needs.")
+
+    def start_cache(self, memory: Memory, length: int) -> Cache:
+        """An empty cache with `length` slots."""
+        raise UserError(f"The network {self.spec.kind} has no cache, which this sampler needs.")
+
+    def cache_slots(self, memory: Memory, cache: Cache) -> int:
+        """The `length` that the cache was started with."""
+        raise NotImplementedError
+
+    def decode(
+        self,
+        memory: Memory,
+        tokens: Tokens,
+        time: Float[Array, "batch"] | None = None,
+        dropout: Keys | None = None,
+    ) -> Hidden:
+        """Whole rows, with no cache."""
+        positions = jnp.arange(tokens.ids.shape[1])[None]
+        mask = Prefix(tokens.length, self.spec.causal)
+        hidden, _ = self(memory, tokens.ids, positions, mask, time=time, dropout=dropout)
+        return hidden
+
+    def extend(
+        self, memory: Memory, cache: Cache, token: Int[Array, "batch"], position: Int[Array, ""]
+    ) -> tuple[Float[Array, "batch width"], Cache]:
+        """One token a row, which sees the slots up to its own."""
+        positions = jnp.reshape(position, (1, 1))
+        mask = jnp.arange(self.cache_slots(memory, cache)) <= positions[..., None]
+        hidden, cache = self(memory, token[:, None], positions, mask, cache)
+        return hidden[:, 0], cache

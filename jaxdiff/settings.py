@@ -1,0 +1,141 @@
+"""A run's settings: a frozen dataclass for each section of the config, with its defaults.
+
+docs/configuration.md explains each key. A workdir that lacks a key gets its default, so a new
+key's default must keep the old behaviour.
+"""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from jaxdiff.types import Method
+
+
+def only_with(default: Any, **context: Any) -> Any:
+    """A field that has an effect only while other fields of its section have these values."""
+    return dataclasses.field(default=default, metadata={"only_with": context})
+
+
+@dataclass(frozen=True)
+class WindowSettings:
+    """Cuts one column of a source to the words around another."""
+
+    words: int = 0
+    column: str = ""
+    around: str = ""
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    """Where the rows are, and how they become tokens."""
+
+    train: str = ""
+    eval: str = ""
+    test: str = ""
+    source: str = "{source}"
+    target: str = "{target}"
+    encoding: str = "utf-8"
+    format: str = ""
+    max_source_len: int = 512
+    max_target_len: int = 128
+    split_documents: bool = only_with(True, source="")
+    tokenizer: str = ""
+    vocabulary_size: int = 8192
+    window: WindowSettings = WindowSettings()
+
+    @property
+    def room(self) -> int:
+        """The maximum length of a target, without its start and end tokens."""
+        return self.max_target_len - 2
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    """The network, and how it is run."""
+
+    pretrained: str = ""
+    network: str = "bart"
+    layers: int = 0
+    width: int = 0
+    heads: int = 0
+    encode_source_once: bool = False
+    neighbour_embeddings: bool = False
+    source_positions: bool = False
+    causal_decoder: bool = True  # unless the method needs otherwise
+    dropout: float = 0.1
+    attention_dropout: float = 0.1
+    dtype: str = "auto"
+    kernels: str = "auto"
+
+
+# The keys of `model` that shape a network from scratch. A pretrained one brings its own.
+SIZE_KEYS = ("layers", "width", "heads")
+FEATURE_KEYS = ("encode_source_once", "neighbour_embeddings", "source_positions")
+
+
+@dataclass(frozen=True)
+class MeshSettings:
+    """How the weights are laid out on the devices."""
+
+    fsdp: int = 1
+
+
+@dataclass(frozen=True)
+class TrainSettings:
+    """The batches, the optimiser, and what is logged and saved."""
+
+    steps: int = 10_000
+    batch_size: int = 512
+    microbatch_size: int = 0
+    length_buckets: int = 4
+    optimizer: str = "adamw"
+    learning_rate: float = 5e-5
+    warmup_fraction: float = 0.1
+    final_rate_fraction: float = 0.0
+    weight_decay: float = 0.001
+    clip_norm: float = 1.0
+    freeze_embeddings: bool = False
+    lora_rank: int = 0
+    ema_decay: float = 0.0
+    rematerialize: bool = False
+    validation_examples: int = -1
+    log_every: int = 50
+    checkpoint_every: int = 1000
+    keep_checkpoints: int = 2
+
+
+@dataclass(frozen=True)
+class EvalSettings:
+    """Which rows are scored, and by what."""
+
+    max_examples: int = 0
+    batch_size: int = 16
+    replays: int = 4
+    rouge_l: str = "rouge-score"
+    meteor: bool = False
+    language: str = "auto"
+    group_by_source: bool = False
+    glge: bool = False
+    judge: str = "openai-community/gpt2"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All the sections. Only the functions that direct a whole run take this."""
+
+    seed: int
+    preset: str
+    method_name: str
+    data: DataSettings
+    model: ModelSettings
+    mesh: MeshSettings
+    method: Method
+    train: TrainSettings
+    sample: Any  # the method's options
+    eval: EvalSettings
+
+    def to_dict(self) -> dict[str, Any]:
+        """As config.json holds them."""
+        values = dataclasses.asdict(self)
+        values["method"]["name"] = values.pop("method_name")
+        return values

@@ -1,0 +1,70 @@
+"""Reads a workdir's weights, on whatever devices are here."""
+
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxdiff import networks
+from jaxdiff.distributed import sharding
+from jaxdiff.errors import require, require_choice
+from jaxdiff.networks import NetworkSpec, averaging
+from jaxdiff.settings import TrainSettings
+from jaxdiff.storage.checkpoint import best_step, restore, saved_steps
+from jaxdiff.storage.ownership import VALIDATION
+from jaxdiff.types import Params
+from jaxdiff.utils.files import read_log
+
+
+def averages_all_weights(format_version: int) -> bool:
+    """Before version 3, a checkpoint's "ema" had the names and shapes of its "params"."""
+    return format_version < 3
+
+
+def read_trained(folder: Path, spec: NetworkSpec, step: int | None = None) -> tuple[int, Params]:
+    """The weights as the optimiser left them, with any adapters, at `step` or the newest."""
+    like = {"params": _replicated(networks.param_shapes(spec))}
+    found = restore(folder, lambda _: like, step)
+    return found.step, found.items["params"]
+
+
+def read_final(
+    folder: Path, spec: NetworkSpec, train: TrainSettings, checkpoint: str | int | None = None
+) -> tuple[int, Params]:
+    """The weights that are scored and exported: the moving average, if there is one."""
+    step = _chosen_step(folder, checkpoint)
+    if not train.ema_decay:
+        return read_trained(folder, spec, step)
+    params: Any = networks.param_shapes(spec)
+    trained = averaging.trainable(spec, train.freeze_embeddings, params)
+
+    def shapes(version: int) -> dict[str, Any]:
+        if averages_all_weights(version) or len(trained) == len(params):
+            return _replicated({"ema": params})
+        return _replicated({"params": params, "ema": jax.eval_shape(averaging.start, trained)})
+
+    step, items, _ = restore(folder, shapes, step)
+    if "params" not in items:
+        return step, items["ema"]
+    return step, averaging.averaged_weights(items["params"], items["ema"])
+
+
+def _replicated(shapes: Any) -> Any:
+    layout = sharding.replicated(sharding.make_mesh())
+    return jax.tree.map(lambda x: x.update(sharding=layout), shapes)
+
+
+def _chosen_step(folder: Path, checkpoint: str | int | None) -> int | None:
+    steps = saved_steps(folder)
+    require(steps, f"{folder} has no checkpoint yet.")
+    if checkpoint is None:
+        return None
+    require_choice("checkpoint", str(checkpoint), ["best", *map(str, steps)])
+    if checkpoint != "best":
+        return int(checkpoint)
+    best = best_step(read_log(folder / VALIDATION), steps)
+    require(
+        best is not None,
+        f"No checkpoint in {folder} has a validation loss. See train.validation_examples.",
+    )
+    return best

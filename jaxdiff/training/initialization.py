@@ -1,0 +1,176 @@
+"""What a new run starts from: its tokenizer, its network and the weights, pretrained or not."""
+
+import dataclasses
+import logging
+from pathlib import Path
+
+import jax
+import tokenizers
+from jaxtyping import Array, Key
+
+from jaxdiff import networks
+from jaxdiff.data import corpus
+from jaxdiff.data.tokenizer import LEARNED, Tokenizer, read_backend
+from jaxdiff.errors import require
+from jaxdiff.networks import NETWORKS, NetworkSpec, pretrained
+from jaxdiff.networks.base import NetworkRequest
+from jaxdiff.settings import FEATURE_KEYS, SIZE_KEYS, DataSettings, ModelSettings, Settings
+from jaxdiff.storage import hub
+from jaxdiff.types import Method, Params, Vocabulary
+from jaxdiff.utils.files import read_json
+from jaxdiff.utils.randomness import root_key
+
+log = logging.getLogger(__name__)
+
+
+def new_tokenizer(settings: Settings) -> Tokenizer:
+    """The pretrained model's, one that is learned from the data, or one that is named."""
+    data = settings.data
+    if settings.model.pretrained:
+        backend = _pretrained_backend(settings.model.pretrained, data.tokenizer)
+    elif data.tokenizer in LEARNED:
+        backend = corpus.learned_backend(data)
+    else:
+        backend = _named_backend(data.tokenizer)
+    return Tokenizer(backend, settings.method.needs.extra_tokens)
+
+
+def planned_vocabulary(settings: Settings) -> Vocabulary:
+    """Without reading the data: a tokenizer that would be learned is taken at its largest."""
+    if settings.model.pretrained or settings.data.tokenizer not in LEARNED:
+        return new_tokenizer(settings).vocabulary
+    learned = settings.data.vocabulary_size
+    roles = "pad", "bos", "eos", *settings.method.needs.extra_tokens
+    ids = {role: learned + place for place, role in enumerate(roles)}
+    return Vocabulary(learned + len(roles), **ids)
+
+
+def new_network_spec(settings: Settings, vocabulary: Vocabulary) -> NetworkSpec:
+    """The network of `model.pretrained`, or else `model.network` at the config's sizes."""
+    model = settings.model
+    request = NetworkRequest(model, settings.data, settings.method.needs, vocabulary)
+    if not model.pretrained:
+        spec = NETWORKS[model.network].from_scratch(request)
+    else:
+        # Only the config is fetched, so a model that will not do is refused before its weights are.
+        with hub.opened(model.pretrained, hub.CONFIG_FILES) as folder:
+            spec = _adapted(folder, request)
+            _warn_of_another_shift(folder, model.pretrained, settings.method)
+    _check_model_keys(model, spec)
+    _check_lengths(settings.data, spec, model.pretrained or "the network")
+    return dataclasses.replace(spec, lora_rank=settings.train.lora_rank)
+
+
+def pretrained_kind(name: str) -> str:
+    """The network that a `model.pretrained` has."""
+    with hub.opened(name, hub.CONFIG_FILES) as folder:
+        return _stored_spec(folder).kind
+
+
+def new_params(spec: NetworkSpec, pretrained_name: str, seed: int) -> Params:
+    """What a pretrained model lacks, such as adapters and new heads, starts as from scratch."""
+    key = root_key(seed, "weights")
+    if not pretrained_name:
+        return networks.initial_params(spec, key)
+    with hub.opened(pretrained_name, hub.MODEL_FILES) as folder:
+        stored = pretrained.read_params(folder, spec)
+    missing = networks.param_shapes(spec).keys() - stored.keys()
+
+    def initialize_missing(key: Key[Array, ""]) -> Params:
+        params = networks.initial_params(spec, key)
+        return {name: params[name] for name in missing}
+
+    return stored | jax.jit(initialize_missing)(key)
+
+
+def _named_backend(name: str) -> tokenizers.Tokenizer:
+    with hub.opened(name, hub.TOKENIZER_FILES) as folder:
+        return read_backend(folder)
+
+
+def _pretrained_backend(model: str, tokenizer: str) -> tokenizers.Tokenizer:
+    """Embeddings mean nothing under other ids, so none is learned, and an export keeps its own."""
+    folder = hub.fetch(model, [hub.EXPORT_MARKER, *hub.TOKENIZER_FILES])
+    if hub.is_export(folder) or tokenizer in LEARNED:
+        if tokenizer != model:
+            log.info(
+                "The tokenizer is that of %s, and data.tokenizer=%s is not read.", model, tokenizer
+            )
+        return _named_backend(model)
+    backend = _named_backend(tokenizer)
+    if tokenizer != model and (folder / "tokenizer.json").is_file():
+        own = read_backend(folder).get_vocab()
+        if any(own.get(token, number) != number for token, number in backend.get_vocab().items()):
+            log.warning(
+                "data.tokenizer=%s numbers its tokens unlike %s, whose embeddings will not fit "
+                "them. An empty data.tokenizer takes the model's own.",
+                tokenizer,
+                model,
+            )
+    return backend
+
+
+def _stored_spec(folder: Path) -> NetworkSpec:
+    if pretrained.model_type(folder) != pretrained.OWN_TYPE:
+        return pretrained.read_spec(folder)
+    require(
+        hub.is_export(folder), f"{folder} is not a whole export: it has no {hub.EXPORT_MARKER}."
+    )
+    return networks.spec_from_json(read_json(folder / hub.EXPORT_MARKER)["network"])
+
+
+def _adapted(folder: Path, request: NetworkRequest) -> NetworkSpec:
+    """A Hugging Face model gains what the method needs. Any other must have it already."""
+    stored = _stored_spec(folder)
+    vocabulary = request.vocabulary
+    needed = {key: request.common_fields[key] for key in ("causal", "timed", "scalar_head")}
+    if pretrained.model_type(folder) == pretrained.OWN_TYPE:
+        # A table that was once a Hugging Face model's may have spare rows.
+        spare_rows = stored.vocabulary - vocabulary.size
+        has_the_tokens = spare_rows >= 0 if stored.model_type else spare_rows == 0
+        require(
+            has_the_tokens and all(getattr(stored, key) == x for key, x in needed.items()),
+            f"{folder} was made for another method or tokenizer than this run has.",
+        )
+        return stored
+    require(
+        set(range(stored.vocabulary, vocabulary.size)) <= set(vocabulary.control),
+        f"The tokenizer has {vocabulary.size:,} tokens, but {folder} has embeddings for "
+        f"{stored.vocabulary:,}. Set data.tokenizer to the model's own.",
+    )
+    return dataclasses.replace(stored, vocabulary=max(stored.vocabulary, vocabulary.size), **needed)
+
+
+def _check_model_keys(model: ModelSettings, spec: NetworkSpec) -> None:
+    """A size or a feature that the config asks for must be one that the network has."""
+    actual = spec.model_keys()
+    for key in SIZE_KEYS if model.pretrained else ():
+        size = getattr(model, key)
+        require(
+            size in (0, actual.get(key, size)),
+            f"A pretrained model has its own size: set model.{key}={actual.get(key)}, or leave "
+            "model.pretrained empty.",
+        )
+    for key in FEATURE_KEYS:
+        require(
+            actual.get(key) or not getattr(model, key),
+            f"model.{key} does not apply to {model.pretrained or f'model.network={spec.kind}'}.",
+        )
+
+
+def _check_lengths(data: DataSettings, spec: NetworkSpec, name: str) -> None:
+    for keys, (length, limit) in spec.length_limits(data).items():
+        require(length <= limit, f"{keys} must be at most {limit}, the positions of {name}.")
+
+
+def _warn_of_another_shift(folder: Path, name: str, method: Method) -> None:
+    if not hub.is_export(folder):
+        return
+    was_shifted = read_json(folder / hub.EXPORT_MARKER)["settings"]["method"].get("shifted")
+    if was_shifted is not None and getattr(method, "shifted", was_shifted) != was_shifted:
+        log.warning(
+            "%s was trained with method.shifted=%s. Without that, it starts by predicting "
+            "each token one place off.",
+            name,
+            was_shifted,
+        )

@@ -1,0 +1,17 @@
+"""Division that rounds up."""
+
+from typing import TypeVar
+
+from jaxtyping import Array
+
+Whole = TypeVar("Whole", int, Array)
+
+
+def ceil_divide(number: Whole, divisor: int) -> Whole:
+    """⌈number / divisor⌉, with no detour through floats."""
+    return (number + divisor - 1) // divisor
+
+
+def round_up(number: int, multiple: int) -> int:
+    """The least multiple that is no smaller."""
+    return ceil_divide(number, multiple) * multiple

@@ -1,0 +1,66 @@
+"""From a config and overrides to settings."""
+
+from pathlib import Path
+
+import pytest
+from helpers import METHOD_NAMES, tiny_settings, write_pairs
+
+from jaxdiff import UserError
+from jaxdiff import config as configs
+from jaxdiff.config import resolution
+from jaxdiff.training.runs import settle
+
+STARS = "configs/star_easy.py:dilm_s,small"
+
+
+@pytest.fixture(autouse=True)
+def outside_the_checkout(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("name", METHOD_NAMES)
+def test_settings_are_hashable_and_come_back_from_their_file(name):
+    settings = tiny_settings(name, write_pairs(Path("a.jsonl")))
+    assert {configs.freeze(configs.from_dict(settings.to_dict()))} == {settings}
+
+
+@pytest.mark.parametrize(
+    ("config", "overrides", "condition"),
+    [
+        (STARS, {"method.sigma_min": 2}, "method.schedule='geometric'"),
+        (STARS, {"method.schedule": "geometric", "method.power": 3}, "method.schedule='power'"),
+        (STARS, {"eval.judge": "someone/judge"}, "without a data.source"),
+        (STARS, {"data.window.column": "context"}, "data.window.words above 0"),
+        ("configs/xsum.py", {"data.vocabulary_size": 500}, "a tokenizer that is learned"),
+        ("configs/lm1b.py", {"eval.meteor": True}, "with a data.source"),
+    ],
+)
+def test_a_key_that_would_do_nothing_is_refused(config, overrides, condition):
+    with pytest.raises(
+        UserError, match=f"{list(overrides)[-1]}=.* would do nothing: .*{condition}"
+    ):
+        settle(config, "run", overrides)
+
+
+def test_a_key_is_taken_where_it_applies_or_asks_for_nothing():
+    geometric = {"method.schedule": "geometric"}  # It leaves the preset's total_noise idle.
+    assert settle(STARS, "run", geometric | {"method.sigma_min": 2})[0].method.sigma_min == 2
+    assert settle(STARS, "run", {"eval.judge": "", "method.sigma_min": 5})[0].eval.judge == ""
+
+
+def test_a_file_of_ones_own_answers_for_its_own_keys_only():
+    start = "from jaxdiff.configs import star_easy\ndef get_config(words):\n"
+    start += " config = star_easy.get_config('dilm_s')\n {}\n return config"
+    Path("inherits.py").write_text(start.format("pass"))
+    Path("sets.py").write_text(start.format("config.method.sigma_min = 2"))
+    assert settle("inherits.py", "run", {})[0].method.sigma_min == 3
+    assert settle("sets.py", "run", {"method.schedule": "geometric"})[0].method.sigma_min == 2
+    with pytest.raises(UserError, match=r"sigma_min=2\.0 would do nothing"):
+        settle("sets.py", "run", {})
+
+
+def test_a_run_that_began_with_an_idle_key_resumes_with_it():
+    config = configs.thaw(settle(STARS, "run", {})[0])
+    config.method.sigma_min = 2.0
+    saved = configs.freeze(config)
+    assert resolution.resolve(config, {"method.sigma_min": 2}, saved) == saved
