@@ -1,4 +1,4 @@
-"""Asada and Miwa's ablation, and the two settings that their paper leaves open, on a generated task.
+"""Asada and Miwa's ablation on a generated task, with two settings that their paper leaves open.
 
 Finished runs in --output are not trained again.
 """
@@ -36,11 +36,9 @@ def exact_match(model: jaxdiff.Model, steps: int) -> float:
 
 
 def trained(folder: Path, changes: dict[str, object]) -> jaxdiff.Model:
-    return (
-        jaxdiff.load(folder)
-        if (folder / "results.json").exists()
-        else jaxdiff.fit(CONFIG, folder, changes)
-    )
+    if (folder / "results.json").exists():
+        return jaxdiff.load(folder)
+    return jaxdiff.fit(CONFIG, folder, changes)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -1,6 +1,7 @@
 """Everything that needs a GPU, in parts that each end within ten minutes and need no network.
 
-A part that fails or runs out of time does not stop the others. The star graphs resume when run again.
+A part that fails or runs out of time does not stop the others. The star graphs resume when run
+again.
 """
 
 import argparse
@@ -57,11 +58,8 @@ def outcome(part: str, folder: Path, rehearse: bool) -> str:
         return "OUT OF TIME"
     if not output.exists():
         return "FAILED"
-    missed = [
-        check["name"]
-        for check in json.loads(output.read_text()).get("checks", [])
-        if not check["met"]
-    ]
+    checks = json.loads(output.read_text()).get("checks", [])
+    missed = [check["name"] for check in checks if not check["met"]]
     if rehearse:  # The targets for speed are an H100's.
         missed = [name for name in missed if "error" in name]
     return f"MISSED: {'; '.join(missed)}" if missed else "done"
@@ -81,7 +79,8 @@ def main() -> int:
         parser.error(f"The parts are: {' '.join(PARTS)}.")
     if not (args.rehearse or has_gpu()):
         parser.error(
-            "This needs an NVIDIA GPU, and JAX for it. To try it on a CPU: make gpu-check REHEARSE=1."
+            "This needs an NVIDIA GPU, and JAX for it. "
+            "To try it on a CPU: make gpu-check REHEARSE=1."
         )
     folder = args.output / "rehearsal" if args.rehearse else args.output
     folder.mkdir(parents=True, exist_ok=True)
@@ -89,7 +88,8 @@ def main() -> int:
     for part in args.parts or PARTS:
         print(f"\n## {part}", flush=True)
         began = time.monotonic()
-        outcomes[part] = outcome(part, folder, args.rehearse), time.monotonic() - began
+        result = outcome(part, folder, args.rehearse)
+        outcomes[part] = result, time.monotonic() - began
     print("\n| Part | Outcome | Seconds |\n|---|---|---|")
     for part, (result, seconds) in outcomes.items():
         print(f"| {part} | {result} | {seconds:.0f} |")

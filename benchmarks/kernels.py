@@ -1,4 +1,7 @@
-"""Each GPU kernel against its plain version at BART's sizes, in bfloat16: the relative error, and the time of both."""
+"""Each GPU kernel against its plain version at BART's sizes, in bfloat16.
+
+It measures the relative error, and the time of both.
+"""
 
 import functools
 

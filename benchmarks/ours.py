@@ -1,4 +1,4 @@
-"""jaxdiff's side: the shipped configs, through the generator and the training step that the command line uses."""
+"""jaxdiff's side: the shipped configs, through the command line's generator and training step."""
 
 import dataclasses
 import functools
@@ -55,9 +55,9 @@ def sampling(
     seconds: dict[int, dict[int, float]] = {}
     params = None
     for canvas, steps in cases:
-        changes = {"sample.steps": steps, "model.kernels": kernels} | (
-            {"data.max_target_len": canvas} if canvas else {}
-        )
+        changes = {"sample.steps": steps, "model.kernels": kernels}
+        if canvas:
+            changes["data.max_target_len"] = canvas
         settings, model_spec = _bart(work, "two_step", changes)
         params = params or _weights(settings, model_spec)
         seconds.setdefault(canvas, {})[steps] = work.seconds(
@@ -67,7 +67,8 @@ def sampling(
 
 
 def left_to_right(work: Workload, sources: Rows, lengths: list[int]) -> dict[str, Any]:
-    seconds, params = {}, None
+    seconds = {}
+    params = None
     for length in lengths:
         settings, model_spec = _bart(work, "arm", {"data.max_target_len": length + 1})
         params = params or _weights(settings, model_spec)
@@ -92,7 +93,10 @@ def training(
 
 
 def xsum_profile(work: Workload, trace: str) -> dict[str, Any]:
-    """The step of configs/xsum.py on rows of XSum's lengths: its time, and a trace with its costliest operations."""
+    """The step of configs/xsum.py on rows of XSum's lengths.
+
+    It gives the step's time, and a trace with its costliest operations.
+    """
     settings, model_spec = _bart(
         work, "two_step", {} if work.gpu else {"train.batch_size": 4}, "xsum"
     )
@@ -120,10 +124,10 @@ def _costliest_operations(trace: Path) -> dict[str, float]:
         # A GPU has a line for each stream, and the CPU one for each of XLA's threads.
         for line in (line for line in plane.lines if line.name.startswith(("Stream", "tf_XLA"))):
             for event in line.events:
-                if "hlo_op" in dict(event.stats) and not event.name.startswith(
-                    ("while", "cond", "call")
-                ):
-                    seconds[re.sub(r"[._]\d+$", "", event.name)[:100]] += event.duration_ns / 1e9
+                is_control_flow = event.name.startswith(("while", "cond", "call"))
+                if "hlo_op" in dict(event.stats) and not is_control_flow:
+                    name = re.sub(r"[._]\d+$", "", event.name)[:100]
+                    seconds[name] += event.duration_ns / 1e9
     return dict(seconds.most_common(20))
 
 
@@ -143,10 +147,8 @@ def insertion_training(work: Workload, full_width: bool) -> dict[str, Any]:
 
 def insertion_sampling(work: Workload, full_width: bool) -> dict[str, Any]:
     settings, model_spec = _rotary(work, "lm1b", "dilm_m", {"sample.steps": 64})
-    rows, widths = (
-        settings.eval.batch_size,
-        (lambda full: [full]) if full_width else insertion.buffer_widths,
-    )
+    rows = settings.eval.batch_size
+    widths = (lambda full: [full]) if full_width else insertion.buffer_widths
     lengths = tuple(LM1B[(2 * row + 1) * len(LM1B) // (2 * rows)] for row in range(rows))
     scripted = _Scripted(
         model_spec.method, model_spec.task, model_spec.network_spec, model_spec.runtime, lengths
@@ -171,18 +173,18 @@ def scaling(work: Workload, rows: int) -> dict[str, Any]:
     settings, model_spec = _bart(
         dataclasses.replace(work, weights="tiny"), "two_step", {"sample.steps": 2}
     )
-    params, options, peak = _weights(settings, model_spec), settings.sample, 0
+    params = _weights(settings, model_spec)
+    options = settings.sample
+    peak = 0
     generator = Generator(model_spec, params, sharding.make_mesh(), options, 0, 16, PAPER_SOURCE)
     sources = framed(random_rows(SQUAD_SOURCES, 512))
 
     def run() -> None:
         nonlocal peak
-        for number, _ in enumerate(
-            generator(map(Request, itertools.islice(itertools.cycle(sources), rows)))
-        ):
-            peak = (
-                peak if number % 64 else max(peak, sum(array.nbytes for array in jax.live_arrays()))
-            )
+        requests = map(Request, itertools.islice(itertools.cycle(sources), rows))
+        for number, _ in enumerate(generator(requests)):
+            if number % 64 == 0:
+                peak = max(peak, sum(array.nbytes for array in jax.live_arrays()))
 
     seconds = work.seconds(run)
     return {
@@ -195,15 +197,16 @@ def scaling(work: Workload, rows: int) -> dict[str, Any]:
 def _bart(
     work: Workload, method: str, changes: Changes, name: str = "squad"
 ) -> tuple[Settings, ModelSpec]:
-    config, sizes = load_file(f"configs/{name}.py:{method}")[0], work.bart
+    config = load_file(f"configs/{name}.py:{method}")[0]
+    sizes = work.bart
     if work.weights != "pretrained":
         config.model.update(
             pretrained="", **{name: sizes[name] for name in ("layers", "width", "heads")}
         )
-    size, ctc = sizes["vocabulary"], "blank" in configs.make_method(config).needs.extra_tokens
-    return _build(
-        config, changes, Vocabulary(size + ctc, PAD, BOS, EOS, size - 1, size if ctc else None)
-    )
+    size = sizes["vocabulary"]
+    ctc = "blank" in configs.make_method(config).needs.extra_tokens
+    vocabulary = Vocabulary(size + ctc, PAD, BOS, EOS, size - 1, size if ctc else None)
+    return _build(config, changes, vocabulary)
 
 
 def _rotary(work: Workload, name: str, method: str, changes: Changes) -> tuple[Settings, ModelSpec]:
@@ -229,12 +232,9 @@ def _build(
 
 
 def _weights(settings: Settings, model_spec: ModelSpec) -> Params:
-    return sharding.place(
-        initialization.new_params(
-            model_spec.network_spec, settings.model.pretrained, settings.seed
-        ),
-        sharding.replicated(sharding.make_mesh()),
-    )
+    spec = model_spec.network_spec
+    params = initialization.new_params(spec, settings.model.pretrained, settings.seed)
+    return sharding.place(params, sharding.replicated(sharding.make_mesh()))
 
 
 def _generation(
@@ -251,7 +251,8 @@ def _training(
     work: Workload, settings: Settings, model_spec: ModelSpec, *sides: Rows
 ) -> dict[str, Any]:
     step, batcher, run, taken = _steps(settings, model_spec, *sides)
-    seconds, peak_memory = work.seconds(run), hardware.peak_memory()
+    seconds = work.seconds(run)
+    peak_memory = hardware.peak_memory()
     tokens, flops = np.mean([profiling.work(step, batcher, index) for index in taken[1:]], axis=0)
     return {
         "seconds": seconds,
@@ -305,7 +306,10 @@ class _Corpus:
 
 @dataclasses.dataclass(frozen=True)
 class _Scripted(ModelSpec):
-    """Untrained counts would fill the buffer. These make each row grow to its length as under a trained model."""
+    """Counts that make each row grow to its length, as under a trained model.
+
+    Untrained counts would fill the buffer.
+    """
 
     lengths: tuple[int, ...]
 
@@ -316,8 +320,5 @@ class _Scripted(ModelSpec):
 
     def _decode(self, net: Network, memory: Any, tokens: Any, *rest: Any) -> jax.Array:
         missing = jnp.maximum(jnp.array(self.lengths) + 1 - tokens.length, 1e-9)
-        return (
-            net.decode(memory, tokens, *rest)
-            .at[..., 0]
-            .set(jnp.log(missing / tokens.length)[:, None])
-        )
+        hidden = net.decode(memory, tokens, *rest)
+        return hidden.at[..., 0].set(jnp.log(missing / tokens.length)[:, None])

@@ -1,4 +1,4 @@
-"""Quality and latency of trained models against the passes that they are allowed: a table and a plot.
+"""A table and a plot of trained models' quality and latency against the passes they are allowed.
 
 Each figure is kept in a folder within its workdir, so a second call measures only what is missing.
 """
@@ -34,7 +34,8 @@ def latency(model: jaxdiff.Model, sources: Sequence[str], options: dict[str, Any
 
 
 def measure(args: argparse.Namespace, label: str, workdir: str, *settings: str) -> list[Row]:
-    model, rows = jaxdiff.load(workdir), []
+    model = jaxdiff.load(workdir)
+    rows = []
     scoring = dataclasses.replace(
         model.settings.eval,
         max_examples=args.examples,
@@ -48,15 +49,15 @@ def measure(args: argparse.Namespace, label: str, workdir: str, *settings: str) 
     ordered = sorted(
         (row.source for row in data.rows), key=lambda text: len(model.tokenizer.encode([text])[0])
     )
-    typical = ordered[max(0, len(ordered) - args.timed) // 2 :][: args.timed]
+    start = max(0, len(ordered) - args.timed) // 2
+    typical = ordered[start:][: args.timed]
     for passes in args.passes if model.settings.sample.steps else [0]:
         options = {"steps": passes, **dict(setting.split("=", 1) for setting in settings)}
-        folder = Path(
-            workdir,
-            "-".join([f"step{model.step}", f"rows{args.examples}", *settings, f"passes{passes}"]),
-        )
+        name = "-".join([f"step{model.step}", f"rows{args.examples}", *settings, f"passes{passes}"])
+        folder = Path(workdir, name)
         folder.mkdir(parents=True, exist_ok=True)
-        results, timing = folder / "results.json", folder / f"latency-{args.timed}.json"
+        results = folder / "results.json"
+        timing = folder / f"latency-{args.timed}.json"
         if not results.exists():
             evaluate(model, data, Owner().results(folder), None, args.batch_size, options)
         if typical and not timing.exists():

@@ -1,5 +1,6 @@
 """Asada and Miwa's procedure, and left-to-right `generate`, on stock transformers and PyTorch."""
 
+import functools
 import itertools
 import resource
 from typing import Any
@@ -28,28 +29,21 @@ def sampling(
 ) -> dict[str, Any]:
     """Seconds a batch, by steps. The source is encoded once."""
     model = _bart(work, blank=True, dtype=torch.bfloat16 if work.gpu else torch.float32).eval()
-    blank, source, keep = (
-        model.config.vocab_size - 1,
-        _padded(sources, PAPER_SOURCE, model),
-        _KEEP.to(model.device),
-    )
+    blank = model.config.vocab_size - 1
+    source = _padded(sources, PAPER_SOURCE, model)
+    keep = _KEEP.to(model.device)
 
     def denoise(guess: torch.Tensor, encoded: torch.Tensor, chance: torch.Tensor) -> torch.Tensor:
-        noisy = torch.where(
-            (torch.rand_like(guess, dtype=torch.float32) < chance) & (guess != blank),
-            guess,
-            blank - 1,
-        )
+        kept = torch.rand_like(guess, dtype=torch.float32) < chance
+        noisy = torch.where(kept & (guess != blank), guess, blank - 1)
         return _logits(model, encoded, source, noisy).argmax(-1)
 
     step = torch.compile(denoise, mode="reduce-overhead") if compiled else denoise
 
     @torch.no_grad()
     def run(count: int) -> list[list[int]]:
-        encoded, guess = (
-            _encode(model, source),
-            source.new_full((len(source), PAPER_CANVAS), blank - 1),
-        )
+        encoded = _encode(model, source)
+        guess = source.new_full((len(source), PAPER_CANVAS), blank - 1)
         for index in range(count):
             guess = step(guess, encoded, keep[_TIMESTEPS - index * _TIMESTEPS // count]).clone()
         return [
@@ -58,12 +52,15 @@ def sampling(
         ]
 
     run(3 if compiled else 1)
-    seconds = {count: work.seconds(lambda count=count: run(count), lambda: None) for count in steps}  # type: ignore[misc]
+    seconds = {count: work.seconds(functools.partial(run, count), lambda: None) for count in steps}
     return {"seconds": seconds, "peak_memory": _peak_memory(work)}
 
 
 def left_to_right(work: Workload, sources: Rows, lengths: list[int]) -> dict[str, Any]:
-    """Seconds a batch, by the tokens written after `<s>`: greedy, with the cache, and sources padded to the longest."""
+    """Seconds a batch, by the tokens written after `<s>`.
+
+    It is greedy, with the cache, and with sources padded to the longest.
+    """
     model = _bart(work, blank=False, dtype=torch.bfloat16 if work.gpu else torch.float32).eval()
     source = _padded(sources, max(map(len, sources)), model)
     # This drops bart-base's own settings, which would add beams and a search for repeats.
@@ -79,8 +76,8 @@ def left_to_right(work: Workload, sources: Rows, lengths: list[int]) -> dict[str
 
     run(2)
     seconds = {
-        length: work.seconds(lambda length=length: run(length), lambda: None) for length in lengths
-    }  # type: ignore[misc]
+        length: work.seconds(functools.partial(run, length), lambda: None) for length in lengths
+    }
     return {"seconds": seconds, "peak_memory": _peak_memory(work)}
 
 
@@ -88,7 +85,8 @@ def training(work: Workload, batch_size: int, compiled: bool = False) -> dict[st
     """The two-step CTC loss halfway through a run, with AdamW."""
     model = _bart(work, blank=True, dtype=torch.float32).train()
     optimizer = torch.optim.AdamW(model.parameters(), 5e-5, weight_decay=0.001, fused=True)
-    blank, keep = model.config.vocab_size - 1, _KEEP.to(model.device)
+    blank = model.config.vocab_size - 1
+    keep = _KEEP.to(model.device)
 
     def predict(source: torch.Tensor, gold: torch.Tensor) -> torch.Tensor:
         def draw(*shape: int) -> torch.Tensor:
@@ -104,7 +102,8 @@ def training(work: Workload, batch_size: int, compiled: bool = False) -> dict[st
         kept = draw(*gold.shape) < keep[torch.randint_like(gold[:, :1], 1, _TIMESTEPS + 1)]
         with torch.no_grad():
             guess = denoise(gold).argmax(-1)
-        return denoise(torch.where(draw(len(gold), 1) < 0.5, guess, gold)).float().log_softmax(-1)
+        text = torch.where(draw(len(gold), 1) < 0.5, guess, gold)
+        return denoise(text).float().log_softmax(-1)
 
     forward = torch.compile(predict) if compiled else predict
 
@@ -128,14 +127,17 @@ def training(work: Workload, batch_size: int, compiled: bool = False) -> dict[st
 
 
 def like_for_like_training(work: Workload, batches: Rows, microbatch: int) -> dict[str, Any]:
-    """The same loss with jaxdiff's savings: the shipped canvas, no attention dropout, microbatches of rows sorted by
-    length and padded to their longest, and a first pass only for the rows and positions that are used.
+    """The same loss with jaxdiff's savings.
+
+    They are the shipped canvas, no attention dropout, microbatches of rows sorted by length and
+    padded to their longest, and a first pass only for the rows and positions that are used.
 
     `batches` holds the numbers of each step's rows.
     """
     model = _bart(work, blank=True, dtype=torch.float32, attention_dropout=0.0).train()
     optimizer = torch.optim.AdamW(model.parameters(), 5e-5, weight_decay=0.001, fused=True)
-    blank, keep = model.config.vocab_size - 1, _KEEP.to(model.device)
+    blank = model.config.vocab_size - 1
+    keep = _KEEP.to(model.device)
     decoder = model.get_decoder()
 
     def denoise(
@@ -160,11 +162,12 @@ def like_for_like_training(work: Workload, batches: Rows, microbatch: int) -> di
             SQUAD_CANVAS,
             model,
         )
-        encoded, visible, text = _encode(model, source), source != PAD, gold.clone()
-        kept = (
-            torch.rand(gold.shape, device=gold.device)
-            < keep[torch.randint_like(gold[:, :1], 1, _TIMESTEPS + 1)]
-        )
+        encoded = _encode(model, source)
+        visible = source != PAD
+        text = gold.clone()
+        draws = torch.rand(gold.shape, device=gold.device)
+        timesteps = torch.randint_like(gold[:, :1], 1, _TIMESTEPS + 1)
+        kept = draws < keep[timesteps]
         own = torch.rand(len(rows), device=gold.device) < 0.5
         if own.any():
             with torch.no_grad():
@@ -244,8 +247,6 @@ def _padded(rows: Rows, width: int, model: Any) -> torch.Tensor:
 
 
 def _peak_memory(work: Workload) -> int:
-    return (
-        torch.cuda.max_memory_allocated()
-        if work.gpu
-        else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    )
+    if work.gpu:
+        return torch.cuda.max_memory_allocated()
+    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

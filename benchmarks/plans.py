@@ -1,6 +1,7 @@
-"""Plans every shipped config for H100s, checks what docs/scaling.md promises of them, and prints its table.
+"""Plans every shipped config for H100s, and checks what docs/scaling.md promises of them.
 
-Each plan is a process of its own, and takes minutes. It needs the cuda extra, and no GPU.
+It prints that page's table. Each plan is a process of its own, and takes minutes. It needs the cuda
+extra, and no GPU.
 """
 
 import argparse
@@ -61,17 +62,16 @@ def make_plan(case: Case, folder: Path) -> dict[str, Any]:
         *flags,
     ]
     done = subprocess.run(words, capture_output=True, text=True)
-    return (
-        {"error": done.stderr[-500:]}
-        if done.returncode
-        else json.loads((workdir / "plan.json").read_text())
-    )
+    if done.returncode:
+        return {"error": done.stderr[-500:]}
+    return json.loads((workdir / "plan.json").read_text())
 
 
 def faults(case: Case, plan: dict[str, Any]) -> list[str]:
     if "error" in plan:
         return [plan["error"]]
-    train, sample = plan["train"], plan["sample"]
+    train = plan["train"]
+    sample = plan["sample"]
     rules = {
         "it does not fit": plan["fits"],
         "the step lacks a kernel": train["kernels"] == ["attention", "head"],
@@ -86,7 +86,8 @@ def faults(case: Case, plan: dict[str, Any]) -> list[str]:
 
 
 def row(case: Case, plan: dict[str, Any]) -> str:
-    train, sample = plan["train"], plan["sample"]
+    train = plan["train"]
+    sample = plan["sample"]
     sizes = (
         train["memory_bytes"],
         train["temporary_bytes"],
@@ -118,14 +119,14 @@ def main() -> int:
     if not cases:
         parser.error("No plan starts with that.")
     print(
-        "| Config | H100s | Step, GB | Its temporaries | Exchanged | Sampler, GB | Step, s | Batch, s |"
+        "| Config | H100s | Step, GB | Its temporaries | Exchanged "
+        "| Sampler, GB | Step, s | Batch, s |"
     )
     print(f"|{'---|' * 8}", flush=True)
     found = []
     with concurrent.futures.ThreadPoolExecutor(args.jobs) as pool:
-        for case, plan in zip(
-            cases, pool.map(lambda case: make_plan(case, args.output), cases), strict=True
-        ):
+        plans = pool.map(lambda case: make_plan(case, args.output), cases)
+        for case, plan in zip(cases, plans, strict=True):
             found += [f"{case}: {fault}" for fault in faults(case, plan)]
             print(
                 f"| `{case.config}` | failed |" if "error" in plan else row(case, plan), flush=True

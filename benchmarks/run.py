@@ -1,4 +1,7 @@
-"""Measures jaxdiff and its PyTorch peers in one run, and checks the targets. It exits with 1 if one is missed."""
+"""Measures jaxdiff and its PyTorch peers in one run, and checks the targets.
+
+It exits with 1 if one is missed.
+"""
 
 import argparse
 import concurrent.futures
@@ -38,28 +41,31 @@ class Check(NamedTuple):
         return bool(self.least <= self.value <= self.most)
 
     def __str__(self) -> str:
-        target = (
-            f"at least {self.least:g}"
-            if self.least > -np.inf
-            else f"at most {self.most:g}"
-            if self.most < np.inf
-            else ""
-        )
-        return f"{self.name}: {self.value:.3g}" + (
-            f" ({target}: {'met' if self.met else 'MISSED'})" if target else ""
-        )
+        figure = f"{self.name}: {self.value:.3g}"
+        if self.least > -np.inf:
+            target = f"at least {self.least:g}"
+        elif self.most < np.inf:
+            target = f"at most {self.most:g}"
+        else:
+            return figure
+        return f"{figure} ({target}: {'met' if self.met else 'MISSED'})"
 
 
 class Bench:
     def __init__(self, work: Workload, steps: list[int], lengths: list[int], folder: Path) -> None:
-        self.work, self.steps, self.lengths, self.folder = work, steps, lengths, folder
+        self.work = work
+        self.steps = steps
+        self.lengths = lengths
+        self.folder = folder
         self.measured: list[dict[str, Any]] = []
 
     def measure(self, name: str, *arguments: Any, **options: Any) -> dict[str, Any]:
-        """In a process of its own, so that its peak memory is its own and the two sides never share a device."""
-        with concurrent.futures.ProcessPoolExecutor(
-            1, multiprocessing.get_context("spawn")
-        ) as pool:
+        """Calls `name` in a process of its own.
+
+        Its peak memory is then its own, and the two sides never share a device.
+        """
+        context = multiprocessing.get_context("spawn")
+        with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
             result = pool.submit(_call, name, self.work, *arguments, **options).result()
         figures = {key: value for key, value in result.items() if key != "batches"}
         self.measured.append({"name": name, **options, **figures})
@@ -80,11 +86,9 @@ class Bench:
 
     def latency(self) -> Iterator[Check]:
         """The paper's Table 5, by steps, and its Figure 3, by length."""
-        steps, lengths, sources = (
-            self.steps,
-            self.lengths,
-            self.work.typical_sources(16 if self.work.gpu else 4),
-        )
+        steps = self.steps
+        lengths = self.lengths
+        sources = self.work.typical_sources(16 if self.work.gpu else 4)
         cases = [(canvas, count) for canvas in (PAPER_CANVAS, SHIPPED) for count in steps]
         cases += [(length + 1, steps[1]) for length in lengths]  # A canvas also holds <s>.
         ours = self.measure("ours.sampling", sources, cases)["seconds"]
@@ -142,7 +146,7 @@ class Bench:
         )
 
     def like_for_like(self) -> Iterator[Check]:
-        """Against PyTorch doing the same work on the same batches, at its best size of microbatch."""
+        """Against PyTorch doing the same work on the same batches, at its best microbatch size."""
         ours = self.measure("ours.training", 16, {})
         peers = [
             self.measure("peer.like_for_like_training", ours["batches"], microbatch=size)
@@ -177,7 +181,8 @@ class Bench:
             yield Check(f"{name}, speed-up", result["plain_seconds"] / result["kernel_seconds"])
 
     def h100_sampling(self) -> Iterator[Check]:
-        full, real = framed(random_rows((PAPER_SOURCE,), 16)), self.work.typical_sources(16)
+        full = framed(random_rows((PAPER_SOURCE,), 16))
+        real = self.work.typical_sources(16)
         peer = min(result["seconds"][200] for result in self.peers("peer.sampling", full, [200]))
         generate = self.measure("peer.left_to_right", real, [QUESTION])["seconds"][QUESTION]
 
@@ -185,7 +190,8 @@ class Bench:
             runs = self.with_and_without_kernels("ours.sampling", sources, [(canvas, steps)])
             return min(run["seconds"][canvas][steps] for run in runs)
 
-        long, short = best(full, PAPER_CANVAS, 200), best(real, SHIPPED, 8)
+        long = best(full, PAPER_CANVAS, 200)
+        short = best(real, SHIPPED, 8)
         yield Check("Milliseconds a sample at 200 steps", 1000 * long / 16, most=15)
         yield Check("Share of the faster peer's time", long / peer, most=2 / 3)
         yield Check("Speed-up of 8 steps over generate", generate / short, 10)
@@ -219,9 +225,8 @@ GPU_PARTS = ["kernels", "h100_sampling", "h100_training", "h100_long_text", "xsu
 def has_gpu() -> bool:
     """Asked of another process, since this one must not hold the device."""
     question = [sys.executable, "-c", "import jax; jax.devices('cuda')"]
-    return not subprocess.run(
-        question, capture_output=True, env=os.environ | {"JAX_PLATFORMS": "cuda"}
-    ).returncode
+    environment = os.environ | {"JAX_PLATFORMS": "cuda"}
+    return not subprocess.run(question, capture_output=True, env=environment).returncode
 
 
 def _call(name: str, *arguments: Any, **options: Any) -> Any:
@@ -230,9 +235,8 @@ def _call(name: str, *arguments: Any, **options: Any) -> Any:
 
 
 def _table(name: str, keys: list[int], rows: dict[str, dict[int, float]]) -> None:
-    print(
-        f"\n| Seconds a batch, by {name} | {' | '.join(map(str, keys))} |\n|{'---|' * (len(keys) + 1)}"
-    )
+    print(f"\n| Seconds a batch, by {name} | {' | '.join(map(str, keys))} |")
+    print(f"|{'---|' * (len(keys) + 1)}")
     for label, seconds in rows.items():
         print(f"| {label} | {' | '.join(f'{seconds[key]:.3g}' for key in keys)} |")
     print()
@@ -280,18 +284,16 @@ def main() -> int:
     if gpu and not has_gpu():
         parser.error("--device=gpu needs an NVIDIA GPU, and JAX for it: make install EXTRAS=cuda.")
     work = Workload(gpu, args.weights, args.repeats, *squad_rows(args.squad))
-    bench, checks = Bench(work, steps, sorted({QUESTION, *args.lengths}), args.output.parent), []
+    bench = Bench(work, steps, sorted({QUESTION, *args.lengths}), args.output.parent)
+    checks = []
     args.output.parent.mkdir(parents=True, exist_ok=True)
     for part in args.only or (GPU_PARTS if gpu else CPU_PARTS):
         for check in getattr(bench, part)():
             checks.append(check)
             print(check, flush=True)
         found = [{"name": check.name, "value": check.value, "met": check.met} for check in checks]
-        args.output.write_text(
-            json.dumps(
-                {"arguments": sys.argv[1:], "checks": found, "measured": bench.measured}, indent=2
-            )
-        )
+        report = {"arguments": sys.argv[1:], "checks": found, "measured": bench.measured}
+        args.output.write_text(json.dumps(report, indent=2))
     return int(not all(check.met for check in checks))
 
 

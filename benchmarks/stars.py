@@ -1,6 +1,6 @@
-"""A row of the star-graph table: trains each method's small preset on one level, and scores exact match.
+"""A row of the star-graph table: each method's small preset on one level, scored by exact match.
 
-The methods run side by side, since one network so small leaves a GPU idle.
+The methods train side by side, since one network so small leaves a GPU idle.
 """
 
 import argparse
@@ -23,7 +23,11 @@ _TINY = {
 
 
 def exact_match(level: str, method: str, folder: Path, changes: dict[str, Any]) -> float:
-    """It scores here, since the package's evaluation needs `rouge-score`, which a borrowed machine may lack."""
+    """Trains one method, and gives the percentage of test rows that it gets right.
+
+    It scores here, since the package's evaluation needs `rouge-score`, which a borrowed machine may
+    lack.
+    """
     import jaxdiff
     from jaxdiff.data.examples import read_examples
     from jaxdiff.training.loop import train
@@ -34,17 +38,11 @@ def exact_match(level: str, method: str, folder: Path, changes: dict[str, Any]) 
     )
     train(settings, workdir)
     data = settings.data
-    rows = list(
-        itertools.islice(
-            read_examples(data.test, data.source, data.target), settings.eval.max_examples
-        )
-    )
+    examples = read_examples(data.test, data.source, data.target)
+    rows = list(itertools.islice(examples, settings.eval.max_examples))
     texts = jaxdiff.load(workdir).generate([row.source for row in rows])
-    return (
-        100
-        * sum(text.split() == row.target.split() for text, row in zip(texts, rows, strict=True))
-        / len(rows)
-    )
+    matches = sum(text.split() == row.target.split() for text, row in zip(texts, rows, strict=True))
+    return 100 * matches / len(rows)
 
 
 def main() -> None:
@@ -55,14 +53,12 @@ def main() -> None:
         "--output", type=Path, default=Path("runs/stars.json"), help="the workdirs go beside it"
     )
     args = parser.parse_args()
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = (
-        "false"  # Each process would take most of the card.
-    )
+    # Each process would take most of the card.
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     changes = {"train.validation_examples": 0} | (_TINY if args.tiny else {})
     workers = min(len(METHODS), len(os.sched_getaffinity(0)))
-    with concurrent.futures.ProcessPoolExecutor(
-        workers, multiprocessing.get_context("spawn")
-    ) as pool:
+    context = multiprocessing.get_context("spawn")
+    with concurrent.futures.ProcessPoolExecutor(workers, context) as pool:
         runs = {
             method: pool.submit(exact_match, args.level, method, args.output.parent, changes)
             for method in METHODS

@@ -1,4 +1,7 @@
-"""Asada and Miwa's settings for fine-tuning BART, which are the package's defaults, and a preset for two CPU cores."""
+"""Asada and Miwa's settings for fine-tuning BART, and a preset for two CPU cores.
+
+Their settings are the package's defaults.
+"""
 
 from ml_collections import ConfigDict
 
@@ -11,9 +14,8 @@ def fine_tuning(
     config, small = from_words(words, method="two_step")
     needs = make_method(config).needs
     config.model.pretrained = "facebook/bart-base"
-    config.model.attention_dropout = (
-        0.0  # The authors' 0.1, which launch/ keeps, would rule out fused attention.
-    )
+    # The authors' 0.1, which launch/ keeps, would rule out fused attention.
+    config.model.attention_dropout = 0.0
     config.data.max_target_len = canvas
     config.train.steps = steps
     config.eval.rouge_l = "coco" if questions else "rouge-score"
@@ -29,7 +31,10 @@ def fine_tuning(
 
 
 def _shrink(config: ConfigDict) -> None:
-    """For minutes of training: LoRA, and an objective close to BART's own. docs/results.md has the evidence."""
+    """For minutes of training: LoRA, and an objective close to BART's own.
+
+    docs/results.md has the evidence.
+    """
     config.data.max_source_len = 128
     config.model.dropout = 0.0
     config.train.update(steps=260, batch_size=8, microbatch_size=8, length_buckets=2)
@@ -42,5 +47,6 @@ def _shrink(config: ConfigDict) -> None:
     if "objective" in config.method:
         config.method.update(objective="cross_entropy", own_prediction="never")
         config.method.update(final_mask_rate=0.002, replace_probability=0.0)
-        # A limit: the sampler stops once the text has settled, which takes at most about a pass a token.
+        # A limit: the sampler stops once the text has settled, which takes at most about a pass
+        # a token.
         config.sample.update(sampler="confidence", steps=256, lookahead=3)

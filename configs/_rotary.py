@@ -6,7 +6,7 @@ from jaxdiff.config import from_words
 
 
 def from_scratch(words: str, sigmas: tuple[float, float]) -> tuple[ConfigDict, bool]:
-    """`sigmas` are the ends of the authors' geometric schedule, used with method.schedule=geometric."""
+    """`sigmas` are the ends of the authors' schedule, used with method.schedule=geometric."""
     config, small = from_words(words, method="dilm_m")
     config.model.update(network="rotary", layers=12, width=768, heads=12, attention_dropout=0.0)
     config.train.update(weight_decay=0.03, clip_norm=0.5, warmup_fraction=0.025)

@@ -1,4 +1,7 @@
-"""A tiny BART learns to write numbers of six to nine digits in words. It stops early, so that settings show."""
+"""A tiny BART learns to write numbers of six to nine digits in words.
+
+It stops early, so that settings show.
+"""
 
 from jaxdiff.configs import quickstart
 from ml_collections import ConfigDict

@@ -1,7 +1,9 @@
-"""Your own pairs or plain text: set data.train, and data.source and data.target if the columns have other names.
+"""Your own pairs or plain text.
 
-The methods that suit BART's causal decoder fine-tune it; the others train a rotary transformer and its tokenizer from
-scratch.
+Set data.train, and data.source and data.target if the columns have other names.
+
+The methods that suit BART's causal decoder fine-tune it; the others train a rotary transformer and
+its tokenizer from scratch.
 """
 
 from jaxdiff.configs import custom_bart

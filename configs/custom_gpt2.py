@@ -1,4 +1,4 @@
-"""Your own plain text or pairs, with any method started from pretrained GPT-2 (Radford et al., 2019)."""
+"""Your own plain text or pairs, with any method started from GPT-2 (Radford et al., 2019)."""
 
 from ml_collections import ConfigDict
 

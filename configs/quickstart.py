@@ -1,4 +1,7 @@
-"""A tiny BART learns from scratch to write dates in words. It downloads nothing and suits two CPU cores."""
+"""A tiny BART learns from scratch to write dates in words.
+
+It downloads nothing and suits two CPU cores.
+"""
 
 from ml_collections import ConfigDict
 

@@ -13,9 +13,8 @@ def get_config(words: str = "") -> ConfigDict:
         config.data.update(max_source_len=56, max_target_len=24)
         config.data.window.words = 20
         config.train.update(steps=200, length_buckets=1, checkpoint_every=100)
-        if (
-            "objective" in config.method
-        ):  # The paper's noise, which teaches it to write in few passes as well.
+        if "objective" in config.method:
+            # The paper's noise, which teaches it to write in few passes as well.
             config.method.update(final_mask_rate=0.005, replace_probability=0.1)
     else:
         config.train.length_buckets = 5  # The passages vary widely in length.

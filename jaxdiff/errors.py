@@ -17,20 +17,24 @@ class Stopped(KeyboardInterrupt):
 
 
 def require(condition: object, message: str) -> None:
+    """Raises a UserError with `message` unless `condition` holds."""
     if not condition:
         raise UserError(message)
 
 
 def require_choice(name: str, value: object, choices: Collection[str]) -> None:
+    """Raises a UserError that lists the `choices` unless `value` is one of them."""
     require(value in choices, f"{name} is {value!r}; it must be one of: {', '.join(choices)}.")
 
 
 def suggestion(word: str, known: Collection[str]) -> str:
+    """A "Did you mean" to append to a message, or nothing if no known word is close."""
     close = difflib.get_close_matches(word, known, n=1)
     return f" Did you mean {close[0]}?" if close else ""
 
 
 def first_line(error: BaseException) -> str:
+    """Of the error's message, or the name of its type if it has none."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 

@@ -36,7 +36,8 @@ other flags:
 examples:
   python -m jaxdiff.main --config=configs/quickstart.py
   python -m jaxdiff.main --config=configs/custom.py:small --config.data.train=pairs.csv
-  python -m jaxdiff.main --mode=generate --model=runs/quickstart --input=dates.txt --output=out.jsonl
+  python -m jaxdiff.main --mode=generate --model=runs/quickstart --input=dates.txt \
+--output=out.jsonl
   python -m jaxdiff.main --mode=plan --config=configs/xsum.py --accelerator=h100 --devices=8
 """
 
@@ -59,7 +60,8 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--config",
         metavar="FILE[:WORDS]",
-        help="a config file; the words are a method and small. With --model, a file that registers its method or network",
+        help="a config file; the words are a method and small. "
+        "With --model, a file that registers its method or network",
     )
     add("--workdir", metavar="DIR", help="where the run is kept (default: runs/NAME)")
     add("--model", metavar="PATH", help="a workdir, an export or a Hub id")
@@ -124,9 +126,12 @@ def _other_flags(words: list[str]) -> dict[str, str]:
             word.startswith("--"), f"Unexpected argument {word!r}. Quote a value that holds spaces."
         )
         name, equals, value = word[2:].partition("=")
-        flags[name] = (
-            value if equals else words.pop(0) if words and not words[0].startswith("--") else "true"
-        )
+        if equals:
+            flags[name] = value
+        elif words and not words[0].startswith("--"):
+            flags[name] = words.pop(0)
+        else:
+            flags[name] = "true"
     return flags
 
 
@@ -150,9 +155,13 @@ def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, dict[str, st
     for name in needed:
         require(getattr(args, name), f"--mode={args.mode} needs --{name}. See --help.")
     given = [name for name, value in vars(args).items() if value is not None and name != "mode"]
-    for name in (
-        given if "model" in needed else [*given, *(options if "config" in needed else others)]
-    ):
+    if "model" in needed:
+        checked = given
+    elif "config" in needed:
+        checked = [*given, *options]
+    else:
+        checked = [*given, *others]
+    for name in checked:
         require(
             name in needed + optional, f"--{name} does not apply to --mode={args.mode}. See --help."
         )
@@ -186,14 +195,15 @@ class _AsText(logging.Formatter):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command line. The status is 0, or 1 after an error, or 130 after an interrupt."""
     log = logging.getLogger("jaxdiff")
     handler = logging.StreamHandler()
     handler.setFormatter(_AsText())
-    log.handlers, log.propagate = [handler], False
+    log.handlers = [handler]
+    log.propagate = False
     log.setLevel(logging.INFO)
-    if isinstance(
-        sys.stdout, io.TextIOWrapper
-    ):  # The examples may hold characters that the terminal lacks.
+    # The examples may hold characters that the terminal lacks.
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     args = None
     try:
@@ -204,9 +214,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(*map(printable, _message(error).split("\n")), sep="\n", file=sys.stderr, flush=True)
         status = 130 if isinstance(error, KeyboardInterrupt) else 1
         if args and args.coordinator and "jax" in sys.modules and not isinstance(error, Stopped):
-            os._exit(
-                status
-            )  # An ordinary exit would wait for the other processes, which are waiting for this one.
+            # An ordinary exit would wait for the other processes, which are waiting for this one.
+            os._exit(status)
         return status
 
 
@@ -214,7 +223,10 @@ def _message(error: BaseException) -> str:
     if isinstance(error, KeyboardInterrupt):
         return f"Interrupted. {error}"
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return "Error: The disk is full. Free some space, or point --workdir, --output or $JAXDIFF_CACHE at another."
+        return (
+            "Error: The disk is full. "
+            "Free some space, or point --workdir, --output or $JAXDIFF_CACHE at another."
+        )
     if isinstance(error, UserError | OSError):
         return f"Error: {error if isinstance(error, UserError) else first_line(error)}"
     return "".join(traceback.format_exception(error))

@@ -45,6 +45,7 @@ _MAY_CHANGE_IN_A_MODEL = (
 
 
 def run(args: Namespace, overrides: Flags, options: Flags) -> None:
+    """Runs `args.mode`. `overrides` are the `--config.KEY` flags, and `options` the sampler's."""
     if args.mode == "plan":
         _plan(args, overrides)
         return
@@ -57,9 +58,9 @@ def run(args: Namespace, overrides: Flags, options: Flags) -> None:
     log.info("Devices: %s.", sharding.describe())
     try:
         if args.mode in ("train", "profile"):
-            {"train": _train, "profile": _profile}[args.mode](
-                args, *settle(args.config, args.workdir, overrides)
-            )
+            command = _train if args.mode == "train" else _profile
+            settings, folder = settle(args.config, args.workdir, overrides)
+            command(args, settings, folder)
         else:
             modes = {
                 "generate": _generate,
@@ -71,18 +72,22 @@ def run(args: Namespace, overrides: Flags, options: Flags) -> None:
             modes[args.mode](args, _load(args, overrides), options)
         hosts.wait()
     except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
-        if isinstance(error, MemoryError) or any(
-            sign in str(error) for sign in ("RESOURCE_EXHAUSTED", "Out of memory")
-        ):
+        is_device_full = _mentions(error, "RESOURCE_EXHAUSTED", "Out of memory")
+        if isinstance(error, MemoryError) or is_device_full:
             raise UserError(
                 "The device ran out of memory. For training, lower train.microbatch_size, or set "
-                "train.rematerialize=true or mesh.fsdp=0. For generation, lower eval.batch_size (--batch_size)."
+                "train.rematerialize=true or mesh.fsdp=0. "
+                "For generation, lower eval.batch_size (--batch_size)."
             ) from error
-        if hosts.several() and any(sign in str(error) for sign in ("Gloo", "NCCL", "UNAVAILABLE")):
+        if hosts.several() and _mentions(error, "Gloo", "NCCL", "UNAVAILABLE"):
             raise UserError(
                 f"Lost contact with another process. Start them all again. {first_line(error)}"
             ) from error
         raise
+
+
+def _mentions(error: Exception, *signs: str) -> bool:
+    return any(sign in str(error) for sign in signs)
 
 
 def _train(args: Namespace, settings: Settings, folder: Path) -> None:
@@ -102,9 +107,8 @@ def _plan(args: Namespace, overrides: Flags) -> None:
     jax.config.update("jax_platforms", "cpu")  # A GPU that is here stays free.
     settings, folder = settle(args.config, args.workdir, overrides, needs_data=False)
     folder = Owner.of(settings).report(folder, "plan.json", key="fits")
-    figures = plan(
-        settings, args.accelerator or "h100", 1 if args.devices is None else args.devices
-    )
+    devices = 1 if args.devices is None else args.devices
+    figures = plan(settings, args.accelerator or "h100", devices)
     write_json(folder / "plan.json", figures)
     terminal.show_plan(figures)
     terminal.say(f"Wrote {folder / 'plan.json'}.")
@@ -121,9 +125,9 @@ def _load(args: Namespace, overrides: Flags) -> Model:
     model = load(args.model, args.checkpoint)
     # The saved encoding and format are those of the run's own files.
     of_the_input = {"data.encoding": "utf-8", "data.format": ""} if args.input else {}
+    source = overrides.get("data.source", model.settings.data.source)
     require(
-        bool(overrides.get("data.source", model.settings.data.source))
-        == bool(model.settings.data.source),
+        bool(source) == bool(model.settings.data.source),
         "A trained model cannot gain or lose its data.source.",
     )
     model.settings = resolution.changed(model.settings, of_the_input | overrides)
@@ -228,9 +232,8 @@ def _eval(args: Namespace, model: Model, options: Flags) -> None:
         args.output != STANDARD_OUTPUT,
         "--mode=eval writes several files, so --output must be a folder.",
     )
-    folder = Owner.of(model.settings, model.folder, [args.input]).results(
-        Path(args.output or args.model)
-    )
+    owner = Owner.of(model.settings, model.folder, [args.input])
+    folder = owner.results(Path(args.output or args.model))
     data = eval_set(model.settings.data, model.settings.eval, args.input, trained=model.folder)
     if hub.is_export(folder):
         log.warning(

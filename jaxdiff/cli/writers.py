@@ -28,7 +28,8 @@ STANDARD_OUTPUT = "-"
 _FORMULA = re.compile(r"[\t\r]|\s*(?:[=@]|[-+](?![0-9]+(\.[0-9]+)?\Z))")
 _LINE_BREAK = re.compile("[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]")
 _NOT_IN_XML = re.compile("[\0-\x08\v-\x1f\ufffe\uffff]")
-_SHEET_ROWS, _SHEET_CHARACTERS = 1_048_575, 32_767
+_SHEET_ROWS = 1_048_575
+_SHEET_CHARACTERS = 32_767
 
 
 def write_records(path: Claimed, columns: Sequence[str], records: Records) -> None:
@@ -114,7 +115,8 @@ def _workbook(file: IO[bytes], columns: Sequence[str], records: Iterable[Record]
     import openpyxl
     from openpyxl.cell import WriteOnlyCell
 
-    book, cut = openpyxl.Workbook(write_only=True), 0
+    book = openpyxl.Workbook(write_only=True)
+    cut = 0
     for group in _sheets(records):
         sheet = book.create_sheet()
         for values in _table(columns, group):

@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
@@ -32,6 +33,8 @@ def rows_for_step(seed: int, step: int, batch_size: int, size: int) -> np.ndarra
 
 @dataclass(frozen=True)
 class Batcher:
+    """Gives a step's batch, padded to fixed widths and split by rows over the mesh."""
+
     corpus: Corpus
     mesh: Mesh
     seed: int
@@ -40,22 +43,25 @@ class Batcher:
     pad: int
 
     def rows(self, step: int) -> np.ndarray:
+        """The numbers of the corpus's rows that make this step's batch."""
         return rows_for_step(self.seed, step, self.batch_size, len(self.corpus))
 
     def __call__(self, step: int) -> Batch:
         """Each host reads the rows of its own devices, and no others."""
-        rows, layout = self.rows(step), sharding.by_rows(self.mesh)
+        rows = self.rows(step)
+        layout = sharding.by_rows(self.mesh)
 
         def read(column: Column, width: int) -> Tokens:
             def ids(index: tuple[slice, ...] | None) -> np.ndarray:
                 share = rows[index[0]] if index else rows
                 return np.asarray(pad_rows([column[row] for row in share], width, self.pad).ids)
 
+            def lengths(index: Any) -> np.ndarray:
+                return column.lengths(rows[index])
+
             tokens = Tokens(
                 jax.make_array_from_callback((len(rows), width), layout, ids),
-                jax.make_array_from_callback(
-                    rows.shape, layout, lambda index: column.lengths(rows[index])
-                ),
+                jax.make_array_from_callback(rows.shape, layout, lengths),
             )
             column.release()
             return tokens

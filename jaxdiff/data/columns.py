@@ -24,6 +24,7 @@ def column_key(name: str) -> str:
 
 
 def has_columns(row: Any, columns: Sequence[str]) -> bool:
+    """Whether `row` is an object in which every one of `columns` can be found."""
     return isinstance(row, Mapping) and all(_in_row(row, name) is not _ABSENT for name in columns)
 
 
@@ -45,6 +46,7 @@ def cell(row: Any, column: str) -> Cell:
 
 
 def joined(value: Cell) -> str:
+    """A list's texts with spaces between them, leaving out the empty ones."""
     return value if isinstance(value, str) else " ".join(filter(None, value))
 
 
@@ -92,7 +94,8 @@ def _in_list(items: Sequence[Any], path: str) -> Any:
     """A step into a list is an index, `*` to join it, a chat's role, or a field of each item."""
     step, _, rest = path.partition(".")
     if re.fullmatch(r"-?[0-9]+", step):
-        return _reach(items[int(step)], rest) if -len(items) <= int(step) < len(items) else None
+        index = int(step)
+        return _reach(items[index], rest) if -len(items) <= index < len(items) else None
     turns = _turns(items)
     if turns and step in ("system", "user", "assistant"):
         return next((content for role, content in reversed(turns) if role == step), None)
@@ -151,7 +154,8 @@ def _text(value: Any, column: str) -> str:
     if isinstance(value, Mapping) or _is_list(value):
         inner = next(iter(value), "NAME") if isinstance(value, Mapping) else 0
         raise UserError(
-            f"the column {column!r} holds objects or lists, not text. Reach into it, as in {{{column}.{inner}}}."
+            f"the column {column!r} holds objects or lists, not text. "
+            f"Reach into it, as in {{{column}.{inner}}}."
         )
     try:
         return (value if isinstance(value, bytes) else str(value).encode()).decode()

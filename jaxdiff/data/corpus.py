@@ -27,7 +27,8 @@ from jaxdiff.utils.locks import locked
 
 _CACHE_VERSION = 2  # Raise it when the same input would give other files.
 _SIDES = ("source", "target")
-_ROWS_FOR_TOKENIZER, _CHARACTERS_FOR_TOKENIZER = 200_000, 50_000_000
+_ROWS_FOR_TOKENIZER = 200_000
+_CHARACTERS_FOR_TOKENIZER = 50_000_000
 _CHARACTERS_AT_A_TIME = 2_000_000
 _TAKES_ADVICE = hasattr(mmap, "MADV_DONTNEED")  # Windows does not
 
@@ -38,11 +39,10 @@ class Column:
     def __init__(self, folder: Path, side: str) -> None:
         self._maps: list[mmap.mmap] = []
         self._ends = self._map(folder / f"{side}.ends", np.int64)
-        self._tokens = (
-            self._map(folder / f"{side}.tokens", np.int32)
-            if self._ends[-1]
-            else np.zeros(0, np.int32)
-        )
+        if self._ends[-1]:
+            self._tokens = self._map(folder / f"{side}.tokens", np.int32)
+        else:  # An empty file cannot be mapped.
+            self._tokens = np.zeros(0, np.int32)
         self.mean_length = float(self._ends[-1]) / len(self)
 
     def __len__(self) -> int:
@@ -52,6 +52,7 @@ class Column:
         return self._tokens[self._ends[row] : self._ends[row + 1]]
 
     def lengths(self, rows: np.ndarray) -> np.ndarray:
+        """How many tokens each of these rows has, without reading them."""
         return (self._ends[rows + 1] - self._ends[rows]).astype(np.int32)
 
     def release(self) -> None:
@@ -68,6 +69,8 @@ class Column:
 
 
 class Corpus:
+    """The tokenized sources and targets in a folder of the cache, with a summary of them."""
+
     def __init__(self, folder: Path) -> None:
         self.source, self.target = (Column(folder, side) for side in _SIDES)
         summary = read_json(folder / "summary.json")
@@ -80,6 +83,7 @@ class Corpus:
 
 
 def training_examples(data: DataSettings) -> Iterator[Example]:
+    """Those of data.train, less the held-out rows if there is no data.eval."""
     rows = read_rows(data.train, Reading.of(data))
     if not data.eval:
         excluded = set(map(examples.identity, held_out_rows(data)))
@@ -88,10 +92,14 @@ def training_examples(data: DataSettings) -> Iterator[Example]:
 
 
 def validation_examples(data: DataSettings) -> Iterable[Example]:
-    return examples_of(read_rows(data.eval, Reading.of(data)) if data.eval else held_out_rows(data))
+    """Those of data.eval, or else of the held-out rows."""
+    rows = read_rows(data.eval, Reading.of(data)) if data.eval else held_out_rows(data)
+    return examples_of(rows)
 
 
 def held_out_rows(data: DataSettings) -> list[Row]:
+    """The rows of data.train that stand in for data.eval, chosen once and cached."""
+
     def build(folder: Path) -> None:
         rows = examples.choose_held_out(lambda: read_rows(data.train, Reading.of(data)))
         write_json(folder / "rows.json", [(row.source, row.references) for row in rows])
@@ -103,12 +111,13 @@ def held_out_rows(data: DataSettings) -> list[Row]:
 
 
 def learned_backend(data: DataSettings) -> tokenizers.Tokenizer:
+    """A tokenizer learned from the first training examples, once, and cached."""
+
     def build(folder: Path) -> None:
         first = itertools.islice(training_examples(data), _ROWS_FOR_TOKENIZER)
         rows = next(_sized_chunks(first, _CHARACTERS_FOR_TOKENIZER), [])
-        backend = learn_backend(
-            data.tokenizer, [text for row in rows for text in row], data.vocabulary_size
-        )
+        texts = [text for row in rows for text in row]
+        backend = learn_backend(data.tokenizer, texts, data.vocabulary_size)
         write_text(folder / "tokenizer.json", backend.to_str())
 
     settings = Reading.of(data), not data.eval, data.tokenizer, data.vocabulary_size
@@ -116,6 +125,8 @@ def learned_backend(data: DataSettings) -> tokenizers.Tokenizer:
 
 
 def training_corpus(data: DataSettings, tokenizer: Tokenizer, framing: Framing) -> Corpus:
+    """Tokenizes the training examples, unless the cache holds them for these settings."""
+
     def build(folder: Path) -> None:
         _write(folder, training_examples(data), Encoder(data, tokenizer, framing), data.train)
 
@@ -126,9 +137,8 @@ def training_corpus(data: DataSettings, tokenizer: Tokenizer, framing: Framing) 
 
 
 def _cached(key: Any, build: Callable[[Path], None]) -> Path:
-    name = hashlib.sha256(json.dumps([_CACHE_VERSION, key], sort_keys=True).encode()).hexdigest()[
-        :24
-    ]
+    versioned_key = json.dumps([_CACHE_VERSION, key], sort_keys=True)
+    name = hashlib.sha256(versioned_key.encode()).hexdigest()[:24]
     folder = cache_folder() / "data" / name
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -145,14 +155,16 @@ def _cached(key: Any, build: Callable[[Path], None]) -> Path:
 
 
 def _sized_chunks(rows: Iterable[Example], characters: int) -> Iterator[list[Example]]:
-    """A chunk ends once it has that many characters, so that long documents do not fill the memory."""
-    chunk, size = [], 0
+    """A chunk ends once it has that many characters, so that long documents do not fill memory."""
+    chunk = []
+    size = 0
     for row in rows:
         chunk.append(row)
         size += sum(map(len, row))
         if size >= characters:
             yield chunk
-            chunk, size = [], 0
+            chunk = []
+            size = 0
     if chunk:
         yield chunk
 
@@ -170,7 +182,9 @@ def _encode(encoder: Encoder, rows: list[Example]) -> dict[str, tuple[np.ndarray
 
 
 def _write(folder: Path, rows: Iterable[Example], encoder: Encoder, name: str) -> None:
-    digest, longest, total = hashlib.sha256(), dict.fromkeys(_SIDES, 0), dict.fromkeys(_SIDES, 0)
+    digest = hashlib.sha256()
+    longest = dict.fromkeys(_SIDES, 0)
+    total = dict.fromkeys(_SIDES, 0)
     with contextlib.ExitStack() as stack:
         files = {
             (side, part): stack.enter_context((folder / f"{side}.{part}").open("wb"))
@@ -178,17 +192,16 @@ def _write(folder: Path, rows: Iterable[Example], encoder: Encoder, name: str) -
         }
         for side in _SIDES:
             files[side, "ends"].write(np.int64(0).tobytes())
-        # The digest is taken chunk by chunk, and workdirs hold it: the chunks' size is part of their format.
-        for chunk in chunks(
-            tqdm(rows, "Tokenizing", unit=" rows", delay=5, leave=False, disable=None), 512
-        ):
+        progress = tqdm(rows, "Tokenizing", unit=" rows", delay=5, leave=False, disable=None)
+        # The digest is taken chunk by chunk, and workdirs hold it: the chunks' size is part of
+        # their format.
+        for chunk in chunks(progress, 512):
             pieces = [
                 _encode(encoder, piece) for piece in _sized_chunks(chunk, _CHARACTERS_AT_A_TIME)
             ]
             for side in _SIDES:
-                tokens, lengths = map(
-                    np.concatenate, zip(*(piece[side] for piece in pieces), strict=True)
-                )
+                tokens = np.concatenate([piece[side][0] for piece in pieces])
+                lengths = np.concatenate([piece[side][1] for piece in pieces])
                 for part, array in (("tokens", tokens), ("ends", total[side] + lengths.cumsum())):
                     files[side, part].write(array.tobytes())
                     digest.update(array.tobytes())

@@ -28,17 +28,21 @@ _REMARKS = {
 
 
 class Encoder:
+    """Encodes sources and targets, and keeps in `counts` how many were cut or skipped."""
+
     def __init__(self, data: DataSettings, tokenizer: Tokenizer, framing: Framing) -> None:
         self._data = data
         self._tokenizer = tokenizer
         self._framing = framing
         self._window = None
         if data.window.words:
-            names = column_key(data.window.column), column_key(data.window.around)
-            self._window = Window(Template(data.source), *names, data.window.words)
+            column = column_key(data.window.column)
+            around = column_key(data.window.around)
+            self._window = Window(Template(data.source), column, around, data.window.words)
         self.counts: Counter[str] = Counter()
 
     def sources(self, texts: Sequence[str]) -> list[list[int]]:
+        """Each text cut to its window and to the maximum length, with its control tokens."""
         if not self._data.source:
             return [[] for _ in texts]
         if self._window:
@@ -60,19 +64,15 @@ class Encoder:
         split = self._data.split_documents and not self._data.source
         rows = self._encode([text if text.strip() else "" for text in texts])
         self.counts["empty_targets"] += rows.count([])
-        self.counts["split_targets" if split else "truncated_targets"] += sum(
-            len(row) > room for row in rows
-        )
-        return [
-            list(itertools.islice(self._pieces(row, room), None if split else 1)) for row in rows
-        ]
+        too_long = sum(len(row) > room for row in rows)
+        self.counts["split_targets" if split else "truncated_targets"] += too_long
+        most_pieces = None if split else 1
+        return [list(itertools.islice(self._pieces(row, room), most_pieces)) for row in rows]
 
     def pairs(self, rows: Sequence[tuple[str, str]]) -> list[tuple[list[int], list[int]]]:
         """A source with each piece of its target."""
-        sources, targets = (
-            self.sources([row[0] for row in rows]),
-            self.targets([row[1] for row in rows]),
-        )
+        sources = self.sources([row[0] for row in rows])
+        targets = self.targets([row[1] for row in rows])
         return [
             (source, piece)
             for source, pieces in zip(sources, targets, strict=True)
@@ -80,14 +80,15 @@ class Encoder:
         ]
 
     def count_unknown(self, rows: Iterable[list[int]]) -> None:
+        """Adds to `counts` the tokens that stand for an unknown word."""
         unknown = self._tokenizer.unknown
         if unknown is not None and (count := sum(row.count(unknown) for row in rows)):
             self.counts["unknown_words"] += count
 
     def _encode(self, texts: Sequence[str]) -> list[list[int]]:
-        rows = self._tokenizer.encode(
-            [text.strip() for text in texts] if self._tokenizer.strips else texts
-        )
+        if self._tokenizer.strips:
+            texts = [text.strip() for text in texts]
+        rows = self._tokenizer.encode(texts)
         self.count_unknown(rows)
         return rows
 
@@ -100,6 +101,7 @@ class Encoder:
 
 
 def remarks(counts: dict[str, int]) -> list[str]:
+    """A sentence for each count that the user should hear of."""
     return [
         f"{count:,} {_REMARKS[name]}."
         for name, count in counts.items()
@@ -108,11 +110,13 @@ def remarks(counts: dict[str, int]) -> list[str]:
 
 
 def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    """Lists of `size` items, read lazily. The last may be shorter."""
     iterator = iter(items)
     return iter(lambda: list(itertools.islice(iterator, size)), [])
 
 
 def pad_rows(rows: Sequence[Sequence[int] | np.ndarray], width: int, pad: int) -> Tokens:
+    """Pads on the right, in NumPy arrays. No row may be longer than `width`."""
     ids = np.full((len(rows), width), pad, np.int32)
     for index, row in enumerate(rows):
         ids[index, : len(row)] = row

@@ -35,6 +35,7 @@ class Row(NamedTuple):
 
     @property
     def has_target(self) -> bool:
+        """Whether the first reference is more than white space."""
         return bool(self.references[0].strip())
 
 
@@ -58,10 +59,12 @@ def read_examples(location: str, *reading: str) -> Iterator[Example]:
 
 
 def examples_of(rows: Iterable[Row]) -> Iterator[Example]:
+    """An example for each reference of each row."""
     return (Example(row.source, target) for row in rows for target in row.references)
 
 
 def read_rows(location: str, reading: Reading) -> Iterator[Row]:
+    """The rows of a file, a data set or a generated task, without the blank lines."""
     return (row for row in read_lines(location, reading) if not row.is_blank)
 
 
@@ -156,4 +159,5 @@ def choose_held_out(read: Callable[[], Iterable[Row]]) -> list[Row]:
     """One row in twenty, and at most MOST_HELD_OUT, whatever the order of the rows."""
     count = sum(row.has_target for row in read())
     usable = (row for row in read() if row.has_target)
-    return heapq.nsmallest(min(MOST_HELD_OUT, -(-count // 20)), usable, key=identity)
+    wanted = min(MOST_HELD_OUT, -(-count // 20))
+    return heapq.nsmallest(wanted, usable, key=identity)

@@ -11,6 +11,7 @@ from jaxdiff.errors import UserError, first_line
 
 
 def catalogue_rows(location: str) -> Iterable[Any]:
+    """The rows of `hf:NAME[@REVISION][:SUBSET]:SPLIT` or of `tfds:NAME:SPLIT`."""
     # A split such as train[:100] and a TFDS version such as squad:3.0.0 both hold colons.
     match = re.fullmatch(r"(hf|tfds):([^\[]+):([^:\[]+(?:\[.*)?)", location)
     if match is None:
@@ -41,12 +42,10 @@ def _from_hub(name: str, split: str) -> Iterable[Any]:
             "start": start,
             "stop": stop,
         }
-        with contextlib.suppress(
-            Exception
-        ):  # Offline, the whole split may be in the cache. If not, that call says why.
-            return datasets.Dataset.from_generator(
-                _streamed, gen_kwargs=wanted
-            )  # which keeps them for the next run
+        # Offline, the whole split may be in the cache. If not, `load_dataset` below says why.
+        with contextlib.suppress(Exception):
+            # `from_generator` keeps the rows for the next run.
+            return datasets.Dataset.from_generator(_streamed, gen_kwargs=wanted)
     return datasets.load_dataset(name, subset or None, split=split, revision=revision or None)
 
 

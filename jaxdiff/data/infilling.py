@@ -40,7 +40,9 @@ def completed(tokenizer: Tokenizer, draft: Draft, output: list[int]) -> str:
         start = len(output) - len(run) if number == len(runs) else _find(run, output, position)
         inserted = output[position:start]
         filling = tokenizer.decode_continuation(inserted) if text else tokenizer.decode(inserted)
-        text += (filling.removeprefix(" ") if text.endswith(" ") else filling) + piece
+        if text.endswith(" "):
+            filling = filling.removeprefix(" ")
+        text += filling + piece
         position = start + len(run)
     return text
 

@@ -21,6 +21,7 @@ BLANK: Any = object()  # stands for a line with nothing on it
 
 
 def from_lines(file: File, encoding: str) -> Iterator[tuple[int, Any]]:
+    """Each line's number and its value, which is BLANK for a line with nothing on it."""
     for number, line in enumerate(lines(file, encoding), 1):
         if not line.strip():
             yield number, BLANK

@@ -21,7 +21,8 @@ def lines(
 
     A byte-order mark may start any line, since files get concatenated.
     """
-    number, size = 0, limit + len("\r\n") if limit else -1
+    number = 0
+    size = limit + len("\r\n") if limit else -1
     with file.open() as content:
         text = io.TextIOWrapper(content, encoding, errors="surrogateescape", newline=newline)
         try:
@@ -29,9 +30,7 @@ def lines(
                 if ("\0" in line or not line.isascii()) and (found := _NOT_TEXT.search(line)):
                     fault = "there is a NUL byte" if found[0] == "\0" else _not_in(encoding)
                     raise UserError(f"{file.name}, line {number}: {fault}. {_ENCODING_HELP}")
-                if 0 < limit < len(line) and limit < len(
-                    line.removesuffix("\n").removesuffix("\r")
-                ):
+                if 0 < limit < len(line) and limit < len(_without_end(line)):
                     raise UserError(
                         f"{file.name}, line {number}: a row may have at most {limit:,} characters."
                     )
@@ -48,6 +47,10 @@ def texts(file: File, encoding: str) -> Iterator[str]:
             yield line.removesuffix("\n")
         elif line:
             yield from line.removesuffix("\r").split("\r")
+
+
+def _without_end(line: str) -> str:
+    return line.removesuffix("\n").removesuffix("\r")
 
 
 def _not_in(encoding: str) -> str:

@@ -33,6 +33,8 @@ _GLGE_HELP = (
 
 
 class File(NamedTuple):
+    """Rows that can be read many times: a file on disk, a zip's member or a pipe's copy."""
+
     name: str  # for messages
     format: str  # one of FORMATS, or empty if the name does not say
     open: Callable[[], AbstractContextManager[IO[bytes]]]  # its bytes, decompressed
@@ -45,6 +47,7 @@ def is_file(location: str) -> bool:
 
 
 def is_pipe(location: str) -> bool:
+    """Whether it can be read only once, as standard input can."""
     return location == STANDARD_INPUT or is_stream(Path(location))
 
 
@@ -114,6 +117,7 @@ def version(location: str) -> list[Any]:
 
 
 def glge_targets(sources: Path) -> Path:
+    """NAME.tgt for NAME.src, with any suffix of compression kept."""
     return sources.with_name(re.sub(r"(?i)\.src(?=(\.\w+)?$)", ".tgt", sources.name))
 
 
@@ -180,6 +184,7 @@ def _known_format(name: str) -> str:
 
 @contextlib.contextmanager
 def decompressed(path: Path) -> Iterator[IO[bytes]]:
+    """The file's bytes, decompressed as its suffix says."""
     with path.open("rb") as file, _by_suffix(file, path.name) as content:
         yield content
 

@@ -33,6 +33,7 @@ def rows(file: File, encoding: str, columns: Sequence[str]) -> Rows:
 
 
 def unit(file: File) -> str:
+    """What the numbers of this file's rows count, for messages."""
     return "line" if file.format in _BY_LINE else "row"
 
 
@@ -48,11 +49,13 @@ def format_of_pipe(file: File, encoding: str, columns: Sequence[str]) -> str:
 
 
 def text_rows(file: File, encoding: str) -> Rows:
+    """One text a line, or BLANK for a line with nothing on it."""
     for number, text in enumerate(texts(file, encoding), 1):
         yield number, text if text.strip() else BLANK
 
 
 def glge_targets(sources: File) -> File | None:
+    """The .tgt file beside a .src file, if there is one."""
     path = locations.glge_targets(Path(sources.name))
     if path == Path(sources.name) or not path.is_file():
         return None
@@ -65,13 +68,12 @@ def glge_pairs(sources: File, encoding: str) -> Rows:
     if targets is None:
         expected = locations.glge_targets(Path(sources.name))
         raise UserError(f"{sources.name} needs its targets in {expected}, which does not exist.")
-    (last, total), (other_last, other_total) = (
-        _extent(sources, encoding),
-        _extent(targets, encoding),
-    )
+    last, total = _extent(sources, encoding)
+    other_last, other_total = _extent(targets, encoding)
     require(
         last == other_last or total == other_total,
-        f"{sources.name} has {last} lines but {targets.name} has {other_last}; they must be as many.",
+        f"{sources.name} has {last} lines but {targets.name} has {other_last}; "
+        "they must be as many.",
     )
     pairs = itertools.zip_longest(texts(sources, encoding), texts(targets, encoding), fillvalue="")
     for number, pair in enumerate(itertools.islice(pairs, total), 1):
@@ -88,6 +90,7 @@ def _extent(file: File, encoding: str) -> tuple[int, int]:
 
 @contextlib.contextmanager
 def naming_faults(file: File) -> Iterator[None]:
+    """Turns an error in reading `file` into a UserError that names it."""
     try:
         yield
     except (UserError, MemoryError):

@@ -1,4 +1,7 @@
-"""Star graphs: directed chains that share one centre node. The task is the path from a start to a goal."""
+"""Star graphs are directed chains that share one centre node.
+
+The task is the path from a start to a goal.
+"""
 
 import itertools
 import random
@@ -8,6 +11,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Level:
+    """The sizes of the graphs at one difficulty. Nodes are numbers below `labels`."""
+
     chains: int
     fewest_nodes: int
     most_nodes: int
@@ -15,21 +20,24 @@ class Level:
     labels: int
 
     def draw(self, rng: random.Random) -> tuple[Hashable, str, str]:
-        """The graph, the source `u v u v … start goal`, and the first chain as edges, `a b b c c d`."""
+        """The graph, the source and the target.
+
+        The source is `u v u v … start goal`. The target is the first chain as edges, `a b b c c d`.
+        """
         centre, *free = rng.sample(range(self.labels), self.labels)
         chains = []
         for _ in range(self.chains):
-            chain = [free.pop() for _ in range(rng.randint(self.fewest_nodes, self.most_nodes) - 1)]
+            nodes = rng.randint(self.fewest_nodes, self.most_nodes)
+            chain = [free.pop() for _ in range(nodes - 1)]
             chain.insert(rng.randint(0, len(chain) - self.after_centre), centre)
             chains.append(chain)
         edges = [edge for chain in chains for edge in itertools.pairwise(chain)]
         rng.shuffle(edges)
         path = chains[0]
-        return (
-            tuple(sorted(edges)),
-            _spell([*edges, (path[0], path[-1])]),
-            _spell(list(itertools.pairwise(path))),
-        )
+        graph = tuple(sorted(edges))
+        source = _spell([*edges, (path[0], path[-1])])
+        target = _spell(list(itertools.pairwise(path)))
+        return graph, source, target
 
 
 def _spell(pairs: list[tuple[int, int]]) -> str:

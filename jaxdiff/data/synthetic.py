@@ -13,8 +13,8 @@ Drawn = tuple[Hashable, str, str]  # what makes the example distinct, its source
 
 _MONTHS = "January February March April May June July August September October November December"
 _SMALL = (
-    "- one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen "
-    "eighteen nineteen"
+    "- one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen "
+    "sixteen seventeen eighteen nineteen"
 )
 _TENS = "- - twenty thirty forty fifty sixty seventy eighty ninety"
 _IRREGULAR_ORDINALS = {
@@ -37,6 +37,7 @@ def _cardinal(number: int) -> list[str]:
 
 
 def date_in_words(date: datetime.date) -> str:
+    """As in "the third of May nineteen oh five"."""
     *day, last = _cardinal(date.day)
     day.append(_IRREGULAR_ORDINALS.get(last, last + "th"))
     century, year = divmod(date.year, 100)
@@ -55,6 +56,7 @@ def _draw_date(rng: random.Random) -> Drawn:
 
 
 def number_in_words(number: int) -> str:
+    """For a number from 1 to 999,999,999, with no "and" and no hyphens."""
     words = []
     for size, name in ((10**6, ["million"]), (1000, ["thousand"]), (1, [])):
         if group := number // size % 1000:
@@ -64,7 +66,10 @@ def number_in_words(number: int) -> str:
 
 
 def _draw_number(rng: random.Random) -> Drawn:
-    """Zeros and teens are frequent. They shorten the text, so a word's place depends on all the digits before it."""
+    """Zeros and teens are frequent.
+
+    They shorten the text, so a word's place depends on all the digits before it.
+    """
     digits = rng.choice("123456789") + "".join(rng.choices("0001123456789", k=rng.randint(5, 8)))
     return digits, digits, number_in_words(int(digits))
 
@@ -84,6 +89,7 @@ def _examples(name: str) -> list[dict[str, str]]:
 
 
 def task_rows(location: str) -> Iterator[dict[str, str]]:
+    """The rows of `task:NAME:SPLIT`, which are the same in every run."""
     name, _, split = location.removeprefix("task:").partition(":")
     require_choice(f"The task in {location}", name, _TASKS)
     require_choice(f"The split in {location}", split, SPLITS)

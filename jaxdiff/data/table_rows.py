@@ -22,6 +22,8 @@ _ROWS_ABOVE_HEADER = 100
 
 
 class Header(NamedTuple):
+    """The line that names a table's columns. `has_columns` is whether it has all those wanted."""
+
     lines_above: int
     text: str
     separator: str
@@ -29,6 +31,7 @@ class Header(NamedTuple):
 
 
 def from_delimited(file: File, encoding: str, columns: Sequence[str]) -> Iterator[tuple[int, Any]]:
+    """Each row of a CSV or TSV file with its line's number. The header decides the separator."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     separators = "\t,;|" if file.format == "tsv" else ",;\t|"
     header = find_header(file, encoding, columns, separators)
@@ -39,10 +42,11 @@ def from_delimited(file: File, encoding: str, columns: Sequence[str]) -> Iterato
     def body() -> Iterator[str]:
         return itertools.islice(lines(file, encoding), start, None)
 
+    is_quoted = _is_quoted(file, body(), separator)
     reader = csv.reader(
         body(),
         delimiter=separator,
-        quoting=csv.QUOTE_MINIMAL if _is_quoted(file, body(), separator) else csv.QUOTE_NONE,
+        quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE,
         strict=True,
         # A space after a separator is text, unless the header shows it to be the file's style.
         skipinitialspace=separator != "\t" and f"{separator} " in line,
@@ -127,7 +131,8 @@ def _under_header(
         len(set(names)) == len(names),
         f"{place} {number}: the header names a column twice: {', '.join(header)}.",
     )
-    width, titles = len(header), set(header)
+    width = len(header)
+    titles = set(header)
     for number, cells in rows:
         if not "".join(cells).strip() and not (separator and cells == [""] and width == 1):
             yield number, BLANK
@@ -147,7 +152,8 @@ def _under_header(
 
 
 def _without_empty_end(cells: list[str]) -> list[str]:
-    return cells[: max((n for n, cell in enumerate(cells, 1) if cell.strip()), default=0)]
+    last_filled = max((n for n, cell in enumerate(cells, 1) if cell.strip()), default=0)
+    return cells[:last_filled]
 
 
 def from_workbook(file: File, columns: Sequence[str]) -> Iterator[tuple[int, Any]]:
@@ -188,4 +194,6 @@ def _as_typed(value: Any) -> str:
         return f"{value:.15g}"  # the digits that a spreadsheet keeps
     if isinstance(value, datetime.datetime):
         return str(value).removesuffix(" 00:00:00")
-    return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    if isinstance(value, bool):
+        return str(value).lower()
+    return "" if value is None else str(value)

@@ -12,7 +12,11 @@ _PIECE = re.compile(r"(\{\{|\}\}|\{[^{}]+\})")
 
 
 class Template:
-    """`{name}` is a column, `{{` and `}}` are braces, and text without any brace is the name of one column."""
+    """Makes a text from a row's columns.
+
+    `{name}` is a column, `{{` and `}}` are braces, and text without any brace is the name of one
+    column.
+    """
 
     def __init__(self, text: str) -> None:
         self._literals: list[str] = [""]
@@ -45,17 +49,22 @@ class Template:
         return tuple(text for text in value if text.strip()) or ("",)
 
     def fill(self, cells: Mapping[str, str]) -> str:
+        """The template with each column's text in its place."""
         pairs = zip(self.columns, self._literals[1:], strict=True)
         return self._literals[0] + "".join(cells[column] + literal for column, literal in pairs)
 
     def parse(self, text: str) -> dict[str, str] | None:
+        """The reverse of `fill`, or None if `text` does not follow the template."""
         match = re.fullmatch("(.*?)".join(map(re.escape, self._literals)), text, re.DOTALL)
         return dict(zip(self.columns, match.groups(), strict=True)) if match else None
 
 
 @dataclass(frozen=True)
 class Window:
-    """Cuts one column to the words around another. It works on the filled template, so on plain strings too."""
+    """Cuts one column to the words around another.
+
+    It works on the filled template, so on plain strings too.
+    """
 
     template: Template
     column: str
@@ -74,15 +83,14 @@ class Window:
         cells = self.template.parse(source)
         if cells is None:
             return None
-        text, anchor = (
-            " ".join(cells[self.column].split()),
-            re.escape(" ".join(cells[self.around].split())),
-        )
+        text = " ".join(cells[self.column].split())
+        anchor = re.escape(" ".join(cells[self.around].split()))
         found = re.search(rf"(?<!\w){anchor}(?!\w)", text) or re.search(anchor, text, re.IGNORECASE)
         if found is None:
             return None
         words = text.split(" ")
-        first, last = text.count(" ", 0, found.start()), text.count(" ", 0, found.end())
+        first = text.count(" ", 0, found.start())
+        last = text.count(" ", 0, found.end())
         size = self.words + last - first + 1
         start = max(0, min(first - self.words // 2, len(words) - size))
         return self.template.fill(cells | {self.column: " ".join(words[start : start + size])})

@@ -22,6 +22,8 @@ _SPELLINGS = {
 
 
 class Tokenizer:
+    """A `tokenizers` backend, with the control tokens that a method needs."""
+
     def __init__(
         self, backend: tokenizers.Tokenizer, extra_tokens: Sequence[str] = (), strips: bool = False
     ) -> None:
@@ -37,9 +39,8 @@ class Tokenizer:
         }
         ids: dict[str, Any] = {}
         for role in ("pad", "bos", "eos", *extra_tokens):
-            spelling = next(
-                (name for name in _SPELLINGS[role] if name in special), _SPELLINGS[role][0]
-            )
+            spellings = _SPELLINGS[role]
+            spelling = next((name for name in spellings if name in special), spellings[0])
             if spelling not in special:
                 backend.add_special_tokens([spelling])
             ids[role] = backend.token_to_id(spelling)
@@ -51,6 +52,7 @@ class Tokenizer:
         self.unknown: int | None = backend.token_to_id(unknown) if unknown else None
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """Each text's tokens, with no control tokens around them."""
         return _encode(self._backend, texts)
 
     def encode_continuations(self, texts: Sequence[str]) -> list[list[int]]:
@@ -58,6 +60,7 @@ class Tokenizer:
         return _encode(self._without_prefix, texts)
 
     def decode(self, ids: Sequence[int]) -> str:
+        """The text, less any space that the tokenizer put before it. Control tokens are spelt."""
         text = self._spell(ids)
         return text.strip() if self.strips else text.removeprefix(self._added_space)
 
@@ -75,7 +78,8 @@ class Tokenizer:
 
     def _splits_a_character(self, ids: Sequence[int], place: int) -> bool:
         """A character has up to four bytes, and each part of a split one decodes as U+FFFD."""
-        before, after = ids[max(0, place - 3) : place], ids[place : place + 3]
+        before = ids[max(0, place - 3) : place]
+        after = ids[place : place + 3]
         if not self._spell(before).endswith("\ufffd"):
             return False
         return self._spell([*before, *after]) != self._spell(before) + self._spell(after)
@@ -107,6 +111,7 @@ class Tokenizer:
         return [stream.step(self._backend, token) or "" for token in ids]
 
     def to_json(self) -> str:
+        """The content of a tokenizer.json, with the control tokens that were added."""
         return self._backend.to_str()
 
 
@@ -115,6 +120,7 @@ def _encode(backend: tokenizers.Tokenizer, texts: Sequence[str]) -> list[list[in
 
 
 def read_backend(folder: Path) -> tokenizers.Tokenizer:
+    """From the folder's tokenizer.json, or else through `transformers` from its vocab files."""
     path = folder / "tokenizer.json"
     try:
         if path.is_file():
@@ -125,9 +131,8 @@ def read_backend(folder: Path) -> tokenizers.Tokenizer:
 
         return transformers.AutoTokenizer.from_pretrained(folder).backend_tokenizer
     except Exception as error:  # tokenizers raises a bare Exception
-        raise UserError(
-            f"No tokenizer could be read from {path if path.is_file() else folder}: {first_line(error)}"
-        ) from error
+        where = path if path.is_file() else folder
+        raise UserError(f"No tokenizer could be read from {where}: {first_line(error)}") from error
 
 
 def learn_backend(kind: str, texts: Iterable[str], size: int) -> tokenizers.Tokenizer:
@@ -146,7 +151,8 @@ def learn_backend(kind: str, texts: Iterable[str], size: int) -> tokenizers.Toke
     else:
         backend = tokenizers.Tokenizer(models.BPE())
         digits = pre_tokenizers.Split(tokenizers.Regex("Ġ?[0-9]"), "isolated")
-        # The first word gets a space like the others. Always adding one keeps an indent apart from none.
+        # The first word gets a space like the others. Always adding one keeps an indent apart
+        # from none.
         backend.normalizer = normalizers.Prepend(" ")
         backend.pre_tokenizer = pre_tokenizers.Sequence(
             [pre_tokenizers.ByteLevel(add_prefix_space=False), digits]

@@ -9,14 +9,20 @@ _RESAMPLES = 1000
 
 
 class Score(NamedTuple):
+    """A value and its 95% interval. `scorer` says what made it, or why there is no value."""
+
     scorer: str
     value: float | None = None
     interval: tuple[float, float] | None = None
 
 
 def estimate(scorer: str, rows: Any, statistic: Callable[[Any], float] = float) -> Score:
-    """`statistic` of the rows' mean, with a 95% percentile interval. Every score gets the same resamples."""
-    rows, rng = np.asarray(rows, float), np.random.RandomState(0)
+    """`statistic` of the rows' mean, with a 95% percentile interval.
+
+    Every score gets the same resamples.
+    """
+    rows = np.asarray(rows, float)
+    rng = np.random.RandomState(0)
     resampled = [
         statistic(rows[rng.randint(len(rows), size=len(rows))].mean(axis=0))
         for _ in range(_RESAMPLES)
@@ -26,6 +32,7 @@ def estimate(scorer: str, rows: Any, statistic: Callable[[Any], float] = float) 
 
 
 def as_results(scores: dict[str, Score]) -> dict[str, Any]:
+    """As results.json holds them: the values by name, beside `scorers` and `intervals`."""
     values = {name: score.value for name, score in scores.items() if score.value is not None}
     intervals = {name: score.interval for name, score in scores.items() if score.interval}
     return values | {

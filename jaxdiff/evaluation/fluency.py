@@ -1,4 +1,7 @@
-"""Scores for text without a reference. A low NLL can be had by repeating words, so entropy always comes with it."""
+"""Scores for text without a reference.
+
+A low NLL can be had by repeating words, so entropy always comes with it.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -12,6 +15,7 @@ Texts = Sequence[Sequence[int]]
 
 
 def entropy(tokens: Sequence[int]) -> float:
+    """Of one text's own token counts, in nats."""
     shares = np.array(list(Counter(tokens).values())) / max(len(tokens), 1)
     return float(-(shares * np.log(shares)).sum())
 
@@ -23,9 +27,13 @@ def score(
     nll: Callable[[Texts], Sequence[float]] | None,
     own: Sequence[Texts] = (),
 ) -> dict[str, Any]:
-    """Both sides are in the judge's tokens, and `nll` gives each text's sum. An empty one has length and entropy 0.
+    """The NLL, entropy and length of the samples, and under `real_` those of real text.
 
-    `own` holds both sides in the model's tokens, which unlike the judge's do not grow in number with misspelling.
+    Both sides are in the judge's tokens, and `nll` gives each text's sum. An empty one has length
+    and entropy 0.
+
+    `own` holds both sides in the model's tokens, which unlike the judge's do not grow in number
+    with misspelling.
     """
     scores = {}
     for prefix, texts in (("", samples), ("real_", real)):
@@ -36,9 +44,8 @@ def score(
                 f"nats a token under {judge}", rows, lambda mean: mean[0] / (mean[1] or 1)
             )
         else:
-            scores[prefix + "nll"] = Score(
-                "not computed: " + ("every text is empty" if nll else "eval.judge is not set")
-            )
+            reason = "every text is empty" if nll else "eval.judge is not set"
+            scores[prefix + "nll"] = Score(f"not computed: {reason}")
         scores[prefix + "entropy"] = estimate(
             "of each text's own token counts, in nats, averaged", list(map(entropy, texts))
         )

@@ -29,16 +29,20 @@ def _summed_nll(
 ) -> Float[Array, "batch"]:
     net = networks.bind(spec, Runtime(), params)
     no_source = Tokens(tokens.ids[:, :0], jnp.zeros_like(tokens.length))
-    hidden = net.decode(
-        net.encode(no_source), token_rows.whole(token_rows.prepend(start, tokens).ids[:, :-1])
-    )
-    return jnp.where(
-        token_rows.in_use(tokens), cross_entropy(hidden, net.head(), tokens.ids), 0.0
-    ).sum(axis=1)
+    memory = net.encode(no_source)
+    shifted = token_rows.whole(token_rows.prepend(start, tokens).ids[:, :-1])
+    hidden = net.decode(memory, shifted)
+    in_use = token_rows.in_use(tokens)
+    losses = cross_entropy(hidden, net.head(), tokens.ids)
+    return jnp.where(in_use, losses, 0.0).sum(axis=1)
 
 
 class Judge:
-    """Fetches the files at once, so that a wrong name shows early, and reads the weights only when it scores."""
+    """A GPT-2 with its own tokenizer.
+
+    It fetches the files at once, so that a wrong name shows early, and reads the weights only when
+    it scores.
+    """
 
     def __init__(self, name: str) -> None:
         with hub.opened(name, hub.CONFIG_FILES) as folder:
@@ -46,7 +50,8 @@ class Judge:
         if not isinstance(spec, Gpt2Spec):
             raise UserError(f"eval.judge must be a GPT-2, and {name} is a {spec.kind} model.")
         self._spec = spec
-        self.name, self._folder = name, hub.fetch(name, hub.MODEL_FILES + hub.TOKENIZER_FILES)
+        self.name = name
+        self._folder = hub.fetch(name, hub.MODEL_FILES + hub.TOKENIZER_FILES)
         self.tokenizer = Tokenizer(read_backend(self._folder))
 
     @functools.cached_property
@@ -54,8 +59,13 @@ class Judge:
         return jax.device_put(pretrained.read_params(self._folder, self._spec))
 
     def nll(self, texts: Sequence[Sequence[int]]) -> list[float]:
-        """Each text's sum. It follows <|endoftext|>, and one past the judge's positions is split."""
-        spec, start, totals = self._spec, self.tokenizer.vocabulary.eos, [0.0] * len(texts)
+        """Each text's summed negative log-likelihood.
+
+        A text follows <|endoftext|>, and one past the judge's positions is split.
+        """
+        spec = self._spec
+        start = self.tokenizer.vocabulary.eos
+        totals = [0.0] * len(texts)
         pieces = [
             (number, piece)
             for number, text in enumerate(texts)
@@ -63,14 +73,11 @@ class Judge:
         ]
         for batch in chunks(sorted(pieces, key=lambda item: -len(item[1])), _BATCH):
             numbers, rows = zip(*batch, strict=True)
-            tokens = pad_rows(
-                [*rows, *[[]] * (_BATCH - len(rows))],
-                padded_width(len(rows[0]), spec.positions),
-                start,
-            )
+            fillers: list[list[int]] = [[]] * (_BATCH - len(rows))
+            width = padded_width(len(rows[0]), spec.positions)
+            tokens = pad_rows([*rows, *fillers], width, start)
             with jax.default_matmul_precision("highest"):
-                for number, total in zip(
-                    numbers, _summed_nll(spec, start, self._params, tokens).tolist(), strict=False
-                ):
-                    totals[number] += total
+                sums = _summed_nll(spec, start, self._params, tokens).tolist()
+            for number, total in zip(numbers, sums, strict=False):
+                totals[number] += total
         return totals

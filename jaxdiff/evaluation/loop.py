@@ -1,4 +1,4 @@
-"""Scores a model on held-out data: against references if it takes a source, and under a judge if not."""
+"""Scores a model on held-out data: against references if it takes a source, else under a judge."""
 
 import dataclasses
 import itertools
@@ -28,12 +28,16 @@ log = logging.getLogger(__name__)
 
 
 class EvalSet(NamedTuple):
+    """The rows to score. Only the first host has a judge, and only for a model with no source."""
+
     name: str
     rows: list[Row]
     judge: Judge | None
 
 
 class Evaluation(NamedTuple):
+    """What results.json and predictions.jsonl hold."""
+
     results: dict[str, Any]
     rows: list[dict[str, Any]]
 
@@ -44,9 +48,11 @@ def eval_set(
     location: str | None = None,
     trained: Path | None = None,
 ) -> EvalSet:
-    """The first `eval.max_examples` rows of `location`, or else of data.test, data.eval or the held-out rows.
+    """The first `eval.max_examples` rows of `location`.
 
-    A run that is already `trained` keeps those in its workdir, since its training file may have changed since.
+    Without one, they are those of data.test, data.eval or the held-out rows. A run that is already
+    `trained` keeps the held-out rows in its workdir, since its training file may have changed
+    since.
     """
     limit = scoring.max_examples
     location = location or data.test or data.eval
@@ -69,9 +75,8 @@ def eval_set(
         log.info(
             "Only the first %d rows are scored; --config.eval.max_examples=0 takes them all.", limit
         )
-    judge = (
-        Judge(scoring.judge) if scoring.judge and not data.source and hosts.is_writer() else None
-    )
+    needs_judge = scoring.judge and not data.source and hosts.is_writer()
+    judge = Judge(scoring.judge) if needs_judge else None
     return EvalSet(location or HELD_OUT_OF + data.train, examples, judge)
 
 
@@ -96,9 +101,10 @@ def evaluate(
     batch_size: int | None,
     options: Mapping[str, Any],
 ) -> Evaluation | None:
-    """Writes predictions.jsonl, and then results.json, so that a scorer's failure does not cost the text.
+    """Generates for the rows, scores the texts, and writes the results in `folder`.
 
-    Every host generates, and only the first one scores.
+    predictions.jsonl comes before results.json, so that a scorer's failure does not cost the text.
+    Every host generates, and only the first one scores: the others return None.
     """
     settings = model.settings
     counts = Counter[str]()
@@ -118,8 +124,10 @@ def evaluate(
     if not hosts.is_writer():
         return None
 
-    run, texts = model.folder or folder, [prediction.text for prediction in predictions]
-    training, validation = read_log(run / METRICS), read_log(run / VALIDATION)
+    run = model.folder or folder
+    texts = [prediction.text for prediction in predictions]
+    training = read_log(run / METRICS)
+    validation = read_log(run / VALIDATION)
     so_far = [line for line in training if line["step"] <= model.step]
     results = _scores(model, data, texts) | {
         "examples": len(texts),
@@ -180,7 +188,8 @@ def _write_predictions(folder: Claimed, records: Iterable[dict[str, Any]]) -> No
 
 
 def _scores(model: Model, data: EvalSet, texts: Sequence[str]) -> dict[str, Any]:
-    scoring, references = model.settings.eval, [row.references for row in data.rows]
+    scoring = model.settings.eval
+    references = [row.references for row in data.rows]
     if not model.settings.data.source:
         return _fluency(model, data.judge, texts, [first for first, *_ in references])
     rouge_l = "coco" if scoring.glge else scoring.rouge_l
@@ -192,7 +201,8 @@ def _scores(model: Model, data: EvalSet, texts: Sequence[str]) -> dict[str, Any]
 def _fluency(
     model: Model, judge: Judge | None, samples: Sequence[str], real: Sequence[str]
 ) -> dict[str, Any]:
-    # Real text as the model would have to write it: within its room, and lower-cased if its tokenizer does that.
+    # Real text as the model would have to write it: within its maximum length, and lower-cased if
+    # its tokenizer does that.
     encoded = model.encoder().targets(real)
     real = [model.tokenizer.decode(pieces[0]) if pieces else "" for pieces in encoded]
     own = model.tokenizer.encode(samples), model.tokenizer.encode(real)

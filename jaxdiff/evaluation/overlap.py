@@ -15,11 +15,14 @@ _COCO_BETA = 1.2
 
 
 class Row(NamedTuple):
+    """A prediction with its references, and the name of the tokenizer that suits them."""
+
     prediction: str
     references: Sequence[str]
     tokenizer: str
 
     def split_by(self, split: Callable[[str, str], str]) -> "Row":
+        """The row with `split(text, tokenizer)` in place of each text."""
         references = [split(text, self.tokenizer) for text in self.references]
         return Row(split(self.prediction, self.tokenizer), references, self.tokenizer)
 

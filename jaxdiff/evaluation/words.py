@@ -62,7 +62,9 @@ def _share_beyond_ascii(text: str) -> float:
 
 
 def _by_script(text: str) -> str:
-    return "char" if _UNSPACED.search(text) else "zh" if _HAN.search(text) else "intl"
+    if _UNSPACED.search(text):
+        return "char"
+    return "zh" if _HAN.search(text) else "intl"
 
 
 def tokens(text: str, tokenizer: str) -> str:
@@ -88,14 +90,17 @@ def treebank_tokens(text: str, tokenizer: str) -> str:
     """As `tokens`, with brackets and quotes spelt as in GLGE's references, which stay the same."""
     for character, entity in _ENTITIES.items():
         text = text.replace(entity, character)
-    spelt, open_quotes = [], set[str]()
+    spelt = []
+    open_quotes: set[str] = set()
     for token in tokens(text, tokenizer).split():
         if token in _QUOTES:
             opening, closing = _QUOTES[token]
             token = closing if opening in open_quotes else opening
         for opening, closing in _QUOTES.values():
-            if token in (opening, closing):
-                (open_quotes.add if token == opening else open_quotes.discard)(opening)
+            if token == opening:
+                open_quotes.add(opening)
+            elif token == closing:
+                open_quotes.discard(opening)
         spelt.append(_TREEBANK.get(token) or _ENTITIES.get(token, token))
     return " ".join(spelt)
 

@@ -1,4 +1,7 @@
-"""A model as a Hugging Face folder: what it takes to generate, with no optimiser state and none of the data."""
+"""A model as a Hugging Face folder.
+
+It holds what it takes to generate, with no optimiser state and none of the data.
+"""
 
 import tempfile
 from collections.abc import Mapping
@@ -31,7 +34,10 @@ def write(
     step: int,
     results: Mapping[str, Any] | None,
 ) -> None:
-    """Files that are not an export's own stay. The marker comes last, so a partial export never opens."""
+    """Writes an export in `folder`, where files that are not an export's own stay.
+
+    The marker comes last, so a partial export never opens.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as staging:
         _write(Path(staging), metadata, params, step, results)
@@ -45,16 +51,13 @@ def write(
 
 
 def read(folder: Path) -> tuple[ModelMetadata, Params, int, dict[str, Any] | None]:
+    """An export's metadata, its weights, their training step, and their results if it has any."""
     with workdir.opening(folder):
         model = read_json(folder / MARKER)
         workdir.check_version(model, FORMAT_VERSION)
         metadata = workdir.describe(folder, model, model["settings"])
-        return (
-            metadata,
-            pretrained.read_params(folder, metadata.network_spec),
-            model["step"],
-            model["results"],
-        )
+        params = pretrained.read_params(folder, metadata.network_spec)
+        return metadata, params, model["step"], model["results"]
 
 
 def _write(
@@ -86,7 +89,9 @@ def _write(
 
 def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:
     """An export is for other people and other machines."""
-    data, model, scoring = settings["data"], settings["model"], settings["eval"]
+    data = settings["data"]
+    model = settings["model"]
+    scoring = settings["eval"]
     data["train"] = _file_name(data["train"])
     data |= {split: "" for split in ("eval", "test") if is_file(data[split])}
     for section, key in ((data, "tokenizer"), (model, "pretrained")):
@@ -98,7 +103,8 @@ def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:
 
 def _results_without_paths(results: Mapping[str, Any]) -> dict[str, Any]:
     # An evaluation may have had another judge than the run's, which its scorers' names give.
-    judge = results["scorers"].get("mean_length", "").removeprefix("in ").removesuffix("'s tokens")
+    length_scorer = results["scorers"].get("mean_length", "")
+    judge = length_scorer.removeprefix("in ").removesuffix("'s tokens")
     scorers = {
         name: scorer.replace(judge, _model_name(judge))
         for name, scorer in results["scorers"].items()

@@ -26,17 +26,21 @@ def model_card(
     step: int,
     results: Mapping[str, Any] | None,
 ) -> str:
+    """The text of an export's README.md. It prints `settings`, which should hold no local paths."""
     run = metadata.settings
     header: dict[str, Any] = {"library_name": "jaxdiff", "tags": ["jaxdiff", run.method_name]}
     if hub.is_id(settings["model"]["pretrained"]):
         header["base_model"] = settings["model"]["pretrained"].partition("@")[0]
     call = 'generate(["a source"])' if run.data.source else "generate(num_samples=4)"
+    header_lines = [f"{key}: {json.dumps(value)}" for key, value in header.items()]
+    setting_lines = [
+        f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in flatten(settings)
+    ]
     parts = [
-        "\n".join(
-            ["---", *(f"{key}: {json.dumps(value)}" for key, value in header.items()), "---"]
-        ),
+        "\n".join(["---", *header_lines, "---"]),
         f"# A jaxdiff `{run.method_name}` model",
-        f"{run.method.title}. It was trained for {step:,} steps of {run.train.batch_size} examples.",
+        f"{run.method.title}. "
+        f"It was trained for {step:,} steps of {run.train.batch_size} examples.",
         "## Use",
         "`path` is this folder, or its Hub id.",
         _code(f"import jaxdiff\n\njaxdiff.load(path).{call}", "python"),
@@ -45,12 +49,7 @@ def model_card(
         "## Scores",
         *_scores(results),
         "## Settings",
-        _code(
-            "\n".join(
-                f"{key} = {json.dumps(value, ensure_ascii=False)}"
-                for key, value in flatten(settings)
-            )
-        ),
+        _code("\n".join(setting_lines)),
     ]
     return "\n\n".join(parts) + "\n"
 
@@ -65,19 +64,20 @@ def _pytorch(metadata: ModelMetadata) -> list[str]:
         ]
     else:
         remark = (
-            f"This model does not write left to right. In PyTorch, `trust_remote_code=True` loads its sampler from "
-            f"`{hugging_face.SAMPLER}`; without that, `generate` stops with an error about `decoder_start_token_id`."
+            "This model does not write left to right. In PyTorch, `trust_remote_code=True` loads "
+            f"its sampler from `{hugging_face.SAMPLER}`; without that, `generate` stops with an "
+            "error about `decoder_start_token_id`."
         )
-        remark += (
-            ""
-            if metadata.network_spec.causal
-            else " Its bidirectional decoder needs `transformers` 5.2 or later."
-        )
+        if not metadata.network_spec.causal:
+            remark += " Its bidirectional decoder needs `transformers` 5.2 or later."
         parts = [
             textwrap.fill(remark, 120),
             _code(_PYTORCH.format(trust=", trust_remote_code=True"), "python"),
         ]
-    window = "Training cut each source to the `data.window` below. jaxdiff does so too; in PyTorch, cut it yourself."
+    window = (
+        "Training cut each source to the `data.window` below. "
+        "jaxdiff does so too; in PyTorch, cut it yourself."
+    )
     return [*parts, window] if metadata.settings.data.window.words else parts
 
 
@@ -92,9 +92,9 @@ def _scores(results: Mapping[str, Any] | None) -> list[str]:
     ]
     for name, scorer in results["scorers"].items():
         interval = results.get("intervals", {}).get(name)
-        value = (f"{results[name]:6.2f}" if name in results else "") + (
-            " [{:.2f}, {:.2f}]".format(*interval) if interval else ""
-        )
+        value = f"{results[name]:6.2f}" if name in results else ""
+        if interval:
+            value += " [{:.2f}, {:.2f}]".format(*interval)
         lines.append(f"{name:<19}{value:<25}{scorer}")
     return ["Brackets hold 95% bootstrap intervals over the examples.", _code("\n".join(lines))]
 

@@ -21,15 +21,14 @@ def can_run(metadata: ModelMetadata) -> bool:
 
 
 def is_left_to_right(metadata: ModelMetadata) -> bool:
+    """Whether the method writes a token at a time, as stock `generate` does."""
     return metadata.settings.method.needs.causal is True
 
 
 def write_tokenizer(folder: Path, metadata: ModelMetadata) -> None:
     """It frames a source as training did, and leaves text that spells a special token as text."""
-    vocabulary, backend = (
-        metadata.task.vocabulary,
-        tokenizers.Tokenizer.from_str(metadata.tokenizer.to_json()),
-    )
+    vocabulary = metadata.task.vocabulary
+    backend = tokenizers.Tokenizer.from_str(metadata.tokenizer.to_json())
     ids = {role: getattr(vocabulary, role) for role in ("pad", "bos", "eos", "mask")}
     names = {role: backend.id_to_token(token) for role, token in ids.items() if token is not None}
     framing = metadata.task.framing
@@ -70,12 +69,11 @@ def write_configs(folder: Path, metadata: ModelMetadata) -> None:
     if is_left_to_right(metadata):
         write_json(folder / "generation_config.json", tokens | _left_to_right(metadata))
     else:
-        # With no token to start from, stock `generate` raises an error where it would write nonsense.
+        # With no token to start from, stock `generate` raises an error where it would write
+        # nonsense.
         write_json(folder / "generation_config.json", tokens)
-        write_text(
-            folder / SAMPLER,
-            importlib.resources.files(__package__).joinpath("torch_sampler.py").read_text("utf-8"),
-        )
+        sampler = importlib.resources.files(__package__).joinpath("torch_sampler.py")
+        write_text(folder / SAMPLER, sampler.read_text("utf-8"))
         network["jaxdiff"] = {
             "method": settings.to_dict()["method"],
             "sample": dataclasses.asdict(settings.sample),
@@ -104,8 +102,5 @@ def _left_to_right(metadata: ModelMetadata) -> dict[str, Any]:
         }
     if sample.greedy:
         return settings
-    return (
-        settings
-        | {"do_sample": True}
-        | {name: getattr(sample, name) for name in ("temperature", "top_k", "top_p")}
-    )
+    drawing = {name: getattr(sample, name) for name in ("temperature", "top_k", "top_p")}
+    return settings | {"do_sample": True} | drawing

@@ -1,6 +1,7 @@
-"""jaxdiff's diffusion samplers for BART, in PyTorch. An export carries this file as custom_generate/generate.py.
+"""jaxdiff's diffusion samplers for BART, in PyTorch.
 
-Masks are drawn as in JAX, so a list of sources and a seed give jaxdiff's text wherever tokens are chosen greedily.
+An export carries this file as custom_generate/generate.py. Masks are drawn as in JAX, so a list of
+sources and a seed give jaxdiff's text wherever tokens are chosen greedily.
 """
 
 import itertools
@@ -14,9 +15,8 @@ from transformers.utils.versions import require_version
 
 Keys = tuple[np.ndarray, np.ndarray]  # the two words of each row's key
 Denoiser = Callable[[torch.Tensor], torch.Tensor]
-Predict = Callable[
-    [torch.Tensor], tuple[torch.Tensor, torch.Tensor]
-]  # tokens, and their log-probabilities
+# From a canvas: tokens, and their log-probabilities.
+Predict = Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
 
 _WITHOUT_CONFIDENCE = {"threshold": 1.0, "patience": 0, "lookahead": 0}
 
@@ -32,22 +32,22 @@ def generate(
     **options: Any,
 ) -> torch.Tensor:
     """The outputs' tokens, padded on the right. `options` are the sampler's, such as `steps`."""
-    config, settings = model.config, model.config.jaxdiff
+    config = model.config
+    settings = config.jaxdiff
     options = {name: value for name, value in options.items() if value is not None}
     if unknown := options.keys() - settings["sample"].keys():
         raise ValueError(
-            f"This sampler takes {', '.join(settings['sample'])} and seed, not {', '.join(unknown)}."
+            f"This sampler takes {', '.join(settings['sample'])} and seed, "
+            f"not {', '.join(unknown)}."
         )
-    own = _WITHOUT_CONFIDENCE | (
-        {"greedy": True} if settings["method"]["name"] == "two_step" else {}
-    )
-    options = (
-        settings["sample"] | (own if options.get("sampler") in ("ddim", "paper") else {}) | options
-    )
+    method = settings["method"]["name"]
+    own = _WITHOUT_CONFIDENCE | ({"greedy": True} if method == "two_step" else {})
+    resets = own if options.get("sampler") in ("ddim", "paper") else {}
+    options = settings["sample"] | resets | options
     source = input_ids if inputs is None else inputs
     if source is None:
         raise ValueError("This sampler needs input_ids.")
-    _check(options, settings["method"]["name"], own)
+    _check(options, method, own)
     if not getattr(config, "is_causal", True):
         require_version(
             "transformers>=5.2",
@@ -64,18 +64,17 @@ def generate(
         }
         return model(**inputs, use_cache=False).logits.float()
 
-    root = _fold(
-        (np.zeros(1, np.uint32), np.full(1, settings["seed"] if seed is None else seed, np.uint32)),
-        "sample",
-    )
-    sample = {"two_step": _two_step, "mdm": _mdm}[settings["method"]["name"]]
+    seed = settings["seed"] if seed is None else seed
+    root = _fold((np.zeros(1, np.uint32), np.full(1, seed, np.uint32)), "sample")
+    sample = {"two_step": _two_step, "mdm": _mdm}[method]
     control = (
         config.pad_token_id,
         config.bos_token_id,
         config.eos_token_id,
         settings["blank_token_id"],
     )
-    keys, candidates = _fold(root, np.arange(len(source))), []
+    keys = _fold(root, np.arange(len(source)))
+    candidates = []
     for number in range(options["candidates"]):
         own_keys = _fold(_fold(keys, "candidate"), number) if number else keys
         rows = sample(config, options | {"varied": number > 0}, denoise, own_keys)
@@ -90,16 +89,16 @@ def _check(options: dict[str, Any], method: str, without_confidence: dict[str, A
     samplers = ["ddim", "paper", "confidence"] if method == "two_step" else ["paper", "confidence"]
     own = {name: options[name] for name in without_confidence}
     by_confidence = options["sampler"] == "confidence"
+    suits_sampler = by_confidence or own == without_confidence
+    candidates = options["candidates"]
     rules = {
         "steps must be at least 1, and at most 100,000.": 1 <= options["steps"] <= 100_000,
-        "candidates must be at most 256.": options["candidates"] <= 256,
+        "candidates must be at most 256.": candidates <= 256,
         f"sampler must be {' or '.join(samplers)}.": options["sampler"] in samplers,
-        "candidates must be 1, or 3 or more.": options["candidates"] == 1
-        or options["candidates"] >= 3,
+        "candidates must be 1, or 3 or more.": candidates == 1 or candidates >= 3,
         "threshold must be at most 1.": own["threshold"] <= 1,
         f"{', '.join(own)} must not be negative.": min(own.values()) >= 0,
-        f"{', '.join(own)} apply only with sampler=confidence.": by_confidence
-        or own == without_confidence,
+        f"{', '.join(own)} apply only with sampler=confidence.": suits_sampler,
     }
     if broken := [message for message, holds in rules.items() if not holds]:
         raise ValueError(" ".join(broken))
@@ -108,10 +107,12 @@ def _check(options: dict[str, Any], method: str, without_confidence: dict[str, A
 def _two_step(
     config: Any, options: dict[str, Any], denoise: Denoiser, keys: Keys
 ) -> list[list[int]]:
-    method, mask, blank = (
-        config.jaxdiff[name] for name in ("method", "mask_token_id", "blank_token_id")
-    )
-    total, steps, width = method["timesteps"], options["steps"], config.jaxdiff["room"] + 2
+    method = config.jaxdiff["method"]
+    mask = config.jaxdiff["mask_token_id"]
+    blank = config.jaxdiff["blank_token_id"]
+    total = method["timesteps"]
+    steps = options["steps"]
+    width = config.jaxdiff["room"] + 2
     keep = np.cumprod(1 - np.linspace(0, method["final_mask_rate"], total + 1)).astype(np.float32)
     guess = torch.full((len(keys[0]), width), mask)
 
@@ -127,10 +128,8 @@ def _two_step(
         guess = _by_confidence(config, options, predict, guess, keys, revises=True)
     else:
         for step in range(steps):
-            hidden = (
-                _uniform(_fold(keys, max(step - 1, 0)), width)
-                >= keep[total - step * total // steps]
-            )
+            draws = _uniform(_fold(keys, max(step - 1, 0)), width)
+            hidden = draws >= keep[total - step * total // steps]
             guess = predict(guess.masked_fill(hidden, mask))[0]
     rows = guess.tolist()
     if blank is not None or options["merge_repeats"]:
@@ -139,37 +138,31 @@ def _two_step(
 
 
 def _mdm(config: Any, options: dict[str, Any], denoise: Denoiser, keys: Keys) -> list[list[int]]:
-    mask, steps, width = (
-        config.jaxdiff["mask_token_id"],
-        options["steps"],
-        config.jaxdiff["room"] + 1,
-    )
-    ids, generator = (
-        torch.full((len(keys[0]), width), mask),
-        torch.Generator().manual_seed(int(keys[0][0])),
-    )
+    mask = config.jaxdiff["mask_token_id"]
+    steps = options["steps"]
+    width = config.jaxdiff["room"] + 1
+    ids = torch.full((len(keys[0]), width), mask)
+    generator = torch.Generator().manual_seed(int(keys[0][0]))
 
     def predict(ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         logits = denoise(_prepend(config.bos_token_id, ids))
         wanted = ids == mask
-        logits = (logits[:, :-1] if config.jaxdiff["method"]["shifted"] else logits[:, 1:])[
-            wanted
-        ].cpu()
+        aligned = logits[:, :-1] if config.jaxdiff["method"]["shifted"] else logits[:, 1:]
+        logits = aligned[wanted].cpu()
         logits[:, [mask, config.bos_token_id]] = -torch.inf
         chosen = logits.argmax(-1) if options["greedy"] else _draw(logits, options, generator)
         confidence = logits.log_softmax(-1).gather(1, chosen[:, None])[:, 0]
-        return ids.masked_scatter(wanted, chosen), torch.zeros(ids.shape).masked_scatter(
-            wanted, confidence
-        )
+        tokens = ids.masked_scatter(wanted, chosen)
+        return tokens, torch.zeros(ids.shape).masked_scatter(wanted, confidence)
 
     if options["sampler"] == "confidence":
         ids = _by_confidence(config, options, predict, ids, keys, revises=False)
     else:
         for step in range(steps):
-            revealed = (ids == mask) & (
-                _uniform(_fold(_fold(keys, step), "reveal"), width) < 1 / (steps - step)
-            )
-            ids = torch.where(revealed, predict(ids)[0], ids) if revealed.any() else ids
+            draws = _uniform(_fold(_fold(keys, step), "reveal"), width)
+            revealed = (ids == mask) & (draws < 1 / (steps - step))
+            if revealed.any():
+                ids = torch.where(revealed, predict(ids)[0], ids)
     return _until_end(ids.tolist(), config)
 
 
@@ -181,44 +174,51 @@ def _by_confidence(
     keys: Keys,
     revises: bool,
 ) -> torch.Tensor:
-    steps, (rows, width) = options["steps"], blank.shape
+    steps = options["steps"]
+    rows, width = blank.shape
     fillers = torch.tensor(
         [x for x in (config.pad_token_id, config.jaxdiff["blank_token_id"]) if x is not None]
     )
-    guess, kept, committed = blank, blank < 0, blank < 0
-    unchanged, done = torch.zeros(rows), torch.zeros(rows, dtype=torch.bool)
+    guess = blank
+    kept = blank < 0
+    committed = blank < 0
+    unchanged = torch.zeros(rows)
+    done = torch.zeros(rows, dtype=torch.bool)
     for step in range(steps):
         tokens, scores = predict(torch.where(kept, guess, blank))
-        before, guess = guess, torch.where(committed | done[:, None], guess, tokens)
+        before = guess
+        guess = torch.where(committed | done[:, None], guess, tokens)
         is_end = guess == config.eos_token_id
         text = (is_end.cumsum(1) == is_end) & ~torch.isin(guess, fillers)
-        count = torch.maximum(
-            -(-(step + 1) * text.sum(1) // steps), (text & committed).sum(1).clamp(min=step) + 1
-        )
-        was_committed, committed = (
-            committed,
-            committed | (scores > torch.tensor(float(options["threshold"])).log()),
-        )
+
+        scheduled = -(-(step + 1) * text.sum(1) // steps)  # rounded up
+        seen_so_far = (text & committed).sum(1).clamp(min=step)
+        count = torch.maximum(scheduled, seen_so_far + 1)
+
+        was_committed = committed
+        is_sure = scores > torch.tensor(float(options["threshold"])).log()
+        committed = committed | is_sure
         if options["varied"]:
-            scores = (
-                scores
-                - (-_uniform(_fold(_fold(keys, step), "order"), width).clamp(min=1e-7).log()).log()
-            )
+            draws = _uniform(_fold(_fold(keys, step), "order"), width).clamp(min=1e-7)
+            scores = scores - (-draws.log()).log()  # Gumbel noise
         scores = scores.masked_fill(committed, torch.inf)
         ranked = scores.masked_fill(~text, -torch.inf).sort(descending=True).values
         cut = ranked.gather(1, count.clamp(max=width)[:, None] - 1)
-        was_kept, is_whole = kept, count >= text.sum(1)
+
+        was_kept = kept
+        is_whole = count >= text.sum(1)
         settled = (kept & (guess == before)).cumprod(1).sum(1, keepdim=True)
-        is_next = (torch.arange(width) < settled + options["lookahead"]) & (
-            options["lookahead"] > 0
-        )
+        lookahead = options["lookahead"]
+        is_next = (torch.arange(width) < settled + lookahead) & (lookahead > 0)
         kept = (scores >= cut) | is_whole[:, None] | is_next
         if not revises:
-            committed = kept = kept & (
-                text | (kept & text & is_end).any(1, keepdim=True) | was_committed
-            )
+            has_ended = (kept & text & is_end).any(1, keepdim=True)
+            kept = kept & (text | has_ended | was_committed)
+            committed = kept
+
         unchanged = (unchanged + 1) * (guess == before).all(1)
-        done |= committed.all(1) | ((unchanged > 0) & is_whole & (was_kept == kept).all(1))
+        is_fixed_point = (unchanged > 0) & is_whole & (was_kept == kept).all(1)
+        done |= committed.all(1) | is_fixed_point
         done |= unchanged >= (options["patience"] or steps)
         if done.all():
             break
@@ -267,15 +267,15 @@ def _until_end(rows: list[list[int]], config: Any) -> list[list[int]]:
 def _fold(keys: Keys, label: str | int | np.ndarray) -> Keys:
     """Threefry-2x32 (Salmon et al., 2011) of the counter (0, label)."""
     words = *keys, keys[0] ^ keys[1] ^ np.uint32(0x1BD11BDA)
-    left, right = (
-        words[0],
-        words[1] + np.uint32(zlib.crc32(label.encode()) if isinstance(label, str) else label),
-    )
+    counter = np.uint32(zlib.crc32(label.encode()) if isinstance(label, str) else label)
+    left = words[0]
+    right = words[1] + counter
     for group in range(1, 6):
         for bits in (13, 15, 26, 6) if group % 2 else (17, 29, 16, 24):
             left = left + right
             right = (right << bits | right >> 32 - bits) ^ left
-        left, right = left + words[group % 3], right + words[(group + 1) % 3] + group
+        left = left + words[group % 3]
+        right = right + words[(group + 1) % 3] + group
     return left, right
 
 

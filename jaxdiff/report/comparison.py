@@ -25,6 +25,8 @@ _LATER_OPTIONS = {
 
 
 class Entry(NamedTuple):
+    """One evaluation: a results.json, and the line of the plots that it belongs to."""
+
     folder: str
     series: str  # shared by the evaluations that differ only in their steps
     steps: int
@@ -32,15 +34,13 @@ class Entry(NamedTuple):
 
 
 def compare(runs: Sequence[str], output: Path) -> None:
+    """Writes a page with a table and plots to `output`, and prints the table."""
     require(
         output.suffix.lower() in (".html", ".htm"), f"--output must be an .html file, not {output}."
     )
     entries = [entry for run in runs for entry in _entries(Path(run).expanduser())]
-    names = list(
-        dict.fromkeys(
-            name for *_, results in entries for name in results["scorers"] if name in results
-        )
-    )
+    scored = (name for *_, results in entries for name in results["scorers"] if name in results)
+    names = list(dict.fromkeys(scored))
     header = ["folder", "method", "steps", "examples", *names]
     rows = [
         [
@@ -53,14 +53,12 @@ def compare(runs: Sequence[str], output: Path) -> None:
         for folder, _, steps, results in entries
     ]
     data = sorted({f"{results['examples']:,} rows of {results['data']}" for *_, results in entries})
-    remarks = (
-        [f"These were not scored on the same data: {'; '.join(data)}."] if len(data) > 1 else []
-    )
+    remarks = []
+    if len(data) > 1:
+        remarks.append(f"These were not scored on the same data: {'; '.join(data)}.")
     for name in names:
-        if (
-            len(scorers := {results["scorers"][name] for *_, results in entries if name in results})
-            > 1
-        ):
+        scorers = {results["scorers"][name] for *_, results in entries if name in results}
+        if len(scorers) > 1:
             remarks.append(f"{name} comes from different scorers: {'; '.join(sorted(scorers))}.")
     plots = [_plot(entries, name) for name in names if not name.startswith("real_")]
     render(
@@ -75,12 +73,9 @@ def compare(runs: Sequence[str], output: Path) -> None:
 
     table = Table(*header, box=None, pad_edge=False)
     for row in rows:
-        table.add_row(
-            *(
-                Text(printable(cell).partition(" [")[0] if n else printable(cell))
-                for n, cell in enumerate(row)
-            )
-        )
+        folder, *cells = map(printable, row)
+        without_intervals = [cell.partition(" [")[0] for cell in cells]
+        table.add_row(Text(folder), *map(Text, without_intervals))
     Console(width=10_000).print(table, *(Text("\n" + printable(remark)) for remark in remarks))
 
 
@@ -90,7 +85,8 @@ def _entries(run: Path) -> list[Entry]:
         paths,
         f"There is no results.json in {run} or in a folder within it. Score it with --mode=eval.",
     )
-    entries, labels = [], dict[str, str]()
+    entries = []
+    labels: dict[str, str] = {}
     for path in paths:
         try:
             results = read_json(path)
@@ -101,35 +97,30 @@ def _entries(run: Path) -> list[Entry]:
                 f"{path} does not hold jaxdiff's results: {first_line(error)}"
             ) from error
         is_another_run = path.parent != run and (path.parent / "model.json").exists()
-        label = (
-            str(path.parent)
-            if is_another_run
-            else labels.setdefault(kind, str(path.parent if labels else run))
-        )
+        if is_another_run:
+            label = str(path.parent)
+        else:
+            label = labels.setdefault(kind, str(path.parent if labels else run))
         entries.append(Entry(str(path.parent), label, results["sample"]["steps"], results))
     return sorted(entries, key=lambda entry: (entry.series, entry.steps))
 
 
 def _cell(results: dict[str, Any], name: str) -> str:
     interval = results.get("intervals", {}).get(name)
-    return (
-        f"{results[name]:.2f}" + (" [{:.2f}, {:.2f}]".format(*interval) if interval else "")
-        if name in results
-        else ""
-    )
+    if name not in results:
+        return ""
+    value = f"{results[name]:.2f}"
+    brackets = " [{:.2f}, {:.2f}]".format(*interval) if interval else ""
+    return value + brackets
 
 
 def _plot(entries: list[Entry], name: str) -> str:
     """A sampler that takes as many steps as it needs is a level line."""
-    counts, series = (
-        [entry.steps for entry in entries if entry.steps] or [1],
-        dict[str, list[Point]](),
-    )
+    counts = [entry.steps for entry in entries if entry.steps] or [1]
+    series: dict[str, list[Point]] = {}
     for _, label, steps, results in entries:
         if name in results:
-            places, interval = (
-                [steps] if steps else [min(counts), max(counts)],
-                results.get("intervals", {}).get(name),
-            )
+            places = [steps] if steps else [min(counts), max(counts)]
+            interval = results.get("intervals", {}).get(name)
             series.setdefault(label, []).extend(Point(x, results[name], interval) for x in places)
     return line_plot(name, "sampling steps", series, doubling=True)

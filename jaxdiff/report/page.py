@@ -10,10 +10,12 @@ from jaxdiff.report.plots import Point, line_plot
 from jaxdiff.utils.files import write_text
 
 Lines = Sequence[Mapping[str, Any]]
-_MOST_ROWS, _MOST_POINTS = 200, 1000
+_MOST_ROWS = 200
+_MOST_POINTS = 1000
 
 
 def render(path: Path, template: str, **values: Any) -> None:
+    """Writes one of this package's templates to `path`, with the values escaped for HTML."""
     loader = jinja2.PackageLoader("jaxdiff.report")
     environment = jinja2.Environment(
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined

@@ -8,7 +8,8 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-# Labels are users' text, so a dollar sign is not mathematics. The salt makes the same data give the same file.
+# Labels are users' text, so a dollar sign is not mathematics. The salt makes the same data give
+# the same file.
 _STYLE = {
     "text.parse_math": False,
     "svg.fonttype": "none",
@@ -18,6 +19,8 @@ _STYLE = {
 
 
 class Point(NamedTuple):
+    """`interval` is the low and the high end of an error bar on y."""
+
     x: float
     y: float
     interval: Sequence[float] | None = None
@@ -34,7 +37,8 @@ def line_plot(
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         figure = Figure(size)
         figure.subplots_adjust(left=0.13, right=0.97, bottom=0.16, top=0.9)
-        axes, lines = figure.subplots(), []
+        axes = figure.subplots()
+        lines = []
         for points in series.values():
             lines += axes.plot(
                 [p.x for p in points],
@@ -63,4 +67,5 @@ def line_plot(
         figure.savefig(
             text, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
         )
-    return text.getvalue()[text.getvalue().index("<svg") :]
+    svg = text.getvalue()
+    return svg[svg.index("<svg") :]

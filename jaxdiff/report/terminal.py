@@ -10,16 +10,20 @@ from rich.text import Text
 
 from jaxdiff.errors import printable
 
-_EXAMPLES_SHOWN, _REPLAY_SECONDS, _SLOWEST_FRAME = 5, 6.0, 0.4
+_EXAMPLES_SHOWN = 5
+_REPLAY_SECONDS = 6.0
+_SLOWEST_FRAME = 0.4
 _COLUMNS_SHOWN = 240
 _STYLES = {"old": "", "new": "bold green", "mask": "dim"}
 
 
 def say(text: str) -> None:
+    """Prints text that may be a user's, with its control characters escaped."""
     print(printable(text))
 
 
 def show_results(results: Mapping[str, Any], rows: Sequence[Mapping[str, Any]]) -> None:
+    """The first few examples, each score with its scorer, and any warnings."""
     for row in rows[:_EXAMPLES_SHOWN]:
         print()
         for name in ("source", "reference", "prediction"):
@@ -27,32 +31,23 @@ def show_results(results: Mapping[str, Any], rows: Sequence[Mapping[str, Any]]) 
                 print(f"{name:>10}: {_shorten(row[name])}")
     print(f"\n{results['examples']:,} examples, {printable(results['data'])}")
     for name, scorer in results["scorers"].items():
-        say(
-            f"{name:>18}: {results[name]:6.2f}  ({scorer})"
-            if name in results
-            else f"{name:>18}: {scorer}"
-        )
+        if name in results:
+            say(f"{name:>18}: {results[name]:6.2f}  ({scorer})")
+        else:
+            say(f"{name:>18}: {scorer}")
     if results["empty"]:
         print(f"{results['empty']:,} outputs are empty.")
     if results.get("diverged"):
         print(
-            "The run diverged: its loss ended far above where it began. Try a lower train.learning_rate."
+            "The run diverged: its loss ended far above where it began. "
+            "Try a lower train.learning_rate."
         )
 
 
 def show_replay(source: str, frames: Sequence[tuple[int, Sequence[tuple[str, str]]]]) -> None:
     """A terminal gets an animation, and a file a line a frame."""
     console = Console()
-    lines = [
-        Text.assemble(
-            f"step {step:>4}: ",
-            *(
-                (" _" if kind == "mask" else printable(text), _STYLES[kind])
-                for text, kind in pieces
-            ),
-        )
-        for step, pieces in frames
-    ]
+    lines = [_frame_line(step, pieces) for step, pieces in frames]
     print(f"\n   source: {_shorten(source)}" if source else "")
     if not console.is_terminal:
         print(*(line.plain for line in lines), sep="\n")
@@ -64,19 +59,22 @@ def show_replay(source: str, frames: Sequence[tuple[int, Sequence[tuple[str, str
 
 
 def show_profile(results: Mapping[str, Any]) -> None:
+    """The figures of profile.json, for training and for sampling side by side."""
     print(f"\n{'':<26}{'training':>18}{'sampling':>18}")
     for name, value in results["training"].items():
         cells = [value, results["sampling"].get(name)]
         digits = 0 if name.endswith("bytes") else 3
-        print(
-            f"{name:<26}" + "".join(f"{cell:>18,.{digits}f}" for cell in cells if cell is not None)
-        )
+        figures = "".join(f"{cell:>18,.{digits}f}" for cell in cells if cell is not None)
+        print(f"{name:<26}{figures}")
     print(
-        f"Seconds are for one batch. The peak is {results['peak_flops']:.3g} FLOP/s, {results['peak_flops_source']}."
+        "Seconds are for one batch. "
+        f"The peak is {results['peak_flops']:.3g} FLOP/s, {results['peak_flops_source']}."
     )
 
 
 def show_plan(plan: Mapping[str, Any]) -> None:
+    """The figures of plan.json, whether the run fits, and what to change if it does not."""
+
     def gigabytes(count: int) -> str:
         return f"{count / 1e9:.2f} GB"
 
@@ -91,15 +89,22 @@ def show_plan(plan: Mapping[str, Any]) -> None:
     print(f"\n{'On each device':<20}{'train':>18}{'sample':>18}")
     for name, show in formats.items():
         print(f"{name:<20}{show(plan['train'][name]):>18}{show(plan['sample'][name]):>18}")
-    where = f"{plan['devices']} x {plan['accelerator']}, with {gigabytes(plan['memory_limit_bytes'])} usable on each"
+    usable = gigabytes(plan["memory_limit_bytes"])
+    where = f"{plan['devices']} x {plan['accelerator']}, with {usable} usable on each"
     print(f"\nThe run {'fits' if plan['fits'] else 'does not fit'} on {where}.")
     for key, value in plan["fits_with"].items():
         print(f"--config.{key}={value} fits.")
     for phase, key in (("train", "train.microbatch_size"), ("sample", "eval.batch_size")):
         if not plan[phase]["fits"] and key not in plan["fits_with"]:
             print(
-                f"No {key} fits. Try shorter rows, a larger card, or in training train.rematerialize or mesh.fsdp."
+                f"No {key} fits. Try shorter rows, a larger card, "
+                "or in training train.rematerialize or mesh.fsdp."
             )
+
+
+def _frame_line(step: int, pieces: Sequence[tuple[str, str]]) -> Text:
+    styled = [(" _" if kind == "mask" else printable(text), _STYLES[kind]) for text, kind in pieces]
+    return Text.assemble(f"step {step:>4}: ", *styled)
 
 
 def _shorten(text: str) -> str:
