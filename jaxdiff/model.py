@@ -48,17 +48,24 @@ class Job(NamedTuple):
 
 
 class Prediction(NamedTuple):
+    """The text that was written for a job."""
+
     text: str
-    unfinished: bool  # the sampler ran out of steps or room
+    unfinished: bool  # the sampler ran out of steps, or reached the maximum length
 
 
 class Replay(NamedTuple):
+    """A text, and the drafts that led to it."""
+
     text: str
     frames: list[Frame]
 
 
 class Model:
-    """Made by `jaxdiff.load` or `jaxdiff.fit`. `generate`, `infill`, `export` and `results` are public."""
+    """Made by `jaxdiff.load` or `jaxdiff.fit`.
+
+    `generate`, `infill`, `export` and `results` are public.
+    """
 
     def __init__(
         self, metadata: ModelMetadata, params: Params, step: int, folder: Path | None = None
@@ -106,17 +113,15 @@ class Model:
         batch_size: int | None = None,
         **options: Any,
     ) -> list[str]:
-        """One text for each of `texts`, in order, or `num_samples` texts from a model that takes no source.
+        """One text for each of `texts`, in order, or `num_samples` if the model takes no source.
 
-        A source is a string, or a mapping with the columns that training read; `texts` may be a data frame.
-        `options` are the sampler's,
-        such as `steps`; they, the seed and the batch size default to the run's own.
+        A source is a string, or a mapping with the columns that training read; `texts` may be a
+        data frame. `options` are the sampler's, such as `steps`; they, the seed and the batch size
+        default to the run's own.
         """
         jobs = map(Job, self.sources(texts, num_samples))
-        return [
-            prediction.text
-            for prediction in self.predict(jobs, Counter(), seed, batch_size, options)
-        ]
+        predictions = self.predict(jobs, Counter(), seed, batch_size, options)
+        return [prediction.text for prediction in predictions]
 
     def infill(
         self,
@@ -128,24 +133,27 @@ class Model:
         batch_size: int | None = None,
         **options: Any,
     ) -> list[str]:
-        """Completes each draft, a string with gaps marked `___` or a list of keywords, keeping every given token.
+        """Completes each draft, keeping every given token.
 
-        `tokens` says about how many to add to each. A model that was trained on pairs needs `sources` too.
+        A draft is a string with gaps marked `___`, or a list of keywords. `tokens` says about how
+        many to add to each. A model that was trained on pairs needs `sources` too.
         """
         require(not isinstance(drafts, str), "Give a list of drafts, even for one.")
         drafts = list(_records(drafts))
-        texts = list(self.sources(sources, None if self.settings.data.source else len(drafts)))
+        num_samples = None if self.settings.data.source else len(drafts)
+        texts = list(self.sources(sources, num_samples))
         require(
             len(texts) == len(drafts), f"There are {len(drafts)} drafts but {len(texts)} sources."
         )
         jobs = (Job(text, draft, tokens) for text, draft in zip(texts, drafts, strict=True))
-        return [
-            prediction.text
-            for prediction in self.predict(jobs, Counter(), seed, batch_size, options)
-        ]
+        predictions = self.predict(jobs, Counter(), seed, batch_size, options)
+        return [prediction.text for prediction in predictions]
 
     def export(self, folder: str | os.PathLike[str], *, push_to_hub: str | None = None) -> None:
-        """Writes a Hugging Face folder, and uploads it if `push_to_hub` names a repository, as USER/NAME."""
+        """Writes a Hugging Face folder.
+
+        It is uploaded too if `push_to_hub` names a repository, as USER/NAME.
+        """
         require(
             push_to_hub is None or hub.is_id(push_to_hub),
             "push_to_hub must name a repository, as USER/NAME.",
@@ -169,6 +177,7 @@ class Model:
         return saved.sample == self.settings.sample
 
     def sources(self, texts: Iterable[Source] | None, num_samples: int | None) -> Iterable[str]:
+        """The source of each text to write. A model that takes none gets empty strings."""
         if not self.settings.data.source:
             require(
                 texts is None and num_samples is not None,
@@ -199,36 +208,37 @@ class Model:
         show_progress: bool = False,
         total: int | None = None,
     ) -> Iterator[Prediction]:
-        """Checks the settings, then streams. What was cut or left unfinished is logged and added to `counts`."""
-        return self._stream(
-            self.generator(seed, batch_size, options), jobs, counts, show_progress, total
-        )
+        """Checks the settings, then streams a prediction for each job.
+
+        What was cut or left unfinished is logged and added to `counts`.
+        """
+        generator = self.generator(seed, batch_size, options)
+        return self._stream(generator, jobs, counts, show_progress, total)
 
     def replays(
         self, jobs: Iterable[Job], seed: int | None, options: Mapping[str, Any]
     ) -> Iterator[Replay]:
-        generator = dataclasses.replace(
-            self.generator(seed, _REPLAYS_AT_A_TIME, options), record=True
-        )
+        """Each job's text, with the frames that show how it came about."""
+        generator = self.generator(seed, _REPLAYS_AT_A_TIME, options)
+        generator = dataclasses.replace(generator, record=True)
         for ids, _, drafts in generator(self._requests(jobs, self.encoder())):
             yield Replay(self.tokenizer.decode(ids), frames(self.tokenizer, drafts, ids))
 
     def generator(
         self, seed: int | None, batch_size: int | None, options: Mapping[str, Any]
     ) -> Generator:
+        """What samples from these weights. A seed or a batch size of None means the run's own."""
         seed = self.settings.seed if seed is None else convert("seed", seed, int)
-        batch_size = (
-            self.settings.eval.batch_size
-            if batch_size is None
-            else convert("batch_size", batch_size, int)
-        )
+        if batch_size is None:
+            batch_size = self.settings.eval.batch_size
+        else:
+            batch_size = convert("batch_size", batch_size, int)
         require(0 <= seed < 2**32, "seed must be from 0 to 2^32 - 1.")
         require(batch_size >= 1, "batch_size must be at least 1.")
         check_limit("eval.batch_size", batch_size, called="batch_size")
         # Weights that are still being trained lie on the trainer's mesh.
-        mesh = (
-            getattr(next(iter(self.params.values())).sharding, "mesh", None) or sharding.make_mesh()
-        )
+        layout = next(iter(self.params.values())).sharding
+        mesh = getattr(layout, "mesh", None) or sharding.make_mesh()
         width = self.settings.data.max_source_len
         return Generator(
             self.model_spec, self.params, mesh, self.options(options), seed, batch_size, width
@@ -245,25 +255,22 @@ class Model:
         encoder = self.encoder()
         jobs, echoed = itertools.tee(jobs)
         with progress_bar("Generating", total, shown=show_progress) as bar:
-            for answer, job in zip(
-                generator(self._requests(jobs, encoder), bar.update), echoed, strict=True
-            ):
+            answers = generator(self._requests(jobs, encoder), bar.update)
+            for answer, job in zip(answers, echoed, strict=True):
                 encoder.counts["unfinished"] += answer.unfinished
                 if job.draft is None:
-                    yield Prediction(self.tokenizer.decode(answer.ids), answer.unfinished)
+                    text = self.tokenizer.decode(answer.ids)
                 else:
-                    yield Prediction(
-                        completed(self.tokenizer, job.draft, answer.ids), answer.unfinished
-                    )
+                    text = completed(self.tokenizer, job.draft, answer.ids)
+                yield Prediction(text, answer.unfinished)
         for remark in remarks(encoder.counts):
             log.warning(remark)
         counts.update(encoder.counts)
 
     def _requests(self, jobs: Iterable[Job], encoder: Encoder) -> Iterator[Request]:
         for chunk in chunks(enumerate(jobs, 1), 256):
-            for (number, job), source in zip(
-                chunk, encoder.sources([job.source for _, job in chunk]), strict=True
-            ):
+            sources = encoder.sources([job.source for _, job in chunk])
+            for (number, job), source in zip(chunk, sources, strict=True):
                 request = self._request(number, job, source)
                 encoder.count_unknown([list(request.given)])
                 yield request
@@ -275,10 +282,8 @@ class Model:
             self.model_spec.method.needs.infills,
             f"Infilling needs an insertion model, not {self.settings.method_name}.",
         )
-        tokens, room = (
-            0 if job.tokens is None else convert("tokens", job.tokens, int),
-            self.model_spec.task.room,
-        )
+        tokens = 0 if job.tokens is None else convert("tokens", job.tokens, int)
+        room = self.model_spec.task.room
         require(job.tokens is None or tokens >= 1, "tokens must be at least 1.")
         given, open_gaps = encode_draft(self.tokenizer, job.draft, f"Draft {number}")
         require(
@@ -287,7 +292,8 @@ class Model:
         )
         require(
             len(given) + max(tokens, 1) <= room,
-            f"Draft {number} has {len(given)} tokens and is to gain {tokens or 'more'}; there is room for {room}.",
+            f"Draft {number} has {len(given)} tokens and is to gain {tokens or 'more'}; "
+            f"there is room for {room}.",
         )
         return Request(source, given, open_gaps, tokens)
 
@@ -318,10 +324,12 @@ def _records(rows: Any) -> Iterable[Any]:
 def load(path: str | os.PathLike[str], checkpoint: str | int | None = None) -> Model:
     """Opens a workdir, an export or a Hub id, on whatever devices are here.
 
-    A workdir gives its newest readable checkpoint, unless `checkpoint` is a step or "best", by validation loss.
+    A workdir gives its newest readable checkpoint, unless `checkpoint` is a step or "best", by
+    validation loss.
     """
     hardware.check_not_on_cpu_by_mistake()
-    name, folder = os.fspath(path), local_path(path, "A model")
+    name = os.fspath(path)
+    folder = local_path(path, "A model")
     if not folder.exists() and hub.is_id(name) and not folder.parent.is_dir():
         is_export = hub.is_export(hub.fetch(name, hub.CONFIG_FILES))
         require(is_export, f"{name} is not a jaxdiff export: it has no {export.MARKER}.")
@@ -341,9 +349,8 @@ def load(path: str | os.PathLike[str], checkpoint: str | int | None = None) -> M
             folder, metadata.network_spec, metadata.settings.train, checkpoint
         )
         results = None
-        with contextlib.suppress(
-            OSError, ValueError
-        ):  # The weights are of use without their scores.
+        # The weights are of use without their scores.
+        with contextlib.suppress(OSError, ValueError):
             results = read_json(folder / "results.json")
     settings = metadata.settings
     if not sharding.on_gpu() and settings.model.kernels != "none":
@@ -352,7 +359,8 @@ def load(path: str | os.PathLike[str], checkpoint: str | int | None = None) -> M
         metadata = metadata._replace(settings=dataclasses.replace(settings, model=here))
     model = Model(metadata, params, step, folder)
     model.fingerprint = _fingerprint(params)
-    # An export's scores are part of it. Those of format version 1 name their weights by the step alone.
+    # An export's scores are part of it. Those of format version 1 name their weights by the step
+    # alone.
     if isinstance(results, dict) and results.get("step") == step:
         is_of_these = (
             hub.is_export(folder) or results.get("weights", model.fingerprint) == model.fingerprint

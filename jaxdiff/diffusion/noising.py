@@ -19,41 +19,43 @@ def survivors(
 def replace_randomly(
     keys: Keys, ids: Int[Array, "batch length"], probability: float, vocabulary: Vocabulary
 ) -> Int[Array, "batch length"]:
-    """Swaps unmasked tokens for uniformly random ones. The CTC blank, the last id, is never drawn."""
+    """Swaps each unmasked token, with this probability, for a uniformly random one.
+
+    The CTC blank, the last id, is never drawn.
+    """
     limit = vocabulary.size if vocabulary.blank is None else vocabulary.blank
-    random = jax.vmap(lambda key: jax.random.randint(key, ids.shape[1:], 0, limit))(
-        fold(keys, "token")
-    )
+    draw_tokens = jax.vmap(lambda key: jax.random.randint(key, ids.shape[1:], 0, limit))
+    random = draw_tokens(fold(keys, "token"))
     chosen = uniform(fold(keys, "where"), ids.shape[1]) < probability
     return jnp.where(chosen & (ids != vocabulary.mask), random, ids)
 
 
 def delete(clean: Tokens, chosen: Bool[Array, "batch length"], pad: int) -> Deletion:
+    """Removes the `chosen` tokens. Each falls in gap i, where i kept tokens come before it."""
     used = token_rows.in_use(clean)
     kept = used & ~chosen
-    return Deletion(
-        token_rows.compact(clean.ids, kept, pad), used & chosen, jnp.cumsum(kept, axis=1)
-    )
+    remaining = token_rows.compact(clean.ids, kept, pad)
+    return Deletion(remaining, used & chosen, jnp.cumsum(kept, axis=1))
 
 
 def gap_counts(deletion: Deletion) -> Float[Array, "batch gaps"]:
+    """Δ_i, the number of tokens that were deleted from gap i."""
     rows, width = deletion.remaining.ids.shape
-    return (
-        jnp.zeros((rows, width + 1))
-        .at[jnp.arange(rows)[:, None], deletion.gap]
-        .add(deletion.deleted.astype(float))
-    )
+    counts = jnp.zeros((rows, width + 1))
+    return counts.at[jnp.arange(rows)[:, None], deletion.gap].add(deletion.deleted.astype(float))
 
 
 def delete_some(keys: Keys, clean: Tokens, count: Int[Array, "batch"], pad: int) -> Deletion:
     """`count` uniformly chosen tokens, or all if there are fewer."""
     draws = jnp.where(token_rows.in_use(clean), uniform(keys, clean.ids.shape[1]), jnp.inf)
-    return delete(clean, draws.argsort(axis=1).argsort(axis=1) < count[:, None], pad)
+    ranks = draws.argsort(axis=1).argsort(axis=1)
+    return delete(clean, ranks < count[:, None], pad)
 
 
 def poisson_deletion(
     keys: Keys, clean: Tokens, total_noise: Float[Array, "batch"], pad: int
 ) -> Deletion:
+    """Deletes min(k, length) uniformly chosen tokens, where k ~ Poisson(σ̄) and σ̄ = total_noise."""
     count = jax.vmap(jax.random.poisson)(fold(keys, "count"), total_noise)
     return delete_some(fold(keys, "where"), clean, count, pad)
 
@@ -61,6 +63,7 @@ def poisson_deletion(
 def binomial_deletion(
     keys: Keys, clean: Tokens, keep_probability: Float[Array, "batch"], pad: int
 ) -> Deletion:
+    """Keeps each token on its own, so that Binomial(length, keep_probability) of them remain."""
     return delete(clean, ~survivors(keys, keep_probability, clean.ids.shape[1]), pad)
 
 

@@ -33,12 +33,15 @@ class PowerNoise:
     power: float
 
     def total(self, t: Time) -> Time:
+        """σ̄(t), the noise up to time t."""
         return self.final * t**self.power
 
     def rate(self, t: Time) -> Time:
+        """σ(t) = dσ̄/dt = final·power·t^(power − 1)."""
         return self.final * self.power * t ** (self.power - 1)
 
     def time_of(self, total: Time) -> Time:
+        """The inverse of `total`: t = (σ̄/final)^(1/power)."""
         return (total / self.final) ** (1 / self.power)
 
 
@@ -51,6 +54,7 @@ class GeometricNoise:
 
     @property
     def final(self) -> float:
+        """σ̄(1) = (high − low)/g, where g = log(high/low)."""
         return (self.high - self.low) / self._growth
 
     @property
@@ -58,12 +62,15 @@ class GeometricNoise:
         return math.log(self.high / self.low)
 
     def total(self, t: Time) -> Time:
+        """σ̄(t) = low·(exp(g·t) − 1)/g."""
         return self.low * jnp.expm1(self._growth * t) / self._growth
 
     def rate(self, t: Time) -> Time:
+        """σ(t) = low·exp(g·t)."""
         return self.low * jnp.exp(self._growth * t)
 
     def time_of(self, total: Time) -> Time:
+        """The inverse of `total`: t = log(1 + σ̄·g/low)/g."""
         return jnp.log1p(total * self._growth / self.low) / self._growth
 
 
@@ -76,13 +83,17 @@ def noise_to_empty(length: int) -> float:
 
 
 def training_time(keys: Keys) -> Time:
+    """t ~ Uniform(SMALLEST_TIME, 1], for each row."""
     return 1 - uniform(keys) * (1 - SMALLEST_TIME)
 
 
 def step_times(
     start: Time, index: Int[Array, ""], steps: int, power: float = 1.0
 ) -> tuple[Time, Time]:
-    """Where step `index` begins and ends, on a grid from `start` down to 0 that is even in t^(1/power)."""
-    return start * ((steps - index) / steps) ** power, start * (
-        (steps - index - 1) / steps
-    ) ** power
+    """Where step `index` begins and ends, on a grid from `start` down to 0.
+
+    Step i of N begins at start·((N − i)/N)^power, so the grid is even in t^(1/power).
+    """
+    begins = start * ((steps - index) / steps) ** power
+    ends = start * ((steps - index - 1) / steps) ** power
+    return begins, ends

@@ -17,7 +17,7 @@ from jaxdiff.errors import require
 log = logging.getLogger(__name__)
 
 _DEVICE_FILES = Path("/dev")
-# The makers' figures for dense bfloat16 products, by device_kind.
+# The makers' figures for dense bfloat16 matmuls, by device_kind.
 _PEAK_FLOPS = {
     "NVIDIA H100 80GB HBM3": 989e12,
     "NVIDIA H200": 989e12,
@@ -27,13 +27,14 @@ _PEAK_FLOPS = {
 
 
 def makers_flops(kind: str) -> float | None:
+    """The peak FLOPs a second of one device of this `device_kind`, if they are known."""
     return next((peak for name, peak in _PEAK_FLOPS.items() if kind.startswith(name)), None)
 
 
 def has_cuda_plugin() -> bool:
-    return any(
-        "cuda" in plugin.name for plugin in importlib.metadata.entry_points(group="jax_plugins")
-    )
+    """Whether JAX's plugin for NVIDIA GPUs is installed, working or not."""
+    plugins = importlib.metadata.entry_points(group="jax_plugins")
+    return any("cuda" in plugin.name for plugin in plugins)
 
 
 def has_nvidia_gpu() -> bool:
@@ -46,19 +47,24 @@ def has_nvidia_gpu() -> bool:
 
 @functools.cache  # so that it warns once
 def check_not_on_cpu_by_mistake() -> None:
-    """JAX falls back on the CPU when its CUDA plugin fails. JAX_PLATFORMS=cpu says that the CPU is meant."""
+    """Raises or warns if JAX fell back on the CPU, as it does when its CUDA plugin fails.
+
+    JAX_PLATFORMS=cpu says that the CPU is meant.
+    """
     if not sharding.on_cpu() or jax.config.jax_platforms == "cpu":  # type: ignore[attr-defined]
         return
     advice = "To use the CPU on purpose, set JAX_PLATFORMS=cpu."
-    has_gpu, has_plugin = has_nvidia_gpu(), has_cuda_plugin()
+    has_gpu = has_nvidia_gpu()
+    has_plugin = has_cuda_plugin()
     require(
         not (has_gpu and has_plugin),
-        "This machine has a GPU, but JAX could not start it. The cuda extra needs driver 580 (see nvidia-smi); "
-        f"for an older one, install the cuda12 extra in its place. {advice}",
+        "This machine has a GPU, but JAX could not start it. The cuda extra needs driver 580 "
+        f"(see nvidia-smi); for an older one, install the cuda12 extra in its place. {advice}",
     )
     if has_gpu:
         log.warning(
-            "Running on the CPU, since JAX for this machine's GPU is missing: make install EXTRAS=cuda. %s",
+            "Running on the CPU, since JAX for this machine's GPU is missing: "
+            "make install EXTRAS=cuda. %s",
             advice,
         )
     elif has_plugin:
@@ -69,13 +75,12 @@ def peak_flops() -> tuple[float, str]:
     """Of all the devices together, and where the figure comes from."""
     if peak := makers_flops(jax.devices()[0].device_kind):
         return peak * jax.device_count(), "the maker's figure"
-    size, dtype, devices = (
-        (2048, "float32", 1) if sharding.on_cpu() else (8192, "bfloat16", jax.device_count())
-    )
-    matrix, square = (
-        jax.random.normal(jax.random.key(0), (size, size), jnp.dtype(dtype)),
-        jax.jit(lambda x: x @ x),
-    )
+    on_cpu = sharding.on_cpu()
+    size = 2048 if on_cpu else 8192
+    dtype = "float32" if on_cpu else "bfloat16"
+    devices = 1 if on_cpu else jax.device_count()
+    matrix = jax.random.normal(jax.random.key(0), (size, size), jnp.dtype(dtype))
+    square = jax.jit(lambda x: x @ x)
     seconds = min(timeit.repeat(lambda: square(matrix).block_until_ready(), number=1, repeat=4))
     return devices * 2 * size**3 / seconds, f"measured on a {size} x {size} {dtype} product"
 
@@ -86,6 +91,5 @@ def peak_memory() -> int:
         return max(device.memory_stats()["peak_bytes_in_use"] for device in jax.local_devices())
     import resource  # Windows lacks it.
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
+    bytes_a_unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_a_unit

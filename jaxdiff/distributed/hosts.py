@@ -20,7 +20,10 @@ _SHARING_SECONDS = 10  # that a network file system may take to show one host th
 
 
 def connect(coordinator: str, count: int | None, index: int | None) -> None:
-    """`coordinator` is the first process's HOST:PORT, or `auto` to ask Slurm, Open MPI or a TPU pod."""
+    """Joins this process to the others, as number `index` of `count`.
+
+    `coordinator` is the first process's HOST:PORT, or `auto` to ask Slurm, Open MPI or a TPU pod.
+    """
     settings: dict = {}
     if coordinator == "auto":
         require(
@@ -38,8 +41,6 @@ def connect(coordinator: str, count: int | None, index: int | None) -> None:
         settings = {
             "coordinator_address": coordinator,
             "coordinator_bind_address": _bind_address(coordinator),
-        }
-        settings |= {
             "num_processes": count,
             "process_id": index,
             "cluster_detection_method": "deactivate",
@@ -52,14 +53,20 @@ def connect(coordinator: str, count: int | None, index: int | None) -> None:
         raise UserError(
             f"Could not join the run at --coordinator={coordinator}: {first_line(error)}"
         ) from error
-    # Only the first process writes to the cache. With a program from there it would skip the autotuning that other
-    # GPUs wait for, or on CPUs order its exchanges unlike the others, and all would wait for ever.
+    # Only the first process writes to the cache. With a program from there it would skip the
+    # autotuning that other GPUs wait for, or on CPUs order its exchanges unlike the others, and all
+    # would wait for ever.
     jax.config.update("jax_enable_compilation_cache", False)
-    wait()  # The first exchange sets up the connections, and has little patience with a host that is busy.
+    # The first exchange sets up the connections, and has little patience with a host that is busy.
+    wait()
 
 
 def _bind_address(coordinator: str) -> str:
-    """Debian resolves a host's own name to 127.0.1.1, where no other host could reach it, so that means everywhere."""
+    """Where the coordinator listens.
+
+    Debian resolves a host's own name to 127.0.1.1, where no other host could reach it, so that
+    means everywhere.
+    """
     if chosen := os.environ.get("JAX_COORDINATOR_BIND_ADDRESS"):
         return chosen
     host, _, port = coordinator.rpartition(":")
@@ -71,20 +78,21 @@ def _bind_address(coordinator: str) -> str:
 
 
 def share(folder: Path) -> bool:
-    """Whether every process sees a file that the first one puts in `folder`. Equal paths do not prove it."""
+    """Whether every process sees a file that the first one puts in `folder`.
+
+    Equal paths do not prove it.
+    """
     if not several():
         return True
-    probe = (
-        folder / f".shared-{multihost_utils.broadcast_one_to_all(np.uint32(secrets.randbits(32)))}"
-    )
+    number = multihost_utils.broadcast_one_to_all(np.uint32(secrets.randbits(32)))
+    probe = folder / f".shared-{number}"
     if is_writer():
         folder.mkdir(parents=True, exist_ok=True)
         probe.touch()
     wait()
     deadline = time.monotonic() + _SHARING_SECONDS
-    while (
-        probe not in folder.glob(".shared-*") and time.monotonic() < deadline
-    ):  # A listing renews NFS's caches.
+    # A listing renews NFS's caches.
+    while probe not in folder.glob(".shared-*") and time.monotonic() < deadline:
         time.sleep(0.2)
     is_shared = not anyone(not probe.exists())
     if is_writer():
@@ -93,25 +101,28 @@ def share(folder: Path) -> bool:
 
 
 def is_writer() -> bool:
+    """Whether this is the first process, which alone writes files."""
     return jax.process_index() == 0
 
 
 def several() -> bool:
+    """Whether the run has more than one process."""
     return jax.process_count() > 1
 
 
 def agree(value: object) -> bool:
     """Whether every process gives a value that prints the same. It waits for them all."""
-    return (
-        not several()
-        or len(set(multihost_utils.process_allgather(np.uint32(zlib.crc32(repr(value).encode())))))
-        == 1
-    )
+    if not several():
+        return True
+    checksum = np.uint32(zlib.crc32(repr(value).encode()))
+    return len(set(multihost_utils.process_allgather(checksum))) == 1
 
 
 def anyone(flag: bool) -> bool:
+    """Whether `flag` is true in any process. It waits for them all."""
     return not agree(flag) or flag
 
 
 def wait() -> None:
+    """Returns once every process has got here."""
     agree(None)

@@ -1,4 +1,7 @@
-"""The device mesh, and where arrays go on it. Rows are split over both axes, and weights over the second."""
+"""The device mesh, and where arrays go on it.
+
+Rows are split over both axes, and weights over the second.
+"""
 
 import os
 from collections.abc import Callable, Sequence
@@ -10,31 +13,40 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxdiff.errors import require
 
-DATA, FSDP = ROWS = "data", "fsdp"
+DATA = "data"
+FSDP = "fsdp"
+ROWS = (DATA, FSDP)
 
 
 def make_mesh(fsdp: int = 1, devices: Sequence[Any] | None = None) -> Mesh:
-    """`fsdp` devices share one copy of the weights; 0 means all of them. `devices` default to those that are here."""
+    """A mesh on which `fsdp` devices share one copy of the weights; 0 means all of them.
+
+    `devices` default to those that are here.
+    """
     devices = devices or jax.devices()
     fsdp = fsdp or len(devices)
     require(
         len(devices) % fsdp == 0,
-        f"mesh.fsdp is {fsdp}, which does not divide the {len(devices)} devices. Set it to 0 to use them all.",
+        f"mesh.fsdp is {fsdp}, which does not divide the {len(devices)} devices. "
+        "Set it to 0 to use them all.",
     )
     # Unlike jax.make_mesh's, this order keeps a host's devices together and works across slices.
     return Mesh(np.array(devices).reshape(-1, fsdp), ROWS, axis_types=(AxisType.Auto,) * 2)
 
 
 def describe() -> str:
+    """The devices in words, such as "16 x NVIDIA H200 in 2 processes"."""
     hosts = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
     return f"{jax.device_count()} x {jax.devices()[0].device_kind}{hosts}"
 
 
 def platform(mesh: Mesh | None = None) -> str:
-    """Of `mesh`, or of the one that is being traced for. A plan compiles for devices other than those here."""
-    device = (
-        jax.sharding.get_abstract_mesh() if mesh is None else mesh.abstract_mesh
-    ).abstract_device
+    """The platform of `mesh`, or of the one that is being traced for.
+
+    A plan compiles for devices other than those here.
+    """
+    abstract_mesh = jax.sharding.get_abstract_mesh() if mesh is None else mesh.abstract_mesh
+    device = abstract_mesh.abstract_device
     return jax.default_backend() if device is None else device.platform
 
 
@@ -47,10 +59,12 @@ def on_gpu(mesh: Mesh | None = None) -> bool:
 
 
 def replicated(mesh: Mesh) -> NamedSharding:
+    """A layout with a whole copy on every device."""
     return NamedSharding(mesh, PartitionSpec())
 
 
 def by_rows(mesh: Mesh, axis: int = 0) -> NamedSharding:
+    """A layout that splits `axis` over all the devices."""
     return NamedSharding(mesh, PartitionSpec(*[None] * axis, ROWS))
 
 
@@ -61,9 +75,8 @@ def by_weights(mesh: Mesh, tree: Any) -> Any:
         axes = [axis for axis, size in enumerate(x.shape) if size % mesh.shape[FSDP] == 0]
         if mesh.shape[FSDP] == 1 or not axes:
             return replicated(mesh)
-        return NamedSharding(
-            mesh, PartitionSpec(*[None] * max(axes, key=x.shape.__getitem__), FSDP)
-        )
+        longest = max(axes, key=x.shape.__getitem__)
+        return NamedSharding(mesh, PartitionSpec(*[None] * longest, FSDP))
 
     return jax.tree.map(layout, tree)
 
@@ -71,22 +84,25 @@ def by_weights(mesh: Mesh, tree: Any) -> Any:
 def on_each_device(
     mesh: Mesh, function: Callable[[Any, Any], Any], shared: Any, rows: Any, axis: int = 0
 ) -> Any:
-    """Runs `function(shared, rows)` on each device, with all of `shared` and its own part of `rows` along `axis`.
+    """Runs `function(shared, rows)` on each device, and stacks the results on a new first axis.
 
-    The results are stacked on a new first axis. Networks run only in here, so no loop holds an exchange between
-    devices, and no kernel has to be split by the compiler.
+    A device gets all of `shared`, and its own part of `rows` along `axis`. Networks run only in
+    here, so no loop holds an exchange between devices, and no kernel has to be split by the
+    compiler.
     """
 
     def run(shared: Any, rows: Any) -> Any:
         return jax.tree.map(lambda x: x[None], function(shared, rows))
 
     in_specs = PartitionSpec(), by_rows(mesh, axis).spec
-    return jax.shard_map(
+    mapped = jax.shard_map(
         run, mesh=mesh, in_specs=in_specs, out_specs=PartitionSpec(ROWS), check_vma=False
-    )(shared, rows)
+    )
+    return mapped(shared, rows)
 
 
 def to_host(tree: Any) -> Any:
+    """The same tree, of NumPy arrays."""
     return jax.tree.map(np.asarray, tree)
 
 
@@ -102,4 +118,7 @@ def place(tree: Any, sharding: Any) -> Any:
 
 
 def cpu_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """How many this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

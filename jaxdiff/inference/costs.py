@@ -7,9 +7,10 @@ from jaxdiff.networks import NetworkSpec
 
 
 def training_flops(spec: NetworkSpec, sources: Iterable[float], inputs: Iterable[float]) -> float:
-    """One forward and backward pass over rows whose decoder reads `inputs` tokens after the start token.
+    """The FLOPs of one forward and backward pass over some rows.
 
-    The backward pass is twice the forward one, or as large if adapters spare it the matrices' gradients.
+    Their decoder reads `inputs` tokens after the start token. The backward pass is twice the
+    forward one, or as large if adapters spare it the matrices' gradients.
     """
     forward = sum(
         spec.forward_flops(source, read + 1) for source, read in zip(sources, inputs, strict=True)
@@ -20,18 +21,17 @@ def training_flops(spec: NetworkSpec, sources: Iterable[float], inputs: Iterable
 def sampling_passes(model_spec: ModelSpec, steps: int, output: int) -> int:
     """How many the sampler may take. `steps` is its option, where 0 means one a token."""
     one_a_token = output + 1
-    return (
-        min(steps or one_a_token, one_a_token)
-        if model_spec.method.needs.causal
-        else steps or one_a_token
-    )
+    passes = steps or one_a_token
+    return min(passes, one_a_token) if model_spec.method.needs.causal else passes
 
 
 def sampling_flops(model_spec: ModelSpec, steps: int, source: int, output: int) -> float:
-    """Of the source once and of every pass in full, so work that the sampler skips counts as done."""
-    needs, flops = model_spec.method.needs, model_spec.network_spec.forward_flops
+    """Of the source once and of every pass in full, so work that is skipped counts as done."""
+    needs = model_spec.method.needs
+    flops = model_spec.network_spec.forward_flops
     if needs.causal:
         return flops(source, output + 2)
     width = model_spec.task.room + 2 if needs.full_canvas else output / 2 + 1
     encoding = flops(source, 0)
-    return encoding + sampling_passes(model_spec, steps, output) * (flops(source, width) - encoding)
+    each_pass = flops(source, width) - encoding
+    return encoding + sampling_passes(model_spec, steps, output) * each_pass

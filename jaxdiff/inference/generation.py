@@ -1,4 +1,4 @@
-"""Runs a sampler over a stream of requests, in batches of like length, and answers in their order."""
+"""Runs a sampler over a stream of requests, in batches of like length, and answers in order."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -32,6 +32,8 @@ class Request(NamedTuple):
 
 
 class Answer(NamedTuple):
+    """The tokens that were sampled for a request."""
+
     ids: list[int]
     unfinished: bool
     drafts: list[list[int]]  # before each step, if they were recorded
@@ -48,6 +50,11 @@ def sample_batch(
     key: Key[Array, ""],
     numbers: Int[Array, "batch"],
 ) -> tuple[Output, Tokens | None]:
+    """Samples a batch, and gives the drafts too under `record`.
+
+    A row's key comes from `key` and its entry in `numbers`, and so not from its place in the batch.
+    """
+
     def sample(
         shared: tuple[Params, Key[Array, ""]], rows: tuple[Prompt, Array]
     ) -> tuple[Output, Tokens | None]:
@@ -57,27 +64,38 @@ def sample_batch(
             model_spec.task, model_spec.network(params), prompt, options
         )
         keys = row_keys(key, numbers)
-        return driver.run_recorded(sampler, keys) if record else (driver.run(sampler, keys), None)
+        if record:
+            return driver.run_recorded(sampler, keys)
+        return driver.run(sampler, keys), None
 
-    # A GPU would otherwise round float32 products to TF32, and so not give a CPU's text.
-    with jax.default_matmul_precision("highest" if model_spec.runtime.dtype == "float32" else None):
+    # A GPU would otherwise round float32 matmuls to TF32, and so not give a CPU's text.
+    precision = "highest" if model_spec.runtime.dtype == "float32" else None
+    with jax.default_matmul_precision(precision):
         shared = for_sampling(model_spec.network_spec, model_spec.runtime, params), key
         output, drafts = sharding.on_each_device(mesh, sample, shared, (prompt, numbers))
     output = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), output)
-    drafts = jax.tree.map(
-        lambda x: jax.lax.collapse(x.swapaxes(0, 1), 1, 3), drafts
-    )  # Their steps come first.
+    # The drafts' steps come first.
+    drafts = jax.tree.map(lambda x: jax.lax.collapse(x.swapaxes(0, 1), 1, 3), drafts)
     return jax.lax.with_sharding_constraint((output, drafts), sharding.replicated(mesh))
 
 
 def padded_width(length: int, limit: int) -> int:
-    """16, 32, 48, 64, 96, 128, 192…: few compilations, and from 32 on at most a third of padding."""
+    """The next of 16, 32, 48, 64, 96, 128, 192…, up to `limit`.
+
+    That makes few compilations, and from 32 on at most a third of padding.
+    """
+    if not length:
+        return 0
     power = max(16, 1 << (length - 1).bit_length())
-    return min(limit, power * 3 // 4 if 32 < length <= power * 3 // 4 else power) if length else 0
+    three_quarters = power * 3 // 4
+    width = three_quarters if 32 < length <= three_quarters else power
+    return min(limit, width)
 
 
 @dataclass(frozen=True)
 class Generator:
+    """A model with its sampler's options and seed, which turns requests into answers."""
+
     model_spec: ModelSpec
     params: Params
     mesh: Mesh
@@ -90,40 +108,45 @@ class Generator:
     def __call__(
         self, requests: Iterable[Request], on_batch: Callable[[int], Any] = lambda _: None
     ) -> Iterator[Answer]:
-        """`on_batch` gets the size of each batch as it ends, which may be long before its answers are in order."""
+        """Answers the requests in their order.
+
+        `on_batch` gets the size of each batch as it ends, which may be long before its answers are
+        in order.
+        """
         rows = 0
         for group in chunks(enumerate(requests), self.batch_size * _BATCHES_SORTED_TOGETHER):
             # A few requests get a smaller batch; a last batch is filled up, to save a compilation.
             rows = rows or min(self.batch_size, 1 << (len(group) - 1).bit_length())
             answers: dict[int, Answer] = {}
-            for batch in chunks(sorted(group, key=lambda item: -len(item[1].source)), rows):
+            longest_first = sorted(group, key=lambda item: -len(item[1].source))
+            for batch in chunks(longest_first, rows):
                 answers |= self._answer(batch, round_up(rows, self.mesh.size))
                 on_batch(len(batch))
             yield from (answers[number] for number, _ in group)
 
     def _answer(self, batch: list[tuple[int, Request]], rows: int) -> dict[int, Answer]:
-        numbers, requests = zip(*batch, *[batch[-1]] * (rows - len(batch)), strict=True)
-        inputs = sharding.place(
-            (self._prompt(requests), np.array(numbers)), sharding.by_rows(self.mesh)
-        )
+        fillers = [batch[-1]] * (rows - len(batch))
+        numbers, requests = zip(*batch, *fillers, strict=True)
+        inputs = self._prompt(requests), np.array(numbers)
+        prompt, placed_numbers = sharding.place(inputs, sharding.by_rows(self.mesh))
         key = root_key(self.seed, "sample")
         static = self.model_spec, self.options, self.mesh, self.record
-        ((ids, lengths), unfinished), drafts = sharding.to_host(
-            sample_batch(*static, self.params, inputs[0], key, inputs[1])
-        )
+        sampled = sample_batch(*static, self.params, prompt, key, placed_numbers)
+        ((ids, lengths), unfinished), drafts = sharding.to_host(sampled)
 
         def answer(row: int) -> Answer:
             steps = zip(drafts.ids[:, row], drafts.length[:, row], strict=True) if drafts else ()
             return Answer(
                 ids[row, : lengths[row]].tolist(),
                 bool(unfinished[row]),
-                [x[:n].tolist() for x, n in steps],
+                [draft[:length].tolist() for draft, length in steps],
             )
 
         return {number: answer(row) for row, number in enumerate(numbers)}
 
     def _prompt(self, requests: Sequence[Request]) -> Prompt:
-        room, pad = self.model_spec.task.room, self.model_spec.task.vocabulary.pad
+        room = self.model_spec.task.room
+        pad = self.model_spec.task.vocabulary.pad
         sources, given, gaps, expected = zip(*requests, strict=True)
         open_gaps: Any = np.stack([np.isin(np.arange(room + 1), row) for row in gaps])
         width = padded_width(max(map(len, sources)), self.max_source_len)

@@ -5,25 +5,32 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from jaxdiff.data.tokenizer import Tokenizer
+from jaxdiff.utils.integers import ceil_divide
 
 _MOST_FRAMES = 200
 
 
 class Piece(NamedTuple):
+    """A token's text, and whether the frame before had it."""
+
     text: str
     kind: Literal["old", "new", "mask"]
 
 
 class Frame(NamedTuple):
+    """A draft, as it is shown."""
+
     step: int  # how many have been taken
     pieces: list[Piece]
 
 
 def frames(tokenizer: Tokenizer, drafts: Sequence[list[int]], output: list[int]) -> list[Frame]:
+    """The drafts that differ from the one before, thinned out if many, and last the output."""
     changed = [
         (step, ids) for step, ids in enumerate(drafts) if not step or ids != drafts[step - 1]
     ]
-    shown = changed[:: -(-len(changed) // _MOST_FRAMES)]
+    stride = ceil_divide(len(changed), _MOST_FRAMES)
+    shown = changed[::stride]
     if shown[-1][1] != output:
         shown.append((len(drafts), output))
     befores = [shown[0][1], *(ids for _, ids in shown)]
@@ -34,18 +41,18 @@ def frames(tokenizer: Tokenizer, drafts: Sequence[list[int]], output: list[int])
 
 
 def _pieces(tokenizer: Tokenizer, before: list[int], ids: list[int]) -> list[Piece]:
-    vocabulary, old = tokenizer.vocabulary, _unchanged(before, ids)
+    vocabulary = tokenizer.vocabulary
+    old = _unchanged(before, ids)
     text_places = [place for place, token in enumerate(ids) if token not in vocabulary.control]
-    texts = dict(
-        zip(text_places, tokenizer.pieces([ids[place] for place in text_places]), strict=True)
-    )
-    return [
-        Piece("", "mask")
-        if token == vocabulary.mask
-        else Piece(texts[place], "old" if place in old else "new")
-        for place, token in enumerate(ids)
-        if token == vocabulary.mask or texts.get(place)
-    ]
+    text_ids = [ids[place] for place in text_places]
+    texts = dict(zip(text_places, tokenizer.pieces(text_ids), strict=True))
+    pieces = []
+    for place, token in enumerate(ids):
+        if token == vocabulary.mask:
+            pieces.append(Piece("", "mask"))
+        elif texts.get(place):
+            pieces.append(Piece(texts[place], "old" if place in old else "new"))
+    return pieces
 
 
 def _unchanged(before: list[int], ids: list[int]) -> set[int]:

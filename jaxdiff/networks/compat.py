@@ -1,6 +1,7 @@
 """Importing this lets Flax 0.12.12 and older be imported on jax 0.12.2.
 
-Those releases ask a private table of JAX whether a type is a pytree node, and jax 0.12.2 dropped the table.
+Those releases ask a private table of JAX whether a type is a pytree node, and jax 0.12.2 dropped
+the table.
 """
 
 import jax

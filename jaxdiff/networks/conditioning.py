@@ -1,4 +1,7 @@
-"""What a pretrained network lacks for insertion. Each part starts at zero, and so keeps what the network knows."""
+"""What a pretrained network lacks for insertion.
+
+Each part starts at zero, and so keeps what the network knows.
+"""
 
 import jax
 from flax import nnx
@@ -18,15 +21,20 @@ class TimeShift(nnx.Module):
         self.down = linear(_INNER_WIDTH, width, runtime, rngs, scale=0.0)
 
     def __call__(self, time: Float[Array, "batch"]) -> Float[Array, "batch 1 width"]:
-        # Divided, or the first steps at a rate that suits adapters would drown the tokens' embeddings.
-        return self.down(jax.nn.silu(self.up(time_features(time))))[:, None] * _INNER_WIDTH**-0.5
+        inner = jax.nn.silu(self.up(time_features(time)))
+        # Divided, or the first steps at a rate that suits adapters would drown the tokens'
+        # embeddings.
+        return self.down(inner)[:, None] * _INNER_WIDTH**-0.5
 
 
 class ScalarHead(nnx.Module):
+    """One number for each position, in float32, such as the log of a gap's expected count."""
+
     def __init__(self, width: int, runtime: Runtime, rngs: nnx.Rngs) -> None:
         self.norm = layer_norm(width, rngs)
         self.up = linear(width, _INNER_WIDTH, runtime, rngs)
         self.down = linear(_INNER_WIDTH, 1, Runtime(), rngs, scale=0.0)
 
     def __call__(self, hidden: Hidden) -> Float[Array, "batch length"]:
-        return self.down(jax.nn.gelu(self.up(self.norm(hidden))))[..., 0]
+        inner = jax.nn.gelu(self.up(self.norm(hidden)))
+        return self.down(inner)[..., 0]

@@ -1,6 +1,7 @@
-"""Reads a state dictionary that `torch.save` wrote, without PyTorch. Some models are published in no other form.
+"""Reads a state dictionary that `torch.save` wrote, without PyTorch.
 
-The file is a pickle, so only the few names that a state dictionary needs are looked up, and none of them runs code.
+Some models are published in no other form. The file is a pickle, so only the few names that a state
+dictionary needs are looked up, and none of them runs code.
 """
 
 import collections
@@ -53,6 +54,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def read(path: Path) -> dict[str, np.ndarray]:
+    """The tensors by name, from either of PyTorch's forms of file."""
     with path.open("rb") as file:
         is_archive = file.read(2) == b"PK"
         file.seek(0)
@@ -66,10 +68,11 @@ def _read_archive(file: IO[bytes]) -> tuple[dict[str, _View], dict[str, np.ndarr
         root = archive.namelist()[0].partition("/")[0]
         unpickler = _Unpickler(archive.open(f"{root}/data.pkl"))
         views = unpickler.load()
-        dtypes = unpickler.dtypes.items()
-        return views, {
-            key: np.frombuffer(archive.read(f"{root}/data/{key}"), dtype) for key, dtype in dtypes
+        storages = {
+            key: np.frombuffer(archive.read(f"{root}/data/{key}"), dtype)
+            for key, dtype in unpickler.dtypes.items()
         }
+        return views, storages
 
 
 def _read_stream(file: IO[bytes]) -> tuple[dict[str, _View], dict[str, np.ndarray]]:
@@ -81,9 +84,8 @@ def _read_stream(file: IO[bytes]) -> tuple[dict[str, _View], dict[str, np.ndarra
     storages = {}
     for key in _Unpickler(file).load():
         length = int.from_bytes(file.read(8), "little")
-        storages[key] = np.frombuffer(
-            file.read(length * unpickler.dtypes[key].itemsize), unpickler.dtypes[key]
-        )
+        dtype = unpickler.dtypes[key]
+        storages[key] = np.frombuffer(file.read(length * dtype.itemsize), dtype)
     return views, storages
 
 

@@ -92,10 +92,10 @@ def _fused(
             "key_value_seq_lengths": visible.length.astype(jnp.int32),
         }
     else:  # cuDNN broadcasts a mask over the heads only.
-        mask = jnp.pad(
-            jnp.broadcast_to(visible, (batch, asking, keys)), ((0, 0), (0, 0), (0, keys % 2))
-        )
-        masking = {"mask": jnp.pad(mask, ((0, 0), (0, asking % 2), (0, 0)), mode="edge")[:, None]}
+        mask = jnp.broadcast_to(visible, (batch, asking, keys))
+        mask = jnp.pad(mask, ((0, 0), (0, 0), (0, keys % 2)))
+        mask = jnp.pad(mask, ((0, 0), (0, asking % 2), (0, 0)), mode="edge")
+        masking = {"mask": mask[:, None]}
     mixed = jax.nn.dot_product_attention(
         *map(even, (queries, *context)), **masking, implementation="cudnn"
     )

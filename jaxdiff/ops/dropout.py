@@ -1,6 +1,7 @@
-"""Dropout whose mask depends only on the row's key, the call's place in the network and the element's index.
+"""Dropout whose mask depends only on the row's key, the call's place and the element's index.
 
-`jax.random` draws by flat index, so its mask would change with the padding; it is also slow on a CPU.
+A call's place is its turn in the pass through the network. `jax.random` draws by flat index, so its
+mask would change with the padding; it is also slow on a CPU.
 """
 
 from collections.abc import Mapping
@@ -20,7 +21,10 @@ def _mix(bits: UInt32[Array, "..."]) -> UInt32[Array, "..."]:
 
 
 class Dropout:
-    """Lives for one pass through a network; each call draws a new mask. Without keys it does nothing."""
+    """Lives for one pass through a network; each call draws a new mask.
+
+    Without keys it does nothing.
+    """
 
     def __init__(self, keys: Keys | None) -> None:
         self._seeds = None if keys is None else jax.vmap(jax.random.bits)(keys)
@@ -38,6 +42,7 @@ class Dropout:
         self._calls += 1
         bits = _mix(self._seeds + self._calls)
         for axis in range(1, x.ndim):
-            indices = (places or {}).get(axis, jnp.arange(x.shape[axis])[None]).astype(jnp.uint32)
+            in_order = jnp.arange(x.shape[axis])[None]
+            indices = (places or {}).get(axis, in_order).astype(jnp.uint32)
             bits = _mix(bits[..., None] + jnp.expand_dims(indices, tuple(range(1, axis))))
         return jnp.where(bits >= jnp.uint32(rate * 2**32), x / (1 - rate), 0)

@@ -1,6 +1,7 @@
-"""Pallas (Triton) kernels for the vocabulary head. A tile of logits lives in registers and is never stored.
+"""Pallas (Triton) kernels for the vocabulary head.
 
-Off a GPU they run in Pallas's interpreter, which is for tests.
+A tile of logits lives in registers and is never stored. Off a GPU the kernels run in Pallas's
+interpreter, which is for tests.
 """
 
 import functools
@@ -19,8 +20,11 @@ from jaxdiff.types import Head, Hidden
 from jaxdiff.utils.integers import round_up
 
 # Triton's blocks are powers of two.
-ROWS, TOKENS, DEPTH = 128, 128, 64
-_PROGRAMS = 264  # two for each multiprocessor of an H100; with few rows, the vocabulary is split to reach it
+ROWS = 128
+TOKENS = 128
+DEPTH = 64
+# Two for each multiprocessor of an H100. With few rows, the vocabulary is split to reach it.
+_PROGRAMS = 264
 _LOWEST = float(jnp.finfo(jnp.float32).min)
 
 HAS_TRITON = importlib.util.find_spec("jax.experimental.pallas.triton") is not None
@@ -28,11 +32,13 @@ NEEDS_TRITON = "The head's kernels need Pallas's Triton backend, which jax 0.12.
 
 
 def log_normalizer(hidden: Hidden, head: Head) -> Float[Array, "batch length"]:
+    """log Σ_v exp(logit_v), put together from each share of the vocabulary. It has no gradient."""
     tops, masses = _reduce(_add_mass, jnp.float32, hidden, head)
     return jax.nn.logsumexp(tops + jnp.log(masses), axis=-1)
 
 
 def argmax(hidden: Hidden, head: Head) -> Int[Array, "batch length"]:
+    """The likeliest token at each position, and the first of them in a tie."""
     tops, tokens = _reduce(_keep_best, jnp.int32, hidden, head)
     return jnp.take_along_axis(tokens, tops.argmax(axis=-1, keepdims=True), axis=-1)[..., 0]
 
@@ -43,7 +49,10 @@ def scaled_softmax(
     normalizer: Float[Array, "batch length"],
     scale: Float[Array, "batch length"],
 ) -> Float[Array, "batch length vocabulary"]:
-    """exp(logits - normalizer)·scale in the products' type: the gradient at the logits, for a slice of the table."""
+    """exp(logits - normalizer)·scale, in the matmuls' type.
+
+    This is the gradient at the logits, for a slice of the table.
+    """
     states, table, bias = _operands(hidden, head, round_up(head.bias.size, TOKENS))
     columns = [_pad_to(x.ravel(), len(states)) for x in (normalizer, scale)]
     by_row = pl.BlockSpec((ROWS,), lambda row, _: (row,))
@@ -61,29 +70,30 @@ def scaled_softmax(
 def _tile(hidden: Any, table: Any, bias: Any, start: Array) -> Float[Array, "ROWS TOKENS"]:
     def add(index: Array, total: Array) -> Array:
         depth = pl.ds(index * DEPTH, DEPTH)
-        left, right = hidden[:, depth], table[pl.ds(start, TOKENS), depth]
+        left = hidden[:, depth]
+        right = table[pl.ds(start, TOKENS), depth]
         return total + jax.lax.dot_general(
             left, right, (((1,), (1,)), ((), ())), preferred_element_type=jnp.float32
         )
 
-    products = jax.lax.fori_loop(
-        0, hidden.shape[1] // DEPTH, add, jnp.zeros((ROWS, TOKENS), jnp.float32)
-    )
-    return products + bias[pl.ds(start, TOKENS)][None, :]
+    zeros = jnp.zeros((ROWS, TOKENS), jnp.float32)
+    unbiased = jax.lax.fori_loop(0, hidden.shape[1] // DEPTH, add, zeros)
+    return unbiased + bias[pl.ds(start, TOKENS)][None, :]
 
 
 def _softmax_kernel(
     hidden: Any, table: Any, bias: Any, normalizer: Any, scale: Any, weights: Any
 ) -> None:
     scores = _tile(hidden, table, bias, pl.program_id(1) * TOKENS)
-    weights[...] = (jnp.exp(scores - normalizer[...][:, None]) * scale[...][:, None]).astype(
-        weights.dtype
-    )
+    probabilities = jnp.exp(scores - normalizer[...][:, None])
+    weights[...] = (probabilities * scale[...][:, None]).astype(weights.dtype)
 
 
 def _add_mass(top: Array, mass: Array, scores: Array, _: Array) -> tuple[Array, Array]:
     new_top = jnp.maximum(top, scores.max(axis=1))
-    return new_top, mass * jnp.exp(top - new_top) + jnp.exp(scores - new_top[:, None]).sum(axis=1)
+    old_mass = mass * jnp.exp(top - new_top)
+    new_mass = jnp.exp(scores - new_top[:, None]).sum(axis=1)
+    return new_top, old_mass + new_mass
 
 
 def _keep_best(top: Array, token: Array, scores: Array, tokens: Array) -> tuple[Array, Array]:
@@ -102,18 +112,19 @@ def _reduce_kernel(
         due = (first_block + index) * TOKENS
         start = jnp.minimum(due, bias.shape[0] - TOKENS)
         tokens = start + jax.lax.broadcasted_iota(jnp.int32, (ROWS, TOKENS), 1)
-        return visit(
-            *carry, jnp.where(tokens >= due, _tile(hidden, table, bias, start), -jnp.inf), tokens
-        )
+        is_new = tokens >= due
+        scores = jnp.where(is_new, _tile(hidden, table, bias, start), -jnp.inf)
+        return visit(*carry, scores, tokens)
 
     nothing = jnp.full(ROWS, _LOWEST, jnp.float32), jnp.zeros(ROWS, other.dtype)
     top[...], other[...] = jax.lax.fori_loop(0, blocks, body, nothing)
 
 
 def _reduce(visit: Callable, dtype: Any, hidden: Hidden, head: Head) -> list[Array]:
-    """For each position and each share of the vocabulary, the largest logit and what `visit` keeps beside it."""
+    """The largest logit and what `visit` keeps beside it, by position and vocabulary share."""
     states, table, bias = _operands(hidden, head, max(head.bias.size, TOKENS))
-    row_blocks, token_blocks = len(states) // ROWS, pl.cdiv(len(bias), TOKENS)
+    row_blocks = len(states) // ROWS
+    token_blocks = pl.cdiv(len(bias), TOKENS)
     blocks = pl.cdiv(token_blocks, pl.cdiv(_PROGRAMS, row_blocks))
     shares = pl.cdiv(token_blocks, blocks)
     results = _call(
@@ -126,13 +137,13 @@ def _reduce(visit: Callable, dtype: Any, hidden: Hidden, head: Head) -> list[Arr
             jax.ShapeDtypeStruct((shares, len(states)), kind) for kind in (jnp.float32, dtype)
         ],
     )
-    return [
-        x.T[: hidden.shape[0] * hidden.shape[1]].reshape(*hidden.shape[:2], shares) for x in results
-    ]
+    batch, length = hidden.shape[:2]
+    return [x.T[: batch * length].reshape(batch, length, shares) for x in results]
 
 
 def _operands(hidden: Hidden, head: Head, tokens: int) -> tuple[Array, Array, Array]:
-    flat, width = jax.lax.collapse(hidden, 0, 2), round_up(hidden.shape[-1], DEPTH)
+    flat = jax.lax.collapse(hidden, 0, 2)
+    width = round_up(hidden.shape[-1], DEPTH)
     return (
         _pad_to(flat.astype(head.dtype), round_up(len(flat), ROWS), width),
         _pad_to(head.table.astype(head.dtype), tokens, width),
@@ -149,9 +160,8 @@ def _operand_specs(table: Array) -> list[pl.BlockSpec]:
 
 
 def _pad_to(x: Array, *shape: int, value: float = 0.0) -> Array:
-    return jnp.pad(
-        x, [(0, new - old) for new, old in zip(shape, x.shape, strict=True)], constant_values=value
-    )
+    padding = [(0, new - old) for new, old in zip(shape, x.shape, strict=True)]
+    return jnp.pad(x, padding, constant_values=value)
 
 
 def _call(kernel: Callable, operands: tuple[Array, ...], **layout: Any) -> Any:

@@ -1,4 +1,7 @@
-"""Which GPU kernels a network runs with: those that `model.kernels` allows, that apply, and that prove right here."""
+"""Which GPU kernels a network runs with.
+
+They are those that `model.kernels` allows, that apply, and that prove right here.
+"""
 
 import functools
 import logging
@@ -25,8 +28,9 @@ class Use(NamedTuple):
 
 @functools.cache
 def choose(setting: str, use: Use, on_gpu: bool, check: bool) -> tuple[str, ...]:
-    """Under `auto` a kernel that cannot be used is left out; one that `setting` names raises instead.
+    """The names of the kernels to use.
 
+    Under `auto` a kernel that cannot be used is left out; one that `setting` names raises instead.
     With `check`, each kernel first runs against its plain version on this process's device.
     """
     if setting == "none" or (setting == "auto" and not on_gpu):
@@ -43,12 +47,8 @@ def choose(setting: str, use: Use, on_gpu: bool, check: bool) -> tuple[str, ...]
                 f"The fused {name} of model.kernels={setting} cannot be used: {obstacle or fault}"
             )
         else:
-            log.log(
-                logging.WARNING if fault else logging.INFO,
-                "The plain %s is used: %s",
-                name,
-                obstacle or fault,
-            )
+            level = logging.WARNING if fault else logging.INFO
+            log.log(level, "The plain %s is used: %s", name, obstacle or fault)
     checked = ", checked against the plain version on this device" if chosen and check else ""
     log.info("Kernels: %s%s.", " and ".join(f"fused {name}" for name in chosen) or "none", checked)
     return tuple(chosen)
@@ -62,18 +62,21 @@ def _obstacle(name: str, use: Use, by_name: bool) -> str:
         return "" if head_kernels.HAS_TRITON else head_kernels.NEEDS_TRITON
     depth = use.width // use.heads
     if depth % 8 or depth > _DEEPEST_HEAD:
-        return f"cuDNN needs heads whose width is a multiple of 8, up to {_DEEPEST_HEAD}, and these have {depth}."
-    return (
-        "cuDNN has no dropout, and model.attention_dropout is not 0."
-        if use.attention_dropout
-        else ""
-    )
+        return (
+            f"cuDNN needs heads whose width is a multiple of 8, up to {_DEEPEST_HEAD}, "
+            f"and these have {depth}."
+        )
+    if use.attention_dropout:
+        return "cuDNN has no dropout, and model.attention_dropout is not 0."
+    return ""
 
 
 def _fault_on_any_host(name: str, use: Use) -> str:
     """All hosts must compile the same step, so one's fault is everyone's."""
     fault = _fault(name, use.dtype, use.width, use.heads)
-    return (fault or "the kernel failed on another host.") if hosts.anyone(bool(fault)) else ""
+    if not hosts.anyone(bool(fault)):
+        return ""
+    return fault or "the kernel failed on another host."
 
 
 @functools.cache
@@ -91,5 +94,8 @@ def _fault(name: str, dtype: str, width: int, heads: int) -> str:
         except Exception as failure:  # The compilers and the driver raise many kinds.
             return f"the kernel for {label} failed on this device ({first_line(failure)[:200]})."
         if not error <= parity.TOLERANCE:
-            return f"the kernel for {label} differs from the plain version by {error:.2g} on this device."
+            return (
+                f"the kernel for {label} differs from the plain version by {error:.2g} "
+                "on this device."
+            )
     return ""

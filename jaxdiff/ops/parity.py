@@ -13,24 +13,25 @@ from jaxdiff.ops import vocabulary_head
 from jaxdiff.ops.attention import KeysValues, attend
 from jaxdiff.types import Head, Prefix
 
-TOLERANCE = 0.03  # of `Case.error`; bfloat16 rounds each product's inputs by up to 0.004
+TOLERANCE = 0.03  # of `Case.error`; bfloat16 rounds each matmul's inputs by up to 0.004
 
 
 class Case(NamedTuple):
+    """A computation that can run with a kernel or without, and its inputs."""
+
     function: Callable[..., Any]  # of whether to use the kernel, and then of the arrays
     arrays: list[Array]
 
     def run(self, kernel: bool) -> list[Array]:
+        """Its values and gradients, once the device has finished them."""
         return jax.block_until_ready(jax.tree.leaves(_call(self.function, kernel, *self.arrays)))
 
     def error(self) -> float:
-        """The largest difference in a value or a gradient, relative to the largest entry of that array."""
+        """max|fused − plain| / max|plain|, for the value or the gradient where that is largest."""
         errors = []
         for fused, plain in zip(self.run(kernel=True), self.run(kernel=False), strict=True):
-            fused_values, plain_values = (
-                np.asarray(fused, np.float32),
-                np.asarray(plain, np.float32),
-            )
+            fused_values = np.asarray(fused, np.float32)
+            plain_values = np.asarray(plain, np.float32)
             errors.append(np.abs(fused_values - plain_values).max() / np.abs(plain_values).max())
         return float(np.max(errors))  # Unlike Python's max, this keeps a NaN.
 
@@ -38,6 +39,7 @@ class Case(NamedTuple):
 def head_cases(
     rows: int, length: int, width: int, vocabulary: int, dtype: str = "bfloat16"
 ) -> dict[str, Case]:
+    """A case for the head's argmax, and one for its log-sum-exp with the gradient."""
     hidden, table, bias = _normal((rows, length, width), (vocabulary, width), (vocabulary,))
     arrays = [hidden, table * width**-0.5, bias]
     return {
@@ -47,7 +49,7 @@ def head_cases(
 
 
 def attention_cases(rows: int, heads: int, depth: int, target: int, source: int) -> dict[str, Case]:
-    """`target` and `source` are lengths."""
+    """A case for each kind of mask. `target` and `source` are lengths."""
 
     def case(masking: str, keys: int) -> Case:
         arrays = _normal(*((rows, heads, length, depth) for length in (target, keys, keys)))
@@ -73,9 +75,8 @@ def _normal(*shapes: tuple[int, ...]) -> list[Array]:
 
 
 def _best_logit(dtype: str, kernel: bool, hidden: Array, table: Array, bias: Array) -> Array:
-    head = Head(
-        table, bias, dtype, kernel
-    )  # Tokens may differ where rounding breaks a tie; their logits may not.
+    # Tokens may differ where rounding breaks a tie; their logits may not.
+    head = Head(table, bias, dtype, kernel)
     return vocabulary_head.logits_at(hidden, head, vocabulary_head.argmax(hidden, head))
 
 
@@ -88,9 +89,8 @@ def _attention(masking: str, kernel: bool, queries: Array, keys: Array, values: 
     lengths = jnp.linspace(2, width, rows).astype(jnp.int32)
     padded_in_front = (jnp.arange(width) >= width - lengths[:, None])[:, None]
     visible = padded_in_front if masking == "mask" else Prefix(lengths, causal=masking == "causal")
-    return _with_gradient(
-        functools.partial(attend, visible=visible, cudnn=kernel), queries, KeysValues(keys, values)
-    )
+    attend_visible = functools.partial(attend, visible=visible, cudnn=kernel)
+    return _with_gradient(attend_visible, queries, KeysValues(keys, values))
 
 
 def _with_gradient(function: Callable[..., Array], *arrays: Any) -> Any:

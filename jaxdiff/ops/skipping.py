@@ -123,7 +123,8 @@ def choose_where(
     """
     batch, length = wanted.shape
     if not can_skip():
-        columns = hidden.swapaxes(0, 1), jnp.broadcast_to(jnp.arange(length), wanted.shape).T
+        by_position = hidden.swapaxes(0, 1)
+        columns = by_position, jnp.broadcast_to(jnp.arange(length), wanted.shape).T
         at_a_time = ceil_divide(tuned.busy_positions(), batch)
         return jax.lax.map(lambda column: choose(*column), columns, batch_size=at_a_time).T
     order = _wanted_first(wanted)

@@ -1,4 +1,7 @@
-"""The vocabulary projection fused with what follows, so that no large [batch, length, vocabulary] array exists."""
+"""The vocabulary projection, logits = hidden·tableᵀ + bias, fused with what follows.
+
+That way no large [batch, length, vocabulary] array exists.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -10,27 +13,29 @@ from jaxtyping import Array, Float, Int
 
 from jaxdiff.ops import head_kernels
 from jaxdiff.types import Head, Hidden
-from jaxdiff.utils.integers import round_up
+from jaxdiff.utils.integers import ceil_divide, round_up
 
 CHUNK = 4096  # vocabulary entries at a time
-SMALL_LOGITS = (
-    2**25
-)  # a device may hold this many at once, which saves copying the table and a product in training
+# A device may hold this many at once, which saves copying the table and a matmul in training.
+SMALL_LOGITS = 2**25
 _FEW_POSITIONS = 32
 
 
 def logits(hidden: Float[Array, "*rows width"], head: Head) -> Float[Array, "*rows vocabulary"]:
     """The plain projection, for a few positions."""
-    if hidden[..., 0].size <= _FEW_POSITIONS:  # A CPU repacks the right operand for each product.
+    if hidden[..., 0].size <= _FEW_POSITIONS:  # A CPU repacks the right operand for each matmul.
         return jnp.moveaxis(_matmul("vd,...d->v...", head.table, hidden, head), 0, -1) + head.bias
     return _matmul("...d,vd->...v", hidden, head.table, head) + head.bias
 
 
 def forbid(head: Head, ids: Sequence[int]) -> Head:
-    """A head for sampling: it never gives these tokens, and its table is converted once, outside the loop."""
-    return replace(
-        head, table=head.table.astype(head.dtype), bias=head.bias.at[jnp.array(ids)].set(-jnp.inf)
-    )
+    """A head for sampling, which never gives these tokens.
+
+    Its table is converted once, outside the loop.
+    """
+    table = head.table.astype(head.dtype)
+    bias = head.bias.at[jnp.array(ids)].set(-jnp.inf)
+    return replace(head, table=table, bias=bias)
 
 
 def logits_at(
@@ -50,6 +55,7 @@ def logits_among(
 def cross_entropy(
     hidden: Hidden, head: Head, ids: Int[Array, "batch length"]
 ) -> Float[Array, "batch length"]:
+    """−log softmax(logits)[id] = log Σ_v exp(logit_v) − logit_id, at each position."""
     return log_normalizer(hidden, head) - logits_at(hidden, head, ids)
 
 
@@ -61,6 +67,7 @@ def log_normalizer(hidden: Hidden, head: Head) -> Float[Array, "batch length"]:
 
 
 def argmax(hidden: Hidden, head: Head) -> Int[Array, "batch length"]:
+    """The likeliest token at each position."""
     return _peak(hidden, head, normalized=False)[0]
 
 
@@ -73,12 +80,14 @@ def peak(
 
 def _peak(hidden: Hidden, head: Head, normalized: bool) -> tuple[Array, Any]:
     if head.kernel:
-        return head_kernels.argmax(hidden, head), head_kernels.log_normalizer(
-            hidden, head
-        ) if normalized else None
+        likeliest = head_kernels.argmax(hidden, head)
+        normalizer = head_kernels.log_normalizer(hidden, head) if normalized else None
+        return likeliest, normalizer
     if _is_small(hidden, head):
         scores = logits(hidden, head)
-        return scores.argmax(axis=-1), jax.nn.logsumexp(scores, axis=-1) if normalized else None
+        likeliest = scores.argmax(axis=-1)
+        normalizer = jax.nn.logsumexp(scores, axis=-1) if normalized else None
+        return likeliest, normalizer
 
     def visit(
         carry: tuple[Array, Array, Any], start: Array, part: Head
@@ -88,16 +97,14 @@ def _peak(hidden: Hidden, head: Head, normalized: bool) -> tuple[Array, Any]:
         top = scores.max(axis=-1)
         if normalized:
             normalizer = jnp.logaddexp(normalizer, jax.nn.logsumexp(scores, axis=-1))
-        return (
-            jnp.maximum(top, best),
-            jnp.where(top > best, start + scores.argmax(axis=-1), index),
-            normalizer,
-        )
+        new_best = jnp.maximum(top, best)
+        new_index = jnp.where(top > best, start + scores.argmax(axis=-1), index)
+        return new_best, new_index, normalizer
 
     nothing = jnp.full(hidden.shape[:-1], -jnp.inf)
-    return _fold_chunks(
-        visit, (nothing, jnp.zeros(nothing.shape, jnp.int32), nothing if normalized else None), head
-    )[1:]
+    initial = (nothing, jnp.zeros(nothing.shape, jnp.int32), nothing if normalized else None)
+    _, likeliest, normalizer = _fold_chunks(visit, initial, head)
+    return likeliest, normalizer
 
 
 def _is_small(hidden: Hidden, head: Head) -> bool:
@@ -115,16 +122,17 @@ def _matmul(pattern: str, left: Array, right: Array, head: Head) -> Array:
 
 def _fold_chunks(visit: Callable[[Any, Array, Head], Any], carry: Any, head: Head) -> Any:
     size = head.bias.size
-    count = -(-size // CHUNK)
-    chunk = min(size, round_up(-(-size // count), min(CHUNK, 128)))
+    count = ceil_divide(size, CHUNK)
+    even_share = ceil_divide(size, count)
+    chunk = min(size, round_up(even_share, min(CHUNK, 128)))
 
     def body(index: Array, carry: Any) -> Any:
         # The last chunk is moved back to fit; the entries that it repeats are switched off.
         start = jnp.minimum(index * chunk, size - chunk)
-        table, bias = (
-            jax.lax.dynamic_slice_in_dim(array, start, chunk) for array in (head.table, head.bias)
-        )
-        bias = jnp.where(start + jnp.arange(chunk) < index * chunk, -jnp.inf, bias)
+        table = jax.lax.dynamic_slice_in_dim(head.table, start, chunk)
+        bias = jax.lax.dynamic_slice_in_dim(head.bias, start, chunk)
+        is_repeated = start + jnp.arange(chunk) < index * chunk
+        bias = jnp.where(is_repeated, -jnp.inf, bias)
         return visit(carry, start, replace(head, table=table, bias=bias))
 
     return jax.lax.fori_loop(0, count, body, carry)
@@ -133,7 +141,10 @@ def _fold_chunks(visit: Callable[[Any, Array, Head], Any], carry: Any, head: Hea
 def _normalizer_and_gradient(
     hidden: Hidden, head: Head
 ) -> tuple[Float[Array, "batch length"], Hidden]:
-    """The gradient, softmax @ table, comes with the forward pass, so that a frozen table needs no second one."""
+    """The log-sum-exp, and its gradient at the hidden states: softmax @ table.
+
+    The gradient comes with the forward pass, so that a frozen table needs no second one.
+    """
 
     def visit(
         carry: tuple[Array, Array, Array], _: Array, part: Head
@@ -141,9 +152,11 @@ def _normalizer_and_gradient(
         top, mass, gradient = carry
         scores = logits(hidden, part)
         new_top = jnp.maximum(top, scores.max(axis=-1, keepdims=True))
-        weights, decay = jnp.exp(scores - new_top), jnp.exp(top - new_top)
+        weights = jnp.exp(scores - new_top)
+        decay = jnp.exp(top - new_top)
         gradient = gradient * decay + _matmul("...v,vd->...d", weights, part.table, head)
-        return new_top, mass * decay + weights.sum(axis=-1, keepdims=True), gradient
+        mass = mass * decay + weights.sum(axis=-1, keepdims=True)
+        return new_top, mass, gradient
 
     column = (*hidden.shape[:-1], 1)
     start = jnp.full(column, jnp.finfo(jnp.float32).min), jnp.zeros(column), jnp.zeros(hidden.shape)
@@ -158,7 +171,8 @@ def _chunked_log_normalizer(hidden: Hidden, head: Head) -> Float[Array, "batch l
 
 def _forward(hidden: Hidden, head: Head) -> tuple[Array, tuple[Hidden, Head, Array, Hidden | None]]:
     if head.kernel:  # A gradient as wide as the network does not fit a kernel's registers.
-        normalizer, gradient = head_kernels.log_normalizer(hidden, head), None
+        normalizer = head_kernels.log_normalizer(hidden, head)
+        gradient = None
     else:
         normalizer, gradient = _normalizer_and_gradient(hidden, head)
     return normalizer, (hidden, head, normalizer, gradient)
@@ -180,18 +194,15 @@ def _backward(
             of_hidden += _matmul("blv,vd->bld", weights, part.table, head)
         else:
             weights = jnp.exp(logits(hidden, part) - normalizer[..., None]) * cotangent[..., None]
-        table, bias = (
-            _matmul("blv,bld->vd", weights, hidden, head),
-            weights.sum(axis=(0, 1), dtype=jnp.float32),
-        )
+        table = _matmul("blv,bld->vd", weights, hidden, head)
+        bias = weights.sum(axis=(0, 1), dtype=jnp.float32)
         return of_hidden, jax.tree.map(add, of_head, replace(head, table=table, bias=bias))
 
-    of_hidden, of_head = _fold_chunks(
-        visit, (jnp.zeros(hidden.shape), jax.tree.map(jnp.zeros_like, head)), head
-    )
-    return (of_hidden if gradient is None else gradient * cotangent[..., None]).astype(
-        hidden.dtype
-    ), of_head
+    zeros = (jnp.zeros(hidden.shape), jax.tree.map(jnp.zeros_like, head))
+    of_hidden, of_head = _fold_chunks(visit, zeros, head)
+    if gradient is not None:
+        of_hidden = gradient * cotangent[..., None]
+    return of_hidden.astype(hidden.dtype), of_head
 
 
 _chunked_log_normalizer.defvjp(_forward, _backward)

@@ -28,35 +28,43 @@ class Card:
 
     @property
     def flops(self) -> float:
-        """Of dense bfloat16 products."""
+        """The peak FLOPs a second, in dense bfloat16 matmuls."""
         return hardware.makers_flops(self.name) or 0.0
 
 
 CARDS = {
     "a100": Card(
-        "NVIDIA A100-SXM4-80GB",
-        85_100_068_864,
-        2_039_040_000_000,
-        8,
-        108,
-        64,
-        1.41,
-        167_936,
-        40 << 20,
+        name="NVIDIA A100-SXM4-80GB",
+        memory=85_100_068_864,
+        bandwidth=2_039_040_000_000,
+        capability=8,
+        cores=108,
+        units_a_core=64,
+        gigahertz=1.41,
+        shared_memory=167_936,
+        l2_cache=40 << 20,
     ),
     "h100": Card(
-        "NVIDIA H100 80GB HBM3",
-        84_942_979_072,
-        3_352_320_000_000,
-        9,
-        132,
-        128,
-        1.98,
-        233_472,
-        50 << 20,
+        name="NVIDIA H100 80GB HBM3",
+        memory=84_942_979_072,
+        bandwidth=3_352_320_000_000,
+        capability=9,
+        cores=132,
+        units_a_core=128,
+        gigahertz=1.98,
+        shared_memory=233_472,
+        l2_cache=50 << 20,
     ),
     "h200": Card(
-        "NVIDIA H200", 151_397_597_184, 4_800_000_000_000, 9, 132, 128, 1.98, 233_472, 50 << 20
+        name="NVIDIA H200",
+        memory=151_397_597_184,
+        bandwidth=4_800_000_000_000,
+        capability=9,
+        cores=132,
+        units_a_core=128,
+        gigahertz=1.98,
+        shared_memory=233_472,
+        l2_cache=50 << 20,
     ),
 }
 
@@ -70,8 +78,8 @@ def absent_devices(card: Card, count: int) -> list[Any]:
     )
     require(
         hardware.has_cuda_plugin(),
-        "--mode=plan needs XLA's compiler for NVIDIA cards, though no GPU. It is in jaxdiff's cuda extra: "
-        "make install EXTRAS=cuda.",
+        "--mode=plan needs XLA's compiler for NVIDIA cards, though no GPU. "
+        "It is in jaxdiff's cuda extra: make install EXTRAS=cuda.",
     )
     try:
         topology = f"1x{count // per_host}x{per_host}"

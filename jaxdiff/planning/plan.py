@@ -26,6 +26,7 @@ from jaxdiff.settings import Settings
 from jaxdiff.training import initialization
 from jaxdiff.training.step import TrainStep, training_mesh
 from jaxdiff.types import Batch, Prompt, Task, Tokens
+from jaxdiff.utils.integers import ceil_divide
 
 log = logging.getLogger(__name__)
 
@@ -50,14 +51,11 @@ def plan(settings: Settings, accelerator: str, devices: int) -> Figures:
     runtime = choose_runtime(settings.model, spec, mesh, training=False, check_kernels=False)
     for_sampling = ModelSpec(settings.method, task, networks.without_adapters(spec), runtime)
     microbatch = step.bucketer.rows_a_device(settings.train.batch_size)
-    sampled_rows = -(-settings.eval.batch_size // mesh.size)
+    sampled_rows = ceil_divide(settings.eval.batch_size, mesh.size)
     limit = int(_USABLE_MEMORY * card.memory)
     train = _fitted(functools.partial(_train, step, source, card), microbatch, limit)
-    sample = _fitted(
-        functools.partial(_sample, for_sampling, settings.sample, source, mesh, card),
-        sampled_rows,
-        limit,
-    )
+    compile_sampler = functools.partial(_sample, for_sampling, settings.sample, source, mesh, card)
+    sample = _fitted(compile_sampler, sampled_rows, limit)
 
     mends = {}
     if rows := train.pop("rows_that_fit"):
@@ -76,11 +74,14 @@ def plan(settings: Settings, accelerator: str, devices: int) -> Figures:
 
 
 def _fitted(compile_for: Callable[[int], Figures], rows: int, limit: int) -> Figures:
-    """The figures at `rows` a device and, if those do not fit, a smaller number that was compiled and does."""
+    """The figures at `rows` a device.
+
+    If those do not fit, they name a smaller number that was compiled and does.
+    """
     figures = trial = compile_for(rows)
     fewer = rows
     while trial["memory_bytes"] > limit and fewer > 1:
-        # Temporaries grow about in step with the rows. A power of two divides the usual batch sizes.
+        # Temporaries grow about in step with the rows. A power of two divides the usual batches.
         spare = limit - (trial["memory_bytes"] - trial["temporary_bytes"])
         estimate = max(1, fewer * spare // trial["temporary_bytes"])
         fewer = 1 << (estimate.bit_length() - 1)
@@ -96,9 +97,8 @@ def _fitted(compile_for: Callable[[int], Figures], rows: int, limit: int) -> Fig
 
 def _train(step: TrainStep, source: int, card: Card, microbatch: int) -> Figures:
     log.info("Compiling the training step for %d rows a device at a time.", microbatch)
-    step = dataclasses.replace(
-        step, bucketer=dataclasses.replace(step.bucketer, per_device=microbatch)
-    )
+    bucketer = dataclasses.replace(step.bucketer, per_device=microbatch)
+    step = dataclasses.replace(step, bucketer=bucketer)
     model_spec = step.model_spec
     mesh = step.mesh
     rows = step.train.batch_size
@@ -113,7 +113,8 @@ def _train(step: TrainStep, source: int, card: Card, microbatch: int) -> Figures
     )
     read = np.asarray(jax.jit(step.bucketer.target_lengths)(targets, step.keys(0)), float)
     flops = costs.training_flops(model_spec.network_spec, np.full(rows, source), read) / mesh.size
-    # Each microbatch reads the matrices forwards and backwards, and the update reads and writes the state.
+    # Each microbatch reads the matrices forwards and backwards, and the update reads and writes the
+    # state.
     passes = 2 * step.bucketer.microbatch_count(rows)
     traffic = passes * _matrix_bytes(model_spec) + 2 * _memory(compiled).alias_size_in_bytes
     return _measure(compiled) | {"least_seconds": max(flops / card.flops, traffic / card.bandwidth)}
@@ -125,7 +126,8 @@ def _sample(
     log.info("Compiling the sampler for %d rows a device.", own_rows)
     rows = own_rows * mesh.size
     room = model_spec.task.room
-    open_gaps, expected = _rows(mesh, (rows, room + 1), bool), _rows(mesh, (rows,), jnp.float32)
+    open_gaps = _rows(mesh, (rows, room + 1), bool)
+    expected = _rows(mesh, (rows,), jnp.float32)
     prompt = Prompt(_tokens(mesh, rows, source), _tokens(mesh, rows, room), open_gaps, expected)
     shared = networks.param_shapes(model_spec.network_spec), jax.eval_shape(jax.random.key, 0)
     params, key = jax.tree.map(lambda x: x.update(sharding=sharding.replicated(mesh)), shared)
@@ -134,9 +136,8 @@ def _sample(
     compiled = lowered.compile()
 
     flops = own_rows * costs.sampling_flops(model_spec, options.steps, source, room)
-    traffic = costs.sampling_passes(model_spec, options.steps, room) * _matrix_bytes(
-        model_spec, encoder=False
-    )
+    passes = costs.sampling_passes(model_spec, options.steps, room)
+    traffic = passes * _matrix_bytes(model_spec, encoder=False)
     seconds = max(flops / card.flops, traffic / card.bandwidth)
     return _measure(compiled) | {"least_seconds": seconds}
 
@@ -164,12 +165,9 @@ def _measure(compiled: jax.stages.Compiled) -> Figures:
 
 def _matrix_bytes(model_spec: ModelSpec, encoder: bool = True) -> float:
     """A token's pass makes two operations of each weight that it reads."""
-    weights = (
-        model_spec.network_spec.forward_flops(
-            int(encoder and model_spec.network_spec.has_encoder), 1
-        )
-        / 2
-    )
+    spec = model_spec.network_spec
+    source_tokens = int(encoder and spec.has_encoder)
+    weights = spec.forward_flops(source_tokens, 1) / 2
     return weights * jnp.dtype(model_spec.runtime.dtype).itemsize
 
 

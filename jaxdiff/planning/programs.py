@@ -15,6 +15,8 @@ _COLLECTIVES = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "col
 
 
 class Instruction(NamedTuple):
+    """One line of XLA's text, and whether a loop runs it."""
+
     operation: str
     size: int  # of its result, in bytes
     details: str
@@ -29,16 +31,17 @@ def instructions(text: str) -> list[Instruction]:
     def visit(name: str, in_loop: bool) -> Iterator[Instruction]:
         for shape, operation, details in _INSTRUCTION.findall(bodies[name]):
             yield Instruction(operation, _size(shape), details, in_loop)
-            if not operation.endswith(
-                ("-update", "-done")
-            ):  # They name the computation that their start calls.
+            # Updates and ends name the computation that their start calls.
+            if not operation.endswith(("-update", "-done")):
                 for called in re.findall(r"%([\w.-]+)", " ".join(_CALLED.findall(details))):
                     yield from visit(called, in_loop or operation == "while")
 
-    return list(visit(next(name for entry, name, _ in found if entry), in_loop=False))
+    entry_name = next(name for entry, name, _ in found if entry)
+    return list(visit(entry_name, in_loop=False))
 
 
 def kernels(program: list[Instruction]) -> list[str]:
+    """The fused kernels that the program calls, by their names in `model.kernels`."""
     calls = [
         instruction.details for instruction in program if instruction.operation == "custom-call"
     ]
@@ -55,7 +58,10 @@ def collectives(program: list[Instruction]) -> list[Instruction]:
 
 
 def host_stops(program: list[Instruction]) -> int:
-    """The branches and the loops of unknown length within loops, at each of which a GPU waits for the host."""
+    """How many branches and loops of unknown length lie within loops.
+
+    At each of them a GPU waits for the host.
+    """
     return sum(
         instruction.operation == "conditional"
         or (instruction.operation == "while" and not _TRIPS.search(instruction.details))
@@ -67,9 +73,6 @@ def host_stops(program: list[Instruction]) -> int:
 def _size(shape: str) -> int:
     total = 0
     for bits, dimensions in _ARRAY.findall(shape):
-        total += (
-            int(bits or 8)
-            * math.prod(int(length) for length in dimensions.split(",") if length)
-            // 8
-        )
+        elements = math.prod(int(length) for length in dimensions.split(",") if length)
+        total += int(bits or 8) * elements // 8
     return total

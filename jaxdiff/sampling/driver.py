@@ -13,6 +13,7 @@ from jaxdiff.utils.randomness import fold
 
 
 def run(sampler: Sampler, keys: Keys) -> Output:
+    """Samples a text for each key. Of several candidates, it keeps the one that MBR chooses."""
     return _run(sampler, keys, lambda _: None)[0]
 
 
@@ -22,12 +23,16 @@ def run_recorded(sampler: Sampler, keys: Keys) -> tuple[Output, Tokens]:
 
 
 def _loop(sampler: Sampler, keys: Keys, record: Callable[[Any], Any]) -> tuple[Any, Any]:
-    """The last state, and a record for each step. A GPU waits for the host only to ask whether all rows are done."""
+    """The last state, and a record for each step.
+
+    A GPU waits for the host only to ask whether all rows are done.
+    """
 
     def advance(state: Any, index: Int[Array, ""]) -> tuple[Any, Any]:
         return sampler.step(state, index, fold(keys, index)), record(state)
 
-    state, done = sampler.init(), sampler.done
+    state = sampler.init()
+    done = sampler.done
     if done is None:
         return jax.lax.scan(advance, state, jnp.arange(sampler.steps))
 
@@ -38,16 +43,13 @@ def _loop(sampler: Sampler, keys: Keys, record: Callable[[Any], Any]) -> tuple[A
     def advance_and_store(carry: tuple[Array, Any, Any]) -> tuple[Array, Any, Any]:
         index, state, records = carry
         state, new = advance(state, index)
-        return (
-            index + 1,
-            state,
-            jax.tree.map(lambda stored, x: stored.at[index].set(x), records, new),
-        )
+        next_index = index + 1
+        records = jax.tree.map(lambda stored, x: stored.at[index].set(x), records, new)
+        return next_index, state, records
 
     empty = jax.tree.map(lambda x: jnp.zeros((sampler.steps, *x.shape), x.dtype), record(state))
-    taken, state, records = jax.lax.while_loop(
-        goes_on, advance_and_store, (jnp.int32(0), state, empty)
-    )
+    start = (jnp.int32(0), state, empty)
+    taken, state, records = jax.lax.while_loop(goes_on, advance_and_store, start)
 
     def fill_the_rest(stored: Array, last: Array) -> Array:
         was_taken = jnp.arange(sampler.steps) < taken
@@ -66,4 +68,6 @@ def _run(sampler: Sampler, keys: Keys, record: Callable[[Any], Any]) -> tuple[Ou
     if count == 1:
         return output, records
     chosen = jnp.arange(0, len(keys), count) + mbr.choose(output.tokens, count)
-    return jax.tree.map(lambda x: x[chosen], output), jax.tree.map(lambda x: x[:, chosen], records)
+    output = jax.tree.map(lambda x: x[chosen], output)
+    records = jax.tree.map(lambda x: x[:, chosen], records)
+    return output, records

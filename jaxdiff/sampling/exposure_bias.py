@@ -13,6 +13,6 @@ STEPS = 8
 
 def random_draft(sampler: Sampler, keys: Keys) -> Int[Array, "batch length"]:
     """For each row, the draft at one of the sampler's steps."""
-    drafts = driver.run_recorded(sampler, fold(keys, "path"))[1].ids
+    _, drafts = driver.run_recorded(sampler, fold(keys, "path"))
     step = jax.vmap(lambda key: jax.random.randint(key, (), 0, sampler.steps))(fold(keys, "step"))
-    return jnp.take_along_axis(drafts, step[None, :, None], axis=0)[0]
+    return jnp.take_along_axis(drafts.ids, step[None, :, None], axis=0)[0]

@@ -35,28 +35,31 @@ class TokenChoice:
 
     @property
     def reshapes(self) -> bool:
+        """Whether a temperature or a cut-off changes the model's distribution."""
         return (self.temperature, self.top_k, self.top_p) != (1.0, 0, 1.0)
 
     def draw(self, keys: Keys, logits: Float[Array, "batch vocabulary"]) -> Int[Array, "batch"]:
+        """A token from softmax(logits/temperature), cut to `top_k` and then to `top_p`.
+
+        `top_p` keeps the fewest likeliest tokens whose probabilities sum to it (Holtzman et al.,
+        2020).
+        """
         logits = logits.astype(jnp.float32) / self.temperature
         if 0 < self.top_k < logits.shape[-1]:
-            logits = jnp.where(
-                logits >= jax.lax.top_k(logits, self.top_k)[0][:, -1:], logits, -jnp.inf
-            )
+            lowest_kept = jax.lax.top_k(logits, self.top_k)[0][:, -1:]
+            logits = jnp.where(logits >= lowest_kept, logits, -jnp.inf)
         if self.top_p < 1:
             descending = -jnp.sort(-logits)
             probabilities = jax.nn.softmax(descending)
             inside = jnp.cumsum(probabilities, axis=-1) - probabilities < self.top_p
-            logits = jnp.where(
-                logits >= jnp.where(inside, descending, jnp.inf).min(-1, keepdims=True),
-                logits,
-                -jnp.inf,
-            )
+            lowest_kept = jnp.where(inside, descending, jnp.inf).min(-1, keepdims=True)
+            logits = jnp.where(logits >= lowest_kept, logits, -jnp.inf)
         return categorical(keys, logits)
 
     def choose(
         self, keys: Keys, hidden: Float[Array, "batch width"], head: Head
     ) -> Int[Array, "batch"]:
+        """A token for one position of each row: the likeliest if `greedy`, or else a draw."""
         if self.greedy:
             return vocabulary_head.argmax(hidden[:, None], head)[:, 0]
         return self.draw(keys, vocabulary_head.logits(hidden, head))
@@ -64,6 +67,7 @@ class TokenChoice:
     def choose_where(
         self, keys: Keys, wanted: Bool[Array, "batch length"], hidden: Hidden, head: Head
     ) -> Int[Array, "batch length"]:
+        """A token for each wanted position, by a key of its own. Elsewhere it means nothing."""
         if self.greedy:
             return skipping.argmax_where(wanted, hidden, head)
 
@@ -72,7 +76,7 @@ class TokenChoice:
         ) -> Int[Array, "batch"]:
             return self.choose(jax.vmap(jax.random.fold_in)(keys, positions), states, head)
 
-        # Drawing costs more than the projection, so no more positions are taken at a time than must be.
+        # Drawing costs more than the projection, so as few positions as can be are taken at a time.
         return skipping.choose_where(wanted, hidden, choose)
 
     def choose_with_confidence(

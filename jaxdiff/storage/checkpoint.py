@@ -44,9 +44,8 @@ class _Saved(NamedTuple):
 
 def saved_steps(workdir: Path) -> list[int]:
     """Oldest first. A save that was interrupted is still under its temporary name."""
-    return sorted(
-        int(path.name) for path in (workdir / "checkpoints").glob("*") if path.name.isdigit()
-    )
+    paths = (workdir / "checkpoints").glob("*")
+    return sorted(int(path.name) for path in paths if path.name.isdigit())
 
 
 def best_step(validation: Sequence[Mapping[str, float]], among: Collection[int]) -> int | None:
@@ -86,12 +85,10 @@ def _read(workdir: Path, step: int, shapes: Shapes) -> Restored:
         like = shapes(notes["format_version"])
         wanted = {name: ocp.args.StandardRestore(_by_name(tree)) for name, tree in like.items()}
         found = reader.restore(path, args=ocp.args.Composite(**wanted))
-    items = {
-        name: jax.tree.unflatten(
-            jax.tree.structure(tree), [found[name][key] for key in _by_name(tree)]
-        )
-        for name, tree in like.items()
-    }
+    items = {}
+    for name, tree in like.items():
+        leaves = [found[name][key] for key in _by_name(tree)]
+        items[name] = jax.tree.unflatten(jax.tree.structure(tree), leaves)
     return Restored(step, items, notes)
 
 
@@ -102,7 +99,8 @@ class Checkpoints:
     """
 
     def __init__(self, workdir: Claimed, keep: int) -> None:
-        self._workdir, self._keep = workdir, keep
+        self._workdir = workdir
+        self._keep = keep
         self._last: _Saved | None = None
         self._stack = contextlib.ExitStack()
         folder = self._stack.enter_context(_under_a_plain_name(workdir)) / "checkpoints"
@@ -134,9 +132,8 @@ class Checkpoints:
             self._manager.wait_until_finished()
             self._remove_outdated()
             self._manager.save(step, args=ocp.args.Composite(notes=versioned, **arrays), force=True)
-        self._last = _Saved(
-            step, jax.tree.map(ocp.utils.to_shape_dtype_struct, dict(items)), list(validation)
-        )
+        shapes = jax.tree.map(ocp.utils.to_shape_dtype_struct, dict(items))
+        self._last = _Saved(step, shapes, list(validation))
 
     def restore(self, shapes: Shapes) -> Restored:
         """For a run that goes on from there. Newer checkpoints that do not open are set aside."""
@@ -147,7 +144,8 @@ class Checkpoints:
     def _remove_outdated(self) -> None:
         if self._last is None:
             return
-        steps, folder = saved_steps(self._workdir), self._workdir / "checkpoints"
+        steps = saved_steps(self._workdir)
+        folder = self._workdir / "checkpoints"
         outdated = set(steps[: -self._keep]) - {best_step(self._last.validation, steps)}
         if not hosts.anyone(bool(outdated)):
             return
@@ -156,8 +154,8 @@ class Checkpoints:
                 restore(self._workdir, lambda _: {name: like}, only=self._last.step)  # noqa: B023
             except UserError as error:
                 raise UserError(
-                    f"The checkpoint of step {self._last.step} was saved in {folder}, but does not open. "
-                    "The earlier ones are kept: check the disk, and the same command resumes."
+                    f"The checkpoint of step {self._last.step} was saved in {folder}, but does not "
+                    "open. The earlier ones are kept: check the disk, and the same command resumes."
                 ) from error
         if hosts.is_writer():
             for step in outdated:  # Renamed first, so that a kill leaves no half of a checkpoint.
@@ -167,7 +165,10 @@ class Checkpoints:
         hosts.wait()
 
     def _set_aside(self, damaged: list[int]) -> None:
-        """Their steps will be saved again. They are kept, in case it was the disk that failed for a moment."""
+        """Moves these checkpoints away, since their steps will be saved again.
+
+        They are kept, in case it was the disk that failed for a moment.
+        """
         hosts.wait()  # until all have listed them
         for step in damaged if hosts.is_writer() else ():
             shutil.move(
@@ -186,23 +187,26 @@ class Checkpoints:
             if not any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)):
                 raise
             raise UserError(
-                f"The disk is full, and a checkpoint could not be saved in {self._workdir}. The earlier ones are "
-                "whole: free some space, and the same command resumes."
+                f"The disk is full, and a checkpoint could not be saved in {self._workdir}. "
+                "The earlier ones are whole: free some space, and the same command resumes."
             ) from error
 
 
 @contextlib.contextmanager
 def _under_a_plain_name(workdir: Path) -> Iterator[Path]:
-    """Orbax takes a path for a pattern, and TensorStore for a URL. A link hides [ ] * # and the like."""
-    if re.fullmatch(
-        r"[\w ./-]*", workdir.absolute().as_posix().removeprefix(workdir.absolute().drive)
-    ):
-        yield workdir.absolute()
+    """The workdir, through a link if that is needed to hide [ ] * # and the like.
+
+    Orbax takes a path for a pattern, and TensorStore for a URL.
+    """
+    absolute = workdir.absolute()
+    without_drive = absolute.as_posix().removeprefix(absolute.drive)
+    if re.fullmatch(r"[\w ./-]*", without_drive):
+        yield absolute
         return
     workdir.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="jaxdiff-") as folder:
         link = Path(folder, "workdir")
-        link.symlink_to(workdir.absolute(), target_is_directory=True)
+        link.symlink_to(absolute, target_is_directory=True)
         yield link
 
 

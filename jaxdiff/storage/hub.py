@@ -17,15 +17,13 @@ log = logging.getLogger(__name__)
 EXPORT_MARKER = "jaxdiff.json"
 TOKENIZER_FILES = ["config.json", "tokenizer*.json", "vocab.*", "merges.txt"]
 CONFIG_FILES = ["config.json", EXPORT_MARKER]
-SAFETENSORS, PICKLED_WEIGHTS = "model*.safetensors", "pytorch_model*.bin"
+SAFETENSORS = "model*.safetensors"
+PICKLED_WEIGHTS = "pytorch_model*.bin"
 MODEL_FILES = [*CONFIG_FILES, SAFETENSORS, PICKLED_WEIGHTS]
 
 _PATIENCE_SECONDS = 10  # for the Hub's first answer
-_ESSENTIALS = (
-    ["config.json"],
-    [SAFETENSORS, PICKLED_WEIGHTS],
-    ["tokenizer*.json", "vocab.*"],
-)  # one of each
+# A whole model has a file from each of these groups.
+_ESSENTIALS = (["config.json"], [SAFETENSORS, PICKLED_WEIGHTS], ["tokenizer*.json", "vocab.*"])
 
 
 def is_id(name: str) -> bool:
@@ -34,15 +32,23 @@ def is_id(name: str) -> bool:
 
 
 def is_local(name: str) -> bool:
-    return bool(name) and (Path(name).expanduser().exists() or ("/" in name and not is_id(name)))
+    """Whether `name` is a path: one that exists, or one that cannot be a Hub id."""
+    if not name:
+        return False
+    return Path(name).expanduser().exists() or ("/" in name and not is_id(name))
 
 
 def is_export(folder: Path) -> bool:
+    """Whether jaxdiff exported a model to `folder`."""
     return (folder / EXPORT_MARKER).is_file()
 
 
 def fetch(name: str, patterns: list[str]) -> Path:
-    """`name` is a folder, a Hub id, or a Hub id with `@REVISION`. If the Hub fails, a whole cached copy serves."""
+    """A folder with the files of `name` that match `patterns`.
+
+    `name` is a folder, a Hub id, or a Hub id with `@REVISION`. If the Hub fails, a whole cached
+    copy serves.
+    """
     if Path(name).expanduser().is_dir():
         return Path(name).expanduser()
     try:
@@ -52,13 +58,17 @@ def fetch(name: str, patterns: list[str]) -> Path:
             log.debug("%s is read from the cache: %s", name, first_line(error))
             return folder
         raise UserError(
-            f"{name!r} is not a folder, and could not be fetched from the Hugging Face Hub: {_reason(name, error)}"
+            f"{name!r} is not a folder, and could not be fetched from the Hugging Face Hub: "
+            f"{_reason(name, error)}"
         ) from error
 
 
 @contextlib.contextmanager
 def opened(name: str, patterns: list[str]) -> Iterator[Path]:
-    """`fetch`, for a block whose messages are to name the model as the user did, and not by its place in the cache."""
+    """`fetch`, for a block whose messages are to name the model as the user did.
+
+    They would otherwise name it by its place in the cache.
+    """
     folder = fetch(name, patterns)
     try:
         yield folder
@@ -67,7 +77,10 @@ def opened(name: str, patterns: list[str]) -> Iterator[Path]:
 
 
 def _download(name: str, patterns: list[str]) -> Path:
-    """Lists by the revision's name. `snapshot_download` lists by the commit it is told, which a mirror may lack."""
+    """Downloads the files that match, which it lists by the revision's name.
+
+    `snapshot_download` lists by the commit it is told, which a mirror may lack.
+    """
     import huggingface_hub.utils
 
     class BarIfSlow(huggingface_hub.utils.tqdm):
@@ -82,9 +95,8 @@ def _download(name: str, patterns: list[str]) -> Path:
     files = _wanted(listed, patterns)
     if not files:
         raise FileNotFoundError(f"it has none of {', '.join(patterns)}.")
-    with contextlib.suppress(
-        OSError
-    ):  # It only helps a later fetch, and the folder may be read-only.
+    # The listing only helps a later fetch, and the folder may be read-only.
+    with contextlib.suppress(OSError):
         write_json(_listing(name), listed)
     for file in files:
         path = huggingface_hub.hf_hub_download(
@@ -103,7 +115,10 @@ def _wanted(files: list[str], patterns: list[str]) -> list[str]:
 
 
 def _listing(name: str) -> Path:
-    """Where the names of a repository's files are kept. The Hub's own cache cannot tell what it lacks."""
+    """Where the names of a repository's files are kept.
+
+    The Hub's own cache cannot tell what it lacks.
+    """
     return cache_folder() / "hub" / f"{hashlib.sha256(name.encode()).hexdigest()[:24]}.json"
 
 
@@ -119,9 +134,8 @@ def _cached(name: str, patterns: list[str]) -> Path | None:
         return None
     folder = Path(found)
     try:
-        is_whole = all(
-            (folder / file).exists() for file in _wanted(read_json(_listing(name)), patterns)
-        )
+        files = _wanted(read_json(_listing(name)), patterns)
+        is_whole = all((folder / file).exists() for file in files)
     except (OSError, ValueError):  # Another program filled the cache.
         asked_for = [group for group in _ESSENTIALS if set(group) & set(patterns)]
         is_whole = all(any(any(folder.glob(pattern)) for pattern in group) for group in asked_for)
@@ -134,16 +148,28 @@ def _reason(name: str, error: Exception) -> str:
     status = getattr(getattr(error, "response", None), "status_code", None)
     if isinstance(error, GatedRepoError):
         page = f"https://huggingface.co/{name.partition('@')[0]}"
-        return f"it is gated. Accept its terms at {page}, and then run `hf auth login` or set HF_TOKEN."
+        return (
+            f"it is gated. Accept its terms at {page}, "
+            "and then run `hf auth login` or set HF_TOKEN."
+        )
     if status == 401:
-        return "there is no such model, or it is private or gated. For those, run `hf auth login` or set HF_TOKEN."
+        return (
+            "there is no such model, or it is private or gated. "
+            "For those, run `hf auth login` or set HF_TOKEN."
+        )
     if status == 429:
-        return "it is limiting requests (429), and the cache lacks some files. Try later, or after `hf auth login`."
+        return (
+            "it is limiting requests (429), and the cache lacks some files. "
+            "Try later, or after `hf auth login`."
+        )
     return first_line(error)
 
 
 def push(folder: Path, files: list[str], repository: str) -> str:
-    """Makes these files of the repository match the folder, and returns its address. A new one is private."""
+    """Makes these files of the repository match the folder, and returns its address.
+
+    A new repository is private.
+    """
     import huggingface_hub
 
     try:
@@ -153,7 +179,7 @@ def push(folder: Path, files: list[str], repository: str) -> str:
         )
     except Exception as error:  # Those of the HTTP client come through as they are.
         raise UserError(
-            f"The export is in {folder}, but could not be pushed to {repository}: {first_line(error)} "
-            "Pushing needs a token that may write: see `hf auth login`."
+            f"The export is in {folder}, but could not be pushed to {repository}: "
+            f"{first_line(error)} Pushing needs a token that may write: see `hf auth login`."
         ) from error
     return str(address)

@@ -15,7 +15,9 @@ from jaxdiff.utils.files import is_stream, partial_name, read_json
 # Whatever writes takes this type, so that the type checker finds a mode that did not ask.
 Claimed = NewType("Claimed", Path)
 
-HELD_OUT, METRICS, VALIDATION = "held_out.jsonl", "metrics.jsonl", "validation.jsonl"
+HELD_OUT = "held_out.jsonl"
+METRICS = "metrics.jsonl"
+VALIDATION = "validation.jsonl"
 RESULTS = ("results.json", "predictions.jsonl", "report.html")
 WORKDIR_FILES = (
     *("model.json", "config.json", "tokenizer.json", "checkpoints"),
@@ -43,9 +45,8 @@ class Owner:
         """For a command with these settings, and on the trained `model` in that folder if any."""
         data = [settings.data.train, settings.data.eval, settings.data.test, *filter(None, inputs)]
         reads = [path for location in data for path in locations.everything_read(location)]
-        for name in filter(
-            None, (settings.model.pretrained, settings.data.tokenizer, settings.eval.judge)
-        ):
+        models = (settings.model.pretrained, settings.data.tokenizer, settings.eval.judge)
+        for name in filter(None, models):
             # A trained model no longer reads the export that it began from, and may replace it.
             if not (model and hub.is_export(Path(name))):
                 patterns = hub.MODEL_FILES + hub.TOKENIZER_FILES
@@ -64,10 +65,12 @@ class Owner:
         return Claimed(path)
 
     def workdir(self, folder: Path) -> Claimed:
+        """For a run. Files there that have a run's names must be those of a jaxdiff run."""
         names = (*WORKDIR_FILES, *RESULTS)
         return self._folder(folder, names, _is_workdir(folder), "run", "--workdir")
 
     def export(self, folder: Path) -> Claimed:
+        """For an export. It may replace an earlier one, even one that was interrupted."""
         marker = folder / hub.EXPORT_MARKER
         is_ours = marker.exists() or partial_name(marker).exists()
         return self._folder(folder, EXPORT_FILES, is_ours, "export", "folder")
@@ -77,7 +80,8 @@ class Owner:
         if _is_workdir(folder) or hub.is_export(folder):
             require(
                 self._model and self._model.samefile(folder),
-                f"{folder} holds another model, which these scores are not of. Choose another --output.",
+                f"{folder} holds another model, which these scores are not of. "
+                "Choose another --output.",
             )
             is_ours = True
         else:
@@ -124,19 +128,21 @@ def _refuse_part_of_a_model(path: Path) -> None:
     for spelling in (path.absolute(), Path(os.path.realpath(path))):
         for part in (spelling, *spelling.parents):
             folder = part.parent
-            is_taken = (
-                (
-                    part.name in (*WORKDIR_FILES, *RESULTS)
-                    and _has_key(folder / "model.json", "data_digest")
-                )
-                or (part.name in EXPORT_FILES and hub.is_export(folder))
-                or (part.name in RESULTS and _has_key(folder / "results.json", "scorers"))
-            )
             require(
-                not is_taken,
+                not _is_part_of_a_model(part),
                 f"Writing {path} would overwrite part of the model or the results in {folder}. "
                 "Choose another place for the output.",
             )
+
+
+def _is_part_of_a_model(path: Path) -> bool:
+    """Whether a workdir, an export or a folder of results keeps something under this name."""
+    folder = path.parent
+    if path.name in (*WORKDIR_FILES, *RESULTS) and _has_key(folder / "model.json", "data_digest"):
+        return True
+    if path.name in EXPORT_FILES and hub.is_export(folder):
+        return True
+    return path.name in RESULTS and _has_key(folder / "results.json", "scorers")
 
 
 def _is_workdir(folder: Path) -> bool:

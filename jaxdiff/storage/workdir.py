@@ -11,11 +11,7 @@ from jaxdiff.data.corpus import held_out_rows
 from jaxdiff.data.tokenizer import Tokenizer, read_backend
 from jaxdiff.distributed import hosts
 from jaxdiff.errors import UserError, first_line, require
-from jaxdiff.settings import (
-    FEATURE_KEYS,
-    SIZE_KEYS,
-    Settings,
-)
+from jaxdiff.settings import FEATURE_KEYS, SIZE_KEYS, Settings
 from jaxdiff.storage.ownership import HELD_OUT, Claimed
 from jaxdiff.types import Task
 from jaxdiff.utils import locks
@@ -24,7 +20,7 @@ from jaxdiff.utils.files import atomic, json_line, read_json, write_json, write_
 FORMAT_VERSION = 3
 HELD_OUT_OF = "held out of "  # how results name the rows in HELD_OUT
 
-# What may differ when a run is resumed. The training data is compared by its tokens, not by its name.
+# What may differ when a run is resumed. The training data is compared by its tokens, not its name.
 _MAY_CHANGE = (
     "preset",
     "sample.",
@@ -58,7 +54,7 @@ class ModelMetadata(NamedTuple):
 
 
 def summary(metadata: ModelMetadata) -> dict[str, Any]:
-    """What the config and the tokenizer do not say."""
+    """The contents of model.json: what the settings and the tokenizer do not say."""
     return {
         "format_version": FORMAT_VERSION,
         "network": networks.spec_to_json(metadata.network_spec),
@@ -69,10 +65,10 @@ def summary(metadata: ModelMetadata) -> dict[str, Any]:
 
 
 def write_metadata(folder: Claimed, metadata: ModelMetadata) -> None:
+    """Writes a workdir's JSON files and, without `data.eval`, the rows that are held out."""
     settings = metadata.settings
-    write_json(
-        folder / "model.json", summary(metadata)
-    )  # First, since it marks the folder as ours.
+    # First, since it marks the folder as ours.
+    write_json(folder / "model.json", summary(metadata))
     write_text(folder / "tokenizer.json", metadata.tokenizer.to_json())
     write_json(folder / "config.json", settings.to_dict())
     if not settings.data.eval:
@@ -83,6 +79,7 @@ def write_metadata(folder: Claimed, metadata: ModelMetadata) -> None:
 
 
 def read_metadata(folder: Path) -> ModelMetadata:
+    """Of a workdir. Raises a UserError if `folder` is none, or cannot be read."""
     require(
         (folder / "model.json").is_file(),
         f"{folder} is not a jaxdiff workdir: there is no model.json in it.",
@@ -94,6 +91,7 @@ def read_metadata(folder: Path) -> ModelMetadata:
 
 
 def saved_settings(folder: Path) -> Settings:
+    """The settings of the run in `folder`, without reading its tokenizer."""
     with opening(folder):
         check_version(read_json(folder / "model.json"), FORMAT_VERSION)
         return configs.freeze(configs.from_dict(read_json(folder / "config.json")))
@@ -113,14 +111,17 @@ def describe(folder: Path, model: Mapping[str, Any], saved: Mapping[str, Any]) -
 
 
 def check_version(model: Mapping[str, Any], newest: int) -> None:
+    """Refuses a format past `newest`. The message is worded to follow that of `opening`."""
     require(
         model["format_version"] <= newest,
-        f"it has format version {model['format_version']}, and this release reads up to {newest}. Upgrade jaxdiff.",
+        f"it has format version {model['format_version']}, and this release reads up to {newest}. "
+        "Upgrade jaxdiff.",
     )
 
 
 @contextlib.contextmanager
 def opening(folder: Path) -> Iterator[None]:
+    """Turns what a missing or malformed file raises into a UserError that names `folder`."""
     try:
         yield
     except (OSError, ValueError, KeyError, TypeError) as error:
@@ -142,16 +143,19 @@ def check_resumable(folder: Path, saved: Settings, settings: Settings) -> None:
     # With no data.eval, rows of data.train are held out, so the one decides what is trained on.
     if bool(saved.data.eval) != bool(settings.data.eval):
         changes.append(
-            f"data.eval ({saved.data.eval!r} -> {settings.data.eval!r}, which changes the rows held out)"
+            f"data.eval ({saved.data.eval!r} -> {settings.data.eval!r}, "
+            "which changes the rows held out)"
         )
     require(
         not changes,
-        f"{folder} holds a run with other settings: {', '.join(changes)}. Put them back, or choose a new --workdir.",
+        f"{folder} holds a run with other settings: {', '.join(changes)}. "
+        "Put them back, or choose a new --workdir.",
     )
 
 
 @contextlib.contextmanager
 def exclusive(folder: Claimed) -> Iterator[None]:
+    """Keeps other runs out of `folder`, and raises if one is there. The first process locks."""
     if not hosts.is_writer():
         yield
         return

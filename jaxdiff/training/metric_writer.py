@@ -1,4 +1,7 @@
-"""What a run logs: metrics.jsonl, validation.jsonl and TensorBoard. All hosts keep count, and the first one writes."""
+"""What a run logs: metrics.jsonl, validation.jsonl and TensorBoard.
+
+All hosts keep count, and the first one writes.
+"""
 
 import importlib.util
 import logging
@@ -17,16 +20,22 @@ log = logging.getLogger(__name__)
 
 
 class MetricWriter:
-    """`pending` goes into each checkpoint, so that a resumed run writes the lines of an undisturbed one."""
+    """Sums each step's metrics in `pending`, until a line is written.
+
+    `pending` goes into each checkpoint, so that a resumed run writes the lines of an undisturbed
+    one.
+    """
 
     def __init__(self, folder: Claimed, step: int, pending: dict[str, Any] | None) -> None:
         """Drops what was logged after `step`, which is about to be logged again."""
-        self._folder, self.pending = folder, pending or _empty()
+        self._folder = folder
+        self.pending = pending or _empty()
         self._rewind(METRICS, step)
         self.validation = self._rewind(VALIDATION, step)
         self._board = _open_board(folder / "tensorboard", step) if hosts.is_writer() else None
 
     def add(self, step: int, metrics: dict[str, dict[str, float]]) -> None:
+        """Adds one step's "means" and "counts" to the next line."""
         if step == 1:  # before any update, and so what a run that diverges is measured against
             self.pending["once"] = {"initial_loss": metrics["means"]["loss"]}
         self.pending["steps"] += 1
@@ -40,13 +49,16 @@ class MetricWriter:
             name: total / self.pending["steps"] for name, total in self.pending["means"].items()
         }
         counts = {name: round(total) for name, total in self.pending["counts"].items()}
-        once, self.pending = self.pending.get("once", {}), _empty()
+        once = self.pending.get("once", {})
+        self.pending = _empty()
         return self._append(METRICS, "training", step, means | counts | once | others)
 
     def validated(self, step: int, values: dict[str, float]) -> None:
+        """Logs a line of validation.jsonl, and keeps it in `validation`."""
         self.validation.append(self._append(VALIDATION, "validation", step, values))
 
     def sampled(self, step: int, samples: Sequence[Mapping[str, str]]) -> None:
+        """Shows these texts in TensorBoard. No other file gets them."""
         if self._board:
             for number, sample in enumerate(samples, 1):
                 self._board.texts(f"samples/{number}", step, sample)
@@ -70,9 +82,8 @@ class MetricWriter:
             with (self._folder / name).open("a", encoding="utf-8") as file:
                 file.write(json_line(line))
         if self._board:
-            self._board.scalars(
-                group, step, {name: x for name, x in values.items() if name != "rows_hash"}
-            )
+            plotted = {key: value for key, value in values.items() if key != "rows_hash"}
+            self._board.scalars(group, step, plotted)
         return line
 
 

@@ -11,11 +11,8 @@ def deferred() -> Iterator[threading.Event]:
     """The event is set by the first signal. A second one has its usual effect."""
     requested = threading.Event()
     in_main_thread = threading.current_thread() is threading.main_thread()
-    previous = {
-        number: signal.getsignal(number)
-        for number in (signal.SIGINT, signal.SIGTERM)
-        if in_main_thread
-    }
+    signals = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
+    previous = {number: signal.getsignal(number) for number in signals}
 
     def restore() -> None:
         for number, handler in previous.items():

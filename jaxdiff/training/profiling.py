@@ -30,7 +30,11 @@ Figures = dict[str, float]
 
 
 def profile(settings: Settings, folder: Path, output: Claimed, repeats: int) -> dict[str, Any]:
-    """Uses the weights of the run in `folder` if there is one, since they decide how long the samples are."""
+    """Times training and sampling, and writes profile.json and a trace of each to `output`.
+
+    It uses the weights of the run in `folder` if there is one, since they decide how long the
+    samples are.
+    """
     metadata, corpus = prepare(settings, folder)
     spec = metadata.network_spec
     mesh = training_mesh(settings.mesh.fsdp, settings.train.batch_size)
@@ -69,13 +73,19 @@ def _training(
     )
 
     def run(steps: range) -> float:
-        """As in training, a batch is made while the step before runs. Returns how long the device waited for them."""
+        """Returns how long the device waited for batches.
+
+        As in training, a batch is made while the step before runs.
+        """
         nonlocal state
-        waited, report = 0.0, None
+        waited = 0.0
+        report = None
         for index in steps:
             inputs, seconds = _timed(functools.partial(step_inputs, batcher, index))
-            waited += seconds if report is None or report.stop.is_ready() else 0.0
-            previous, (state, report) = report, compiled(state, *inputs)
+            if report is None or report.stop.is_ready():
+                waited += seconds
+            previous = report
+            state, report = compiled(state, *inputs)
             jax.block_until_ready(previous)
         jax.block_until_ready(state)
         return waited
@@ -97,7 +107,10 @@ def _training(
 
 
 def work(step: TrainStep, batcher: Batcher, index: int) -> tuple[float, float]:
-    """A step's tokens, and the FLOPs of one forward and backward pass over what the network reads, without padding."""
+    """A step's tokens, and the FLOPs of one forward and backward pass.
+
+    The FLOPs are over what the network reads, without padding.
+    """
     batch = batcher(index)
     read = jax.jit(step.bucketer.target_lengths)
     lengths = (
@@ -106,9 +119,9 @@ def work(step: TrainStep, batcher: Batcher, index: int) -> tuple[float, float]:
         read(batch.target, step.keys(jnp.int32(index))),
     )
     sources, targets, inputs = (np.asarray(x, float) for x in lengths)
-    return sources.sum() + targets.sum(), costs.training_flops(
-        step.model_spec.network_spec, sources, inputs
-    )
+    tokens = sources.sum() + targets.sum()
+    flops = costs.training_flops(step.model_spec.network_spec, sources, inputs)
+    return tokens, flops
 
 
 def _sampling(model: Model, sources: list[list[int]], trace: Path, repeats: int) -> Figures:
@@ -137,4 +150,5 @@ def _sampling(model: Model, sources: list[list[int]], trace: Path, repeats: int)
 
 def _timed(run: Callable[[], T]) -> tuple[T, float]:
     began = time.perf_counter()
-    return run(), time.perf_counter() - began
+    result = run()
+    return result, time.perf_counter() - began

@@ -19,7 +19,7 @@ from jaxdiff.settings import DataSettings, TrainSettings
 from jaxdiff.training.microbatches import Rows
 from jaxdiff.training.step import TrainStep, means, summed_loss
 from jaxdiff.types import Aligned, Batch, Loss, Params, Task
-from jaxdiff.utils.integers import round_up
+from jaxdiff.utils.integers import ceil_divide, round_up
 from jaxdiff.utils.progress import progress_bar
 from jaxdiff.utils.randomness import root_key, row_keys
 
@@ -30,14 +30,19 @@ Sums = tuple[Loss, Float[Array, "2"]]  # and the losses on the model's own path 
 
 
 def row_count(train: TrainSettings) -> int:
-    """`train.validation_examples`, where -1 takes a small share of the rows trained on between two checkpoints."""
+    """How many rows to validate on: `train.validation_examples`.
+
+    There -1 takes a small share of the rows trained on between two checkpoints.
+    """
     if train.validation_examples >= 0:
         return train.validation_examples
     trained = min(train.checkpoint_every, train.steps) * train.batch_size
-    return min(_MOST_ROWS, -(-trained // _TRAINED_ROWS_FOR_EACH))
+    return min(_MOST_ROWS, ceil_divide(trained, _TRAINED_ROWS_FOR_EACH))
 
 
 class Validator:
+    """Encodes the held-out rows once. A call gives a line of validation.jsonl, less the step."""
+
     def __init__(self, step: TrainStep, data: DataSettings, tokenizer: Tokenizer) -> None:
         mesh = step.mesh
         task = step.model_spec.task
@@ -46,17 +51,17 @@ class Validator:
         self.examples = list(itertools.islice(usable, limit))
         pairs = Encoder(data, tokenizer, task.framing).pairs(self.examples)[:limit]
         require(pairs, f"{data.eval} has no row with a target to validate on.")
-        self._rows_hash = zlib.crc32(
-            repr(pairs).encode()
-        )  # Losses on other rows are not to be compared.
-        self._count, self._mesh, self._seed = len(pairs), mesh, step.seed
+        # Losses on other rows are not to be compared.
+        self._rows_hash = zlib.crc32(repr(pairs).encode())
+        self._count = len(pairs)
+        self._mesh = mesh
+        self._seed = step.seed
 
         sources, targets = zip(*pairs, strict=True)
         width = task.room if step.model_spec.method.needs.full_canvas else max(map(len, targets))
         pad = task.vocabulary.pad
-        self._rows = Batch(
-            pad_rows(sources, max(map(len, sources)), pad), pad_rows(targets, width, pad)
-        )
+        source_width = max(map(len, sources))
+        self._rows = Batch(pad_rows(sources, source_width, pad), pad_rows(targets, width, pad))
         self._at_a_time = mesh.size * step.bucketer.rows_a_device(round_up(len(pairs), mesh.size))
 
         runtime = dataclasses.replace(step.model_spec.runtime, dropout=0.0, attention_dropout=0.0)
@@ -101,7 +106,8 @@ class Validator:
         return self._bucketer.total(self._own_sums, params, Rows(batch, keys, real))
 
     def _own_sums(self, params: Params, task: Task, rows: Rows) -> Sums:
-        method, net = self._model_spec.method, self._model_spec.network(params)
+        method = self._model_spec.method
+        net = self._model_spec.network(params)
         sums = summed_loss(method, net, task, rows, jnp.float32(1))
         if not self._compares_paths:
             return sums, jnp.zeros(2)

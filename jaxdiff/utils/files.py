@@ -30,6 +30,7 @@ def local_path(path: str | os.PathLike[str], name: str) -> Path:
 
 
 def cache_folder() -> Path:
+    """$JAXDIFF_CACHE, or else ~/.cache/jaxdiff."""
     chosen = os.environ.get("JAXDIFF_CACHE") or Path.home() / ".cache" / "jaxdiff"
     return local_path(chosen, "$JAXDIFF_CACHE")
 
@@ -46,6 +47,7 @@ def is_stream(path: Path) -> bool:
 
 
 def partial_name(path: Path) -> Path:
+    """Where `atomic` writes until it is done: beside the file that any link leads to."""
     return Path(os.path.realpath(path) + ".partial")
 
 
@@ -60,7 +62,8 @@ def atomic(path: Path, mode: str = "w") -> Iterator[IO[Any]]:
         with path.open(mode.replace("w", "a"), encoding=encoding) as file:
             yield file
         return
-    target, partial = Path(os.path.realpath(path)), partial_name(path)
+    target = Path(os.path.realpath(path))
+    partial = partial_name(path)
     target.parent.mkdir(parents=True, exist_ok=True)
     with partial.open(mode, encoding=encoding) as file:
         if target.exists():
@@ -72,15 +75,18 @@ def atomic(path: Path, mode: str = "w") -> Iterator[IO[Any]]:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Replaces the file atomically."""
     with atomic(path) as file:
         file.write(text)
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Replaces the file atomically, with JSON that is indented for people to read."""
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
 
 
 def read_json(path: Path) -> Any:
+    """Raises a UserError that names the file if it is damaged."""
     try:
         return json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
@@ -89,7 +95,8 @@ def read_json(path: Path) -> Any:
 
 def read_log(path: Path) -> list[dict[str, Any]]:
     """A log's whole lines. A crash may have cut one short, or left zeros in place of some."""
-    lines, damaged = [], 0
+    lines = []
+    damaged = 0
     for text in path.read_bytes().splitlines() if path.exists() else ():
         try:
             line = json.loads(text.rpartition(b"\0")[2])
@@ -105,5 +112,5 @@ def read_log(path: Path) -> list[dict[str, Any]]:
 
 
 def json_line(value: Any) -> str:
-    # ASCII only: readers that split at U+2028 or U+0085 would otherwise cut a row in two.
+    """ASCII only: readers that split at U+2028 or U+0085 would otherwise cut a row in two."""
     return json.dumps(value) + "\n"

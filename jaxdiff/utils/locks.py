@@ -17,21 +17,19 @@ class Held(Exception):
 def locked(path: Path, wait: bool) -> Iterator[None]:
     """Holds the system's lock on `path`, which ends with the process, however that does.
 
-    Some file systems, such as Lustre mounted without `flock`, have no such lock. There the holder keeps renewing a
-    marker, and one that has stood still for LEASE_SECONDS is taken over.
+    Some file systems, such as Lustre mounted without `flock`, have no such lock. There the holder
+    keeps renewing a marker, and one that has stood still for LEASE_SECONDS is taken over.
     """
     lock: contextlib.AbstractContextManager[object]
     try:
         try:
-            lock = filelock.FileLock(path, fallback_to_soft=False).acquire(
-                timeout=-1 if wait else 0
-            )
+            system_lock = filelock.FileLock(path, fallback_to_soft=False)
+            lock = system_lock.acquire(timeout=-1 if wait else 0)
         except filelock.Timeout:
             raise
         except (OSError, NotImplementedError):
-            lease = filelock.SoftFileLease(
-                path.with_name(path.name + ".lease"), lease_duration=LEASE_SECONDS
-            )
+            marker = path.with_name(path.name + ".lease")
+            lease = filelock.SoftFileLease(marker, lease_duration=LEASE_SECONDS)
             lock = lease.acquire(timeout=-1 if wait else 1.5 * LEASE_SECONDS)
     except filelock.Timeout as error:
         raise Held from error

@@ -14,14 +14,17 @@ def _number(label: str | ArrayLike) -> ArrayLike:
 
 
 def root_key(seed: ArrayLike, purpose: str) -> Key[Array, ""]:
+    """A key that is independent of those that the same seed gives for other purposes."""
     return jax.random.fold_in(jax.random.key(seed), _number(purpose))
 
 
 def row_keys(key: Key[Array, ""], rows: Int[Array, "batch"]) -> Keys:
+    """A key for each of these row numbers."""
     return jax.vmap(jax.random.fold_in, (None, 0))(key, rows)
 
 
 def fold(keys: Keys, label: str | ArrayLike) -> Keys:
+    """Each row's key for the draw that `label`, a word or a number, stands for."""
     return jax.vmap(jax.random.fold_in, (0, None))(keys, _number(label))
 
 
@@ -31,13 +34,13 @@ def uniform(keys: Keys, *shape: int) -> Float[Array, "batch ..."]:
 
 
 def categorical(keys: Keys, logits: Float[Array, "batch choices"]) -> Int[Array, "batch"]:
-    # The default mode cannot draw a choice whose probability is under 1e-7. The high one draws two rows of bits,
-    # so unlike `uniform` its result depends on the number of choices.
+    """One draw for each row from softmax(logits)."""
+    # The default mode cannot draw a choice whose probability is under 1e-7. The high one draws two
+    # rows of bits, so unlike `uniform` its result depends on the number of choices.
     return jax.vmap(lambda key, row: jax.random.categorical(key, row, mode="high"))(keys, logits)
 
 
 def position(keys: Keys, logits: Float[Array, "batch length"]) -> Int[Array, "batch"]:
     """A categorical draw that positions of -inf added on the right leave unchanged."""
-    return (
-        logits + jax.vmap(lambda key: jax.random.gumbel(key, logits.shape[1:], mode="low"))(keys)
-    ).argmax(axis=1)
+    gumbel = jax.vmap(lambda key: jax.random.gumbel(key, logits.shape[1:], mode="low"))(keys)
+    return (logits + gumbel).argmax(axis=1)

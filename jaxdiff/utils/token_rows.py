@@ -8,6 +8,7 @@ from jaxdiff.types import Output, Prompt, Task, Tokens, Vocabulary
 
 
 def in_use(tokens: Tokens) -> Bool[Array, "batch length"]:
+    """The places before each row's length."""
     return jnp.arange(tokens.ids.shape[1]) < tokens.length[:, None]
 
 
@@ -17,17 +18,20 @@ def whole(ids: Int[Array, "batch length"]) -> Tokens:
 
 
 def trim(tokens: Tokens, width: int) -> Tokens:
+    """Drops the columns past `width`. The lengths stay, so every row must fit."""
     return Tokens(tokens.ids[:, :width], tokens.length)
 
 
 def prepend(token: int, tokens: Tokens) -> Tokens:
+    """`token` in front of every row, one column wider."""
     return Tokens(jnp.pad(tokens.ids, ((0, 0), (1, 0)), constant_values=token), tokens.length + 1)
 
 
 def terminate(tokens: Tokens, vocabulary: Vocabulary) -> Tokens:
     """`y </s> <pad>…`, one column wider."""
     ids = jnp.pad(tokens.ids, ((0, 0), (0, 1)))
-    position, length = jnp.arange(ids.shape[1]), tokens.length[:, None]
+    position = jnp.arange(ids.shape[1])
+    length = tokens.length[:, None]
     tail = jnp.where(position == length, vocabulary.eos, vocabulary.pad)
     return Tokens(jnp.where(position < length, ids, tail), tokens.length + 1)
 
@@ -51,16 +55,19 @@ def repeats(ids: Int[Array, "batch length"]) -> Bool[Array, "batch length"]:
 
 
 def is_text(ids: Int[Array, "batch length"], vocabulary: Vocabulary) -> Bool[Array, "batch length"]:
+    """Where there is no control token."""
     return ~jnp.isin(ids, jnp.array(vocabulary.control))
 
 
 def before_end(
     ids: Int[Array, "batch length"], vocabulary: Vocabulary
 ) -> Bool[Array, "batch length"]:
+    """The places before the first `</s>`, which is not among them."""
     return jnp.cumsum(ids == vocabulary.eos, axis=1) == 0
 
 
 def has_end(ids: Int[Array, "batch length"], vocabulary: Vocabulary) -> Bool[Array, "batch"]:
+    """Whether each row holds a `</s>` or a `<pad>`."""
     return ((ids == vocabulary.eos) | (ids == vocabulary.pad)).any(axis=1)
 
 
@@ -86,9 +93,14 @@ def interleave(
     gaps: Shaped[Array, "batch length+1"], tokens: Shaped[Array, "batch length"]
 ) -> Shaped[Array, "batch 2*length+1"]:
     """Gap 0, token 0, gap 1, … and the last gap."""
-    return jax.lax.collapse(jnp.stack([gaps, jnp.pad(tokens, ((0, 0), (0, 1)))], axis=2), 1)[:, :-1]
+    padded = jnp.pad(tokens, ((0, 0), (0, 1)))
+    pairs = jnp.stack([gaps, padded], axis=2)
+    return jax.lax.collapse(pairs, 1)[:, :-1]
 
 
 def fill_with_end(tokens: Tokens, vocabulary: Vocabulary) -> Tokens:
-    """`</s>` in place of the padding. Unlike `<pad>`, a pretrained network has learned to predict it."""
+    """`</s>` in place of the padding.
+
+    Unlike `<pad>`, a pretrained network has learned to predict it.
+    """
     return tokens._replace(ids=jnp.where(in_use(tokens), tokens.ids, vocabulary.eos))
