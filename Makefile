@@ -23,6 +23,7 @@ lint: .venv/test-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 benchmark: .venv/test-installed
 	$(BIN)/python -m benchmarks.run

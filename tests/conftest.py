@@ -5,7 +5,8 @@ import tempfile
 
 import pytest
 
-# Before JAX and the data libraries are imported: keep the tests on the CPU, off the user's cache and off the cloud.
+# Before JAX and the data libraries are imported: keep the tests on the CPU, off the user's cache
+# and off the cloud.
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAXDIFF_CACHE"] = (_cache := tempfile.TemporaryDirectory(prefix="jaxdiff-tests-")).name
 os.environ["HF_DATASETS_CACHE"] = _cache.name + "/datasets"

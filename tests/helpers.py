@@ -24,7 +24,8 @@ from jaxdiff.training import initialization
 from jaxdiff.types import Batch, Head, Prompt
 from jaxdiff.utils.randomness import row_keys
 
-# Tracing makes many small objects, and each full collection walks all that PyTorch and transformers hold.
+# Tracing makes many small objects, and each full collection walks all that PyTorch and transformers
+# hold.
 gc.set_threshold(100_000, 20, 100)
 
 EXAMPLE = Path(__file__).parents[1] / "examples/mask_predict.py"
@@ -98,7 +99,8 @@ def random_params(spec):
 
 def config_file(path, config):
     path.write_text(
-        f"from jaxdiff.config import from_dict\nget_config = lambda words: from_dict({config.to_dict()!r})"
+        f"from jaxdiff.config import from_dict\n"
+        f"get_config = lambda words: from_dict({config.to_dict()!r})"
     )
     return f"--config={path}"
 
@@ -140,7 +142,7 @@ def sample(method, task, net, rows=4, seed=0, prompt=None, jit=jax.jit, **option
 
 @dataclass
 class Stub:
-    """A network from a function (tokens, time) -> [batch, length, size + 1]: the logits, then the scalar."""
+    """A network from a function of (tokens, time), which gives the logits and then the scalar."""
 
     function: Any
     size: int

@@ -1,4 +1,4 @@
-"""As much of the Hugging Face Hub's HTTP interface as it takes to push a folder and fetch it, on 127.0.0.1."""
+"""Enough of the Hugging Face Hub's HTTP interface to push a folder and fetch it, on 127.0.0.1."""
 
 import base64
 import hashlib
@@ -16,7 +16,8 @@ class LocalHub(http.server.ThreadingHTTPServer):
         self.announced_commit = (
             None  # A mirror may be behind the commit that it gives as the newest.
         )
-        self.refusals = {}  # For a path that holds a key: a status and an error code, or None to stall.
+        # For a path that holds a key: a status and an error code, or None to stall.
+        self.refusals = {}
         self.downloaded, self.closing = [], threading.Event()
         self.address = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, daemon=True).start()

@@ -184,7 +184,8 @@ def test_bart_takes_plain_text_too():
         ("--config=configs/xsum.py --config.method.objective=mse", "one of: ctc, cross_entropy"),
         ("--config=configs/xsum.py --config.method.name=arm", "FILE.py:arm"),
         (
-            "--config=configs/custom.py --config.data.train=RUN/pairs.jsonl --config.model.layers=2",
+            "--config=configs/custom.py --config.data.train=RUN/pairs.jsonl "
+            "--config.model.layers=2",
             "has its own size",
         ),
         ("--config=configs/xsum.py --config.sample.lookahead=2", "only with sampler=confidence"),
@@ -197,7 +198,8 @@ def test_bart_takes_plain_text_too():
         ("--config=configs/custom.py", "--config.data.train=FILE"),
         ("--config=configs/custom.py --config.data.train=no.csv", "no.csv does not exist"),
         (
-            "--config=configs/custom.py --config.data.train=RUN/pairs.jsonl --config.model.pretrained=./no",
+            "--config=configs/custom.py --config.data.train=RUN/pairs.jsonl "
+            "--config.model.pretrained=./no",
             "is not a folder",
         ),
         (
@@ -221,7 +223,8 @@ def test_bart_takes_plain_text_too():
         ("--mode=plan --config=configs/xsum.py --devices=0", "--devices must be from 1 to 1024"),
         ("--config=configs/xsum.py --process_id=1", "need --coordinator"),
         (
-            "--config=configs/squad.py --config.data.max_source_len=2000 --config.data.train=RUN/pairs.jsonl "
+            "--config=configs/squad.py --config.data.max_source_len=2000 "
+            "--config.data.train=RUN/pairs.jsonl "
             "--config.data.eval= --config.data.source={source} --config.data.target={target}",
             "data.max_source_len must be at most 1024",
         ),

@@ -115,7 +115,8 @@ def test_a_checkpoint_goes_only_once_a_newer_one_has_opened(data, monkeypatch):
         ("--mode=compare --runs run --output=run/report.html", "part of the model"),
         ("--mode=plan --config=configs/quickstart.py --workdir=u", "holds plan.json"),
         (
-            "--config=configs/quickstart.py --config.data.train=run/predictions.jsonl --workdir=run",
+            "--config=configs/quickstart.py --config.data.train=run/predictions.jsonl "
+            "--workdir=run",
             "is an input",
         ),
     ],

@@ -1,4 +1,6 @@
-"""Data as it is published and saved: other shapes of JSON, spreadsheets, archives, shards and pipes."""
+"""Data as it is published and saved: other shapes of JSON, spreadsheets, archives, shards and
+pipes.
+"""
 
 import contextlib
 import datetime

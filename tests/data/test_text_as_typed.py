@@ -1,4 +1,6 @@
-"""Text keeps its characters from the file, through the tokenizer, the canvas and drafts, to the output."""
+"""Text keeps its characters from the file, through the tokenizer, the canvas and drafts, to the
+output.
+"""
 
 import random
 

@@ -1,7 +1,8 @@
 """One device, four, four with split weights, and two processes.
 
-Each layout but the first lives in processes of its own, which run this file. To save compiling, dilm_m stands for the
-insertion methods, and only two methods are run in the second layout and the last, unless EVERY_LAYOUT=1.
+Each layout but the first lives in processes of its own, which run this file. To save compiling,
+dilm_m stands for the insertion methods, and only two methods are run in the second layout and the
+last, unless EVERY_LAYOUT=1.
 """
 
 import contextlib

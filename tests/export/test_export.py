@@ -116,7 +116,8 @@ def test_stock_generate_gives_the_text_of_arm(root, flags, tmp_path):
 
 @pytest.mark.parametrize("name", ["ctc", "bidirectional", "mdm"])
 def test_a_diffusion_export_runs_its_own_sampler_or_none(root, name, tmp_path):
-    # A trained model writes much the same under any masks, so the weights are shaken until they matter.
+    # A trained model writes much the same under any masks, so the weights are shaken until they
+    # matter.
     model, rng = jaxdiff.load(root / name), np.random.default_rng(0)
     model.params = {
         key: x + rng.normal(0, 0.2, x.shape).astype(np.float32) for key, x in model.params.items()

@@ -94,7 +94,9 @@ def test_it_learns_to_reverse_words(model):
 
 
 def test_resuming_gives_the_same_weights_log_and_text(run, model, tmp_path):
-    """The last seven steps cross the ends of epochs. The copy also shows that a workdir can be moved."""
+    """The last seven steps cross the ends of epochs. The copy also shows that a workdir can be
+    moved.
+    """
     config, folder = run[0], shutil.copytree(run[1], tmp_path / "copy")
     shutil.rmtree(folder / "checkpoints" / str(STEPS))
     assert jaxdiff.load(folder).step == STEPS - 7

@@ -1,4 +1,5 @@
-"""The real samplers and losses, given the best possible heads for a known distribution in place of a network.
+"""The real samplers and losses, given the best possible heads for a known distribution in place of
+a network.
 
 The heads come from enumerating every deletion or mask, and use nothing of the package.
 """
@@ -34,7 +35,9 @@ def code(ids):
 
 
 def enumerate_deletions():
-    """For each state and (n, d): the probability of the texts that lead there, and that times c(gap, token)."""
+    """For each state and (n, d): the probability of the texts that lead there, and that times
+    c(gap, token).
+    """
     mass, counts = (
         np.zeros((SIZE**ROOM, len(TERMS))),
         np.zeros((SIZE**ROOM, len(TERMS), ROOM + 1, SIZE)),
@@ -126,9 +129,11 @@ def test_heads_without_the_empty_state_factor_do_not():
 
 
 def slope_and_rise(name):
-    """At the exact heads: each slope in standard errors, and the loss at a few moves away, less the loss there.
+    """At the exact heads: each slope in standard errors, and the loss at a few moves away, less the
+    loss there.
 
-    The heads are moved by an offset for each (tokens present, half of the time range, position, output).
+    The heads are moved by an offset for each (tokens present, half of the time range, position,
+    output).
     """
     method, heads = METHODS[name], exact_heads(name)
     batch = batch_of([text for text, p in DATA.items() for _ in range(round(4000 * p))], ROOM)

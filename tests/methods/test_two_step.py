@@ -84,7 +84,9 @@ def test_repeats_are_merged_under_ctc_and_otherwise_only_on_request():
 
 
 def decoder_inputs(objective="cross_entropy", predicted=B, progress=1.0, **settings):
-    """What the network is shown in each pass, when the gold text is all A and it always predicts `predicted`."""
+    """What the network is shown in each pass, when the gold text is all A and it always predicts
+    `predicted`.
+    """
     seen, function = [], always(predicted).function
 
     def decode_all(wanted, net, memory, tokens, dropout):
@@ -141,6 +143,7 @@ def test_the_losses_of_a_uniform_network_have_their_closed_forms():
     )
     method, task = setup("ctc", room=2)
     loss = method.loss(task, net, batch, keys_for(3), 0.5)
-    # Two labels have C(6, 4) = 15 alignments with four frames; four labels have one, or none if two repeat.
+    # Two labels have C(6, 4) = 15 alignments with four frames; four labels have one, or none if two
+    # repeat.
     np.testing.assert_allclose(loss.total, [np.log(20**4 / 15) / 2, np.log(20), 0], rtol=1e-5)
     assert loss.counts["ctc_impossible_rows"].tolist() == [False, False, True]

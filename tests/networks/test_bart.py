@@ -23,7 +23,8 @@ from jaxdiff.types import Vocabulary
 from jaxdiff.utils import token_rows
 
 SOURCES = [
-    "The river rose two metres overnight, and by morning the old bridge at the mill was closed to all traffic.",
+    "The river rose two metres overnight, and by morning the old bridge at the mill was "
+    "closed to all traffic.",
     "Tea [SEP] She ordered tea.",
 ]
 TARGETS = ["Flooding has closed a bridge.", "What did she order at the café?"]
@@ -77,7 +78,9 @@ def test_bart_base_gives_pytorchs_logits(causal, record_property):
 
 
 def save_tiny(folder, dtype=torch.float32, **saving):
-    """With what bart-base's file lacks: the `model.` prefix, a logits bias, scaled embeddings, unequal depths."""
+    """With what bart-base's file lacks: the `model.` prefix, a logits bias, scaled embeddings,
+    unequal depths.
+    """
     torch.manual_seed(0)
     sizes = {
         f"{side}_{name}": n

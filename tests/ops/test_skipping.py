@@ -28,7 +28,9 @@ TASK = Task(Vocabulary(9, 0, 1, 2, mask=3), 12, 12, 6.0)
 
 @pytest.mark.parametrize("causal", [True, False])
 def test_the_sampler_gives_the_tokens_of_the_papers_procedure(causal, monkeypatch):
-    """That pads the source to the limit, encodes it at every step, and takes the argmax of all logits everywhere."""
+    """That pads the source to the limit, encodes it at every step, and takes the argmax of all
+    logits everywhere.
+    """
     monkeypatch.setattr(skipping, "_LARGE_VOCABULARY", 0)
     monkeypatch.setattr(tuned, "busy_positions", lambda: 64)
     spec, rng = BartSpec(40, 16, 2, 32, 1, 2, 64, causal), np.random.default_rng(0)
@@ -83,7 +85,9 @@ def test_only_the_wanted_rows_are_decoded(wanted, passes, monkeypatch):
 
 @pytest.mark.parametrize(("name", "module"), [("mdm", mdm), ("ilm", gaps), ("two_step", two_step)])
 def test_skipping_rows_changes_no_token_and_no_loss(name, module, monkeypatch):
-    """mdm skips the rows that reveal nothing, ilm those that have stopped, and two_step's first pass the gold ones."""
+    """mdm skips the rows that reveal nothing, ilm those that have stopped, and two_step's first
+    pass the gold ones.
+    """
     monkeypatch.setattr(tuned, "busy_positions", lambda: 30)
     net = Stub(
         lambda *x: random_stub(9).function(*x).at[..., -1].add(2.5 - x[0].length[:, None] / 2), 9

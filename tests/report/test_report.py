@@ -127,7 +127,8 @@ def test_the_report_needs_no_other_file_and_keeps_text_as_text(run):
 @pytest.mark.skipif(not shutil.which("chromium"), reason="It needs chromium on the PATH.")
 def test_the_slider_works_in_a_browser(run, tmp_path):
     probe = """<script>
-    const slider = document.querySelector("input"), draft = document.querySelector(".draft"), seen = [document.title];
+    const slider = document.querySelector("input");
+    const draft = document.querySelector(".draft"), seen = [document.title];
     for (const value of [0, slider.max]) {
       slider.value = value;
       slider.dispatchEvent(new Event("input"));
@@ -138,8 +139,8 @@ def test_the_slider_works_in_a_browser(run, tmp_path):
     (tmp_path / "page.html").write_text(
         (run / "report.html").read_text().replace("</body>", probe + "</body>")
     )
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
-    flags += " disable-sync dump-dom" + " no-sandbox" * (os.geteuid() == 0)
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking"
+    flags += " disable-component-update disable-sync dump-dom" + " no-sandbox" * (os.geteuid() == 0)
     arguments = [
         f"--{flag}"
         for flag in (

@@ -26,7 +26,7 @@ def expected(version, name, tmp_path, monkeypatch):
 
 
 def test_a_workdir_and_its_export_give_the_same_text(expected, name):
-    assert all(expected["texts"])
+    assert len(set(expected["texts"])) > 1
     for folder in (name, f"{name}-export"):
         model = jaxdiff.load(folder)
         assert model.generate(expected["sources"]) == expected["texts"]

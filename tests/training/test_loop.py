@@ -270,7 +270,8 @@ def test_losses_on_other_rows_or_not_finite_are_never_the_best():
 def test_a_full_disk_is_named_and_the_last_checkpoint_stays(data, finished, copy, monkeypatch):
     async def fail(*_, **__):  # as TensorStore words it
         raise ValueError(
-            "RESOURCE_EXHAUSTED: Error writing local file [OS error 28: ENOSPC No space left on device]"
+            "RESOURCE_EXHAUSTED: Error writing local file "
+            "[OS error 28: ENOSPC No space left on device]"
         )
 
     with (
