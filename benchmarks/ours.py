@@ -40,7 +40,7 @@ from jaxdiff.inference.model_spec import ModelSpec, choose_runtime
 from jaxdiff.sampling import insertion
 from jaxdiff.settings import Settings
 from jaxdiff.training import initialization, profiling
-from jaxdiff.training.step import TrainStep, step_inputs
+from jaxdiff.training.step import TrainStep
 from jaxdiff.types import Network, Params, Task, Vocabulary
 
 tune_process()  # as the command line does
@@ -282,7 +282,7 @@ def _steps(
     def run() -> None:
         nonlocal state
         taken.append(settings.train.steps // 2 + len(taken))
-        state, _ = jax.block_until_ready(step.jitted(state, *step_inputs(batcher, taken[-1])))
+        state, _ = jax.block_until_ready(step.jitted(state, *step.inputs(batcher, taken[-1])))
 
     return step, batcher, run, taken
 

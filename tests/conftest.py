@@ -21,16 +21,36 @@ if importlib.metadata.version("jaxlib").startswith(
         " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
     )
     os.environ["XLA_FLAGS"] += " --xla_llvm_disable_expensive_passes=true"
+    for kind in ("alias_scope", "noalias", "invariant_load"):  # Only an optimiser would read them.
+        os.environ["XLA_FLAGS"] += f" --xla_llvm_enable_{kind}_metadata=false"
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _cache.name + "/compiled")
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
 os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
 
-SLOWEST_FILES = {"test_devices", "test_contract", "test_kills", "test_exact", "test_fine_tuning"}
+SLOWEST_FILES = [
+    "contract",
+    "devices",
+    "loop",
+    "commands",
+    "exact",
+    "export",
+    "fine_tuning",
+    "kills",
+    "research",
+    "kernels",
+    "old_formats",
+    "insertion",
+    "scorers",
+    "benchmarks",
+    "ops",
+    "outputs",
+]
 
 
 def pytest_collection_modifyitems(items):
     """The slowest files start first, so that the workers end together."""
-    items.sort(key=lambda item: item.path.stem not in SLOWEST_FILES)
+    ranks = {f"test_{name}": rank for rank, name in enumerate(SLOWEST_FILES)}
+    items.sort(key=lambda item: ranks.get(item.path.stem, len(ranks)))
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import tiny_settings, write_pairs
+from helpers import tiny_config, write_pairs
 from jaxdiff.configs import squad
 
 import jaxdiff
@@ -51,7 +51,7 @@ def test_scripted_insertion_grows_texts_of_lm1bs_lengths():
 
 
 def test_the_table_of_passes_has_the_runs_own_score(tmp_path, capsys):
-    config = tiny_settings("two_step", write_pairs(tmp_path / "pairs.jsonl"), sample__steps=2)
+    config = tiny_config("two_step", write_pairs(tmp_path / "pairs.jsonl"), sample__steps=2)
     score = jaxdiff.fit(config, tmp_path / "run").results["rougeL"]
     flags = ["--passes", "2", "--batch_size=16", "--timed=1", f"--output={tmp_path}/plot.svg"]
     passes.main(["--series", "tiny", str(tmp_path / "run"), *flags])

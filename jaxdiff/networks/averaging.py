@@ -6,7 +6,7 @@ another matrix, which no step had. Frozen weights are their own average, and are
 
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Int
+from jaxtyping import ArrayLike
 
 from jaxdiff.networks import lora, weight_roles
 from jaxdiff.networks.base import NetworkSpec
@@ -27,7 +27,7 @@ def start(trained: Params) -> Params:
     return lora.multiply_out(trained)
 
 
-def update(average: Params, trained: Params, decay: float, step: Int[Array, ""]) -> Params:
+def update(average: Params, trained: Params, decay: float, step: ArrayLike) -> Params:
     """average ← d·average + (1 − d)·weights, where d = min(decay, k/(k + 9)) after k steps.
 
     Without the shorter memory at first, the initial weights would linger. `step` counts from 0.

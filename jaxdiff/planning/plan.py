@@ -103,8 +103,11 @@ def _train(step: TrainStep, source: int, card: Card, microbatch: int) -> Figures
     mesh = step.mesh
     rows = step.train.batch_size
     batch = Batch(_tokens(mesh, rows, source), _tokens(mesh, rows, model_spec.task.room))
-    number = jax.ShapeDtypeStruct((), jnp.int32, sharding=sharding.replicated(mesh))
-    lowered = step.jitted.lower(step.abstract_state, batch, number, _rows(mesh, (mesh.size,), bool))
+    everywhere = sharding.replicated(mesh)
+    clock = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((), x.dtype, sharding=everywhere), step.clock(0)
+    )
+    lowered = step.jitted.lower(step.abstract_state, batch, clock, _rows(mesh, (mesh.size,), bool))
     compiled = lowered.compile()
 
     # The noise decides how much of a target an insertion model reads.

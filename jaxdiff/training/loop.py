@@ -27,8 +27,8 @@ from jaxdiff.storage.ownership import RESULTS, Owner
 from jaxdiff.storage.workdir import ModelMetadata
 from jaxdiff.training import initialization, preemption
 from jaxdiff.training.metric_writer import MetricWriter
-from jaxdiff.training.optimizer import learning_rate
-from jaxdiff.training.step import Report, State, TrainStep, step_inputs, training_mesh
+from jaxdiff.training.optimizer import rate_at
+from jaxdiff.training.step import Report, State, TrainStep, training_mesh
 from jaxdiff.training.validation import Validator, row_count
 from jaxdiff.types import Task
 from jaxdiff.utils.progress import progress_bar
@@ -177,7 +177,9 @@ def run_steps(run: Run, state: State, start: int) -> None:
     unread: Report | None = None
     with progress_bar("Training", train.steps, start) as bar, preemption.deferred() as signal:
         for number in range(start + 1, train.steps + 1):
-            state, report = take_step(state, *step_inputs(run.batcher, number - 1, signal.is_set()))
+            state, report = take_step(
+                state, *run.step.inputs(run.batcher, number - 1, signal.is_set())
+            )
 
             # Several hosts must stop at one step, so they learn of a signal through the reports.
             stopping = signal.is_set() and not hosts.several()
@@ -208,7 +210,7 @@ def record(run: Run, number: int, report: Report, bar: Any) -> None:
     )
     run.writer.add(number, metrics)
     if number % train.log_every == 0 or number == train.steps:
-        line = run.writer.write(number, learning_rate=float(_rate_at(train, number - 1)))
+        line = run.writer.write(number, learning_rate=float(rate_at(train, number - 1)))
         bar.set_postfix(loss=f"{line['loss']:.3f}", refresh=False)
     bar.update()
 
@@ -233,9 +235,6 @@ def save(run: Run, number: int, state: State, validates: bool) -> None:
         for (source, target), replay in zip(shown, replays, strict=True)
     ]
     run.writer.sampled(number, samples)
-
-
-_rate_at = jax.jit(lambda train, index: learning_rate(train)(index), static_argnums=0)
 
 
 def _warn_if_long(step: TrainStep, corpus: Corpus, steps: int) -> None:

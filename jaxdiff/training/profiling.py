@@ -22,7 +22,7 @@ from jaxdiff.storage.ownership import Claimed
 from jaxdiff.storage.weights import read_trained
 from jaxdiff.training.initialization import new_params
 from jaxdiff.training.loop import prepare
-from jaxdiff.training.step import State, TrainStep, step_inputs, training_mesh
+from jaxdiff.training.step import State, TrainStep, training_mesh
 from jaxdiff.utils.files import write_json
 
 T = TypeVar("T")
@@ -69,7 +69,7 @@ def _training(
     step: TrainStep, batcher: Batcher, state: State, trace: Path, repeats: int
 ) -> Figures:
     compiled, compile_seconds = _timed(
-        lambda: step.jitted.lower(state, *step_inputs(batcher, 0)).compile()
+        lambda: step.jitted.lower(state, *step.inputs(batcher, 0)).compile()
     )
 
     def run(steps: range) -> float:
@@ -81,7 +81,7 @@ def _training(
         waited = 0.0
         report = None
         for index in steps:
-            inputs, seconds = _timed(functools.partial(step_inputs, batcher, index))
+            inputs, seconds = _timed(functools.partial(step.inputs, batcher, index))
             if report is None or report.stop.is_ready():
                 waited += seconds
             previous = report

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.sharding import Mesh
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxdiff import networks
 from jaxdiff.data.batches import Batcher
@@ -23,15 +23,33 @@ from jaxdiff.networks import NetworkSpec, averaging
 from jaxdiff.ops import tuned
 from jaxdiff.settings import Settings, TrainSettings
 from jaxdiff.training.microbatches import LengthBucketer, Rows, choose_widths
-from jaxdiff.training.optimizer import make_optimizer
+from jaxdiff.training.optimizer import make_optimizer, rate_at
 from jaxdiff.types import Batch, Keys, Loss, Method, Network, Params, Task
 from jaxdiff.utils.randomness import root_key, row_keys
 
 State = dict[str, Any]  # the items of a checkpoint: "params", "optimizer" and perhaps "ema"
 Metrics = dict[str, dict[str, Float[Array, ""]]]  # "means" and "counts", by name
 
+_NOT_COMPILED_IN = (
+    "steps",
+    "learning_rate",
+    "warmup_fraction",
+    "final_rate_fraction",
+    "validation_examples",
+    "log_every",
+    "checkpoint_every",
+    "keep_checkpoints",
+)
 _STEPS_SURVEYED = 32
 _MICROBATCHES_TO_REPAY_A_WIDTH = 10  # In a shorter run, compiling one takes longer than it saves.
+
+
+class Clock(NamedTuple):
+    """Where a run stands. It is an argument, so that no other length or rate compiles again."""
+
+    number: np.int32  # of the step, from 0
+    progress: np.float32  # the share of the run that is done after it
+    learning_rate: np.float32
 
 
 class Report(NamedTuple):
@@ -109,7 +127,7 @@ class TrainStep:
         spec = self.model_spec.network_spec
         return averaging.trainable(spec, self.train.freeze_embeddings, params)
 
-    def keys(self, index: Int[Array, ""] | int) -> Keys:
+    def keys(self, index: ArrayLike) -> Keys:
         """One for each row of a step's batch. Steps count from 0."""
         key = jax.random.fold_in(root_key(self.seed, "train"), index)
         return row_keys(key, jnp.arange(self.train.batch_size))
@@ -122,6 +140,18 @@ class TrainStep:
         return Batcher(
             corpus, self.mesh, self.seed, self.train.batch_size, widths, task.vocabulary.pad
         )
+
+    def clock(self, index: int) -> Clock:
+        """At the step `index`."""
+        progress = (index + 1) / max(self.train.steps, 1)
+        return Clock(np.int32(index), np.float32(progress), rate_at(self.train, index))
+
+    def inputs(
+        self, batcher: Batcher, index: int, stop: bool = False
+    ) -> tuple[Batch, Clock, Array]:
+        """What `jitted` takes after the state. `stop` is this host's wish, which all will learn."""
+        flags = sharding.place(np.full(self.mesh.size, stop), sharding.by_rows(self.mesh))
+        return batcher(index), self.clock(index), flags
 
     def fitted(self, batcher: Batcher) -> Self:
         """With the widths that suit the first of these batches."""
@@ -144,42 +174,35 @@ class TrainStep:
 def initial_state(step: TrainStep, params: Params) -> State:
     """Before any update."""
     trained = step.trainable(params)
-    optimizer = make_optimizer(step.train, step.model_spec.network_spec)
+    optimizer = make_optimizer(step.train, step.model_spec.network_spec, rate=0.0)
     state = {"params": params, "optimizer": optimizer.init(trained)}
     return state | {"ema": averaging.start(trained)} if step.train.ema_decay else state
 
 
 def train_step(
-    step: TrainStep, state: State, batch: Batch, index: Int[Array, ""], stop: Bool[Array, "devices"]
+    step: TrainStep, state: State, batch: Batch, clock: Clock, stop: Bool[Array, "devices"]
 ) -> tuple[State, Report]:
     """One update, along the gradient of Σ total / Σ weight over the batch's rows."""
     train = step.train
     params = state["params"]
-    progress = (index + 1) / train.steps
-    rows = Rows(batch, step.keys(index), real=jnp.ones(train.batch_size, bool))
+    rows = Rows(batch, step.keys(clock.number), real=jnp.ones(train.batch_size, bool))
     gradient, sums = step.bucketer.total(
-        functools.partial(_summed_gradient, step), (params, progress), rows
+        functools.partial(_summed_gradient, step), (params, clock.progress), rows
     )
     gradient = jax.lax.with_sharding_constraint(gradient, sharding.by_weights(step.mesh, gradient))
     gradient = jax.tree.map(lambda x: x / jnp.maximum(sums.weight, 1e-9), gradient)
 
-    optimizer = make_optimizer(train, step.model_spec.network_spec)
+    optimizer = make_optimizer(train, step.model_spec.network_spec, clock.learning_rate)
     updates, optimizer_state = optimizer.update(
         gradient, state["optimizer"], step.trainable(params)
     )
     trained: Any = optax.apply_updates(step.trainable(params), updates)
     new_state = {"params": params | trained, "optimizer": optimizer_state}
     if train.ema_decay:
-        new_state["ema"] = averaging.update(state["ema"], trained, train.ema_decay, index)
+        new_state["ema"] = averaging.update(state["ema"], trained, train.ema_decay, clock.number)
 
     averages = means(sums) | {"gradient_norm": optax.tree.norm(gradient)}
     return new_state, Report({"means": averages, "counts": sums.counts}, stop.any())
-
-
-def step_inputs(batcher: Batcher, index: int, stop: bool = False) -> tuple[Batch, np.int32, Array]:
-    """What `train_step` takes after the state. `stop` is this host's wish, which all will learn."""
-    flags = sharding.place(np.full(batcher.mesh.size, stop), sharding.by_rows(batcher.mesh))
-    return batcher(index), np.int32(index), flags
 
 
 def summed_loss(method: Method, net: Network, task: Task, rows: Rows, progress: Array) -> Loss:
@@ -224,9 +247,15 @@ class _Programs(NamedTuple):
     step: jax.stages.Wrapped
 
 
-@functools.lru_cache(maxsize=8)
 def _programs(step: TrainStep) -> _Programs:
-    """Remembered, so that a process which resumes a run does not trace its step again."""
+    """Remembered, so that a process which resumes a run or sweeps its rate traces one step."""
+    defaults: Any = {key: getattr(TrainSettings, key) for key in _NOT_COMPILED_IN}
+    train = dataclasses.replace(step.train, **defaults)
+    return _new_programs(dataclasses.replace(step, train=train))
+
+
+@functools.lru_cache(maxsize=8)
+def _new_programs(step: TrainStep) -> _Programs:
     start = functools.partial(initial_state, step)
     shapes = jax.eval_shape(start, networks.param_shapes(step.model_spec.network_spec))
     layouts = sharding.by_weights(step.mesh, shapes)

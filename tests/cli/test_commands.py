@@ -156,6 +156,9 @@ def test_bart_takes_plain_text_too():
         "--config.data.train=notes.txt",
         "--config.eval.judge=",
         "--config.model.pretrained=",
+        "--config.train.validation_examples=0",
+        "--config.eval.replays=0",
+        "--config.eval.max_examples=4",
         "--workdir=run",
     ]
     assert main(["--config=configs/custom.py:small", *TINY, *flags]) == 0

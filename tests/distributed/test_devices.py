@@ -1,8 +1,8 @@
 """One device, four, four with split weights, and two processes.
 
 Each layout but the first lives in processes of its own, which run this file. To save compiling,
-dilm_m stands for the insertion methods, and only two methods are run in the second layout and the
-last, unless EVERY_LAYOUT=1.
+dilm_m stands for the insertion methods and two_step for those on a canvas, and only two methods are
+run in the second layout and the last, unless EVERY_LAYOUT=1.
 """
 
 import contextlib
@@ -35,17 +35,20 @@ from jaxdiff.distributed import hosts
 from jaxdiff.planning import programs
 from jaxdiff.storage.checkpoint import saved_steps
 from jaxdiff.training.loop import prepare, train
-from jaxdiff.training.step import TrainStep, step_inputs, training_mesh
+from jaxdiff.training.step import TrainStep, training_mesh
 from jaxdiff.utils.files import read_log
 
 SOURCES = [source for source, _ in PAIRS[-7:]]
+WITH_HELPERS = os.environ | {
+    "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
+}
 EVERY_LAYOUT = bool(os.environ.get("EVERY_LAYOUT"))
-MOST = [name for name in METHOD_NAMES if EVERY_LAYOUT or name not in ("dilm_s", "ilm")]
+MOST = [name for name in METHOD_NAMES if EVERY_LAYOUT or name not in ("dilm_s", "ilm", "mdm")]
 SOME = list(METHOD_NAMES) if EVERY_LAYOUT else ["dilm_m", "arm"]
 
 
 def config_for(name, root, **changes):
-    """One device takes the batch in four microbatches, each of two in two, and each of four in one."""
+    """One device takes the batch in four microbatches, and each of four devices in one."""
     settings = {
         "train__steps": 4,
         "train__checkpoint_every": 2,
@@ -92,13 +95,16 @@ def root(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def four(root):
-    subprocess.run([sys.executable, __file__, root], check=True, timeout=900)
+    subprocess.run([sys.executable, __file__, root], env=WITH_HELPERS, check=True, timeout=900)
 
 
 @pytest.fixture(scope="module")
 def two(root):
     port = str(free_port())
-    processes = [subprocess.Popen([sys.executable, __file__, root, port, index]) for index in "01"]
+    processes = [
+        subprocess.Popen([sys.executable, __file__, root, port, index], env=WITH_HELPERS)
+        for index in "01"
+    ]
     assert [process.wait(900) for process in processes] == [0, 0]
 
 
@@ -229,7 +235,7 @@ def step_and_inputs(config):
     metadata, corpus = prepare(config, Path(config.data.train).parent / "unused")
     mesh = training_mesh(config.mesh.fsdp, config.train.batch_size)
     step = TrainStep.of(config, metadata.task, metadata.network_spec, mesh)
-    return step, step_inputs(step.batcher(corpus), 0)
+    return step, step.inputs(step.batcher(corpus), 0)
 
 
 def share_on_a_device(config):

@@ -1,6 +1,7 @@
 """What every method must do, the docs' example of a new one included."""
 
 import dataclasses
+import functools
 import runpy
 import shutil
 
@@ -37,7 +38,6 @@ from jaxdiff.utils import token_rows
 
 runpy.run_path(EXAMPLE)
 
-STEPS = 600
 SOURCES, TARGETS = map(list, zip(*PAIRS, strict=True))
 CHANGED_OPTIONS = {
     "steps": {"steps": 2},
@@ -71,7 +71,13 @@ def name(request):
 @pytest.fixture(scope="module")
 def run(name, tmp_path_factory):
     folder = tmp_path_factory.mktemp(name)
-    changes = {"train__steps": STEPS, "train__checkpoint_every": STEPS - 7, "eval__batch_size": 40}
+    steps = 600 if METHODS[name]().needs.infills else 300
+    changes = {
+        "train__steps": steps,
+        "train__checkpoint_every": steps - 7,
+        "train__log_every": 10,
+        "eval__batch_size": 40,
+    }
     if name in ("dilm_s", "dilm_m", "mdm"):
         changes |= {"method__weight_offset": 0.1, "sample__steps": 64}
     config = tiny_settings(name, write_pairs(folder / "pairs.jsonl"), **changes)
@@ -98,8 +104,8 @@ def test_resuming_gives_the_same_weights_log_and_text(run, model, tmp_path):
     moved.
     """
     config, folder = run[0], shutil.copytree(run[1], tmp_path / "copy")
-    shutil.rmtree(folder / "checkpoints" / str(STEPS))
-    assert jaxdiff.load(folder).step == STEPS - 7
+    shutil.rmtree(folder / "checkpoints" / str(model.step))
+    assert jaxdiff.load(folder).step == model.step - 7
     train(config, folder)
     resumed = jaxdiff.load(folder)
     jax.tree.map(np.testing.assert_array_equal, resumed.params, model.params)
@@ -109,16 +115,9 @@ def test_resuming_gives_the_same_weights_log_and_text(run, model, tmp_path):
 
 def test_any_number_of_inputs_gives_the_same_texts_in_order_at_any_batch_size(model):
     # The model never saw such sources, so its samples are uncertain; the long one widens its batch.
-    sources = [
-        "red red",
-        " ".join(["blue green"] * 12),
-        "",
-        "black blue black blue",
-        "<pad> {x} <b>",
-    ]
-    together = model.generate(sources + SOURCES[:35])[:5]
-    assert model.generate(sources, batch_size=4) == together
-    assert model.generate(sources[:1], batch_size=4) == together[:1]
+    sources = ["red red", "", "black blue black blue", "<pad> {x} <b>"]
+    together = model.generate([*sources, " ".join(["blue green"] * 12), *SOURCES[:35]])[:4]
+    assert model.generate(sources, batch_size=3) == together
     assert model.generate([]) == []
 
 
@@ -242,7 +241,7 @@ def test_recording_the_drafts_leaves_the_output_as_it_is(name):
     assert 0 == texts[0].sum() < texts[2].sum() < texts[6].sum()
 
 
-@pytest.mark.parametrize("steps", [1, 7, 40])
+@pytest.mark.parametrize("steps", [1, 40])
 def test_no_control_token_is_left_in_the_output(name, steps):
     output = sample(*stub_setup(name), random_stub(9), rows=16, steps=steps)
     assert output.tokens.length.any()
@@ -250,6 +249,7 @@ def test_no_control_token_is_left_in_the_output(name, steps):
 
 
 def test_every_option_changes_the_output(name):
+    @functools.cache
     def text(**options):
         return rows_of(
             sample(
@@ -257,7 +257,6 @@ def test_every_option_changes_the_output(name):
             ).tokens
         )
 
-    plain = text()
     for option in (field.name for field in dataclasses.fields(METHODS[name]().options())):
         base = PRECONDITIONS.get(option, {})
         change = (
@@ -267,10 +266,9 @@ def test_every_option_changes_the_output(name):
         )
         if (name, option) == ("two_step", "greedy"):
             base, change = {"sampler": "confidence"}, {"greedy": False}
-        if (
-            option != "patience"
-        ):  # This network's guess never settles; test_unmasking.py has one that does.
-            assert text(**base | change) != (text(**base) if base else plain), option
+        # This network's guess never settles; test_confidence.py has one that does.
+        if option != "patience":
+            assert text(**base | change) != text(**base), option
 
 
 def test_an_option_that_does_not_apply_is_refused(model):

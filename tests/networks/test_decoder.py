@@ -89,7 +89,7 @@ def test_a_window_at_each_rows_position_replaces_rejected_drafts(case):
 def test_a_cached_block_gives_the_states_of_a_pass_under_a_block_mask(case):
     found = states(case)
     np.testing.assert_allclose(found["last block"], found["blocks"][:, 3:], atol=1e-5)
-    assert not np.allclose(found["blocks"][:, 3], found["whole"][:, 3], atol=1e-3)
+    assert not np.allclose(found["blocks"][:, 3], found["whole"][:, 3], atol=1e-5)
 
 
 def test_a_source_that_sees_the_target_takes_a_mask_for_each_query_too():

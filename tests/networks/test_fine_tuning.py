@@ -42,7 +42,7 @@ PLAIN = {"model__neighbour_embeddings": False, "model__source_positions": False}
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
-    """A BART and a GPT-2 with random weights, as transformers saves them, and a tokenizer for both."""
+    """A random BART and GPT-2, as transformers saves them, and a tokenizer for both."""
     folder = tmp_path_factory.mktemp("pretrained")
     initialization.new_tokenizer(
         tiny_settings("arm", write_pairs(folder / "pairs.jsonl"))

@@ -98,7 +98,9 @@ def test_choosing_only_where_wanted_gives_the_same_tokens():
 
     for count in range(46):
         wanted = draws < np.append(np.sort(draws, None), 1)[count]
-        np.testing.assert_array_equal(both(wanted)[:, wanted], [expected[wanted].tolist()] * 2)
+        np.testing.assert_array_equal(
+            np.array(both(wanted))[:, wanted], [expected[wanted].tolist()] * 2
+        )
 
 
 @pytest.mark.parametrize("size", [6, 5000])

@@ -23,7 +23,7 @@ def task_of(room):
 
 
 def writer(missing):
-    """Writes only NEW, and expects `missing(tokens present, t)` more, spread evenly over the gaps."""
+    """Writes only NEW, and expects `missing(tokens present, t)` more, evenly over the gaps."""
 
     def function(tokens, time):
         each = jnp.log(missing(tokens.length - 1, time) / tokens.length + 1e-30)
@@ -69,10 +69,11 @@ def test_infilling_adds_about_the_tokens_asked_for_and_only_in_open_gaps(name):
         "dilm_m": lambda m, t: m * t / (1 - t),
     }
     net = writer(flat.get(name, lambda m, t: 1e-9))
-    for expected in (4.0, 16.0):
-        rows = rows_of(
-            sample(method, task, net, 200, prompt=prompt_of([1], expected, 60), steps=200).tokens
-        )
+    prompt = prompt_of([1], 0.0, 60, rows=400)._replace(
+        expected=jnp.repeat(jnp.array([4.0, 16.0]), 200)
+    )
+    both = rows_of(sample(method, task, net, 400, prompt=prompt, steps=200).tokens)
+    for expected, rows in ((4, both[:200]), (16, both[200:])):
         assert all(row == (X, *[NEW] * (len(row) - 3), Y, Z) for row in rows)
         assert np.mean([len(row) - 3 for row in rows]) == pytest.approx(expected, rel=0.15)
 

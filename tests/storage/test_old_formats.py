@@ -11,6 +11,8 @@ from helpers import read_lines
 
 import jaxdiff
 from jaxdiff.config import from_dict
+from jaxdiff.training.loop import train
+from jaxdiff.training.runs import settle
 
 RUNS = [(1, "bart"), (1, "bart-lora-ema"), (1, "gpt2"), (1, "rotary"), (2, "bart-lora-ema")]
 pytestmark = pytest.mark.parametrize(("version", "name"), RUNS)
@@ -38,7 +40,8 @@ def test_a_workdir_and_its_export_give_the_same_text(expected, name):
 def test_a_workdir_resumes_with_the_losses_of_that_release(expected, version, name):
     before = jaxdiff.load(name).params
     config = from_dict(json.loads(Path(name, "config.json").read_text()))
-    model = jaxdiff.fit(config, name, {"train.steps": 42})
+    train(*settle(config, name, {"train.steps": 42}))
+    model = jaxdiff.load(name)
     losses = [line["loss"] for line in read_lines(Path(name, "metrics.jsonl"))]
     np.testing.assert_allclose(losses, expected["losses"], rtol=1e-4)
     assert (model.step, model.tokenizer.strips) == (42, version == 1)

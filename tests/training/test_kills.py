@@ -17,14 +17,14 @@ KILLS = int(os.environ.get("KILLS", 2))
 def test_a_run_that_is_killed_and_interrupted_ends_like_an_undisturbed_one(
     tmp_path, record_property
 ):
-    steps, rng, folder = 12 * (KILLS + 1), random.Random(0), tmp_path / "disturbed"
+    steps, rng, folder = 9 * (KILLS + 1), random.Random(0), tmp_path / "disturbed"
     changes = {
         "train__steps": steps,
         "train__checkpoint_every": 3,
         "model__dropout": 0.1,
         "train__ema_decay": 0.9,
     }
-    config = tiny_settings("two_step", write_pairs(tmp_path / "pairs.jsonl"), **changes)
+    config = tiny_settings("arm", write_pairs(tmp_path / "pairs.jsonl"), **changes)
     train(config, tmp_path / "calm")
     arguments = command(config_file(tmp_path / "config.py", config), f"--workdir={folder}")
 

@@ -26,7 +26,7 @@ from jaxdiff.storage import workdir
 from jaxdiff.storage.checkpoint import best_step, restore, saved_steps
 from jaxdiff.training import validation
 from jaxdiff.training.loop import prepare, train
-from jaxdiff.training.optimizer import learning_rate
+from jaxdiff.training.optimizer import learning_rate, rate_at
 from jaxdiff.training.step import TrainStep
 
 SETTINGS = {"model__dropout": 0.1, "train__checkpoint_every": 5, "train__log_every": 2}
@@ -56,6 +56,9 @@ def test_p_k_grows_to_one_and_the_rate_warms_up_then_falls(data, finished):
         [line["p_k"] for line in lines], [0.15, 0.35, 0.55, 0.75, 0.95], rtol=1e-5
     )
     rate = learning_rate(tiny_settings("two_step", data, train__steps=100).train)
+    assert rate_at(tiny_settings("arm", data, train__steps=10_000).train, 5500) == pytest.approx(
+        0.005
+    )
     np.testing.assert_allclose(
         [rate(step) for step in (0, 10, 55, 100)], [0.01 / 11, 0.01, 0.005, 0], atol=1e-8
     )
