@@ -19,7 +19,8 @@ class OneLayerSpec(research.NetworkSpec):
     causal: bool
     timed: bool
     scalar_head: bool
-    lora_rank: int = 0
+    lora_rank: int
+    stages: tuple = ((1, 2),)  # JSON has lists for these.
 
     layer_stacks = ("mixer",)
     framing = research.Framing(before_source=(), decoder_start="pad")

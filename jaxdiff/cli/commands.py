@@ -18,7 +18,9 @@ from jaxdiff.data.examples import Reading, Row, read_lines
 from jaxdiff.distributed import hardware, hosts, sharding
 from jaxdiff.errors import UserError, first_line, require
 from jaxdiff.evaluation.loop import Evaluation, eval_set, evaluate
+from jaxdiff.methods import METHODS
 from jaxdiff.model import Job, Model, load
+from jaxdiff.networks import NETWORKS
 from jaxdiff.planning.plan import plan
 from jaxdiff.report import terminal
 from jaxdiff.settings import Settings
@@ -123,6 +125,15 @@ def _load(args: Namespace, overrides: Flags) -> Model:
     if args.config:  # for the methods and networks that it registers
         files.run_file(args.config)
     model = load(args.model, args.checkpoint)
+    is_built_in = (
+        model.settings.method_name in METHODS.built_in
+        and model.metadata.network_spec.kind in NETWORKS.built_in
+    )
+    require(
+        not (args.config and is_built_in),
+        f"--config does not apply to --mode={args.mode} here: the model has its own settings, and "
+        "needs no file to register its method or network.",
+    )
     # The saved encoding and format are those of the run's own files.
     of_the_input = {"data.encoding": "utf-8", "data.format": ""} if args.input else {}
     source = overrides.get("data.source", model.settings.data.source)

@@ -53,7 +53,7 @@ def resolve(
     )
     _derive_values(config, needs_data, keeps_greedy="sample.greedy" in overrides)
     settings = freeze(config)
-    _refuse_idle_keys(settings, written, overrides, saved)
+    _refuse_idle_keys(settings, written, saved)
     return settings
 
 
@@ -63,7 +63,7 @@ def changed(settings: Settings, overrides: Overrides) -> Settings:
     override_by_user(config, overrides)
     result = freeze(config)
     check(result)
-    _refuse_idle_keys(result, thaw(settings), overrides, settings)
+    _refuse_idle_keys(result, thaw(settings), settings)
     return result
 
 
@@ -102,22 +102,22 @@ def _derive_values(config: ConfigDict, needs_data: bool, keeps_greedy: bool) -> 
     data.tokenizer = data.tokenizer or config.model.pretrained or "bpe"
 
 
-def _refuse_idle_keys(
-    settings: Settings, written: ConfigDict, overrides: Overrides, saved: Settings | None
-) -> None:
+def _refuse_idle_keys(settings: Settings, written: ConfigDict, saved: Settings | None) -> None:
     """Refuses a key that the user set, and that does nothing.
 
     A value asks for nothing if it is the default, turns something off, or is what the resumed run
     had. A config may hold a value that came with a preset, or that only an override made idle.
     """
     values = dict(flatten(settings.to_dict()))
+    as_written = dict(flatten(from_dict(written.to_dict())))
     harmless = [dict(flatten(defaults(settings.method_name)))]
     harmless += [dict(flatten(saved.to_dict()))] if saved else []
     for key, condition in idle_keys(settings).items():
         value = values[key]
         if not value or any(value == others.get(key) for others in harmless):
             continue
-        is_the_users = key in overrides or _is_idle_as_written(written, key, value)
+        was_overridden = value != as_written[key]
+        is_the_users = was_overridden or _is_idle_as_written(written, key, value)
         require(not is_the_users, f"{key}={value} would do nothing: it applies only {condition}.")
 
 

@@ -17,7 +17,9 @@ def can_run(metadata: ModelMetadata) -> bool:
     """Whether `transformers` has the network, and it or torch_sampler.py the method's sampler."""
     settings = metadata.settings
     has_sampler = settings.method_name in ("arm", "two_step", "mdm")
-    return has_sampler and metadata.network_spec.hugging_face_config(settings.model) is not None
+    spec = metadata.network_spec
+    can_be_read_back = spec.model_type is not None
+    return has_sampler and can_be_read_back and spec.hugging_face_config(settings.model) is not None
 
 
 def is_left_to_right(metadata: ModelMetadata) -> bool:

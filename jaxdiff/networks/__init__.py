@@ -33,7 +33,7 @@ def spec_to_json(spec: NetworkSpec) -> dict[str, Any]:
 
 def spec_from_json(stored: Mapping[str, Any]) -> NetworkSpec:
     """The inverse of `spec_to_json`. A spec is hashed, so JSON's lists become tuples again."""
-    fields = {name: tuple(x) if isinstance(x, list) else x for name, x in stored.items()}
+    fields = {name: _with_tuples(x) for name, x in stored.items()}
     del fields["kind"]
     return NETWORKS.saved(stored["kind"])(**fields)
 
@@ -116,6 +116,10 @@ def _layer_linears(spec: NetworkSpec, network: Decoder) -> dict[str, Any]:
             f"The network {spec.kind} has no linear layers in {prefix[:-1]}, of its layer_stacks.",
         )
     return {name: module for name, module in linears.items() if name.startswith(prefixes)}
+
+
+def _with_tuples(value: Any) -> Any:
+    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
 
 
 def _name(path: tuple[Any, ...]) -> str:

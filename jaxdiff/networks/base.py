@@ -70,6 +70,7 @@ class NetworkRequest:
             "causal": self.model.causal_decoder,
             "timed": self.needs.timed,
             "scalar_head": self.needs.scalar_head,
+            "lora_rank": 0,
         }
 
 

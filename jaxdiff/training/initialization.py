@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from collections.abc import Collection
 from pathlib import Path
 
 import jax
@@ -56,15 +57,33 @@ def new_network_spec(settings: Settings, vocabulary: Vocabulary) -> NetworkSpec:
         with hub.opened(model.pretrained, hub.CONFIG_FILES) as folder:
             spec = _adapted(folder, request)
             _warn_of_another_shift(folder, model.pretrained, settings.method)
-    _check_model_keys(model, spec)
+    check_model_keys(model, spec)
     _check_lengths(settings.data, spec, model.pretrained or "the network")
     return dataclasses.replace(spec, lora_rank=settings.train.lora_rank)
 
 
-def pretrained_kind(name: str) -> str:
-    """The network that a `model.pretrained` has."""
-    with hub.opened(name, hub.CONFIG_FILES) as folder:
-        return _stored_spec(folder).kind
+def refuse_overruled_keys(
+    settings: Settings, keys: Collection[str], saved: Settings | None
+) -> None:
+    """Refuses those of the `keys` that a user set which `model.pretrained` decides otherwise."""
+    name = settings.model.pretrained
+    asks_to_learn = "data.tokenizer" in keys and settings.data.tokenizer in LEARNED
+    if not name or not (asks_to_learn or "model.network" in keys):
+        return
+    if saved:  # A run that is resumed no longer needs the model that it began from.
+        kind = saved.model.network
+    else:
+        with hub.opened(name, hub.CONFIG_FILES) as folder:
+            kind = _stored_spec(folder).kind
+            require(
+                hub.is_export(folder) or not asks_to_learn,
+                f"A pretrained model cannot use data.tokenizer={settings.data.tokenizer}.",
+            )
+    require(
+        "model.network" not in keys or settings.model.network == kind,
+        f"model.network={settings.model.network} would do nothing: model.pretrained chooses the "
+        f"network, and {name} is a {kind} model.",
+    )
 
 
 def new_params(spec: NetworkSpec, pretrained_name: str, seed: int) -> Params:
@@ -141,7 +160,7 @@ def _adapted(folder: Path, request: NetworkRequest) -> NetworkSpec:
     return dataclasses.replace(stored, vocabulary=max(stored.vocabulary, vocabulary.size), **needed)
 
 
-def _check_model_keys(model: ModelSettings, spec: NetworkSpec) -> None:
+def check_model_keys(model: ModelSettings, spec: NetworkSpec) -> None:
     """A size or a feature that the config asks for must be one that the network has."""
     actual = spec.model_keys()
     for key in SIZE_KEYS if model.pretrained else ():

@@ -84,9 +84,8 @@ def train(settings: Settings, path: Path) -> None:
                 _warn_if_long(step, corpus, settings.train.steps - start)
                 for outdated in RESULTS:
                     (folder / outdated).unlink(missing_ok=True)
-                run_steps(
-                    Run(metadata, step, batcher, validator, checkpoints, writer), state, start
-                )
+                run = Run(metadata, step, batcher, validator, checkpoints, writer)
+                run_steps(run, state, start)
 
 
 def prepare(settings: Settings, folder: Path) -> tuple[ModelMetadata, Corpus]:
@@ -101,6 +100,7 @@ def prepare(settings: Settings, folder: Path) -> tuple[ModelMetadata, Corpus]:
         )
         tokenizer = saved.tokenizer
         spec = saved.network_spec
+        initialization.check_model_keys(settings.model, spec)
     else:
         tokenizer = initialization.new_tokenizer(settings)
         spec = initialization.new_network_spec(settings, tokenizer.vocabulary)
@@ -123,9 +123,8 @@ def prepare(settings: Settings, folder: Path) -> tuple[ModelMetadata, Corpus]:
         framing=spec.framing,
     )
     # A pretrained model chooses the network, and the saved settings are to name that one.
-    settings = dataclasses.replace(
-        settings, model=dataclasses.replace(settings.model, network=spec.kind)
-    )
+    model = dataclasses.replace(settings.model, network=spec.kind)
+    settings = dataclasses.replace(settings, model=model)
     return ModelMetadata(settings, tokenizer, spec, task, corpus.digest), corpus
 
 
@@ -135,9 +134,8 @@ def begin(step: TrainStep, pretrained: str, folder: Path, checkpoints: Checkpoin
         like = {"params": step.abstract_state["params"]}
         params = checkpoints.restore(lambda _: like).items["params"]
     else:
-        params = step.place(
-            initialization.new_params(step.model_spec.network_spec, pretrained, step.seed)
-        )
+        spec = step.model_spec.network_spec
+        params = step.place(initialization.new_params(spec, pretrained, step.seed))
     if step.train.steps:
         return step.start(params)
     state = {"params": params}
@@ -177,9 +175,8 @@ def run_steps(run: Run, state: State, start: int) -> None:
     unread: Report | None = None
     with progress_bar("Training", train.steps, start) as bar, preemption.deferred() as signal:
         for number in range(start + 1, train.steps + 1):
-            state, report = take_step(
-                state, *run.step.inputs(run.batcher, number - 1, signal.is_set())
-            )
+            inputs = run.step.inputs(run.batcher, number - 1, signal.is_set())
+            state, report = take_step(state, *inputs)
 
             # Several hosts must stop at one step, so they learn of a signal through the reports.
             stopping = signal.is_set() and not hosts.several()

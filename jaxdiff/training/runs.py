@@ -13,14 +13,13 @@ from ml_collections import ConfigDict
 from jaxdiff import config as configs
 from jaxdiff.config import files, resolution
 from jaxdiff.distributed import hardware
-from jaxdiff.errors import require
 from jaxdiff.evaluation.loop import Evaluation, eval_set, evaluate
 from jaxdiff.model import Model, load
 from jaxdiff.settings import Settings
 from jaxdiff.storage.checkpoint import saved_steps
 from jaxdiff.storage.ownership import Owner
 from jaxdiff.storage.workdir import exclusive, saved_settings
-from jaxdiff.training.initialization import pretrained_kind
+from jaxdiff.training.initialization import refuse_overruled_keys
 from jaxdiff.training.loop import train
 from jaxdiff.utils.files import local_path
 
@@ -64,15 +63,7 @@ def settle(
         _tell_differences(saved, written, overrides, folder)
         written = configs.thaw(dataclasses.replace(saved, preset=written.preset))
     settings = resolution.resolve(written, overrides, saved, needs_data)
-
-    model = settings.model
-    if model.pretrained and "model.network" in overrides and not saved:
-        kind = pretrained_kind(model.pretrained)
-        require(
-            kind == model.network,
-            f"model.network={model.network} would do nothing: model.pretrained chooses the "
-            f"network, and {model.pretrained} is a {kind} model.",
-        )
+    refuse_overruled_keys(settings, overrides, saved)
     return settings, folder
 
 

@@ -235,6 +235,7 @@ def test_bart_takes_plain_text_too():
         ("--mode=export --model=RUN --output=o --push_to_hub=name", "as USER/NAME"),
         ("--mode=eval --model=RUN --checkpoint=best", "has a validation loss"),
         ("--mode=compare --runs nowhere", "no results.json in nowhere"),
+        ("--mode=eval --model=RUN --config=configs/xsum.py", "--config does not apply"),
         ("--mode=eval --model=nowhere", "no model at nowhere"),
         ("--mode=eval --model=.", "not a jaxdiff workdir"),
         ("--mode=eval --model=RUN --top_k=3", "top_k does not apply to two_step"),

@@ -46,6 +46,7 @@ def test_a_key_is_taken_where_it_applies_or_asks_for_nothing():
     geometric = {"method.schedule": "geometric"}  # It leaves the preset's total_noise idle.
     assert settle(STARS, "run", geometric | {"method.sigma_min": 2})[0].method.sigma_min == 2
     assert settle(STARS, "run", {"eval.judge": "", "method.sigma_min": 5})[0].eval.judge == ""
+    assert settle(STARS, "run", {"method.sigma_min": 3})[0].method.sigma_min == 3  # the preset's
 
 
 def test_a_file_of_ones_own_answers_for_its_own_keys_only():

@@ -23,6 +23,7 @@ from helpers import (
 
 import jaxdiff
 from jaxdiff import networks
+from jaxdiff.config import thaw
 from jaxdiff.networks import lora
 from jaxdiff.networks.bart import BartSpec
 from jaxdiff.networks.gpt2 import Gpt2Spec
@@ -210,6 +211,16 @@ def test_model_pretrained_alone_chooses_the_network(root, tmp_path, network):
     assert (spec.kind, spec.width, spec.timed, spec.causal) == (network, 32, True, False)
     with pytest.raises(jaxdiff.UserError, match=f"would do nothing.* is a {network} model"):
         settle("configs/custom.py:dilm_m,small", tmp_path, changes | {"model.network": "rotary"})
+    with pytest.raises(jaxdiff.UserError, match=r"cannot use data\.tokenizer=words"):
+        settle("configs/custom.py:dilm_m,small", tmp_path, changes | {"data.tokenizer": "words"})
+
+
+def test_a_pretrained_run_resumes_with_no_other_size_or_network(root, tmp_path):
+    settings = config_for(root, "arm", "gpt2", train__steps=0)
+    train(settings, tmp_path)
+    for key, value in (("layers", 2), ("network", "bart"), ("source_positions", True)):
+        with pytest.raises(jaxdiff.UserError, match=f"model.{key}"):
+            train(*settle(thaw(settings), tmp_path, {f"model.{key}": value}))
 
 
 def test_the_average_is_of_the_merged_matrices_and_holds_nothing_frozen(root, tmp_path):
