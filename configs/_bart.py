@@ -33,7 +33,7 @@ def fine_tuning(
 def _shrink(config: ConfigDict) -> None:
     """For minutes of training: LoRA, and an objective close to BART's own.
 
-    docs/results.md has the evidence.
+    docs/results.md has its scores.
     """
     config.data.max_source_len = 128
     config.model.dropout = 0.0

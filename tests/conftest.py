@@ -1,3 +1,4 @@
+import gc
 import importlib.metadata
 import logging
 import os
@@ -21,8 +22,6 @@ if importlib.metadata.version("jaxlib").startswith(
         " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
     )
     os.environ["XLA_FLAGS"] += " --xla_llvm_disable_expensive_passes=true"
-    for kind in ("alias_scope", "noalias", "invariant_load"):  # Only an optimiser would read them.
-        os.environ["XLA_FLAGS"] += f" --xla_llvm_enable_{kind}_metadata=false"
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _cache.name + "/compiled")
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
 os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
@@ -51,6 +50,11 @@ def pytest_collection_modifyitems(items):
     """The slowest files start first, so that the workers end together."""
     ranks = {f"test_{name}": rank for rank, name in enumerate(SLOWEST_FILES)}
     items.sort(key=lambda item: ranks.get(item.path.stem, len(ranks)))
+
+
+def pytest_sessionfinish():
+    """Or pytest and Python would each end by walking all that was imported and traced."""
+    gc.freeze()
 
 
 @pytest.fixture

@@ -1,8 +1,8 @@
 """One device, four, four with split weights, and two processes.
 
 Each layout but the first lives in processes of its own, which run this file. To save compiling,
-dilm_m stands for the insertion methods and two_step for those on a canvas, and only two methods are
-run in the second layout and the last, unless EVERY_LAYOUT=1.
+dilm_m stands for the methods in every layout, with two_step on split weights and arm in the tests
+that stop processes, unless EVERY_LAYOUT=1.
 """
 
 import contextlib
@@ -43,8 +43,8 @@ WITH_HELPERS = os.environ | {
     "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
 }
 EVERY_LAYOUT = bool(os.environ.get("EVERY_LAYOUT"))
-MOST = [name for name in METHOD_NAMES if EVERY_LAYOUT or name not in ("dilm_s", "ilm", "mdm")]
-SOME = list(METHOD_NAMES) if EVERY_LAYOUT else ["dilm_m", "arm"]
+MOST = METHOD_NAMES if EVERY_LAYOUT else ["dilm_m", "two_step"]
+SOME = METHOD_NAMES if EVERY_LAYOUT else ["dilm_m"]
 
 
 def config_for(name, root, **changes):
@@ -182,13 +182,11 @@ def test_two_processes_stop_together_and_pass_over_a_damaged_checkpoint(root, tm
         process.send_signal(signal.SIGTERM)
         output, step = process.communicate(timeout=120)[0], saved_steps(folder)[-1]
     assert (process.returncode, output.count(f"Step {step} is saved")) == (130, 2), output
-    assert not list(
-        tmp_path.glob("compiled/*")
-    )  # With a cached program, resuming hangs on jax 0.12.1.
+    # With a cached program, resuming hangs on jax 0.12.1.
+    assert not list(tmp_path.glob("compiled/*"))
 
-    for path in folder.glob(
-        f"checkpoints/{step}/params/ocdbt.process_1/d/*"
-    ):  # the second process's share
+    second_share = folder / f"checkpoints/{step}/params/ocdbt.process_1/d"
+    for path in second_share.iterdir():
         path.write_bytes(b"")
     with launch(f"--config.train.steps={step}") as process:
         output = process.communicate(timeout=300)[0]
@@ -277,14 +275,14 @@ def on_four_devices(root):
         share for name in SOME for share in share_on_a_device(config_for(name, root, mesh__fsdp=4))
     ]
     (root / "shares.json").write_text(json.dumps(shares))
-    exchanged = exchanged_in_a_step(config_for("two_step", root, train__microbatch_size=1))
+    exchanged = exchanged_in_a_step(config_for("arm", root, train__microbatch_size=1))
     (root / "exchanged.json").write_text(json.dumps(exchanged))
 
 
 def in_two_processes(root, port, index):
     hosts.connect(f"127.0.0.1:{port}", 2, int(index))
     for number, name in enumerate(SOME):
-        train(config_for(name, root, mesh__fsdp=1 + number % 2), root / "two" / name)
+        train(config_for(name, root, mesh__fsdp=2 - number % 2), root / "two" / name)
     with pytest.raises(jaxdiff.UserError, match="The hosts differ"):
         train(config_for("arm", root, seed=index), root / "unequal")
     hosts._SHARING_SECONDS = 0.5

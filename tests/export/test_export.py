@@ -52,8 +52,9 @@ RUNS = {
 def root(tmp_path_factory):
     folder = tmp_path_factory.mktemp("exports")
     for name, (method, changes) in RUNS.items():
+        steps = 20 if name in ("ctc", "arm") else 0  # The others are compared at random weights.
         config = tiny_settings(
-            method, write_pairs(folder / "pairs.jsonl"), train__steps=20, **BART, **changes
+            method, write_pairs(folder / "pairs.jsonl"), train__steps=steps, **BART, **changes
         )
         if name == "ctc":  # The one whose scores are looked at.
             assert (

@@ -267,7 +267,8 @@ def test_every_option_changes_the_output(name):
         if (name, option) == ("two_step", "greedy"):
             base, change = {"sampler": "confidence"}, {"greedy": False}
         # This network's guess never settles; test_confidence.py has one that does.
-        if option != "patience":
+        # The cut-offs are applied with the temperature, so one method stands for all.
+        if option != "patience" and (name == "arm" or option not in ("top_k", "top_p")):
             assert text(**base | change) != text(**base), option
 
 

@@ -61,12 +61,10 @@ def insertion_heads(name, empty_factor=True):
         if name == "dilm_m":
             chance = numerator = (1 - t) ** np.maximum(n - d, 0) * t**d
         else:
-            numerator = jax.scipy.stats.poisson.pmf(d, NOISE * t**2) / ways
-            chance = jnp.where(
-                d < n,
-                numerator,
-                jnp.where(n > 0, jax.scipy.special.gammainc(n + 0.0, NOISE * t**2), 1),
-            )
+            each = np.arange(ROOM + 1.0)
+            numerator = jax.scipy.stats.poisson.pmf(each, NOISE * t**2)[:, d] / ways
+            at_least = jnp.where(each > 0, jax.scipy.special.gammainc(each, NOISE * t**2), 1)
+            chance = jnp.where(d < n, numerator, at_least[:, n])
             numerator = numerator if empty_factor else chance  # f·P(d ≥ n) is Poisson(n)
         expected = jnp.einsum("bk,bkx->bx", numerator, counts[state]) / (
             (chance * mass[state]).sum(1)[:, None] + TINY

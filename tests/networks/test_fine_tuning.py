@@ -152,6 +152,7 @@ def test_adapters_learn_the_task_alone_and_the_export_has_them_merged(
 ):
     changes = {
         "train__steps": 500,
+        "train__log_every": 100,
         "train__lora_rank": 8,
         "method__weight_offset": 0.1,
         "sample__greedy": True,

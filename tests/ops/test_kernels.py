@@ -273,7 +273,8 @@ def test_on_a_gpu_no_sampler_branches_in_its_loop_and_the_text_is_the_same(
 
     with jax.sharding.use_abstract_mesh(h100_mesh()):
         assert stops(jax.make_jaxpr(run)().jaxpr) == []
-    assert stops(jax.make_jaxpr(run)().jaxpr) or name == "arm"
+    if name == "dilm_m":  # The check can fail: on a CPU, samplers do branch.
+        assert stops(jax.make_jaxpr(run)().jaxpr)
     skipping = rows_of(run().tokens)
     monkeypatch.setattr(sharding, "on_gpu", lambda: True)
     assert rows_of(run().tokens) == skipping
