@@ -121,7 +121,7 @@ class EvalSettings:
 
 @dataclass(frozen=True)
 class Settings:
-    """All the sections. Only the functions that direct a whole run take this."""
+    """All the sections. A function that reads only one or two of them takes just those."""
 
     seed: int
     preset: str
