@@ -35,7 +35,7 @@ from jaxdiff.cli.process import tune_process
 from jaxdiff.config.files import load_file
 from jaxdiff.data.batches import Batcher
 from jaxdiff.distributed import hardware, sharding
-from jaxdiff.inference.generation import Generator, Request
+from jaxdiff.inference.generation import Generator, Request, arranged
 from jaxdiff.inference.model_spec import ModelSpec, choose_runtime
 from jaxdiff.sampling import insertion
 from jaxdiff.settings import Settings
@@ -75,6 +75,22 @@ def left_to_right(work: Workload, sources: Rows, lengths: list[int]) -> dict[str
         endless = params | {"final_logits_bias": params["final_logits_bias"].at[EOS].set(-1e9)}
         seconds[length] = work.seconds(_generation(settings, model_spec, endless, sources))
     return {"seconds": seconds, "peak_memory": hardware.peak_memory()}
+
+
+def verified(work: Workload, source: list[int], text: list[int]) -> dict[str, Any]:
+    """`arm` with look-up, made to write `text`.
+
+    A random network repeats one token, which look-up would draft all too well.
+    """
+    settings, model_spec = _bart(work, "arm", {"sample.sampler": "verified"})
+    scripted = _Dictated(**vars(model_spec), text=(BOS, *text, EOS))
+    generator = _generator(settings, scripted, _weights(settings, model_spec), 1)
+    [answer] = generator([Request(source)])
+    assert answer.ids == text
+    return {
+        "seconds": work.seconds(lambda: list(generator([Request(source)]))),
+        "tokens_per_pass": (len(text) + 1) / answer.passes,
+    }
 
 
 def training(
@@ -173,10 +189,8 @@ def scaling(work: Workload, rows: int) -> dict[str, Any]:
     settings, model_spec = _bart(
         dataclasses.replace(work, weights="tiny"), "two_step", {"sample.steps": 2}
     )
-    params = _weights(settings, model_spec)
-    options = settings.sample
+    generator = _generator(settings, model_spec, _weights(settings, model_spec), 16)
     peak = 0
-    generator = Generator(model_spec, params, sharding.make_mesh(), options, 0, 16, PAPER_SOURCE)
     sources = framed(random_rows(SQUAD_SOURCES, 512))
 
     def run() -> None:
@@ -237,13 +251,16 @@ def _weights(settings: Settings, model_spec: ModelSpec) -> Params:
     return sharding.place(params, sharding.replicated(sharding.make_mesh()))
 
 
+def _generator(settings: Settings, model_spec: ModelSpec, params: Params, rows: int) -> Generator:
+    mesh = sharding.make_mesh()
+    params = arranged(model_spec, params, settings.sample, mesh)
+    return Generator(model_spec, params, mesh, settings.sample, 0, rows, PAPER_SOURCE)
+
+
 def _generation(
     settings: Settings, model_spec: ModelSpec, params: Params, sources: Rows
 ) -> Callable[[], list[int]]:
-    options = settings.sample
-    generator = Generator(
-        model_spec, params, sharding.make_mesh(), options, 0, len(sources), PAPER_SOURCE
-    )
+    generator = _generator(settings, model_spec, params, len(sources))
     return lambda: [len(answer.ids) for answer in generator(map(Request, sources))]
 
 
@@ -322,3 +339,26 @@ class _Scripted(ModelSpec):
         missing = jnp.maximum(jnp.array(self.lengths) + 1 - tokens.length, 1e-9)
         hidden = net.decode(memory, tokens, *rest)
         return hidden.at[..., 0].set(jnp.log(missing / tokens.length)[:, None])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Dictated(ModelSpec):
+    """A network that does all of its work, and then predicts `text` whatever it read."""
+
+    text: tuple[int, ...]
+
+    def network(self, params: Params) -> Any:
+        net: Any = super().network(params)
+        table = net.head().table
+        directions = table / jnp.linalg.norm(table, axis=1, keepdims=True)
+
+        def call(memory: Any, ids: Any, positions: Any, *rest: Any) -> Any:
+            hidden, cache = net(memory, ids, positions, *rest)
+            tokens = jnp.take(jnp.array(self.text), positions, mode="clip")
+            return 1e-3 * hidden + directions[tokens], cache
+
+        names = "encode", "decode", "scalar", "start_cache", "extend"
+        vars(call).update({name: getattr(net, name) for name in names})
+        head = dataclasses.replace(net.head(), table=directions)
+        vars(call)["head"] = lambda: head
+        return call

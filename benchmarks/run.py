@@ -196,6 +196,16 @@ class Bench:
         yield Check("Share of the faster peer's time", long / peer, most=2 / 3)
         yield Check("Speed-up of 8 steps over generate", generate / short, 10)
 
+    def h100_verified(self) -> Iterator[Check]:
+        """One row, of whose text look-up drafts two tokens in three."""
+        words = list(range(10, 34))
+        text = [word for start in (0, 15, 5, 20, 10) for word in words[start : start + 3]]
+        [source] = framed([words])
+        ours = self.measure("ours.verified", source, text)
+        generate = self.measure("peer.left_to_right", [source], [QUESTION])["seconds"][QUESTION]
+        yield Check("Tokens a pass", ours["tokens_per_pass"])
+        yield Check("Speed-up of verified over generate", generate / ours["seconds"], 10)
+
     def h100_training(self) -> Iterator[Check]:
         changes = {"train.microbatch_size": 128}
         runs = self.with_and_without_kernels("ours.training", 512 if self.work.gpu else 4, changes)
@@ -219,7 +229,14 @@ class Bench:
 
 
 CPU_PARTS = ["latency", "training", "like_for_like", "insertion", "scaling"]
-GPU_PARTS = ["kernels", "h100_sampling", "h100_training", "h100_long_text", "xsum_profile"]
+GPU_PARTS = [
+    "kernels",
+    "h100_sampling",
+    "h100_verified",
+    "h100_training",
+    "h100_long_text",
+    "xsum_profile",
+]
 
 
 def has_gpu() -> bool:

@@ -6,6 +6,7 @@ NAMES = (
     "custom",
     "custom_bart",
     "custom_gpt2",
+    "drafter",
     "lm1b",
     "msnews",
     "msqg",

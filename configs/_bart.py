@@ -6,6 +6,7 @@ Their settings are the package's defaults.
 from ml_collections import ConfigDict
 
 from jaxdiff.config import from_words, make_method
+from jaxdiff.sampling.confidence import UNTIL_SETTLED
 
 
 def fine_tuning(
@@ -47,6 +48,6 @@ def _shrink(config: ConfigDict) -> None:
     if "objective" in config.method:
         config.method.update(objective="cross_entropy", own_prediction="never")
         config.method.update(final_mask_rate=0.002, replace_probability=0.0)
-        # A limit: the sampler stops once the text has settled, which takes at most about a pass
-        # a token.
-        config.sample.update(sampler="confidence", steps=256, lookahead=3)
+        config.sample.update(UNTIL_SETTLED)
+    if make_method(config).needs.verifies and config.model.causal_decoder:
+        config.sample.sampler = "verified"

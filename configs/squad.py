@@ -16,6 +16,7 @@ def get_config(words: str = "") -> ConfigDict:
         if "objective" in config.method:
             # The paper's noise, which teaches it to write in few passes as well.
             config.method.update(final_mask_rate=0.005, replace_probability=0.1)
+            config.method.draft_masks = 2
     else:
         config.train.length_buckets = 5  # The passages vary widely in length.
     return config

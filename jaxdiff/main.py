@@ -64,7 +64,7 @@ def _parser() -> argparse.ArgumentParser:
         "With --model, a file that registers its method or network",
     )
     add("--workdir", metavar="DIR", help="where the run is kept (default: runs/NAME)")
-    add("--model", metavar="PATH", help="a workdir, an export or a Hub id")
+    add("--model", metavar="PATH", help="a workdir, an export, a stock model's folder or a Hub id")
     add(
         "--checkpoint",
         metavar="best|STEP",

@@ -15,17 +15,19 @@ import numpy as np
 
 from jaxdiff import export, networks
 from jaxdiff.config import change_options, convert, freeze, from_dict
+from jaxdiff.config.checks import check_sampler
 from jaxdiff.data.encoding import Encoder, chunks, remarks
 from jaxdiff.data.infilling import Draft, completed, encode_draft
 from jaxdiff.data.templates import Template
 from jaxdiff.distributed import hardware, hosts, sharding
 from jaxdiff.errors import UserError, require
-from jaxdiff.inference.generation import Generator, Request
+from jaxdiff.inference.generation import Generator, Request, arranged
 from jaxdiff.inference.model_spec import ModelSpec, choose_runtime
-from jaxdiff.inference.trajectories import Frame, frames
-from jaxdiff.networks import lora
+from jaxdiff.inference.trajectories import Frame, frames, verified_frames
+from jaxdiff.networks import lora, pretrained
+from jaxdiff.sampling.drafts import is_verified
 from jaxdiff.settings import Settings
-from jaxdiff.storage import hub, weights
+from jaxdiff.storage import hub, stock, weights
 from jaxdiff.storage.ownership import Owner
 from jaxdiff.storage.workdir import ModelMetadata, read_metadata
 from jaxdiff.types import Params
@@ -52,6 +54,8 @@ class Prediction(NamedTuple):
 
     text: str
     unfinished: bool  # the sampler ran out of steps, or reached the maximum length
+    passes: int  # of the network
+    tokens: int  # that were written, with the end token if there was one
 
 
 class Replay(NamedTuple):
@@ -70,15 +74,18 @@ class Model:
     def __init__(
         self, metadata: ModelMetadata, params: Params, step: int, folder: Path | None = None
     ) -> None:
-        self.metadata = metadata._replace(
-            network_spec=networks.without_adapters(metadata.network_spec)
-        )
+        if not metadata.settings.method.needs.drafts_only:  # A drafter's act at some tokens only.
+            spec = networks.without_adapters(metadata.network_spec)
+            metadata = metadata._replace(network_spec=spec)
+            params = lora.merge(params)
+        self.metadata = metadata
         self.tokenizer = metadata.tokenizer
-        self.params = lora.merge(params)
+        self.params = params
         self.step = step
         self.folder = folder
         self.results: dict[str, Any] | None = None  # of these weights, as in results.json
         self.fingerprint = ""  # of the saved weights, by which results name them
+        self._arranged: tuple[Any, Params] = None, {}  # for the last sampler, with what decided it
 
     @property
     def settings(self) -> Settings:
@@ -98,7 +105,9 @@ class Model:
 
     def options(self, changes: Mapping[str, Any]) -> Any:
         """The sampler's options: the run's, with these changes."""
-        return change_options(self.settings.sample, changes, self.settings.method_name)
+        options = change_options(self.settings.sample, changes, self.settings.method_name)
+        check_sampler(self.settings, options)
+        return options
 
     def encoder(self) -> Encoder:
         """Turns texts into tokens as training did, with counts of its own."""
@@ -221,8 +230,12 @@ class Model:
         """Each job's text, with the frames that show how it came about."""
         generator = self.generator(seed, _REPLAYS_AT_A_TIME, options)
         generator = dataclasses.replace(generator, record=True)
-        for ids, _, drafts in generator(self._requests(jobs, self.encoder())):
-            yield Replay(self.tokenizer.decode(ids), frames(self.tokenizer, drafts, ids))
+        for ids, _, passes, drafts in generator(self._requests(jobs, self.encoder())):
+            if is_verified(generator.options):
+                shown = verified_frames(self.tokenizer, drafts[:passes], ids)
+            else:
+                shown = frames(self.tokenizer, drafts, ids)
+            yield Replay(self.tokenizer.decode(ids), shown)
 
     def generator(
         self, seed: int | None, batch_size: int | None, options: Mapping[str, Any]
@@ -240,9 +253,13 @@ class Model:
         layout = next(iter(self.params.values())).sharding
         mesh = getattr(layout, "mesh", None) or sharding.make_mesh()
         width = self.settings.data.max_source_len
-        return Generator(
-            self.model_spec, self.params, mesh, self.options(options), seed, batch_size, width
-        )
+        spec = self.model_spec
+        chosen = self.options(options)
+        key = id(self.params), spec.runtime, getattr(chosen, "quantize", "")
+        kept = self._arranged
+        if kept[0] != key:
+            kept = self._arranged = key, arranged(spec, self.params, chosen, mesh)
+        return Generator(spec, kept[1], mesh, chosen, seed, batch_size, width)
 
     def _stream(
         self,
@@ -262,7 +279,8 @@ class Model:
                     text = self.tokenizer.decode(answer.ids)
                 else:
                     text = completed(self.tokenizer, job.draft, answer.ids)
-                yield Prediction(text, answer.unfinished)
+                tokens = len(answer.ids) + (not answer.unfinished)
+                yield Prediction(text, answer.unfinished, answer.passes, tokens)
         for remark in remarks(encoder.counts):
             log.warning(remark)
         counts.update(encoder.counts)
@@ -322,22 +340,20 @@ def _records(rows: Any) -> Iterable[Any]:
 
 
 def load(path: str | os.PathLike[str], checkpoint: str | int | None = None) -> Model:
-    """Opens a workdir, an export or a Hub id, on whatever devices are here.
+    """Opens a workdir, an export, or a stock BART or GPT-2 as `arm`, on whatever devices are here.
 
-    A workdir gives its newest readable checkpoint, unless `checkpoint` is a step or "best", by
-    validation loss.
+    The last two may be named by a Hub id. A workdir gives its newest readable checkpoint, unless
+    `checkpoint` is a step or "best", by validation loss.
     """
     hardware.check_not_on_cpu_by_mistake()
     name = os.fspath(path)
-    folder = local_path(path, "A model")
-    if not folder.exists() and hub.is_id(name) and not folder.parent.is_dir():
-        is_export = hub.is_export(hub.fetch(name, hub.CONFIG_FILES))
-        require(is_export, f"{name} is not a jaxdiff export: it has no {export.MARKER}.")
-        folder = hub.fetch(name, export.FILES)
-    require(
-        folder.is_dir(), f"There is no model at {folder}: name a workdir, an export or a Hub id."
-    )
-    if hub.is_export(folder):
+    folder = _locate(name)
+    if stock.is_stock(folder):
+        require(checkpoint is None, f"{name} is a stock model, and has no checkpoints.")
+        metadata, step, results = stock.read_metadata(folder, name), 0, None
+        params = pretrained.read_params(folder, metadata.network_spec)
+        params = sharding.place(params, sharding.replicated(sharding.make_mesh()))
+    elif hub.is_export(folder):
         require(
             checkpoint is None, f"{name} is an export, which has no checkpoints to choose from."
         )
@@ -367,6 +383,29 @@ def load(path: str | os.PathLike[str], checkpoint: str | int | None = None) -> M
         )
         model.results = results if is_of_these else None
     return model
+
+
+def describe(name: str) -> ModelMetadata:
+    """What `load` would open, without reading its weights."""
+    folder = _locate(name)
+    if stock.is_stock(folder):
+        return stock.read_metadata(folder, name)
+    return export.read_metadata(folder) if hub.is_export(folder) else read_metadata(folder)
+
+
+def _locate(name: str) -> Path:
+    """The model's folder, which for a Hub id is fetched."""
+    folder = local_path(name, "A model")
+    if not folder.exists() and hub.is_id(name) and not folder.parent.is_dir():
+        with hub.opened(name, hub.CONFIG_FILES) as configs:
+            is_export = hub.is_export(configs)
+            if not is_export:  # Refuses another kind of model before its weights are fetched.
+                pretrained.read_spec(configs)
+        folder = hub.fetch(name, export.FILES if is_export else stock.FILES)
+    require(
+        folder.is_dir(), f"There is no model at {folder}: name a workdir, an export or a Hub id."
+    )
+    return folder
 
 
 def _fingerprint(params: Params) -> str:

@@ -12,7 +12,10 @@ from jaxdiff.types import Method
 
 
 def only_with(default: Any, **context: Any) -> Any:
-    """A field that has an effect only while other fields of its section have these values."""
+    """A field that has an effect only while other fields of its section have these values.
+
+    For `sampler`, a tuple names several.
+    """
     return dataclasses.field(default=default, metadata={"only_with": context})
 
 
@@ -133,6 +136,11 @@ class Settings:
     train: TrainSettings
     sample: Any  # the method's options
     eval: EvalSettings
+
+    @property
+    def verifies(self) -> bool:
+        """Whether the model can run `sampler=verified`."""
+        return self.method.needs.verifies and self.model.causal_decoder
 
     def to_dict(self) -> dict[str, Any]:
         """As config.json holds them."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
-from jaxtyping import Array, Bool, Float, Int, Key
+from jaxtyping import Array, Bool, Float, Int, Key, Shaped
 
 Keys = Key[Array, "batch"]
 Hidden = Float[Array, "batch length width"]
@@ -57,6 +57,18 @@ class Framing:
 
 
 @dataclass(frozen=True)
+class Stock:
+    """How `transformers` runs a model that jaxdiff did not train, from its generation config."""
+
+    # The tokens that the decoder is given: its start token, and any forced one. If there are none,
+    # the model goes on from its source, and lengths and repeats count the source too.
+    opening: tuple[int, ...]
+    forbidden: tuple[int, ...]  # such as the tokens that jaxdiff added
+    forces_end: bool  # whether the last token that `max_length` allows is always the end token
+    positions: int
+
+
+@dataclass(frozen=True)
 class Task:
     """What a method knows of the data. Lengths are in tokens, without the start and end tokens."""
 
@@ -65,11 +77,18 @@ class Task:
     longest_target: int
     mean_target: float
     framing: Framing = Framing()
+    stock: Stock | None = None
+    phrases: bytes = field(default=b"", repr=False)  # as `sampling.phrases` packs them
 
     @property
     def decoder_start(self) -> int:
         """The token that a decoder reads when it predicts `<s>`."""
         return getattr(self.vocabulary, self.framing.decoder_start)
+
+    @property
+    def continues_source(self) -> bool:
+        """Whether the source and the output are one text, as for a stock GPT-2."""
+        return self.stock is not None and not self.stock.opening
 
     def step_limit(self, steps: int) -> int:
         """For a sampler that takes a step a token and one to stop. `steps` is a limit, or 0."""
@@ -86,6 +105,9 @@ class Needs:
     extra_tokens: tuple[str, ...] = ()  # "mask" and "blank"
     full_canvas: bool = False  # targets are padded to `Task.room`, and never trimmed
     infills: bool = False  # the sampler keeps a Prompt's given tokens
+    verifies: bool = False  # on a causal network, it has sampler=verified
+    # The model is another's, which stays as it is: only adapters train, and they act only at masks.
+    drafts_only: bool = False
 
 
 class Tokens(NamedTuple):
@@ -152,6 +174,13 @@ class Loss(NamedTuple):
     counts: dict[str, Bool[Array, "batch"]]  # logged as a number of rows
 
 
+class Matrix(NamedTuple):
+    """A layer's weights as a sampler reads them: see `ops.projection`."""
+
+    values: Shaped[Array, "outputs inputs"]
+    scale: Float[Array, "outputs"] | None = None  # if the values are int8
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Head:
@@ -162,6 +191,7 @@ class Head:
     bias: Float[Array, "vocabulary"]
     dtype: str = field(default="float32", metadata={"static": True})  # of the products
     kernel: bool = field(default=False, metadata={"static": True})  # fused, on a GPU
+    matrix: Matrix | None = None  # the table as a sampler reads it, which may be in int8
 
 
 class Network(Protocol):
@@ -198,13 +228,30 @@ class Network(Protocol):
         """One step from left to right: the state at `token`, and the cache that now holds it."""
 
 
+@runtime_checkable
+class WindowNetwork(Network, Protocol):
+    """A network that reads several tokens under any mask, as `networks.base.Decoder` explains."""
+
+    def __call__(
+        self,
+        memory: Memory,
+        ids: Int[Array, "batch length"],
+        positions: Positions,
+        mask: Mask,
+        cache: Cache = None,
+        *,
+        dropout: Keys | None = None,
+    ) -> tuple[Hidden, Cache]:
+        """The last layer's states, and the new cache if there was one."""
+
+
 class Sampler(NamedTuple):
     """A reverse process, for the driver to run.
 
     `step` takes the state, the step's index and that step's keys; `done` lets the driver skip the
     rest. `draft` shows a state that `finish` would not, such as a canvas with its masks. With
     several `candidates`, the state has that many rows in turn for each of the prompt's, and the
-    driver chooses among their outputs.
+    driver chooses among their outputs. With `same_keys`, every step gets the rows' own keys.
     """
 
     steps: int
@@ -214,6 +261,7 @@ class Sampler(NamedTuple):
     done: Callable[[Any], Bool[Array, "batch"]] | None = None
     draft: Callable[[Any], Tokens] | None = None
     candidates: int = 1
+    same_keys: bool = False
 
 
 class Method(Protocol):

@@ -41,6 +41,9 @@ SLOWEST_FILES = [
     "insertion",
     "scorers",
     "benchmarks",
+    "stock",
+    "drafter",
+    "verified",
     "ops",
     "outputs",
 ]

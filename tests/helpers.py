@@ -29,7 +29,8 @@ from jaxdiff.utils.randomness import row_keys
 gc.set_threshold(100_000, 20, 100)
 
 EXAMPLE = Path(__file__).parents[1] / "examples/mask_predict.py"
-METHOD_NAMES = METHODS.built_in  # Some tests register others.
+# Those that train a model of their own. Some tests register others.
+METHOD_NAMES = tuple(name for name in METHODS.built_in if name != "drafter")
 WORDS = ["red", "green", "blue", "black"]
 PAIRS = [
     (" ".join(row), " ".join(row[::-1]).upper())

@@ -6,11 +6,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import stock_models
 from helpers import tiny_config, write_pairs
 from jaxdiff.configs import squad
 
 import jaxdiff
-from benchmarks import ablation, gpu_check, ours, passes, peer
+from benchmarks import ablation, engines, gpu_check, ours, passes, peer
 from benchmarks.run import Check
 from benchmarks.workload import LM1B, SQUAD_CANVAS, Workload, squad_rows
 from jaxdiff.training.runs import settle
@@ -35,6 +36,22 @@ def test_both_sides_sample_and_train():
         trained.keys() > peer.like_for_like_training(WORK, trained["batches"], microbatch=2).keys()
     )
     assert squad.get_config().data.max_target_len == SQUAD_CANVAS
+
+
+def test_look_up_drafts_a_dictated_text():
+    assert ours.verified(WORK, [0, *range(10, 20), 2], [*range(12, 17)])["tokens_per_pass"] == 3
+
+
+def test_every_engine_writes_the_same_text(tmp_path, monkeypatch):
+    rules = {"forced_bos_token_id": 0, "min_length": 6, "max_length": 12}
+    stock_models.save(tmp_path / "bart", "bart", **rules, no_repeat_ngram_size=3)
+    (tmp_path / "sources.txt").write_text("\n".join(stock_models.SOURCES))
+    monkeypatch.setattr(engines, "in_its_own_process", lambda call, *arguments: call(*arguments))
+    flags = [f"--model={tmp_path}/bart", f"--data={tmp_path}/sources.txt", "--skip=0", "--rows=8"]
+    results = engines.main([*flags, "--repeats=1", "--variants", "drafts=auto"])
+    del results["CTranslate2 int8"]
+    assert len(results) == 5
+    assert len({tuple(result.texts) for result in results.values()}) == 1
 
 
 def test_a_part_of_the_gpu_check_is_rehearsed_and_one_that_overruns_is_stopped(tmp_path):

@@ -206,6 +206,7 @@ def _write_predictions(
     columns = ["source", *(["draft"] if args.mode == "infill" else []), "prediction", "unfinished"]
     if args.input:
         columns += ["line", "file"] if locations.may_be_several(args.input) else ["line"]
+    columns.append("passes")
     blank = Counter[bool]()
 
     def records() -> Iterator[Record | None]:
@@ -214,11 +215,12 @@ def _write_predictions(
             if row.is_blank:
                 yield None
                 continue
-            text, unfinished = next(predictions)
+            prediction = next(predictions)
             values = row._asdict() | {
                 "draft": job(row).draft,
-                "prediction": text,
-                "unfinished": unfinished,
+                "prediction": prediction.text,
+                "unfinished": prediction.unfinished,
+                "passes": prediction.passes,
             }
             yield {name: values[name] for name in columns}
         deque(predictions, maxlen=0)  # Its remarks come at its end.

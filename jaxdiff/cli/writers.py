@@ -148,7 +148,7 @@ def _parquet(file: IO[bytes], columns: Sequence[str], records: Iterable[Record])
     import pyarrow
     import pyarrow.parquet
 
-    kinds = {"line": pyarrow.int64(), "unfinished": pyarrow.bool_()}
+    kinds = {"line": pyarrow.int64(), "passes": pyarrow.int64(), "unfinished": pyarrow.bool_()}
     schema = pyarrow.schema([(name, kinds.get(name, pyarrow.string())) for name in columns])
     with pyarrow.parquet.ParquetWriter(file, schema) as writer:
         for rows in chunks(itertools.islice(_table(columns, records), 1, None), 4096):

@@ -14,6 +14,7 @@ from ml_collections import ConfigDict
 
 from jaxdiff.errors import UserError, require, require_choice, suggestion
 from jaxdiff.methods import METHODS
+from jaxdiff.sampling.options import SamplerOptions
 from jaxdiff.settings import (
     DataSettings,
     EvalSettings,
@@ -100,26 +101,37 @@ def make_method(config: ConfigDict) -> Method:
 
 def change_options(options: Any, changes: Mapping[str, Any], method_name: str) -> Any:
     """A sampler's options with `changes` from flags or keywords."""
-    values = dataclasses.asdict(options) | of_other_samplers(options, changes.get("sampler"))
+    values = dataclasses.asdict(options)
+    given = {}
     for name, value in changes.items():
         require(
             name in values,
             f"The option {name} does not apply to {method_name}, whose options are: "
             f"{', '.join(sorted(values))}.",
         )
-        values[name] = convert(name, value, type(values[name]))
-        if isinstance(values[name], int | float):
-            check_limit(f"sample.{name}", values[name], called=name)
-    return dataclasses.replace(options, **values)
+        given[name] = convert(name, value, type(values[name]))
+        if isinstance(given[name], int | float):
+            check_limit(f"sample.{name}", given[name], called=name)
+    return dataclasses.replace(options, **giving_way(type(options), values, given) | given)
+
+
+def giving_way(options: Any, own: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """New values for those of a model's or a preset's `own` options that would defeat the `given`.
+
+    `options` is their class.
+    """
+    changes = options.giving_way(own, given) if issubclass(options, SamplerOptions) else {}
+    return changes | of_other_samplers(options, given.get("sampler", changes.get("sampler")))
 
 
 def of_other_samplers(options: Any, sampler: str | None) -> dict[str, Any]:
     """The defaults of the options that belong to other samplers than `sampler`, if it is given."""
-    return {
-        field.name: field.default
-        for field in dataclasses.fields(options)
-        if sampler and field.metadata.get("only_with", {}).get("sampler", sampler) != sampler
-    }
+    others = {}
+    for field in dataclasses.fields(options):
+        own = field.metadata.get("only_with", {}).get("sampler", sampler)
+        if sampler and sampler not in (own if isinstance(own, tuple) else [own]):
+            others[field.name] = field.default
+    return others
 
 
 def flatten(values: Mapping[str, Any] | ConfigDict, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -9,6 +9,7 @@ from jaxdiff.data import locations
 from jaxdiff.data.tokenizer import LEARNED
 from jaxdiff.errors import UserError, require, require_choice
 from jaxdiff.networks import NETWORKS
+from jaxdiff.sampling.drafts import is_verified
 from jaxdiff.settings import SIZE_KEYS, DataSettings, ModelSettings, Settings
 from jaxdiff.utils.limits import check_limit
 
@@ -52,7 +53,31 @@ def check(settings: Settings) -> None:
         causal in (None, settings.model.causal_decoder),
         f"{settings.method_name} needs model.causal_decoder={causal}.",
     )
+    if settings.method.needs.drafts_only:
+        _check_drafter(settings)
     _check_model(settings.model)
+    check_sampler(settings, settings.sample)
+
+
+def check_sampler(settings: Settings, options: Any) -> None:
+    """Refuses a sampler that the model cannot run."""
+    require(
+        settings.verifies or not is_verified(options),
+        "sampler=verified needs a model that reads from left to right: arm, or two_step or mdm "
+        "with method.shifted=true, model.causal_decoder=true and a cross-entropy objective.",
+    )
+
+
+def _check_drafter(settings: Settings) -> None:
+    require(
+        settings.model.pretrained,
+        "Name the model that is to learn to draft with --config.model.pretrained=MODEL.",
+    )
+    require(settings.train.lora_rank, "drafter trains adapters: set train.lora_rank above 0.")
+    require(
+        not settings.train.ema_decay,
+        "drafter takes no train.ema_decay: an average is merged into the model's own weights.",
+    )
 
 
 def idle_keys(settings: Settings) -> dict[str, str]:
@@ -66,6 +91,8 @@ def idle_keys(settings: Settings) -> dict[str, str]:
             for other, needed in field.metadata.get("only_with", {}).items():
                 if getattr(section, other) != needed:
                     idle[f"{name}.{field.name}"] = f"with {name}.{other}={needed!r}"
+    if hasattr(settings.method, "draft_masks") and not settings.model.causal_decoder:
+        idle["method.draft_masks"] = "with model.causal_decoder=True"
     data = settings.data
     if (data.tokenizer or settings.model.pretrained or "bpe") not in LEARNED:
         idle["data.vocabulary_size"] = f"to a tokenizer that is learned: {' or '.join(LEARNED)}"

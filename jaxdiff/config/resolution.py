@@ -7,10 +7,12 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from jaxdiff.config import (
+    convert,
     defaults,
     flatten,
     freeze,
     from_dict,
+    giving_way,
     make_method,
     of_other_samplers,
     override,
@@ -20,6 +22,7 @@ from jaxdiff.config.checks import check, idle_keys
 from jaxdiff.config.files import shipped_configs
 from jaxdiff.data import examples, locations
 from jaxdiff.errors import require
+from jaxdiff.sampling.confidence import UNTIL_SETTLED, UnmaskingOptions
 from jaxdiff.settings import FEATURE_KEYS, SIZE_KEYS, ModelSettings, Settings
 
 log = logging.getLogger(__name__)
@@ -43,6 +46,7 @@ def resolve(
     """
     config = from_dict(written.to_dict())
     override_by_user(config, overrides)
+    _leave_verified(config, overrides)
     check(freeze(config))
     require(
         config.data.train or not needs_data, "Name the training data with --config.data.train=FILE."
@@ -73,7 +77,7 @@ def override_by_user(config: ConfigDict, overrides: Overrides) -> None:
     Its test set would be scored in place of a new data.eval, its greedy choice would refuse a
     temperature, and its sizes would refuse a pretrained model.
     """
-    cleared = dict(flatten(_of_other_samplers(config, overrides.get("sample.sampler")), "sample."))
+    cleared = dict(flatten(_giving_way(config, overrides), "sample."))
     if "data.eval" in overrides:
         cleared["data.test"] = ""
     reshapes = overrides.keys() & {"sample.temperature", "sample.top_k", "sample.top_p"}
@@ -86,12 +90,45 @@ def override_by_user(config: ConfigDict, overrides: Overrides) -> None:
         _draw_samples(config)
 
 
+def _giving_way(config: ConfigDict, overrides: Overrides) -> dict[str, Any]:
+    given = {
+        name: convert(f"sample.{name}", overrides[f"sample.{name}"], type(value))
+        for name, value in config.sample.items()
+        if f"sample.{name}" in overrides
+    }
+    return giving_way(make_method(config).options, config.sample.to_dict(), given)
+
+
+def _leave_verified(config: ConfigDict, overrides: Overrides) -> None:
+    """A preset's `verified` gives way to edits that only the other sampler can honour."""
+    sample = config.sample
+    method = make_method(config)
+    verifies = method.needs.verifies and config.model.causal_decoder
+    if not verifies and "draft_masks" in config.method and "method.draft_masks" not in overrides:
+        config.method.draft_masks = 0
+    if sample.get("sampler") != "verified" or "sample.sampler" in overrides:
+        return
+    default = method.options()
+    if not isinstance(default, UnmaskingOptions):
+        sample.sampler = "plain" if sample.get("beams", 1) > 1 else sample.sampler
+        return
+    is_edited = any(
+        sample[name] not in (getattr(default, name), UNTIL_SETTLED.get(name))
+        for name in default.of_the_canvas
+        if name in sample
+    )
+    if is_edited or not verifies:
+        sample.sampler = "confidence"
+
+
 def _derive_values(config: ConfigDict, needs_data: bool, keeps_greedy: bool) -> None:
     data = config.data
     for split in ("train", "eval", "test"):
         if needs_data and data[split]:
             data[split] = locations.settled(data[split], split)
-    if data.source == "{source}" and examples.is_plain_text(data.train, examples.Reading.of(data)):
+    holds_targets = not make_method(config).needs.drafts_only
+    reading = examples.Reading.of(data)
+    if holds_targets and data.source == "{source}" and examples.is_plain_text(data.train, reading):
         data.source = ""
         if not keeps_greedy:
             _draw_samples(config)

@@ -91,10 +91,9 @@ def training_examples(data: DataSettings) -> Iterator[Example]:
     return examples_of(rows)
 
 
-def validation_examples(data: DataSettings) -> Iterable[Example]:
-    """Those of data.eval, or else of the held-out rows."""
-    rows = read_rows(data.eval, Reading.of(data)) if data.eval else held_out_rows(data)
-    return examples_of(rows)
+def validation_rows(data: DataSettings) -> Iterable[Row]:
+    """Those of data.eval, or else the held-out rows."""
+    return read_rows(data.eval, Reading.of(data)) if data.eval else held_out_rows(data)
 
 
 def held_out_rows(data: DataSettings) -> list[Row]:
@@ -104,7 +103,7 @@ def held_out_rows(data: DataSettings) -> list[Row]:
         rows = examples.choose_held_out(lambda: read_rows(data.train, Reading.of(data)))
         write_json(folder / "rows.json", [(row.source, row.references) for row in rows])
 
-    folder = _cached(["held out", locations.version(data.train), Reading.of(data)], build)
+    folder = cached(["held out", locations.version(data.train), Reading.of(data)], build)
     return [
         Row(source, tuple(references)) for source, references in read_json(folder / "rows.json")
     ]
@@ -121,22 +120,29 @@ def learned_backend(data: DataSettings) -> tokenizers.Tokenizer:
         write_text(folder / "tokenizer.json", backend.to_str())
 
     settings = Reading.of(data), not data.eval, data.tokenizer, data.vocabulary_size
-    return read_backend(_cached(["tokenizer", locations.version(data.train), settings], build))
+    return read_backend(cached(["tokenizer", locations.version(data.train), settings], build))
 
 
-def training_corpus(data: DataSettings, tokenizer: Tokenizer, framing: Framing) -> Corpus:
-    """Tokenizes the training examples, unless the cache holds them for these settings."""
+def training_corpus(
+    data: DataSettings, tokenizer: Tokenizer, framing: Framing, rows: DataSettings | None = None
+) -> Corpus:
+    """Tokenizes the training examples, unless the cache holds them for these settings.
+
+    They are read as `rows` says, if that is given, and encoded as `data` says.
+    """
+    read = rows or data
 
     def build(folder: Path) -> None:
-        _write(folder, training_examples(data), Encoder(data, tokenizer, framing), data.train)
+        _write(folder, training_examples(read), Encoder(data, tokenizer, framing), data.train)
 
     reading = dataclasses.asdict(dataclasses.replace(data, eval="", test="", tokenizer=""))
     encoding = tokenizer.to_json(), tokenizer.strips, framing.before_source, framing.after_source
-    key = ["tokens", locations.version(data.train), reading, not data.eval, encoding]
-    return Corpus(_cached(key, build))
+    key = ["tokens", locations.version(read.train), reading, not read.eval, encoding]
+    return Corpus(cached(key, build))
 
 
-def _cached(key: Any, build: Callable[[Path], None]) -> Path:
+def cached(key: Any, build: Callable[[Path], None]) -> Path:
+    """The folder for `key`, which `build` fills if the cache lacks it."""
     versioned_key = json.dumps([_CACHE_VERSION, key], sort_keys=True)
     name = hashlib.sha256(versioned_key.encode()).hexdigest()[:24]
     folder = cache_folder() / "data" / name

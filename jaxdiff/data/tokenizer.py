@@ -51,6 +51,12 @@ class Tokenizer:
         unknown = getattr(backend.model, "unk_token", None)
         self.unknown: int | None = backend.token_to_id(unknown) if unknown else None
 
+    @property
+    def special(self) -> set[int]:
+        """The tokens that no text is encoded to, with or without a role."""
+        added = self._backend.get_added_tokens_decoder()
+        return {number for number, token in added.items() if token.special}
+
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text's tokens, with no control tokens around them."""
         return _encode(self._backend, texts)

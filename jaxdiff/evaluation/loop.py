@@ -132,6 +132,7 @@ def evaluate(
     results = _scores(model, data, texts) | {
         "examples": len(texts),
         "empty": sum(not text.strip() for text in texts),
+        "tokens_per_pass": tokens_per_pass(predictions),
         **counts,
         **({"diverged": True} if has_diverged(so_far, model.tokenizer.vocabulary.size) else {}),
         "data": data.name,
@@ -157,6 +158,12 @@ def evaluate(
     return Evaluation(results, records)
 
 
+def tokens_per_pass(predictions: Sequence[Prediction]) -> float:
+    """Σ tokens / Σ passes, which is 1 for plain left-to-right decoding."""
+    passes = sum(prediction.passes for prediction in predictions)
+    return sum(prediction.tokens for prediction in predictions) / max(passes, 1)
+
+
 def has_diverged(lines: Sequence[Mapping[str, float]], vocabulary: int) -> bool:
     """Whether the loss ended far above both where it began and that of guessing at random."""
     if not lines:
@@ -175,6 +182,7 @@ def _record(row: Row, prediction: Prediction, has_source: bool) -> dict[str, Any
         **({"references": references} if len(references) > 1 else {}),
         "prediction": prediction.text,
         "unfinished": prediction.unfinished,
+        "passes": prediction.passes,
     }
 
 

@@ -1,6 +1,6 @@
 """A model as a Hugging Face folder.
 
-It holds what it takes to generate, with no optimiser state and none of the data.
+It holds what it takes to generate, with no optimiser state and no row of the data.
 """
 
 import tempfile
@@ -15,6 +15,7 @@ from jaxdiff import networks
 from jaxdiff.data.locations import is_file
 from jaxdiff.export import card, hugging_face
 from jaxdiff.networks import pretrained
+from jaxdiff.sampling.drafts import DraftOptions
 from jaxdiff.settings import EvalSettings
 from jaxdiff.storage import hub, workdir
 from jaxdiff.storage.ownership import EXPORT_FILES, Claimed
@@ -22,7 +23,7 @@ from jaxdiff.storage.workdir import HELD_OUT_OF, ModelMetadata
 from jaxdiff.types import Params
 from jaxdiff.utils.files import read_json, write_json, write_text
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MARKER = hub.EXPORT_MARKER
 FILES = list(EXPORT_FILES)
 
@@ -52,12 +53,19 @@ def write(
 
 def read(folder: Path) -> tuple[ModelMetadata, Params, int, dict[str, Any] | None]:
     """An export's metadata, its weights, their training step, and their results if it has any."""
+    metadata = read_metadata(folder)
+    with workdir.opening(folder):
+        model = read_json(folder / MARKER)
+        params = pretrained.read_params(folder, metadata.network_spec)
+        return metadata, params, model["step"], model["results"]
+
+
+def read_metadata(folder: Path) -> ModelMetadata:
+    """Without the weights."""
     with workdir.opening(folder):
         model = read_json(folder / MARKER)
         workdir.check_version(model, FORMAT_VERSION)
-        metadata = workdir.describe(folder, model, model["settings"])
-        params = pretrained.read_params(folder, metadata.network_spec)
-        return metadata, params, model["step"], model["results"]
+        return workdir.describe(folder, model, model["settings"])
 
 
 def _write(
@@ -73,6 +81,12 @@ def _write(
     write_json(folder / MARKER, model | {"settings": settings, "results": results})
     write_text(folder / "README.md", card.model_card(metadata, settings, step, results))
     hugging_face.write_tokenizer(folder, metadata)
+    sample = metadata.settings.sample
+    if isinstance(sample, DraftOptions) and {"auto", "phrases"} & {
+        sample.drafts,
+        *sample.named_sources,
+    }:
+        workdir.write_phrases(folder, metadata.task)
     tensors = {name: np.asarray(array) for name, array in params.items()}
     spec = metadata.network_spec
     if hugging_face.can_run(metadata):

@@ -64,7 +64,7 @@ def _pytorch(metadata: ModelMetadata) -> list[str]:
         ]
     else:
         remark = (
-            "This model does not write left to right. In PyTorch, `trust_remote_code=True` loads "
+            "This is a diffusion model. In PyTorch, `trust_remote_code=True` loads "
             f"its sampler from `{hugging_face.SAMPLER}`; without that, `generate` stops with an "
             "error about `decoder_start_token_id`."
         )

@@ -11,6 +11,7 @@ from jaxdiff.storage.workdir import ModelMetadata
 from jaxdiff.utils.files import write_json, write_text
 
 SAMPLER = "custom_generate/generate.py"
+_OF_SPEED_ALONE = ("window", "drafts", "quantize")  # PyTorch has none of them
 
 
 def can_run(metadata: ModelMetadata) -> bool:
@@ -76,9 +77,11 @@ def write_configs(folder: Path, metadata: ModelMetadata) -> None:
         write_json(folder / "generation_config.json", tokens)
         sampler = importlib.resources.files(__package__).joinpath("torch_sampler.py")
         write_text(folder / SAMPLER, sampler.read_text("utf-8"))
+        sample = dataclasses.asdict(settings.sample)
         network["jaxdiff"] = {
             "method": settings.to_dict()["method"],
-            "sample": dataclasses.asdict(settings.sample),
+            "sample": {key: x for key, x in sample.items() if key not in _OF_SPEED_ALONE},
+            "verifies": settings.verifies,
             "seed": settings.seed,
             "room": metadata.task.room,
             "mask_token_id": vocabulary.mask,
@@ -89,18 +92,31 @@ def write_configs(folder: Path, metadata: ModelMetadata) -> None:
 
 def _left_to_right(metadata: ModelMetadata) -> dict[str, Any]:
     sample = metadata.settings.sample
-    vocabulary = metadata.task.vocabulary
+    task = metadata.task
+    vocabulary = task.vocabulary
+    forbidden = [token for token in vocabulary.control if token != vocabulary.eos]
+    start, *forced = task.stock.opening if task.stock else (task.decoder_start, vocabulary.bos)
+    limits = [task.step_limit(sample.steps) + 1 + len(forced), sample.max_length]
+    limits.append(sample.max_new_tokens and sample.max_new_tokens + 1)
     settings = {
-        "decoder_start_token_id": metadata.task.decoder_start,
-        "forced_bos_token_id": vocabulary.bos,
-        "bad_words_ids": [[token] for token in vocabulary.control if token != vocabulary.eos],
-        "max_length": metadata.task.step_limit(sample.steps) + 2,
+        "decoder_start_token_id": start,
+        "max_length": min(filter(None, limits)),
     }
+    if forced:
+        settings["forced_bos_token_id"] = forced[0]
+    settings |= {
+        key: x for key in ("min_length", "no_repeat_ngram_size") if (x := getattr(sample, key))
+    }
+    if not task.stock:
+        settings["bad_words_ids"] = [[token] for token in forbidden]
+    elif task.stock.forces_end:
+        settings["forced_eos_token_id"] = vocabulary.eos
     if sample.beams > 1:
         return settings | {
             "num_beams": sample.beams,
             "length_penalty": sample.length_penalty,
-            "renormalize_logits": True,
+            "early_stopping": sample.early_stopping,
+            "renormalize_logits": not task.stock,
         }
     if sample.greedy:
         return settings

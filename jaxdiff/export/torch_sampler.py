@@ -19,6 +19,7 @@ Denoiser = Callable[[torch.Tensor], torch.Tensor]
 Predict = Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
 
 _WITHOUT_CONFIDENCE = {"threshold": 1.0, "patience": 0, "lookahead": 0}
+_OF_THE_CANVAS = {"steps", "candidates", "merge_repeats", *_WITHOUT_CONFIDENCE}
 
 
 @torch.no_grad()
@@ -42,12 +43,17 @@ def generate(
         )
     method = settings["method"]["name"]
     own = _WITHOUT_CONFIDENCE | ({"greedy": True} if method == "two_step" else {})
-    resets = own if options.get("sampler") in ("ddim", "paper") else {}
+    resets: dict[str, Any] = own if options.get("sampler") in ("ddim", "paper") else {}
+    if options.keys() & _OF_THE_CANVAS:
+        if options.get("sampler") == "verified":
+            raise ValueError(f"sampler=verified takes none of {', '.join(sorted(_OF_THE_CANVAS))}.")
+        if settings["sample"]["sampler"] == "verified":
+            resets = resets | {"sampler": "confidence"}
     options = settings["sample"] | resets | options
     source = input_ids if inputs is None else inputs
     if source is None:
         raise ValueError("This sampler needs input_ids.")
-    _check(options, method, own)
+    _check(options, method, own, settings["verifies"])
     if not getattr(config, "is_causal", True):
         require_version(
             "transformers>=5.2",
@@ -67,6 +73,9 @@ def generate(
     seed = settings["seed"] if seed is None else seed
     root = _fold((np.zeros(1, np.uint32), np.full(1, seed, np.uint32)), "sample")
     sample = {"two_step": _two_step, "mdm": _mdm}[method]
+    if options["sampler"] == "verified":
+        sample = _left_to_right
+        options["candidates"] = 1
     control = (
         config.pad_token_id,
         config.bos_token_id,
@@ -85,11 +94,13 @@ def generate(
     )
 
 
-def _check(options: dict[str, Any], method: str, without_confidence: dict[str, Any]) -> None:
+def _check(
+    options: dict[str, Any], method: str, without_confidence: dict[str, Any], verifies: bool
+) -> None:
     samplers = ["ddim", "paper", "confidence"] if method == "two_step" else ["paper", "confidence"]
+    samplers += ["verified"] * verifies
     own = {name: options[name] for name in without_confidence}
-    by_confidence = options["sampler"] == "confidence"
-    suits_sampler = by_confidence or own == without_confidence
+    suits_sampler = options["sampler"] in ("confidence", "verified") or own == without_confidence
     candidates = options["candidates"]
     rules = {
         "steps must be at least 1, and at most 100,000.": 1 <= options["steps"] <= 100_000,
@@ -102,6 +113,27 @@ def _check(options: dict[str, Any], method: str, without_confidence: dict[str, A
     }
     if broken := [message for message, holds in rules.items() if not holds]:
         raise ValueError(" ".join(broken))
+
+
+def _left_to_right(
+    config: Any, options: dict[str, Any], denoise: Denoiser, keys: Keys
+) -> list[list[int]]:
+    """The text of `sampler=verified`, a token a pass."""
+    opening = [config.bos_token_id]
+    if config.jaxdiff["method"]["name"] == "two_step":
+        opening.insert(0, config.decoder_start_token_id)
+    ids = torch.tensor([opening] * len(keys[0]))
+    forbidden = [config.pad_token_id, config.bos_token_id, config.jaxdiff["mask_token_id"]]
+    drawing = {"temperature": 1.0, "top_k": 0, "top_p": 1.0} | options
+    generator = torch.Generator().manual_seed(int(keys[0][0]))
+    for _ in range(config.jaxdiff["room"] + 1):
+        logits = denoise(ids)[:, -1].cpu()
+        logits[:, forbidden] = -torch.inf
+        chosen = logits.argmax(-1) if options["greedy"] else _draw(logits, drawing, generator)
+        ids = torch.cat([ids, chosen[:, None]], dim=1)
+        if (ids[:, len(opening) :] == config.eos_token_id).any(1).all():
+            break
+    return _until_end(ids[:, len(opening) :].tolist(), config)
 
 
 def _two_step(

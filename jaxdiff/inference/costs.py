@@ -1,9 +1,11 @@
 """The matrix FLOPs of training and sampling, for profiles and plans. Lengths are in tokens."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from jaxdiff.inference.model_spec import ModelSpec
 from jaxdiff.networks import NetworkSpec
+from jaxdiff.sampling.drafts import is_verified
 
 
 def training_flops(spec: NetworkSpec, sources: Iterable[float], inputs: Iterable[float]) -> float:
@@ -18,20 +20,26 @@ def training_flops(spec: NetworkSpec, sources: Iterable[float], inputs: Iterable
     return forward * (2 if spec.lora_rank else 3)
 
 
-def sampling_passes(model_spec: ModelSpec, steps: int, output: int) -> int:
-    """How many the sampler may take. `steps` is its option, where 0 means one a token."""
+def sampling_passes(model_spec: ModelSpec, options: Any, output: int) -> int:
+    """How many the sampler may take. Its option `steps` may be 0, for one a token."""
     one_a_token = output + 1
-    passes = steps or one_a_token
-    return min(passes, one_a_token) if model_spec.method.needs.causal else passes
+    passes = options.steps or one_a_token
+    return min(passes, one_a_token) if _has_cache(model_spec, options) else passes
 
 
-def sampling_flops(model_spec: ModelSpec, steps: int, source: int, output: int) -> float:
-    """Of the source once and of every pass in full, so work that is skipped counts as done."""
-    needs = model_spec.method.needs
+def sampling_flops(model_spec: ModelSpec, options: Any, source: int, output: int) -> float:
+    """Of the source once and of every pass in full, so work that is skipped counts as done.
+
+    Rejected drafts do not count.
+    """
     flops = model_spec.network_spec.forward_flops
-    if needs.causal:
+    if _has_cache(model_spec, options):
         return flops(source, output + 2)
-    width = model_spec.task.room + 2 if needs.full_canvas else output / 2 + 1
+    width = model_spec.task.room + 2 if model_spec.method.needs.full_canvas else output / 2 + 1
     encoding = flops(source, 0)
     each_pass = flops(source, width) - encoding
-    return encoding + sampling_passes(model_spec, steps, output) * each_pass
+    return encoding + sampling_passes(model_spec, options, output) * each_pass
+
+
+def _has_cache(model_spec: ModelSpec, options: Any) -> bool:
+    return bool(model_spec.method.needs.causal) or is_verified(options)

@@ -13,9 +13,9 @@ from jaxtyping import Array, Int, Key
 from jaxdiff.data.encoding import chunks, pad_rows
 from jaxdiff.distributed import sharding
 from jaxdiff.inference.model_spec import ModelSpec
-from jaxdiff.networks import for_sampling
+from jaxdiff.networks import as_matrices, for_sampling
 from jaxdiff.sampling import driver
-from jaxdiff.types import Output, Params, Prompt, Tokens
+from jaxdiff.types import Params, Prompt
 from jaxdiff.utils.integers import round_up
 from jaxdiff.utils.randomness import root_key, row_keys
 
@@ -36,7 +36,16 @@ class Answer(NamedTuple):
 
     ids: list[int]
     unfinished: bool
+    passes: int
     drafts: list[list[int]]  # before each step, if they were recorded
+
+
+def arranged(model_spec: ModelSpec, params: Params, options: Any, mesh: Mesh) -> Params:
+    """The weights as the sampler reads them. It is worth keeping them from call to call."""
+    int8 = getattr(options, "quantize", "") == "int8"
+    if not (int8 or sharding.on_cpu(mesh)):
+        return params
+    return params | as_matrices(model_spec.network_spec, model_spec.runtime, params, int8)
 
 
 @functools.partial(jax.jit, static_argnames=("model_spec", "options", "mesh", "record"))
@@ -49,34 +58,30 @@ def sample_batch(
     prompt: Prompt,
     key: Key[Array, ""],
     numbers: Int[Array, "batch"],
-) -> tuple[Output, Tokens | None]:
+) -> driver.Sampled:
     """Samples a batch, and gives the drafts too under `record`.
 
     A row's key comes from `key` and its entry in `numbers`, and so not from its place in the batch.
     """
 
-    def sample(
-        shared: tuple[Params, Key[Array, ""]], rows: tuple[Prompt, Array]
-    ) -> tuple[Output, Tokens | None]:
+    def sample(shared: tuple[Params, Key[Array, ""]], rows: tuple[Prompt, Array]) -> driver.Sampled:
         params, key = shared
         prompt, numbers = rows
         sampler = model_spec.method.sampler(
             model_spec.task, model_spec.network(params), prompt, options
         )
-        keys = row_keys(key, numbers)
-        if record:
-            return driver.run_recorded(sampler, keys)
-        return driver.run(sampler, keys), None
+        return driver.sample(sampler, row_keys(key, numbers), record)
 
     # A GPU would otherwise round float32 matmuls to TF32, and so not give a CPU's text.
     precision = "highest" if model_spec.runtime.dtype == "float32" else None
     with jax.default_matmul_precision(precision):
         shared = for_sampling(model_spec.network_spec, model_spec.runtime, params), key
-        output, drafts = sharding.on_each_device(mesh, sample, shared, (prompt, numbers))
-    output = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), output)
+        output, passes, drafts = sharding.on_each_device(mesh, sample, shared, (prompt, numbers))
+    output, passes = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), (output, passes))
     # The drafts' steps come first.
     drafts = jax.tree.map(lambda x: jax.lax.collapse(x.swapaxes(0, 1), 1, 3), drafts)
-    return jax.lax.with_sharding_constraint((output, drafts), sharding.replicated(mesh))
+    sampled = driver.Sampled(output, passes, drafts)
+    return jax.lax.with_sharding_constraint(sampled, sharding.replicated(mesh))
 
 
 def padded_width(length: int, limit: int) -> int:
@@ -97,7 +102,7 @@ class Generator:
     """A model with its sampler's options and seed, which turns requests into answers."""
 
     model_spec: ModelSpec
-    params: Params
+    params: Params  # `arranged`
     mesh: Mesh
     options: Any
     seed: int
@@ -132,13 +137,14 @@ class Generator:
         key = root_key(self.seed, "sample")
         static = self.model_spec, self.options, self.mesh, self.record
         sampled = sample_batch(*static, self.params, prompt, key, placed_numbers)
-        ((ids, lengths), unfinished), drafts = sharding.to_host(sampled)
+        ((ids, lengths), unfinished), passes, drafts = sharding.to_host(sampled)
 
         def answer(row: int) -> Answer:
             steps = zip(drafts.ids[:, row], drafts.length[:, row], strict=True) if drafts else ()
             return Answer(
                 ids[row, : lengths[row]].tolist(),
                 bool(unfinished[row]),
+                int(passes[row]),
                 [draft[:length].tolist() for draft, length in steps],
             )
 

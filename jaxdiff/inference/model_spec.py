@@ -7,6 +7,7 @@ from jax.sharding import Mesh
 from jaxdiff import networks
 from jaxdiff.distributed import sharding
 from jaxdiff.networks import NetworkSpec
+from jaxdiff.networks.gating import Gated
 from jaxdiff.networks.layers import Runtime
 from jaxdiff.ops import kernel_choice
 from jaxdiff.settings import ModelSettings
@@ -24,6 +25,8 @@ class ModelSpec:
 
     def network(self, params: Params) -> Network:
         """The network with these weights."""
+        if self.method.needs.drafts_only:
+            return Gated(self.network_spec, self.runtime, params, self.task.vocabulary.pad)
         return networks.bind(self.network_spec, self.runtime, params)
 
 

@@ -8,13 +8,14 @@ from jaxdiff.data.tokenizer import Tokenizer
 from jaxdiff.utils.integers import ceil_divide
 
 _MOST_FRAMES = 200
+Kind = Literal["old", "new", "mask", "accepted", "rejected"]
 
 
 class Piece(NamedTuple):
-    """A token's text, and whether the frame before had it."""
+    """A token's text, and whether the frame before had it or what became of it as a draft."""
 
     text: str
-    kind: Literal["old", "new", "mask"]
+    kind: Kind
 
 
 class Frame(NamedTuple):
@@ -38,6 +39,32 @@ def frames(tokenizer: Tokenizer, drafts: Sequence[list[int]], output: list[int])
         Frame(step, _pieces(tokenizer, before, ids))
         for before, (step, ids) in zip(befores, shown, strict=False)
     ]
+
+
+def verified_frames(
+    tokenizer: Tokenizer, drafts: Sequence[list[int]], output: list[int]
+) -> list[Frame]:
+    """For each pass: the settled text, the drafts accepted and rejected, and the token it chose.
+
+    `drafts` holds what each pass read. The last frame is the output alone.
+    """
+    texts = tokenizer.pieces(output)
+    shown = []
+    settled = 0
+    for step, read in enumerate(drafts, 1):
+        pairs = enumerate(zip(read, output, strict=False))
+        agreed = next((place for place, (x, y) in pairs if x != y), min(len(read), len(output)))
+        parts: dict[Kind, list[str]] = {
+            "old": texts[:settled],
+            "accepted": texts[settled:agreed],
+            "rejected": ["".join(tokenizer.pieces(read)[agreed:])],
+            "new": texts[agreed : agreed + 1],
+        }
+        pieces = [Piece(text, kind) for kind, part in parts.items() for text in part if text]
+        shown.append(Frame(step, pieces))
+        settled = agreed + 1
+    last = Frame(len(drafts), [Piece(text, "old") for text in texts if text])
+    return [*shown[:: ceil_divide(len(shown), _MOST_FRAMES)], last]
 
 
 def _pieces(tokenizer: Tokenizer, before: list[int], ids: list[int]) -> list[Piece]:

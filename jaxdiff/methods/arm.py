@@ -1,16 +1,19 @@
 """The left-to-right baseline. As in BART, it reads `</s> <s> y` and predicts `<s> y </s>`."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxdiff.errors import require
+from jaxdiff.errors import require, require_choice
 from jaxdiff.methods.registry import register_method
-from jaxdiff.ops.vocabulary_head import cross_entropy, forbid
-from jaxdiff.sampling import beam_search, driver, left_to_right, mbr
+from jaxdiff.ops.vocabulary_head import cross_entropy
+from jaxdiff.sampling import beam_search, drafts, driver, left_to_right
+from jaxdiff.sampling.drafts import DraftOptions, Guessing
+from jaxdiff.sampling.rules import Rules
 from jaxdiff.sampling.token_choice import TokenChoice
 from jaxdiff.types import Batch, Keys, Loss, Memory, Needs, Network, Prompt, Sampler, Task, Tokens
 from jaxdiff.utils import token_rows
@@ -18,15 +21,20 @@ from jaxdiff.utils.randomness import fold
 
 
 @dataclass(frozen=True)
-class ArmOptions(TokenChoice):
+class ArmOptions(TokenChoice, Rules, DraftOptions):
     """The config's `sample` section."""
 
     steps: int = 0  # a limit; 0 allows as many as there is room for
     beams: int = 1
     length_penalty: float = 1.0
+    early_stopping: bool = False
+    sampler: str = "plain"
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        TokenChoice.__post_init__(self)
+        Rules.__post_init__(self)
+        require_choice("sampler", self.sampler, ("plain", "verified"))
+        self.check_drafts(self.sampler)
         require(self.steps >= 0, "steps must not be negative.")
         require(self.beams >= 1, "beams must be at least 1.")
         require(
@@ -34,9 +42,26 @@ class ArmOptions(TokenChoice):
             "temperature, top_k and top_p do not apply to beam search.",
         )
         require(
-            self.beams > 1 or self.length_penalty == 1,
-            "length_penalty applies only with beams above 1.",
+            self.beams > 1 or (self.length_penalty, self.early_stopping) == (1, False),
+            "length_penalty and early_stopping apply only with beams above 1.",
         )
+        require(
+            self.beams == 1 or self.sampler == "plain",
+            "sampler=verified follows one text, and so needs beams=1.",
+        )
+
+    @classmethod
+    def giving_way(cls, own: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+        """Beam search and `verified` rule each other out, as the two limits on length do."""
+        changes: dict[str, Any] = {}
+        if given.get("beams", 1) > 1:
+            changes = {"sampler": "plain"}
+        elif own["beams"] > 1 and ("beams" in given or given.get("sampler") == "verified"):
+            changes = {"beams": 1, "length_penalty": 1.0, "early_stopping": False}
+            changes["sampler"] = "verified"
+        if given.keys() & {"max_length", "max_new_tokens"}:
+            changes |= {"max_length": 0, "max_new_tokens": 0}
+        return changes
 
 
 def loss(
@@ -84,18 +109,23 @@ def path_losses(
 
 
 def sampler(_: "Arm", task: Task, net: Network, prompt: Prompt, options: ArmOptions) -> Sampler:
-    """One token a pass, or beam search."""
-    vocabulary = task.vocabulary
-    decoding = left_to_right.Decoding(
-        task=task,
-        net=net,
-        memory=mbr.repeat_rows(net.encode(prompt.source), options.beams),
-        head=forbid(net.head(), [token for token in vocabulary.control if token != vocabulary.eos]),
-        rows=len(prompt.source.ids) * options.beams,
-        num_steps=task.step_limit(options.steps),
+    """One token a pass, several if drafts are verified, or beam search."""
+    return decoding_sampler(task, net, prompt, options, guessing=None)
+
+
+def decoding_sampler(
+    task: Task, net: Network, prompt: Prompt, options: ArmOptions, guessing: Guessing | None
+) -> Sampler:
+    """`sampler`, for a network that may have learned to guess ahead."""
+    opening = task.decoder_start, task.vocabulary.bos
+    decoding = left_to_right.start(
+        task, net, prompt.source, opening, options, options.steps, copies=options.beams
     )
     if options.beams > 1:
-        return beam_search.sampler(decoding, options.beams, options.length_penalty)
+        search = beam_search.Search(options.beams, options.length_penalty, options.early_stopping)
+        return beam_search.sampler(decoding, search)
+    if options.sampler == "verified":
+        return drafts.sampler(decoding, options, options, guessing)
     return left_to_right.sampler(decoding, options)
 
 
@@ -106,7 +136,7 @@ class Arm:
 
     title: ClassVar[str] = "A left-to-right model"
     options: ClassVar[type] = ArmOptions
-    needs: ClassVar[Needs] = Needs(causal=True)
+    needs: ClassVar[Needs] = Needs(causal=True, verifies=True)
 
     loss = loss
     path_losses = path_losses

@@ -18,7 +18,7 @@ from jaxdiff.errors import require
 from jaxdiff.methods.registry import register_method
 from jaxdiff.ops.skipping import decode_rows
 from jaxdiff.ops.vocabulary_head import cross_entropy, forbid
-from jaxdiff.sampling import confidence, exposure_bias, mbr
+from jaxdiff.sampling import confidence, drafts, exposure_bias, left_to_right, mbr
 from jaxdiff.sampling.token_choice import TokenChoice
 from jaxdiff.types import (
     Batch,
@@ -107,9 +107,16 @@ def path_losses(
 def sampler(
     method: "Mdm", task: Task, net: Network, prompt: Prompt, options: MdmOptions
 ) -> Sampler:
-    """Reveals tokens at random, or by confidence. Neither changes a token once it is revealed."""
+    """Reveals tokens at random, or by confidence. Neither changes a token once it is revealed.
+
+    Under `verified` the network writes from left to right.
+    """
     vocabulary = task.vocabulary
     mask = vocabulary.mask_id
+    if options.sampler == "verified":
+        decoding = left_to_right.start(task, net, prompt.source, opening=[vocabulary.bos])
+        guessing = drafts.Guessing(mask, drafts.UNTRAINED_MASKS, is_trained=False)
+        return drafts.sampler(decoding, options, options, guessing)
     memory = mbr.repeat_rows(net.encode(prompt.source), options.candidates)
     head = forbid(net.head(), [mask, vocabulary.bos])
     masks = jnp.full((len(prompt.source.ids) * options.candidates, task.room + 1), mask, jnp.int32)
@@ -154,7 +161,6 @@ class Mdm:
 
     title: ClassVar[str] = "Masked diffusion with the continuous-time bound"
     options: ClassVar[type] = MdmOptions
-    needs: ClassVar[Needs] = Needs(extra_tokens=("mask",), full_canvas=True)
 
     weight_offset: float = 0.0
     shifted: bool = False  # a token is predicted at the position before it, as in pretraining
@@ -165,3 +171,9 @@ class Mdm:
 
     def __post_init__(self) -> None:
         require(self.weight_offset >= 0, "method.weight_offset must not be negative.")
+
+    @property
+    def needs(self) -> Needs:
+        """Shifted, it may have a causal network."""
+        causal = None if self.shifted else False
+        return Needs(causal, extra_tokens=("mask",), full_canvas=True, verifies=self.shifted)

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxdiff.diffusion import noising, schedules
+from jaxdiff.diffusion import mask_groups, noising, schedules
 from jaxdiff.errors import require, require_choice
 from jaxdiff.methods.registry import register_method
 from jaxdiff.ops.ctc import ctc_loss
 from jaxdiff.ops.skipping import argmax_where, decode_rows
 from jaxdiff.ops.vocabulary_head import cross_entropy, forbid
-from jaxdiff.sampling import confidence, ddim, exposure_bias, mbr
+from jaxdiff.sampling import confidence, ddim, drafts, exposure_bias, left_to_right, mbr
 from jaxdiff.sampling.token_choice import TokenChoice
 from jaxdiff.settings import only_with
 from jaxdiff.types import (
@@ -43,18 +43,18 @@ from jaxdiff.utils.randomness import fold, uniform
 class TwoStepOptions(confidence.UnmaskingOptions):
     """The config's `sample` section. `ddim` and `paper` name one sampler."""
 
-    samplers: ClassVar[tuple[str, ...]] = ("ddim", "paper", "confidence")
+    samplers: ClassVar[tuple[str, ...]] = ("ddim", "paper", "confidence", "verified")
 
     steps: int = 200
     merge_repeats: bool = False
-    greedy: bool = only_with(True, sampler="confidence")
+    greedy: bool = only_with(True, sampler=("confidence", "verified"))
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.steps >= 1, "steps must be at least 1.")
         require(
-            self.greedy or self.sampler == "confidence",
-            "greedy can be false only with sampler=confidence.",
+            self.greedy or self.sampler in ("confidence", "verified"),
+            "greedy can be false only with sampler=confidence or sampler=verified.",
         )
 
 
@@ -120,6 +120,8 @@ def loss(
 
     With probability p_k, z is the argmax of net(noise(y)), without gradient; otherwise it is y. So
     the network learns to read its own mistakes, as it will in sampling. p_k is the run's progress.
+
+    `draft_masks` adds the two losses of `mask_groups`: of the clean text, and of guesses after it.
     """
     vocabulary = task.vocabulary
     head = net.head()
@@ -148,7 +150,21 @@ def loss(
 
     total, counts = objective(second_pass, head, gold, vocabulary)
     weight = jnp.ones(len(text))
-    return Loss(total, weight, {"p_k": p_k * weight}, counts)
+    terms = {"p_k": p_k * weight}
+    if method.draft_masks and method.needs.verifies:
+        text_loss, draft_loss = mask_groups.losses(
+            net,
+            memory,
+            head,
+            token_rows.prepend(task.decoder_start, gold),
+            method.draft_masks,
+            vocabulary.mask_id,
+            fold(keys, "drafts"),
+            of_text=True,
+        )
+        total += text_loss + draft_loss
+        terms |= {"text_loss": text_loss, "draft_loss": draft_loss}
+    return Loss(total, weight, terms, counts)
 
 
 def path_losses(
@@ -173,8 +189,17 @@ def path_losses(
 def sampler(
     method: "TwoStep", task: Task, net: Network, prompt: Prompt, options: TwoStepOptions
 ) -> Sampler:
-    """The paper's sampler, or that by confidence. Both may revise any token."""
+    """The paper's sampler, or that by confidence. Both may revise any token.
+
+    Under `verified` the network writes from left to right, and its denoising drafts.
+    """
     vocabulary = task.vocabulary
+    if options.sampler == "verified":
+        opening = task.decoder_start, vocabulary.bos
+        decoding = left_to_right.start(task, net, prompt.source, opening)
+        count = method.draft_masks or drafts.UNTRAINED_MASKS
+        guessing = drafts.Guessing(vocabulary.mask_id, count, is_trained=method.draft_masks > 0)
+        return drafts.sampler(decoding, TokenChoice(greedy=options.greedy), options, guessing)
     memory = mbr.repeat_rows(net.encode(prompt.source), options.candidates)
     head = forbid(net.head(), [vocabulary.mask_id])
     shape = len(prompt.source.ids) * options.candidates, task.room + 2
@@ -222,6 +247,7 @@ class TwoStep:
     final_mask_rate: float = 0.005
     replace_probability: float = 0.1
     shifted: bool = False  # position i reads token i - 1, as in pretraining
+    draft_masks: int = only_with(0, objective="cross_entropy", shifted=True)
 
     loss = loss
     path_losses = path_losses
@@ -231,6 +257,7 @@ class TwoStep:
         require_choice("method.objective", self.objective, ("ctc", "cross_entropy"))
         require_choice("method.own_prediction", self.own_prediction, ("linear", "always", "never"))
         require_choice("method.second_mask", self.second_mask, ("same", "fresh"))
+        require(self.draft_masks >= 0, "method.draft_masks must not be negative.")
         require(self.timesteps >= 1, "method.timesteps must be at least 1.")
         require(
             0 < self.final_mask_rate <= 1, "method.final_mask_rate must be above 0 and at most 1."
@@ -243,4 +270,5 @@ class TwoStep:
     def needs(self) -> Needs:
         """CTC needs a blank token."""
         extra_tokens = ("mask", "blank") if self.objective == "ctc" else ("mask",)
-        return Needs(causal=None, extra_tokens=extra_tokens, full_canvas=True)
+        verifies = self.shifted and self.objective == "cross_entropy"
+        return Needs(causal=None, extra_tokens=extra_tokens, full_canvas=True, verifies=verifies)

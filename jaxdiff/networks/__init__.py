@@ -16,7 +16,10 @@ from jaxdiff.errors import require
 from jaxdiff.networks import lora
 from jaxdiff.networks.base import NETWORKS, Decoder, NetworkSpec
 from jaxdiff.networks.layers import Linear, Runtime
-from jaxdiff.types import Params
+from jaxdiff.ops import projection
+from jaxdiff.types import Matrix, Params
+
+_QUANTIZED_HEAD = "quantized head"  # no module's weight has a space in its name
 
 
 class WeightRoles(NamedTuple):
@@ -55,7 +58,11 @@ def bind(spec: NetworkSpec, runtime: Runtime, params: Params) -> Decoder:
     """The network with these weights."""
     graph, variables = _skeleton(spec, runtime)
     filled = {path: variable.replace(params[_name(path)]) for path, variable in variables}
-    return nnx.merge(graph, nnx.from_flat_state(filled))
+    network = nnx.merge(graph, nnx.from_flat_state(filled))
+    if _QUANTIZED_HEAD in params:
+        head = dataclasses.replace(network.head(), matrix=params[_QUANTIZED_HEAD], kernel=False)
+        network.head = lambda: head
+    return network
 
 
 @functools.lru_cache(maxsize=32)
@@ -79,7 +86,31 @@ def without_adapters(spec: NetworkSpec) -> NetworkSpec:
 def for_sampling(spec: NetworkSpec, runtime: Runtime, params: Params) -> Params:
     """Converts the layers' matrices to the matmuls' type once, and not at every step."""
     matrices = weight_roles(spec).layer_matrices
-    return {name: x.astype(runtime.dtype) if name in matrices else x for name, x in params.items()}
+    return {
+        name: x.astype(runtime.dtype) if name in matrices and not isinstance(x, Matrix) else x
+        for name, x in params.items()
+    }
+
+
+@functools.partial(jax.jit, static_argnames=("spec", "runtime", "int8"))
+def as_matrices(spec: NetworkSpec, runtime: Runtime, params: Params, int8: bool) -> dict[str, Any]:
+    """The layers' weights as `ops.projection` reads them, to stand in for those of `params`.
+
+    In `int8` the vocabulary projection is among them.
+    """
+
+    def matrix(by_output: Array) -> Matrix:
+        if int8:
+            return Matrix(*projection.quantize(by_output))
+        return Matrix(by_output.astype(runtime.dtype))
+
+    network = bind(spec, runtime, params)
+    matrices = {
+        f"{name}.kernel": matrix(module.kernel[...].T)
+        for name, module in _layer_linears(spec, network).items()
+        if isinstance(module, Linear)
+    }
+    return matrices | {_QUANTIZED_HEAD: matrix(network.head().table)} if int8 else matrices
 
 
 @functools.lru_cache(maxsize=32)

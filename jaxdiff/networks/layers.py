@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from jaxdiff.ops import projection
 from jaxdiff.ops.tuned import unfused
-from jaxdiff.types import Head
+from jaxdiff.types import Head, Matrix
 
 T = TypeVar("T")
 
@@ -42,15 +43,27 @@ class Runtime:
 
 
 class Linear(nnx.Linear):
-    """`lora.attach` may give it an adapter. Applying the two apart saves the kernel's gradient."""
+    """`lora.attach` may give it an adapter. Applying the two apart saves the kernel's gradient.
+
+    For sampling, its kernel may be a `Matrix`.
+    """
 
     adapter: nnx.LoRA
+    gate: Array  # if it has one: the tokens at which the adapter acts
 
     def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
-        outputs = super().__call__(inputs, out_sharding)
+        kernel = self.kernel.get_value()
+        if isinstance(kernel, Matrix):
+            bias = 0.0 if self.bias is None else self.bias[...]
+            outputs = (projection.project(inputs, kernel) + bias).astype(self.dtype)
+        else:
+            outputs = super().__call__(inputs, out_sharding)
         if not hasattr(self, "adapter"):
             return outputs
-        return unfused(outputs) + unfused(self.adapter(inputs))
+        update = unfused(self.adapter(inputs))
+        if hasattr(self, "gate"):
+            update = jnp.where(self.gate[..., None], update, 0)
+        return unfused(outputs) + update
 
 
 def linear(

@@ -1,6 +1,7 @@
 """Reads Hugging Face folders. Each network's file says how their tensors map to its weights."""
 
 import contextlib
+import dataclasses
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy as np
 from safetensors import safe_open
 
 from jaxdiff.errors import UserError, first_line, require
-from jaxdiff.networks import param_shapes, torch_file, without_adapters
+from jaxdiff.networks import param_shapes, torch_file
 from jaxdiff.networks.base import NETWORKS, NetworkSpec, Tensors
 from jaxdiff.utils.files import read_json
 
@@ -43,7 +44,9 @@ def read_params(folder: Path, spec: NetworkSpec) -> dict[str, Any]:
     """The weights that the folder has, with rows for any tokens that `spec` has beyond those."""
     tensors = dict(_read_tensors(folder))
     if model_type(folder) == OWN_TYPE:
-        return _match(folder, with_hugging_face_names(tensors), without_adapters(spec))
+        rank = read_json(folder / "config.json")["lora_rank"]  # Only a drafter keeps adapters.
+        with_its_adapters = dataclasses.replace(spec, lora_rank=rank)
+        return _match(folder, with_hugging_face_names(tensors), with_its_adapters)
     stored = read_spec(folder)
     with _naming(folder):
         tensors = stored.read_hugging_face(tensors)

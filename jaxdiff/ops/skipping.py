@@ -139,6 +139,26 @@ def choose_where(
     return jax.lax.fori_loop(0, turns, fill_in, jnp.zeros(wanted.shape, jnp.int32))
 
 
+def choose_while_equal(choose: Callable[[Int[Array, ""]], Int[Array, "batch"]], drafts: Ids) -> Ids:
+    """`choose(column)` from the left, until every row has a token that is not its draft.
+
+    After that token the result means nothing.
+    """
+    length = drafts.shape[1]
+    if not can_skip():
+        return jax.vmap(choose, out_axes=1)(jnp.arange(length))
+
+    def goes_on(carry: tuple[Array, Ids]) -> Bool[Array, ""]:
+        column, chosen = carry
+        return (column < length) & (chosen == drafts).all(axis=1).any()
+
+    def fill_in(carry: tuple[Array, Ids]) -> tuple[Array, Ids]:
+        column, chosen = carry
+        return column + 1, chosen.at[:, column].set(choose(column))
+
+    return jax.lax.while_loop(goes_on, fill_in, (jnp.int32(0), drafts))[1]
+
+
 def _wanted_first(wanted: Bool[Array, "... items"]) -> Int[Array, "... items"]:
     """The indices along the last axis, with those of the wanted items first."""
     return jnp.argsort(~wanted, stable=True)

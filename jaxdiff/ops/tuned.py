@@ -1,6 +1,7 @@
 """Forms and sizes that were chosen for one processor. None of them changes a result."""
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
@@ -21,6 +22,33 @@ def unfused(product: Array) -> Array:
     gradient once that of a split is fused into it.
     """
     return jax.lax.optimization_barrier(product)
+
+
+def weights_first(weights: Array, tokens: Array, result_type: type) -> Array:
+    """tokens·weightsᵀ, as (weights·tokensᵀ)ᵀ.
+
+    A CPU repacks a matmul's right operand each time, which for a few tokens costs more than the
+    products. The barriers keep XLA from folding the transposes back in.
+    """
+    count = len(tokens)
+    if weights.dtype != jnp.float32 and count == 1:  # That would take a far slower path.
+        tokens = jnp.pad(tokens, ((0, 1), (0, 0)))
+    columns = tokens.T if weights.dtype == jnp.int8 else unfused(tokens.T)
+    product = jnp.matmul(weights, columns, preferred_element_type=result_type)
+    return unfused(product).T[:count]
+
+
+def draft_window(rows: int, masks: int) -> int:
+    """How many drafts a pass should verify, with `masks` masks after each token."""
+    # About so many tokens cost little more than reading the weights does.
+    cheap_tokens = 16 if sharding.on_cpu() else 256
+    affordable = cheap_tokens // (rows * (masks + 1)) - 1
+    return min(max(affordable, 3), 15)
+
+
+def affords_masks(rows: int) -> bool:
+    """Whether a network's own guesses save more passes than their masks cost."""
+    return rows <= (1 if sharding.on_cpu() else 16)
 
 
 def busy_positions() -> int:

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxdiff.ops import head_kernels
-from jaxdiff.types import Head, Hidden
+from jaxdiff.ops import head_kernels, projection
+from jaxdiff.types import Head, Hidden, Matrix
 from jaxdiff.utils.integers import ceil_divide, round_up
 
 CHUNK = 4096  # vocabulary entries at a time
@@ -23,6 +23,8 @@ _FEW_POSITIONS = 32
 
 def logits(hidden: Float[Array, "*rows width"], head: Head) -> Float[Array, "*rows vocabulary"]:
     """The plain projection, for a few positions."""
+    if head.matrix is not None:
+        return projection.project(hidden, head.matrix) + head.bias
     if hidden[..., 0].size <= _FEW_POSITIONS:  # A CPU repacks the right operand for each matmul.
         return jnp.moveaxis(_matmul("vd,...d->v...", head.table, hidden, head), 0, -1) + head.bias
     return _matmul("...d,vd->...v", hidden, head.table, head) + head.bias
@@ -34,14 +36,19 @@ def forbid(head: Head, ids: Sequence[int]) -> Head:
     Its table is converted once, outside the loop.
     """
     table = head.table.astype(head.dtype)
-    bias = head.bias.at[jnp.array(ids)].set(-jnp.inf)
-    return replace(head, table=table, bias=bias)
+    bias = head.bias.at[jnp.array(ids, jnp.int32)].set(-jnp.inf)
+    return replace(head, table=table, bias=bias, matrix=head.matrix or Matrix(table))
 
 
 def logits_at(
     hidden: Hidden, head: Head, ids: Int[Array, "batch length"]
 ) -> Float[Array, "batch length"]:
     """Each position's logit for its own token."""
+    if head.matrix and head.matrix.scale is not None:  # rounded as the normalizer's logits are
+        rows, scales = jax.tree.map(lambda x: x[ids], head.matrix)
+        states, state_scales = projection.quantize(hidden)
+        products = (rows.astype(jnp.int32) * states).sum(axis=-1)
+        return products * state_scales * scales + head.bias[ids]
     return _matmul("bld,bld->bl", hidden, head.table[ids], head) + head.bias[ids]
 
 
@@ -71,6 +78,13 @@ def argmax(hidden: Hidden, head: Head) -> Int[Array, "batch length"]:
     return _peak(hidden, head, normalized=False)[0]
 
 
+def likeliest(scores: Float[Array, "*rows vocabulary"]) -> Int[Array, "*rows"]:
+    """The argmax, as two plain reductions, which a CPU runs faster than one that carries both."""
+    size = scores.shape[-1]
+    is_best = scores == scores.max(axis=-1, keepdims=True)
+    return jnp.where(is_best, jnp.arange(size), size - 1).min(axis=-1)
+
+
 def peak(
     hidden: Hidden, head: Head
 ) -> tuple[Int[Array, "batch length"], Float[Array, "batch length"]]:
@@ -80,14 +94,12 @@ def peak(
 
 def _peak(hidden: Hidden, head: Head, normalized: bool) -> tuple[Array, Any]:
     if head.kernel:
-        likeliest = head_kernels.argmax(hidden, head)
         normalizer = head_kernels.log_normalizer(hidden, head) if normalized else None
-        return likeliest, normalizer
+        return head_kernels.argmax(hidden, head), normalizer
     if _is_small(hidden, head):
         scores = logits(hidden, head)
-        likeliest = scores.argmax(axis=-1)
         normalizer = jax.nn.logsumexp(scores, axis=-1) if normalized else None
-        return likeliest, normalizer
+        return likeliest(scores), normalizer
 
     def visit(
         carry: tuple[Array, Array, Any], start: Array, part: Head
@@ -103,8 +115,8 @@ def _peak(hidden: Hidden, head: Head, normalized: bool) -> tuple[Array, Any]:
 
     nothing = jnp.full(hidden.shape[:-1], -jnp.inf)
     initial = (nothing, jnp.zeros(nothing.shape, jnp.int32), nothing if normalized else None)
-    _, likeliest, normalizer = _fold_chunks(visit, initial, head)
-    return likeliest, normalizer
+    _, tokens, normalizer = _fold_chunks(visit, initial, head)
+    return tokens, normalizer
 
 
 def _is_small(hidden: Hidden, head: Head) -> bool:
@@ -129,11 +141,9 @@ def _fold_chunks(visit: Callable[[Any, Array, Head], Any], carry: Any, head: Hea
     def body(index: Array, carry: Any) -> Any:
         # The last chunk is moved back to fit; the entries that it repeats are switched off.
         start = jnp.minimum(index * chunk, size - chunk)
-        table = jax.lax.dynamic_slice_in_dim(head.table, start, chunk)
-        bias = jax.lax.dynamic_slice_in_dim(head.bias, start, chunk)
+        part = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, chunk), head)
         is_repeated = start + jnp.arange(chunk) < index * chunk
-        bias = jnp.where(is_repeated, -jnp.inf, bias)
-        return visit(carry, start, replace(head, table=table, bias=bias))
+        return visit(carry, start, replace(part, bias=jnp.where(is_repeated, -jnp.inf, part.bias)))
 
     return jax.lax.fori_loop(0, count, body, carry)
 

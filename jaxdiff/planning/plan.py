@@ -18,7 +18,7 @@ from jaxdiff import networks
 from jaxdiff.distributed import sharding
 from jaxdiff.errors import require_choice
 from jaxdiff.inference import costs
-from jaxdiff.inference.generation import sample_batch
+from jaxdiff.inference.generation import arranged, sample_batch
 from jaxdiff.inference.model_spec import ModelSpec, choose_runtime
 from jaxdiff.planning import programs
 from jaxdiff.planning.cards import CARDS, Card, absent_devices
@@ -49,7 +49,8 @@ def plan(settings: Settings, accelerator: str, devices: int) -> Figures:
 
     step = TrainStep.of(settings, task, spec, mesh, check_kernels=False)
     runtime = choose_runtime(settings.model, spec, mesh, training=False, check_kernels=False)
-    for_sampling = ModelSpec(settings.method, task, networks.without_adapters(spec), runtime)
+    sampled = spec if settings.method.needs.drafts_only else networks.without_adapters(spec)
+    for_sampling = ModelSpec(settings.method, task, sampled, runtime)
     microbatch = step.bucketer.rows_a_device(settings.train.batch_size)
     sampled_rows = ceil_divide(settings.eval.batch_size, mesh.size)
     limit = int(_USABLE_MEMORY * card.memory)
@@ -132,14 +133,16 @@ def _sample(
     open_gaps = _rows(mesh, (rows, room + 1), bool)
     expected = _rows(mesh, (rows,), jnp.float32)
     prompt = Prompt(_tokens(mesh, rows, source), _tokens(mesh, rows, room), open_gaps, expected)
-    shared = networks.param_shapes(model_spec.network_spec), jax.eval_shape(jax.random.key, 0)
+    arrange = functools.partial(arranged, model_spec, options=options, mesh=mesh)
+    weights = jax.eval_shape(arrange, networks.param_shapes(model_spec.network_spec))
+    shared = weights, jax.eval_shape(jax.random.key, 0)
     params, key = jax.tree.map(lambda x: x.update(sharding=sharding.replicated(mesh)), shared)
     static = model_spec, options, mesh, False
     lowered = sample_batch.lower(*static, params, prompt, key, _rows(mesh, (rows,), jnp.int32))
     compiled = lowered.compile()
 
-    flops = own_rows * costs.sampling_flops(model_spec, options.steps, source, room)
-    passes = costs.sampling_passes(model_spec, options.steps, room)
+    flops = own_rows * costs.sampling_flops(model_spec, options, source, room)
+    passes = costs.sampling_passes(model_spec, options, room)
     traffic = passes * _matrix_bytes(model_spec, encoder=False)
     seconds = max(flops / card.flops, traffic / card.bandwidth)
     return _measure(compiled) | {"least_seconds": seconds}

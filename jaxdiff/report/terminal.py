@@ -14,7 +14,15 @@ _EXAMPLES_SHOWN = 5
 _REPLAY_SECONDS = 6.0
 _SLOWEST_FRAME = 0.4
 _COLUMNS_SHOWN = 240
-_STYLES = {"old": "", "new": "bold green", "mask": "dim"}
+_STYLES = {
+    "old": "",
+    "new": "bold green",
+    "mask": "dim",
+    "accepted": "cyan",
+    "rejected": "red strike",
+}
+# A file has no colours.
+_FORMS = {"mask": " _", "rejected": "[-{}-]"}
 
 
 def say(text: str) -> None:
@@ -35,6 +43,8 @@ def show_results(results: Mapping[str, Any], rows: Sequence[Mapping[str, Any]]) 
             say(f"{name:>18}: {results[name]:6.2f}  ({scorer})")
         else:
             say(f"{name:>18}: {scorer}")
+    if "tokens_per_pass" in results:
+        print(f"{'tokens_per_pass':>18}: {results['tokens_per_pass']:6.2f}")
     if results["empty"]:
         print(f"{results['empty']:,} outputs are empty.")
     if results.get("diverged"):
@@ -103,7 +113,9 @@ def show_plan(plan: Mapping[str, Any]) -> None:
 
 
 def _frame_line(step: int, pieces: Sequence[tuple[str, str]]) -> Text:
-    styled = [(" _" if kind == "mask" else printable(text), _STYLES[kind]) for text, kind in pieces]
+    styled = [
+        (_FORMS.get(kind, "{}").format(printable(text)), _STYLES[kind]) for text, kind in pieces
+    ]
     return Text.assemble(f"step {step:>4}: ", *styled)
 
 

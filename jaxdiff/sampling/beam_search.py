@@ -11,15 +11,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdiff.ops.vocabulary_head import logits
-from jaxdiff.sampling.left_to_right import Decoding, first_cache
-from jaxdiff.types import Cache, Keys, Sampler, Tokens, Vocabulary
-from jaxdiff.utils import token_rows
+from jaxdiff.sampling import left_to_right
+from jaxdiff.sampling.left_to_right import Decoding
+from jaxdiff.types import Cache, Keys, Sampler, Tokens
 
 
 class Beams(NamedTuple):
     """Each row's texts, best first."""
 
-    ids: Int[Array, "batch beams steps+1"]  # from <s> on
+    ids: Int[Array, "batch beams length"]  # with the opening
     scores: Float[Array, "batch beams"]
 
 
@@ -32,46 +32,55 @@ class State(NamedTuple):
     done: Bool[Array, "batch"]
 
 
-def sampler(decoding: Decoding, beams: int, length_penalty: float) -> Sampler:
+class Search(NamedTuple):
+    """`early_stopping` ends a row's search once `beams` of its texts have ended."""
+
+    beams: int
+    length_penalty: float
+    early_stopping: bool
+
+
+def sampler(decoding: Decoding, search: Search) -> Sampler:
     """`decoding` has `beams` rows in turn for each of the prompt's."""
-    vocabulary = decoding.task.vocabulary
+    of_the_best = decoding._replace(end=decoding.end[:: search.beams])
     return Sampler(
         steps=decoding.num_steps,
-        init=functools.partial(init, decoding, beams),
-        step=functools.partial(step, decoding, length_penalty),
-        finish=lambda state: token_rows.read_output(state.ended.ids[:, 0], vocabulary),
+        init=functools.partial(init, decoding, search.beams),
+        step=functools.partial(step, decoding, search),
+        finish=lambda state: left_to_right.read_output(of_the_best, state.ended.ids[:, 0]),
         done=lambda state: state.done,
-        draft=functools.partial(best_so_far, vocabulary),
+        draft=functools.partial(best_so_far, of_the_best),
     )
 
 
 def init(decoding: Decoding, beams: int) -> State:
     """One beam is alive, or the first step would give each the same token."""
-    batch = decoding.rows // beams
-    ids = jnp.full((batch, beams, decoding.num_steps + 1), decoding.task.vocabulary.bos, jnp.int32)
+    batch = len(decoding.end) // beams
+    ids = left_to_right.first_ids(decoding).reshape(batch, beams, -1)
     none = Beams(ids, jnp.full((batch, beams), -jnp.inf))
     alive = Beams(ids, none.scores.at[:, 0].set(0))
-    return State(alive, none, first_cache(decoding), jnp.zeros(batch, bool))
+    return State(alive, none, left_to_right.first_cache(decoding), jnp.zeros(batch, bool))
 
 
-def step(
-    decoding: Decoding, length_penalty: float, state: State, index: Int[Array, ""], _: Keys
-) -> State:
+def step(decoding: Decoding, search: Search, state: State, index: Int[Array, ""], _: Keys) -> State:
     """Extends every beam by every token, and keeps the best that end and the best that go on."""
     batch, beams = state.alive.scores.shape
-    last_tokens = state.alive.ids[:, :, index].ravel()
-    hidden, cache = decoding.net.extend(decoding.memory, state.cache, last_tokens, index + 1)
-    log_probabilities = jax.nn.log_softmax(logits(hidden, decoding.head)).reshape(batch, beams, -1)
-    extended = state.alive.scores[..., None] + log_probabilities
+    place = decoding.given + index
+    rows = jax.lax.collapse(state.alive.ids, 0, 2)
+    hidden, cache = decoding.net.extend(decoding.memory, state.cache, rows[:, place - 1], place - 1)
+    log_probabilities = jax.nn.log_softmax(logits(hidden[:, None], decoding.head))
+    places = jnp.full((len(rows), 1), place)
+    log_probabilities = left_to_right.ruled(decoding, rows, places, log_probabilities)
+    extended = state.alive.scores[..., None] + log_probabilities.reshape(batch, beams, -1)
 
     # Each beam can end only once, so twice as many candidates leave enough that go on.
     scores, choice = jax.lax.top_k(extended.reshape(batch, -1), 2 * beams)
     parent, token = jnp.divmod(choice, extended.shape[-1])
     ids = jnp.take_along_axis(state.alive.ids, parent[..., None], axis=1)
-    ids = ids.at[:, :, index + 1].set(token)
+    ids = ids.at[:, :, place].set(token)
 
-    ends = (token == decoding.task.vocabulary.eos) | (index == decoding.num_steps - 1)
-    scale = (index + 2.0) ** length_penalty
+    ends = (token == decoding.task.vocabulary.eos) | (place == decoding.end[::beams, None] - 1)
+    scale = place.astype(jnp.float32) ** search.length_penalty
     is_admitted = ends & (jnp.arange(2 * beams) < beams) & ~state.done[:, None]
     newly_ended = Beams(ids, jnp.where(is_admitted, scores / scale, -jnp.inf))
     all_ended = jax.tree.map(lambda *both: jnp.concatenate(both, axis=1), state.ended, newly_ended)
@@ -81,7 +90,8 @@ def step(
     cache_rows = beams * jnp.arange(batch)[:, None] + jnp.take_along_axis(parent, order, axis=1)
     cache = jax.tree.map(lambda x: x[cache_rows.ravel()], cache)
     cannot_improve = alive.scores[:, 0] / scale <= ended.scores[:, -1]
-    return State(alive, ended, cache, state.done | cannot_improve)
+    has_enough = search.early_stopping & (ended.scores[:, -1] > -jnp.inf)
+    return State(alive, ended, cache, state.done | cannot_improve | has_enough)
 
 
 def best_of(candidates: Beams, count: int) -> tuple[Beams, Int[Array, "batch count"]]:
@@ -90,7 +100,7 @@ def best_of(candidates: Beams, count: int) -> tuple[Beams, Int[Array, "batch cou
     return Beams(jnp.take_along_axis(candidates.ids, order[..., None], axis=1), scores), order
 
 
-def best_so_far(vocabulary: Vocabulary, state: State) -> Tokens:
+def best_so_far(decoding: Decoding, state: State) -> Tokens:
     """For replays."""
     ids = jnp.where(state.done[:, None], state.ended.ids[:, 0], state.alive.ids[:, 0])
-    return token_rows.read_text(ids, vocabulary)
+    return left_to_right.read_output(decoding, ids).tokens

@@ -5,15 +5,17 @@ It follows Mask-Predict (Ghazvininejad et al., 2019), with a threshold as in Fas
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdiff.errors import require, require_choice
+from jaxdiff.sampling.drafts import DraftOptions
+from jaxdiff.sampling.options import SamplerOptions
 from jaxdiff.sampling.token_choice import TokenChoice
 from jaxdiff.settings import only_with
 from jaxdiff.types import Canvas, Head, Hidden, Keys, Output, Places, Sampler, Vocabulary
@@ -27,11 +29,19 @@ Counts = Int[Array, "batch"]
 Predict = Callable[[Canvas, Places, Keys], tuple[Canvas, Scores]]
 
 
+# Under these a causal network goes on until its text has settled. A preset whose sampler is
+# `verified` holds them, for when it gives way to this one.
+UNTIL_SETTLED = {"steps": 256, "lookahead": 3}
+
+
 @dataclass(frozen=True, kw_only=True)
-class UnmaskingOptions:
+class UnmaskingOptions(SamplerOptions, DraftOptions):
     """The sampler options that the methods on a canvas share."""
 
-    samplers: ClassVar[tuple[str, ...]] = ("paper", "confidence")
+    samplers: ClassVar[tuple[str, ...]] = ("paper", "confidence", "verified")
+    of_the_canvas: ClassVar[tuple[str, ...]] = (
+        *("steps", "threshold", "patience", "lookahead", "candidates", "merge_repeats"),
+    )
 
     sampler: str = "paper"
     threshold: float = only_with(1.0, sampler="confidence")
@@ -40,7 +50,9 @@ class UnmaskingOptions:
     candidates: int = 1
 
     def __post_init__(self) -> None:
+        SamplerOptions.__post_init__(self)
         require_choice("sampler", self.sampler, self.samplers)
+        self.check_drafts(self.sampler)
         require(0 <= self.threshold <= 1, "threshold must be from 0 to 1.")
         require(
             min(self.patience, self.lookahead) >= 0, "patience and lookahead must not be negative."
@@ -50,10 +62,18 @@ class UnmaskingOptions:
             "candidates must be 1, or 3 or more: two always tie.",
         )
         require(
-            self.sampler == "confidence"
+            self.sampler in ("confidence", "verified")
             or (self.threshold, self.patience, self.lookahead) == (1, 0, 0),
             "threshold, patience and lookahead apply only with sampler=confidence.",
         )
+
+    @classmethod
+    def giving_way(cls, own: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+        """`verified` has no canvas, so an option of the canvas asks for the confidence sampler."""
+        asked = ", ".join(name for name in cls.of_the_canvas if name in given)
+        if given.get("sampler") == "verified":
+            require(not asked, f"sampler=verified has no canvas, and so takes no {asked}.")
+        return {"sampler": "confidence"} if asked and own["sampler"] == "verified" else {}
 
 
 class Unmasking(NamedTuple):

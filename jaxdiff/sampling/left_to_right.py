@@ -1,66 +1,194 @@
-"""Ancestral sampling from left to right, y_i ~ p(· | y_<i), with a key-value cache."""
+"""Ancestral sampling from left to right, y_i ~ p(· | y_<i), with a key-value cache.
+
+Beam search and verified decoding share its `Decoding`, and so its opening, its rules and its end.
+A place is an index into a row of `ids`, which holds the opening and then what is written.
+"""
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Int
 
+from jaxdiff.ops import vocabulary_head
+from jaxdiff.sampling import mbr, rules
+from jaxdiff.sampling.rules import Logits, Places, Rules
 from jaxdiff.sampling.token_choice import TokenChoice
-from jaxdiff.types import Cache, Head, Keys, Memory, Network, Sampler, Task
+from jaxdiff.types import Cache, Head, Keys, Memory, Network, Output, Sampler, Task, Tokens
 from jaxdiff.utils import token_rows
+
+Ids = Int[Array, "batch length"]
+Lengths = Int[Array, "batch"]
 
 
 class Decoding(NamedTuple):
-    """What stays the same from step to step. The decoder reads its start token, `<s>` and y."""
+    """What stays the same from step to step."""
 
     task: Task
     net: Network
     memory: Memory
     head: Head
-    rows: int
-    num_steps: int
+    rules: Rules
+    source: Tokens  # what was encoded
+    opening: Int[Array, "batch given"]  # the tokens that are given, and not predicted
+    num_steps: int  # the most tokens that any row writes
+    end: Lengths  # the first place that a row may not fill
+
+    @property
+    def given(self) -> int:
+        """The length of the opening."""
+        return self.opening.shape[1]
+
+    @property
+    def forces_end(self) -> bool:
+        """Whether a row's last place always takes the end token."""
+        return self.task.stock is not None and self.task.stock.forces_end
 
 
 class State(NamedTuple):
     """The cache holds all but the last of the tokens so far."""
 
-    ids: Int[Array, "batch steps+1"]  # from <s> on
+    ids: Ids
+    length: Lengths
     cache: Cache
+
+
+def split_opening(task: Task, source: Tokens, opening: Sequence[int]) -> tuple[Tokens, Ids]:
+    """What the network encodes, and the tokens that its decoder is given.
+
+    A stock model has its own opening. One that goes on from its source is given the source's last
+    token, or for an empty source the end token.
+    """
+    if not task.continues_source:
+        given = task.stock.opening if task.stock else opening
+        return source, jnp.tile(jnp.array(given, jnp.int32), (len(source.ids), 1))
+    after_end = token_rows.prepend(task.vocabulary.eos, source).ids
+    last = jnp.take_along_axis(after_end, source.length[:, None], axis=1)
+    return source._replace(length=jnp.maximum(source.length - 1, 0)), last
+
+
+def start(
+    task: Task,
+    net: Network,
+    source: Tokens,
+    opening: Sequence[int],
+    rules: Rules = Rules(),  # noqa: B008 (frozen)
+    steps: int = 0,
+    copies: int = 1,
+) -> Decoding:
+    """Encodes the source, for `copies` rows each. `steps` limits the tokens written, unless 0."""
+    vocabulary = task.vocabulary
+    source, given = split_opening(task, source, opening)
+    memory, source, given = mbr.repeat_rows((net.encode(source), source, given), copies)
+    forbidden = [token for token in vocabulary.control if token != vocabulary.eos]
+    head = vocabulary_head.forbid(net.head(), task.stock.forbidden if task.stock else forbidden)
+
+    num_given = given.shape[1]
+    most_places = num_given + task.step_limit(steps)
+    if rules.max_new_tokens:  # Only the decoder's first token is not new.
+        most_places = min(most_places, 1 + rules.max_new_tokens)
+    longest = rules.max_length or jnp.iinfo(jnp.int32).max
+    if task.stock:
+        longest = min(longest, task.stock.positions)
+    num_steps = max(1, min(most_places, longest) - num_given)
+    end = jnp.clip(longest - counted(task, source), num_given + 1, num_given + num_steps)
+    return Decoding(task, net, memory, head, rules, source, given, num_steps, end)
 
 
 def sampler(decoding: Decoding, choice: TokenChoice) -> Sampler:
     """Stops once every row has its `</s>`."""
-    vocabulary = decoding.task.vocabulary
     return Sampler(
         steps=decoding.num_steps,
         init=functools.partial(init, decoding),
         step=functools.partial(step, decoding, choice),
-        finish=lambda state: token_rows.read_output(state.ids, vocabulary),
-        done=lambda state: token_rows.has_end(state.ids, vocabulary),
+        finish=lambda state: read_output(decoding, state.ids),
+        done=lambda state: has_stopped(decoding, state.ids, state.length),
     )
 
 
 def init(decoding: Decoding) -> State:
-    """`<s>` is given, and not predicted."""
-    ids = jnp.full((decoding.rows, decoding.num_steps + 1), decoding.task.vocabulary.bos, jnp.int32)
-    return State(ids, first_cache(decoding))
+    """Nothing but the opening."""
+    length = jnp.full_like(decoding.end, decoding.given)
+    return State(first_ids(decoding), length, first_cache(decoding))
 
 
 def step(
     decoding: Decoding, choice: TokenChoice, state: State, index: Int[Array, ""], keys: Keys
 ) -> State:
-    """Reads token `index`, and chooses the one after it."""
+    """Reads the last token, and chooses the one after it."""
+    place = decoding.given + index
     hidden, cache = decoding.net.extend(
-        decoding.memory, state.cache, state.ids[:, index], index + 1
+        decoding.memory, state.cache, state.ids[:, place - 1], place - 1
     )
-    token = choice.choose(keys, hidden, decoding.head)
-    return State(state.ids.at[:, index + 1].set(token), cache)
+    if decoding.rules.changes_logits or decoding.forces_end:
+        logits = vocabulary_head.logits(hidden[:, None], decoding.head)
+        token = choice.pick(keys, ruled(decoding, state.ids, state.length[:, None], logits)[:, 0])
+    else:
+        token = choice.choose(keys, hidden, decoding.head)
+    return State(state.ids.at[:, place].set(token), state.length + 1, cache)
+
+
+def first_ids(decoding: Decoding, spare: int = 0) -> Ids:
+    """The opening, and padding for the text and for `spare` more places."""
+    columns = 0, decoding.num_steps + spare
+    pad = decoding.task.vocabulary.pad
+    return jnp.pad(decoding.opening, ((0, 0), columns), constant_values=pad)
 
 
 def first_cache(decoding: Decoding) -> Cache:
-    """The cache once the decoder's start token has been read."""
-    empty = decoding.net.start_cache(decoding.memory, decoding.num_steps + 1)
-    start = jnp.full(decoding.rows, decoding.task.decoder_start)
-    _, cache = decoding.net.extend(decoding.memory, empty, start, jnp.int32(0))
+    """The cache once all but the last token of the opening have been read."""
+    cache = decoding.net.start_cache(decoding.memory, decoding.given + decoding.num_steps - 1)
+    for place in range(decoding.given - 1):
+        token = decoding.opening[:, place]
+        _, cache = decoding.net.extend(decoding.memory, cache, token, jnp.int32(place))
     return cache
+
+
+def counted(task: Task, source: Tokens) -> Lengths:
+    """How many tokens before the opening are part of the text, as far as the rules go."""
+    return source.length * task.continues_source
+
+
+def after_source(source: Tokens, ids: Ids) -> Int[Array, "batch source+length"]:
+    """The source and `ids` as one text. The source's padding goes in front, as −1."""
+    width = source.ids.shape[1]
+    columns = jnp.arange(width) - (width - source.length[:, None])
+    moved = jnp.take_along_axis(source.ids, jnp.maximum(columns, 0), axis=1)
+    return jnp.concatenate([jnp.where(columns >= 0, moved, -1), ids], axis=1)
+
+
+def ruled(decoding: Decoding, ids: Ids, places: Places, logits: Logits) -> Logits:
+    """The logits for each of `places`, under the rules on the tokens of `ids` before it."""
+    task = decoding.task
+    end_token = task.vocabulary.eos
+    if size := decoding.rules.no_repeat_ngram_size:
+        text = after_source(decoding.source, ids) if task.continues_source else ids
+        logits = rules.without_repeats(logits, text, places + text.shape[1] - ids.shape[1], size)
+    if min_length := decoding.rules.min_length:
+        lengths = counted(task, decoding.source)[:, None] + places
+        logits = rules.without_early_end(logits, lengths, min_length, end_token)
+    if decoding.forces_end:
+        logits = rules.with_forced_end(logits, places == decoding.end[:, None] - 1, end_token)
+    return logits
+
+
+def written(decoding: Decoding, ids: Ids, length: Lengths) -> Bool[Array, "batch length"]:
+    """The places after the opening, among each row's first `length`."""
+    places = jnp.arange(ids.shape[1])
+    return (places >= decoding.given) & (places < jnp.minimum(length, decoding.end)[:, None])
+
+
+def has_stopped(decoding: Decoding, ids: Ids, length: Lengths) -> Bool[Array, "batch"]:
+    """Whether a row's first `length` tokens hold the end token, or fill it."""
+    is_end = written(decoding, ids, length) & (ids == decoding.task.vocabulary.eos)
+    return is_end.any(axis=1) | (length >= decoding.end)
+
+
+def read_output(decoding: Decoding, ids: Ids) -> Output:
+    """The text before the first `</s>`. It is unfinished if there is none, or that was forced."""
+    vocabulary = decoding.task.vocabulary
+    text = jnp.where(written(decoding, ids, decoding.end), ids, vocabulary.pad)
+    is_chosen = written(decoding, ids, decoding.end - decoding.forces_end)
+    has_ended = (is_chosen & (ids == vocabulary.eos)).any(axis=1)
+    return Output(token_rows.read_text(text, vocabulary), unfinished=~has_ended)

@@ -8,12 +8,13 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxdiff.errors import require
 from jaxdiff.ops import skipping, vocabulary_head
+from jaxdiff.sampling.options import SamplerOptions
 from jaxdiff.types import Head, Hidden, Keys
 from jaxdiff.utils.randomness import categorical
 
 
 @dataclass(frozen=True)
-class TokenChoice:
+class TokenChoice(SamplerOptions):
     """The sampler options that methods share. The defaults sample exactly."""
 
     temperature: float = 1.0
@@ -22,6 +23,7 @@ class TokenChoice:
     greedy: bool = False
 
     def __post_init__(self) -> None:
+        SamplerOptions.__post_init__(self)
         require(
             self.temperature > 0,
             "temperature must be above 0. For the likeliest token, set greedy.",
@@ -55,6 +57,10 @@ class TokenChoice:
             lowest_kept = jnp.where(inside, descending, jnp.inf).min(-1, keepdims=True)
             logits = jnp.where(logits >= lowest_kept, logits, -jnp.inf)
         return categorical(keys, logits)
+
+    def pick(self, keys: Keys, logits: Float[Array, "batch vocabulary"]) -> Int[Array, "batch"]:
+        """The likeliest token if `greedy`, or else a draw."""
+        return vocabulary_head.likeliest(logits) if self.greedy else self.draw(keys, logits)
 
     def choose(
         self, keys: Keys, hidden: Float[Array, "batch width"], head: Head

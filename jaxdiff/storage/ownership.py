@@ -16,16 +16,17 @@ from jaxdiff.utils.files import is_stream, partial_name, read_json
 Claimed = NewType("Claimed", Path)
 
 HELD_OUT = "held_out.jsonl"
+PHRASES = "phrases.json"
 METRICS = "metrics.jsonl"
 VALIDATION = "validation.jsonl"
 RESULTS = ("results.json", "predictions.jsonl", "report.html")
 WORKDIR_FILES = (
     *("model.json", "config.json", "tokenizer.json", "checkpoints"),
-    *(METRICS, VALIDATION, HELD_OUT),
+    *(METRICS, VALIDATION, HELD_OUT, PHRASES),
 )
 EXPORT_FILES = (
     *("README.md", "config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"),
-    *("generation_config.json", "custom_generate/generate.py", hub.EXPORT_MARKER),
+    *("generation_config.json", "custom_generate/generate.py", PHRASES, hub.EXPORT_MARKER),
 )
 # Marks a folder of results while they are being made. Afterwards results.json does.
 UNSCORED = ".jaxdiff-unscored"

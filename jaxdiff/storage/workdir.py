@@ -1,19 +1,22 @@
 """A run's folder, and the files in it that describe the model."""
 
 import contextlib
+import dataclasses
+import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxdiff import config as configs
 from jaxdiff import networks
-from jaxdiff.data.corpus import held_out_rows
+from jaxdiff.data.corpus import validation_rows
 from jaxdiff.data.tokenizer import Tokenizer, read_backend
 from jaxdiff.distributed import hosts
 from jaxdiff.errors import UserError, first_line, require
-from jaxdiff.settings import FEATURE_KEYS, SIZE_KEYS, Settings
-from jaxdiff.storage.ownership import HELD_OUT, Claimed
-from jaxdiff.types import Task
+from jaxdiff.sampling import phrases
+from jaxdiff.settings import FEATURE_KEYS, SIZE_KEYS, DataSettings, Settings
+from jaxdiff.storage.ownership import HELD_OUT, PHRASES, Claimed
+from jaxdiff.types import Framing, Stock, Task
 from jaxdiff.utils import locks
 from jaxdiff.utils.files import atomic, json_line, read_json, write_json, write_text
 
@@ -55,27 +58,43 @@ class ModelMetadata(NamedTuple):
 
 def summary(metadata: ModelMetadata) -> dict[str, Any]:
     """The contents of model.json: what the settings and the tokenizer do not say."""
+    stock = metadata.task.stock
     return {
         "format_version": FORMAT_VERSION,
         "network": networks.spec_to_json(metadata.network_spec),
         "targets": {"longest": metadata.task.longest_target, "mean": metadata.task.mean_target},
         "data_digest": metadata.data_digest,
         "strips_text": metadata.tokenizer.strips,
+        "stock": stock and dataclasses.asdict(stock),
     }
 
 
-def write_metadata(folder: Claimed, metadata: ModelMetadata) -> None:
-    """Writes a workdir's JSON files and, without `data.eval`, the rows that are held out."""
+def write_metadata(folder: Claimed, metadata: ModelMetadata, rows: DataSettings) -> None:
+    """Writes a workdir's JSON files and, without `data.eval`, the held-out ones of `rows`."""
     settings = metadata.settings
     # First, since it marks the folder as ours.
     write_json(folder / "model.json", summary(metadata))
     write_text(folder / "tokenizer.json", metadata.tokenizer.to_json())
     write_json(folder / "config.json", settings.to_dict())
+    write_phrases(folder, metadata.task)
     if not settings.data.eval:
         with atomic(folder / HELD_OUT) as file:
-            for source, references, *_ in held_out_rows(settings.data):
+            for source, references, *_ in validation_rows(rows):
                 target = references if len(references) > 1 else references[0]
                 file.write(json_line({"source": source, "target": target}))
+
+
+def write_phrases(folder: Path, task: Task) -> None:
+    """Those that `sampler=verified` drafts from, if there are any."""
+    if task.phrases:
+        write_text(folder / PHRASES, json.dumps(phrases.unpack(task.phrases).tolist()))
+    else:
+        (folder / PHRASES).unlink(missing_ok=True)
+
+
+def framing_of(spec: networks.NetworkSpec, stock: Stock | None) -> Framing:
+    """The network's, except that a stock model which goes on from its source reads it bare."""
+    return Framing((), ()) if stock and not stock.opening else spec.framing
 
 
 def read_metadata(folder: Path) -> ModelMetadata:
@@ -103,9 +122,17 @@ def describe(folder: Path, model: Mapping[str, Any], saved: Mapping[str, Any]) -
     spec = networks.spec_from_json(model["network"])
     strips = model.get("strips_text", True)  # Format version 1 always did.
     tokenizer = Tokenizer(read_backend(folder), settings.method.needs.extra_tokens, strips)
-    targets = model["targets"]
+    stock = None
+    if stored := model.get("stock"):
+        stock = Stock(**stored | {key: tuple(stored[key]) for key in ("opening", "forbidden")})
     task = Task(
-        tokenizer.vocabulary, settings.data.room, targets["longest"], targets["mean"], spec.framing
+        vocabulary=tokenizer.vocabulary,
+        room=settings.data.room,
+        longest_target=model["targets"]["longest"],
+        mean_target=model["targets"]["mean"],
+        framing=framing_of(spec, stock),
+        stock=stock,
+        phrases=phrases.pack(read_json(folder / PHRASES) if (folder / PHRASES).exists() else []),
     )
     return ModelMetadata(settings, tokenizer, spec, task, model["data_digest"])
 

@@ -12,11 +12,13 @@ from jaxtyping import Array, Key
 from jaxdiff import networks
 from jaxdiff.data import corpus
 from jaxdiff.data.tokenizer import LEARNED, Tokenizer, read_backend
-from jaxdiff.errors import require
+from jaxdiff.errors import UserError, require
+from jaxdiff.model import load
 from jaxdiff.networks import NETWORKS, NetworkSpec, pretrained
 from jaxdiff.networks.base import NetworkRequest
 from jaxdiff.settings import FEATURE_KEYS, SIZE_KEYS, DataSettings, ModelSettings, Settings
 from jaxdiff.storage import hub
+from jaxdiff.training import distillation
 from jaxdiff.types import Method, Params, Vocabulary
 from jaxdiff.utils.files import read_json
 from jaxdiff.utils.randomness import root_key
@@ -27,6 +29,8 @@ log = logging.getLogger(__name__)
 def new_tokenizer(settings: Settings) -> Tokenizer:
     """The pretrained model's, one that is learned from the data, or one that is named."""
     data = settings.data
+    if settings.method.needs.drafts_only:
+        return distillation.base_of(settings.model.pretrained).tokenizer
     if settings.model.pretrained:
         backend = _pretrained_backend(settings.model.pretrained, data.tokenizer)
     elif data.tokenizer in LEARNED:
@@ -52,13 +56,16 @@ def new_network_spec(settings: Settings, vocabulary: Vocabulary) -> NetworkSpec:
     request = NetworkRequest(model, settings.data, settings.method.needs, vocabulary)
     if not model.pretrained:
         spec = NETWORKS[model.network].from_scratch(request)
+    elif request.needs.drafts_only:
+        spec = distillation.base_of(model.pretrained).network_spec
     else:
         # Only the config is fetched, so a model that will not do is refused before its weights are.
         with hub.opened(model.pretrained, hub.CONFIG_FILES) as folder:
             spec = _adapted(folder, request)
             _warn_of_another_shift(folder, model.pretrained, settings.method)
     check_model_keys(model, spec)
-    _check_lengths(settings.data, spec, model.pretrained or "the network")
+    if not request.needs.drafts_only:
+        _check_lengths(settings.data, spec, model.pretrained or "the network")
     return dataclasses.replace(spec, lora_rank=settings.train.lora_rank)
 
 
@@ -67,6 +74,9 @@ def refuse_overruled_keys(
 ) -> None:
     """Refuses those of the `keys` that a user set which `model.pretrained` decides otherwise."""
     name = settings.model.pretrained
+    if settings.method.needs.drafts_only:
+        for key in sorted({"data.tokenizer", "model.network"} & set(keys)):
+            raise UserError(f"{key} would do nothing: a drafter keeps that of {name}.")
     asks_to_learn = "data.tokenizer" in keys and settings.data.tokenizer in LEARNED
     if not name or not (asks_to_learn or "model.network" in keys):
         return
@@ -86,13 +96,18 @@ def refuse_overruled_keys(
     )
 
 
-def new_params(spec: NetworkSpec, pretrained_name: str, seed: int) -> Params:
+def new_params(
+    spec: NetworkSpec, pretrained_name: str, seed: int, drafts_only: bool = False
+) -> Params:
     """What a pretrained model lacks, such as adapters and new heads, starts as from scratch."""
     key = root_key(seed, "weights")
     if not pretrained_name:
         return networks.initial_params(spec, key)
-    with hub.opened(pretrained_name, hub.MODEL_FILES) as folder:
-        stored = pretrained.read_params(folder, spec)
+    if drafts_only:
+        stored = jax.device_get(load(pretrained_name).params)
+    else:
+        with hub.opened(pretrained_name, hub.MODEL_FILES) as folder:
+            stored = pretrained.read_params(folder, spec)
     missing = networks.param_shapes(spec).keys() - stored.keys()
 
     def initialize_missing(key: Key[Array, ""]) -> Params:
@@ -135,7 +150,9 @@ def _stored_spec(folder: Path) -> NetworkSpec:
     require(
         hub.is_export(folder), f"{folder} is not a whole export: it has no {hub.EXPORT_MARKER}."
     )
-    return networks.spec_from_json(read_json(folder / hub.EXPORT_MARKER)["network"])
+    spec = networks.spec_from_json(read_json(folder / hub.EXPORT_MARKER)["network"])
+    require(not spec.lora_rank, f"{folder} is a drafter. Start from the model that it drafts for.")
+    return spec
 
 
 def _adapted(folder: Path, request: NetworkRequest) -> NetworkSpec:

@@ -20,22 +20,24 @@ from jaxdiff.errors import Stopped, require
 from jaxdiff.model import Job, Model
 from jaxdiff.networks import averaging
 from jaxdiff.ops import tuned
-from jaxdiff.settings import Settings
+from jaxdiff.sampling import phrases
+from jaxdiff.settings import DataSettings, Settings
 from jaxdiff.storage import weights, workdir
 from jaxdiff.storage.checkpoint import Checkpoints, saved_steps
 from jaxdiff.storage.ownership import RESULTS, Owner
 from jaxdiff.storage.workdir import ModelMetadata
-from jaxdiff.training import initialization, preemption
+from jaxdiff.training import distillation, initialization, preemption
 from jaxdiff.training.metric_writer import MetricWriter
 from jaxdiff.training.optimizer import rate_at
 from jaxdiff.training.step import Report, State, TrainStep, training_mesh
 from jaxdiff.training.validation import Validator, row_count
-from jaxdiff.types import Task
+from jaxdiff.types import Task, Vocabulary
 from jaxdiff.utils.progress import progress_bar
 
 log = logging.getLogger(__name__)
 
 _LONG_RUN_HOURS = 2
+_TOKENS_FOR_PHRASES = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,8 @@ def train(settings: Settings, path: Path) -> None:
         hosts.share(folder),
         f"The hosts do not share {folder}. Put --workdir on a file system that all mount.",
     )
-    metadata, corpus = prepare(settings, folder)
+    rows = distillation.rows_of(settings)
+    metadata, corpus = prepare(settings, folder, rows)
     must_match = settings.seed, settings.train, settings.method, metadata.network_spec
     require(
         hosts.agree((corpus.digest, saved_steps(folder), must_match)),
@@ -70,9 +73,9 @@ def train(settings: Settings, path: Path) -> None:
     step = step.fitted(batcher)
     validator = None
     if row_count(settings.train):
-        validator = Validator(step, settings.data, metadata.tokenizer)
+        validator = Validator(step, settings.data, metadata.tokenizer, rows)
     if hosts.is_writer():
-        workdir.write_metadata(folder, metadata)
+        workdir.write_metadata(folder, metadata, rows)
 
     with Checkpoints(folder, settings.train.keep_checkpoints) as checkpoints:
         if any(saved_steps(folder)):
@@ -88,7 +91,9 @@ def train(settings: Settings, path: Path) -> None:
                 run_steps(run, state, start)
 
 
-def prepare(settings: Settings, folder: Path) -> tuple[ModelMetadata, Corpus]:
+def prepare(
+    settings: Settings, folder: Path, rows: DataSettings | None = None
+) -> tuple[ModelMetadata, Corpus]:
     """The tokenizer and the network that the run in `folder` began with, or else new ones."""
     saved = workdir.read_metadata(folder) if saved_steps(folder) else None
     if saved:
@@ -105,7 +110,13 @@ def prepare(settings: Settings, folder: Path) -> tuple[ModelMetadata, Corpus]:
         tokenizer = initialization.new_tokenizer(settings)
         spec = initialization.new_network_spec(settings, tokenizer.vocabulary)
 
-    corpus = training_corpus(settings.data, tokenizer, spec.framing)
+    base = None
+    if settings.method.needs.drafts_only:
+        base = distillation.base_of(settings.model.pretrained).task
+    stock = base.stock if base else None
+    framing = workdir.framing_of(spec, stock)
+    rows = rows or distillation.rows_of(settings)
+    corpus = training_corpus(settings.data, tokenizer, framing, rows)
     require(
         not saved or saved.data_digest == corpus.digest,
         f"data.train has other rows than the run in {folder} began with. Put it back, or "
@@ -120,12 +131,23 @@ def prepare(settings: Settings, folder: Path) -> tuple[ModelMetadata, Corpus]:
         room=settings.data.room,
         longest_target=corpus.longest["target"],
         mean_target=corpus.target.mean_length,
-        framing=spec.framing,
+        framing=framing,
+        stock=stock,
+        phrases=base.phrases if base else b"",
     )
+    if settings.verifies and not task.phrases:
+        task = dataclasses.replace(task, phrases=common_phrases(corpus, task.vocabulary))
     # A pretrained model chooses the network, and the saved settings are to name that one.
     model = dataclasses.replace(settings.model, network=spec.kind)
     settings = dataclasses.replace(settings, model=model)
     return ModelMetadata(settings, tokenizer, spec, task, corpus.digest), corpus
+
+
+def common_phrases(corpus: Corpus, vocabulary: Vocabulary) -> bytes:
+    """Of the targets, or of an even share of them if they are many."""
+    stride = math.ceil(len(corpus) * corpus.target.mean_length / _TOKENS_FOR_PHRASES)
+    targets = (corpus.target[row].tolist() for row in range(0, len(corpus), stride))
+    return phrases.count([vocabulary.bos, *target, vocabulary.eos] for target in targets)
 
 
 def begin(step: TrainStep, pretrained: str, folder: Path, checkpoints: Checkpoints) -> State:
@@ -135,7 +157,8 @@ def begin(step: TrainStep, pretrained: str, folder: Path, checkpoints: Checkpoin
         params = checkpoints.restore(lambda _: like).items["params"]
     else:
         spec = step.model_spec.network_spec
-        params = step.place(initialization.new_params(spec, pretrained, step.seed))
+        drafts_only = step.model_spec.method.needs.drafts_only
+        params = step.place(initialization.new_params(spec, pretrained, step.seed, drafts_only))
     if step.train.steps:
         return step.start(params)
     state = {"params": params}

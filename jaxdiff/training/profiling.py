@@ -45,7 +45,9 @@ def profile(settings: Settings, folder: Path, output: Claimed, repeats: int) -> 
     def weights() -> Any:
         if saved_steps(folder):
             return sharding.to_host(read_trained(folder, spec)[1])
-        return sharding.to_host(new_params(spec, settings.model.pretrained, settings.seed))
+        drafts_only = settings.method.needs.drafts_only
+        params = new_params(spec, settings.model.pretrained, settings.seed, drafts_only)
+        return sharding.to_host(params)
 
     peak, peak_source = hardware.peak_flops()
     results: dict[str, Any] = {
@@ -140,7 +142,7 @@ def _sampling(model: Model, sources: list[list[int]], trace: Path, repeats: int)
         "examples_per_second": len(sources) / seconds,
         "tokens_per_second": sum(lengths) / seconds,
         "flops": sum(
-            costs.sampling_flops(generator.model_spec, model.settings.sample.steps, *size)
+            costs.sampling_flops(generator.model_spec, model.settings.sample, *size)
             for size in sizes
         ),
         "compile_seconds": max(0.0, first - seconds),

@@ -18,7 +18,8 @@ from jaxdiff.model import Model, load
 from jaxdiff.settings import Settings
 from jaxdiff.storage.checkpoint import saved_steps
 from jaxdiff.storage.ownership import Owner
-from jaxdiff.storage.workdir import exclusive, saved_settings
+from jaxdiff.storage.workdir import HELD_OUT_OF, exclusive, saved_settings
+from jaxdiff.training import distillation
 from jaxdiff.training.initialization import refuse_overruled_keys
 from jaxdiff.training.loop import train
 from jaxdiff.utils.files import local_path
@@ -58,6 +59,9 @@ def settle(
         is_preset = files.is_shipped(os.fspath(config))
     folder = local_path(workdir or f"runs/{name}", "--workdir")
     written.preset = name.replace(f"-{written.method.name}", "") if is_preset else ""
+    base = str(overrides.get("model.pretrained", written.model.pretrained))
+    if base and configs.make_method(written).needs.drafts_only:
+        distillation.inherit(written, base)
     saved = saved_settings(folder) if saved_steps(folder) else None
     if is_preset and saved and _is_same_preset(saved, written):
         _tell_differences(saved, written, overrides, folder)
@@ -70,7 +74,12 @@ def settle(
 def train_and_score(settings: Settings, workdir: Path) -> tuple[Model, Evaluation | None]:
     """Only the first host gets the evaluation."""
     folder = Owner.of(settings).workdir(workdir)
-    data = eval_set(settings.data, settings.eval)  # A fault in it should show before the training.
+    # A fault in these rows should show before the training.
+    data = eval_set(distillation.rows_of(settings), settings.eval)
+    if settings.method.needs.drafts_only:
+        name = settings.data.eval or HELD_OUT_OF + settings.data.train
+        data = data._replace(name=name)
+        log.info("The references are the model's own greedy outputs.")
     with exclusive(folder):
         train(settings, folder)
         model = load(folder)

@@ -19,7 +19,7 @@ from jaxdiff.data.corpus import Corpus
 from jaxdiff.distributed import sharding
 from jaxdiff.errors import require
 from jaxdiff.inference.model_spec import ModelSpec, choose_runtime
-from jaxdiff.networks import NetworkSpec, averaging
+from jaxdiff.networks import NetworkSpec, averaging, lora
 from jaxdiff.ops import tuned
 from jaxdiff.settings import Settings, TrainSettings
 from jaxdiff.training.microbatches import LengthBucketer, Rows, choose_widths
@@ -125,6 +125,8 @@ class TrainStep:
     def trainable(self, params: Params) -> Params:
         """Those that are not frozen."""
         spec = self.model_spec.network_spec
+        if self.model_spec.method.needs.drafts_only:  # A norm or a bias would change the text.
+            return {name: array for name, array in params.items() if lora.is_factor(name)}
         return averaging.trainable(spec, self.train.freeze_embeddings, params)
 
     def keys(self, index: ArrayLike) -> Keys:

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxdiff import networks
 from jaxdiff.data import corpus
 from jaxdiff.data.encoding import Encoder, pad_rows
+from jaxdiff.data.examples import examples_of
 from jaxdiff.data.tokenizer import Tokenizer
 from jaxdiff.distributed import sharding
 from jaxdiff.errors import require
@@ -41,13 +42,23 @@ def row_count(train: TrainSettings) -> int:
 
 
 class Validator:
-    """Encodes the held-out rows once. A call gives a line of validation.jsonl, less the step."""
+    """Encodes the held-out rows once. A call gives a line of validation.jsonl, less the step.
 
-    def __init__(self, step: TrainStep, data: DataSettings, tokenizer: Tokenizer) -> None:
+    They are read as `rows` says, if that is given, and encoded as `data` says.
+    """
+
+    def __init__(
+        self,
+        step: TrainStep,
+        data: DataSettings,
+        tokenizer: Tokenizer,
+        rows: DataSettings | None = None,
+    ) -> None:
         mesh = step.mesh
         task = step.model_spec.task
         limit = row_count(step.train)
-        usable = (row for row in corpus.validation_examples(data) if row.target.strip())
+        held_out = examples_of(corpus.validation_rows(rows or data))
+        usable = (row for row in held_out if row.target.strip())
         self.examples = list(itertools.islice(usable, limit))
         pairs = Encoder(data, tokenizer, task.framing).pairs(self.examples)[:limit]
         require(pairs, f"{data.eval} has no row with a target to validate on.")

@@ -453,7 +453,7 @@ def test_python_mistakes(run):
             model.generate(texts)
 
 
-@pytest.mark.parametrize("name", SHIPPED)
+@pytest.mark.parametrize("name", [name for name in SHIPPED if name != "drafter"])
 def test_every_shipped_config_is_valid(name):
     on_bart = name in ("xsum", "squad", "msnews", "msqg")
     for method in ["two_step", "arm", "mdm"] if on_bart else METHOD_NAMES:

@@ -8,6 +8,7 @@ from helpers import METHOD_NAMES, tiny_settings, write_pairs
 from jaxdiff import UserError
 from jaxdiff import config as configs
 from jaxdiff.config import resolution
+from jaxdiff.config.files import load_file
 from jaxdiff.training.runs import settle
 
 STARS = "configs/star_easy.py:dilm_s,small"
@@ -65,3 +66,22 @@ def test_a_run_that_began_with_an_idle_key_resumes_with_it():
     config.method.sigma_min = 2.0
     saved = configs.freeze(config)
     assert resolution.resolve(config, {"method.sigma_min": 2}, saved) == saved
+
+
+@pytest.mark.parametrize("name", ["squad", "custom"])
+@pytest.mark.parametrize(
+    ("overrides", "sampler"),
+    [
+        ({}, "verified"),
+        ({"sample.steps": 8}, "confidence"),
+        ({"sample.threshold": 0.9}, "confidence"),
+        ({"sample.sampler": "paper", "sample.steps": 8}, "paper"),
+        ({"method.objective": "ctc"}, "confidence"),
+        ({"model.causal_decoder": False}, "confidence"),
+    ],
+)
+def test_a_small_preset_verifies_unless_it_is_asked_for_a_canvas(name, overrides, sampler):
+    config, _ = load_file(f"configs/{name}.py:small")
+    settings = resolution.resolve(config, overrides, needs_data=False)
+    assert settings.sample.sampler == sampler
+    assert configs.change_options(settings.sample, {"steps": 4}, "two_step").sampler != "verified"

@@ -44,6 +44,10 @@ RUNS = {
         },
     ),
     "mdm": ("mdm", {"sample__greedy": True}),
+    "verified": (
+        "two_step",
+        {"method__objective": "cross_entropy", "method__shifted": True, "method__draft_masks": 2},
+    ),
     "arm": ("arm", {"sample__greedy": True}),
 }
 
@@ -52,7 +56,9 @@ RUNS = {
 def root(tmp_path_factory):
     folder = tmp_path_factory.mktemp("exports")
     for name, (method, changes) in RUNS.items():
-        steps = 20 if name in ("ctc", "arm") else 0  # The others are compared at random weights.
+        steps = (
+            20 if name in ("ctc", "arm", "verified") else 0
+        )  # The others are compared at random weights.
         config = tiny_settings(
             method, write_pairs(folder / "pairs.jsonl"), train__steps=steps, **BART, **changes
         )
@@ -152,6 +158,15 @@ def test_a_diffusion_export_runs_its_own_sampler_or_none(root, name, tmp_path):
         )
     with pytest.raises(ValueError, match="not num_beams"):
         pytorch_texts(tmp_path, True, num_beams=2)
+
+
+def test_an_export_that_verifies_keeps_its_phrases_and_its_text_in_pytorch(root, tmp_path):
+    flags = [f"--model={root}/runs/verified", f"--output={tmp_path}", "--sampler=verified"]
+    assert main(["--mode=export", *flags]) == 0
+    model = jaxdiff.load(tmp_path)
+    assert pytorch_texts(tmp_path, True) == model.generate(SOURCES, drafts="phrases,own")
+    assert len(set(model.generate(SOURCES))) > 3
+    assert pytorch_texts(tmp_path, True, steps=3) == model.generate(SOURCES, steps=3)
 
 
 def test_the_pytorch_sampler_refuses_a_transformers_that_would_make_its_decoder_causal(

@@ -57,7 +57,13 @@ CHANGED_OPTIONS = {
     "patience": {"patience": 1},
     "lookahead": {"lookahead": 4},
     "candidates": {"candidates": 3},
+    "min_length": {"min_length": 12},
+    "max_length": {"max_length": 5},
+    "max_new_tokens": {"max_new_tokens": 3},
+    "no_repeat_ngram_size": {"no_repeat_ngram_size": 2},
 }
+# They are to keep the text, or need a real network. Each has tests of its own.
+OF_SPEED = ("window", "drafts", "quantize", "early_stopping")
 # What an option needs before it applies.
 PRECONDITIONS = {"length_penalty": {"beams": 3, "length_penalty": 0.0}}
 PRECONDITIONS |= {option: {"sampler": "confidence"} for option in ("threshold", "lookahead")}
@@ -258,6 +264,8 @@ def test_every_option_changes_the_output(name):
         )
 
     for option in (field.name for field in dataclasses.fields(METHODS[name]().options())):
+        if option in OF_SPEED or (name, option) == ("arm", "sampler"):
+            continue
         base = PRECONDITIONS.get(option, {})
         change = (
             {"sampler": "jumps"}

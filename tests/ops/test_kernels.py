@@ -230,7 +230,7 @@ def test_without_triton_auto_takes_the_plain_head_and_its_name_raises(monkeypatc
 @pytest.mark.skipif(not WITH_TRITON, reason=head_kernels.NEEDS_TRITON)
 @pytest.mark.parametrize("name", NAMES)
 def test_every_shipped_config_qualifies_for_both_kernels(name):
-    for words in (*METHOD_NAMES, "small"):
+    for words in ("", "small") if name == "drafter" else (*METHOD_NAMES, "small"):
         model = load_file(f"configs/{name}.py:{words}")[0].model
         use = kernel_choice.Use(
             "bfloat16", model.width or 768, model.heads or 12, model.attention_dropout

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import subprocess
+import types
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +27,7 @@ from tensorboard.plugin_util import markdown_to_safe_html
 from tensorboard.util.tensor_util import make_ndarray
 
 from jaxdiff.data.tokenizer import Tokenizer, learn_backend
-from jaxdiff.inference.trajectories import frames
+from jaxdiff.inference.trajectories import frames, verified_frames
 from jaxdiff.main import main
 from jaxdiff.methods import METHODS
 from jaxdiff.types import Aligned, Task, Vocabulary
@@ -198,3 +199,12 @@ def test_a_comparison_lists_each_evaluation_and_says_where_the_data_differs(run,
         False,
         2 + 7,
     )
+
+
+def test_a_replay_of_verified_decoding_shows_what_became_of_each_draft():
+    spelling = types.SimpleNamespace(pieces=lambda ids: [chr(token) for token in ids])
+    read, output = ([*map(ord, text)] for text in ("abxy", "abcde"))
+    frames = verified_frames(spelling, [read, output], output)
+    shown = [[f"{piece.kind} {piece.text}" for piece in frame.pieces] for frame in frames]
+    assert shown[0] == ["accepted a", "accepted b", "rejected xy", "new c"]
+    assert shown[1] == ["old a", "old b", "old c", "accepted d", "accepted e"]

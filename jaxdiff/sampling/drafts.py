@@ -1,0 +1,146 @@
+"""The drafts of `sampler=verified`: their options, and how their sources are combined."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxdiff.errors import require, require_choice
+from jaxdiff.ops import tuned, vocabulary_head
+from jaxdiff.ops.attention import write_rows
+from jaxdiff.sampling import left_to_right, lookup, phrases, verified
+from jaxdiff.sampling.left_to_right import Decoding, Ids, Lengths
+from jaxdiff.sampling.rules import Logits
+from jaxdiff.sampling.token_choice import TokenChoice
+from jaxdiff.settings import only_with
+from jaxdiff.types import Sampler
+
+SOURCES = ("lookup", "phrases", "own")
+UNTRAINED_MASKS = 2  # for a diffusion model that was taught no number of them
+Proposal = tuple[Int[Array, "batch"], Float[Array, "batch"]]  # a token, and its chance
+
+
+@dataclass(frozen=True, kw_only=True)
+class DraftOptions:
+    """They change how many passes a text takes, and never the text."""
+
+    window: int = only_with(-1, sampler="verified")  # -1 suits the device and the batch
+    drafts: str = only_with("auto", sampler="verified")
+
+    def check_drafts(self, sampler: str) -> None:
+        """For a subclass's `__post_init__`."""
+        require(self.window >= -1, "window must not be negative, except -1 for automatic.")
+        if self.drafts not in ("auto", "none"):
+            for name in self.named_sources:
+                require_choice("drafts, unless it is auto or none,", name, SOURCES)
+        require(
+            sampler == "verified" or (self.window, self.drafts) == (-1, "auto"),
+            "window and drafts apply only with sampler=verified.",
+        )
+
+    @property
+    def named_sources(self) -> list[str]:
+        """Those that `drafts` lists."""
+        if self.drafts in ("auto", "none"):
+            return []
+        return [name.strip() for name in self.drafts.split(",")]
+
+
+def is_verified(options: object) -> bool:
+    """Whether any method's options choose this sampler."""
+    return isinstance(options, DraftOptions) and getattr(options, "sampler", "") == "verified"
+
+
+@dataclass(frozen=True)
+class Guessing:
+    """How a network guesses ahead."""
+
+    mask: int  # the token that it reads in place of those to come
+    masks: int  # how many in a row
+    is_trained: bool  # whether it has been taught to, which makes the masks worth their cost
+
+
+def sampler(
+    decoding: Decoding, choice: TokenChoice, options: DraftOptions, guessing: Guessing | None
+) -> Sampler:
+    """Verified decoding, with the drafts that `options` ask for."""
+    rows = len(decoding.end)
+    sources = chosen_sources(options, bool(decoding.task.phrases), guessing, rows)
+    masks = guessing.masks if guessing and "own" in sources else 0
+    window = tuned.draft_window(rows, masks) if options.window < 0 else options.window
+    reach = decoding.given + decoding.num_steps - 2
+    if not {"lookup", "phrases"} & set(sources):
+        reach = min(reach, masks)
+    window = min(window, reach)
+    table = phrases.table(decoding.task.phrases) if "phrases" in sources else None
+    drafting = verified.Drafting(
+        window=window,
+        masks=min(masks, window),
+        mask=guessing.mask if guessing else decoding.task.vocabulary.pad,
+        draft=functools.partial(draft, decoding, window, "lookup" in sources, table),
+    )
+    return verified.sampler(decoding, choice, drafting)
+
+
+def chosen_sources(
+    options: DraftOptions, has_phrases: bool, guessing: Guessing | None, rows: int
+) -> Sequence[str]:
+    """Those that are named, which the model must have; or under `auto`, all that pay."""
+    if options.drafts == "auto":
+        guesses = bool(guessing and guessing.is_trained) and tuned.affords_masks(rows)
+        return ["lookup", *["phrases"] * has_phrases, *["own"] * guesses]
+    require(
+        has_phrases or "phrases" not in options.named_sources,
+        "This model has no common phrases to draft from. Training collects them; a workdir that "
+        "lacks them gains them when its training command is run again.",
+    )
+    require(
+        guessing or "own" not in options.named_sources,
+        "A left-to-right model has no guesses of its own to draft from. configs/drafter.py "
+        "teaches it some.",
+    )
+    return options.named_sources
+
+
+def draft(
+    decoding: Decoding,
+    window: int,
+    looks_up: bool,
+    table: phrases.Table | None,
+    ids: Ids,
+    length: Lengths,
+    guesses: Logits,
+) -> Int[Array, "batch window"]:
+    """Drafts a place at a time, each after the drafts before it. The opening is its own draft."""
+    pad = decoding.task.vocabulary.pad
+    nothing = jnp.full_like(length, pad), jnp.zeros(len(length))
+    unguessed = (0, 0), (0, window + 1 - guesses.shape[1])
+    guessed = jnp.pad(vocabulary_head.likeliest(guesses), unguessed)
+    chances = jnp.pad(jnp.exp(guesses.max(axis=2) - jax.nn.logsumexp(guesses, axis=2)), unguessed)
+    text = left_to_right.after_source(decoding.source, ids)
+    start = text.shape[1] - ids.shape[1]
+
+    def draft_one(ahead: Int[Array, ""], text: Ids) -> Ids:
+        place = length + ahead
+        proposals = [nothing, (guessed[:, ahead], chances[:, ahead])]
+        if looks_up:
+            proposals.append(lookup.propose(text, start + place))
+        if table is not None:
+            proposals.append(phrases.propose(table, text[:, start:], place))
+        given = jnp.take_along_axis(ids, place[:, None], axis=1)[:, 0]
+        token = jnp.where(place < decoding.given, given, likeliest_of(proposals))
+        return write_rows(text, token[:, None], start + place, axis=1)
+
+    text = jax.lax.fori_loop(0, window, draft_one, text)
+    return jnp.take_along_axis(text, start + length[:, None] + jnp.arange(window), axis=1)
+
+
+def likeliest_of(proposals: Sequence[Proposal]) -> Int[Array, "batch"]:
+    """argmax_t 1 − Π_{sources that propose t} (1 − chance). A tie goes to the first."""
+    tokens, chances = (jnp.stack(each, axis=1) for each in zip(*proposals, strict=True))
+    agrees = tokens[:, :, None] == tokens[:, None]
+    all_wrong = jnp.where(agrees, 1 - chances[:, None], 1.0).prod(axis=2)
+    return jnp.take_along_axis(tokens, all_wrong.argmin(axis=1, keepdims=True), axis=1)[:, 0]

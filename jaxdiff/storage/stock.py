@@ -1,0 +1,146 @@
+"""Opens a model that `transformers` saved as `arm`, with the defaults of its generation config."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxdiff import config as configs
+from jaxdiff.data.tokenizer import Tokenizer, read_backend
+from jaxdiff.errors import require
+from jaxdiff.networks import NetworkSpec, pretrained
+from jaxdiff.storage import hub
+from jaxdiff.storage.workdir import ModelMetadata, framing_of
+from jaxdiff.types import Stock, Task, Vocabulary
+from jaxdiff.utils.files import partial_name, read_json
+
+GENERATION_CONFIG = "generation_config.json"
+FILES = [*hub.MODEL_FILES, *hub.TOKENIZER_FILES, GENERATION_CONFIG]
+
+# With the values that `transformers` takes when the key is absent.
+_SUPPORTED: dict[str, Any] = {
+    **{"min_length": 0, "max_length": 0, "max_new_tokens": 0, "no_repeat_ngram_size": 0},
+    **{"num_beams": 1, "length_penalty": 1.0, "early_stopping": False},
+    **{"do_sample": False, "temperature": 1.0, "top_k": 50, "top_p": 1.0},
+    **dict.fromkeys(("bos_token_id", "eos_token_id", "decoder_start_token_id")),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id")),
+}
+_NEW_TOKENS = 20  # if neither limit on the length is given
+# Not supported, unless they have these values, which turn them off.
+_TURNED_OFF: dict[str, Any] = {
+    **{"repetition_penalty": 1, "encoder_repetition_penalty": 1, "encoder_no_repeat_ngram_size": 0},
+    **{"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "min_p": 0, "min_new_tokens": 0},
+    **{"num_beam_groups": 1, "diversity_penalty": 0, "num_return_sequences": 1},
+    **{"renormalize_logits": False, "remove_invalid_values": False, "token_healing": False},
+    **{"bad_words_ids": [], "suppress_tokens": [], "begin_suppress_tokens": []},
+    "exponential_decay_length_penalty": None,
+}
+_WITHOUT_EFFECT_ON_THE_TEXT = {
+    *("_from_model_config", "_commit_hash", "transformers_version", "pad_token_id", "use_cache"),
+    *("output_attentions", "output_hidden_states", "output_scores", "output_logits"),
+    *("return_dict_in_generate", "prompt_lookup_num_tokens", "max_matching_ngram_size"),
+    *("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold"),
+    *("assistant_lookbehind", "target_lookbehind"),
+}
+
+
+def is_stock(folder: Path) -> bool:
+    """Whether `folder` holds a Hugging Face model that is no export of ours, whole or not."""
+    marker = folder / hub.EXPORT_MARKER
+    ours = marker, partial_name(marker), folder / "model.json", folder / "custom_generate"
+    if any(path.exists() for path in ours) or not (folder / "config.json").is_file():
+        return False
+    return pretrained.model_type(folder) not in (None, pretrained.OWN_TYPE)
+
+
+def read_metadata(folder: Path, name: str) -> ModelMetadata:
+    """`name` is the model's, as the user gave it."""
+    spec = pretrained.read_spec(folder)
+    own_tokens = spec.vocabulary
+    tokenizer = Tokenizer(read_backend(folder))
+    vocabulary = tokenizer.vocabulary
+    require(
+        set(range(own_tokens, vocabulary.size)) <= tokenizer.special,
+        f"{name} has {vocabulary.size:,} tokens, but embeddings for {own_tokens:,}.",
+    )
+    spec = dataclasses.replace(spec, vocabulary=max(own_tokens, max(vocabulary.control) + 1))
+
+    config = configs.defaults("arm")
+    positions = min(limit for _, limit in spec.length_limits(config.data).values())
+    config.data.update(max_source_len=positions - (not spec.has_encoder), max_target_len=positions)
+    config.data.tokenizer = name
+    config.model.update(pretrained=name, network=spec.kind)
+    generation = _generation_config(folder, name)
+    options = _options(generation, name)
+    configs.override(config, {f"sample.{key}": value for key, value in options.items()})
+    settings = configs.freeze(config)
+
+    stock = Stock(
+        opening=_opening(generation, spec, name),
+        forbidden=tuple(sorted({vocabulary.pad, *range(own_tokens, spec.vocabulary)})),
+        forces_end=_forces_end(generation, vocabulary, name),
+        positions=positions,
+    )
+    room = settings.data.room
+    task = Task(vocabulary, room, room, float(room), framing_of(spec, stock), stock)
+    return ModelMetadata(settings, tokenizer, spec, task, data_digest="")
+
+
+def _generation_config(folder: Path, name: str) -> dict[str, Any]:
+    """The supported keys. Older models keep them in config.json."""
+    model = read_json(folder / "config.json")
+    if (folder / GENERATION_CONFIG).is_file():
+        file = GENERATION_CONFIG
+        values = read_json(folder / file)
+    else:
+        file = "config.json"
+        values = {key: model[key] for key in model if key in _SUPPORTED | _TURNED_OFF}
+    values = {key: value for key, value in values.items() if value is not None}
+    for key in sorted(values.keys() - _SUPPORTED.keys() - _WITHOUT_EFFECT_ON_THE_TEXT):
+        require(
+            values[key] == _TURNED_OFF.get(key),
+            f"The {file} of {name} sets {key}={values[key]}, which is not supported. To run the "
+            "model without it, take it out in a copy of the folder.",
+        )
+    return {key: values.get(key, default) for key, default in _SUPPORTED.items()}
+
+
+def _options(generation: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """As in `transformers`, beam search and drawing each read only their own keys."""
+    options = {key: generation[key] for key in ("min_length", "no_repeat_ngram_size")}
+    if generation["max_length"] and not generation["max_new_tokens"]:
+        options["max_length"] = generation["max_length"]
+    else:
+        options["max_new_tokens"] = generation["max_new_tokens"] or _NEW_TOKENS
+    options["greedy"] = not generation["do_sample"]
+    if generation["num_beams"] == 1:
+        drawing = ("temperature", "top_k", "top_p") if generation["do_sample"] else ()
+        return options | {key: generation[key] for key in drawing} | {"sampler": "verified"}
+    require(not generation["do_sample"], f"{name} samples within beams, which is not supported.")
+    search = {key: generation[key] for key in ("length_penalty", "early_stopping")}
+    return options | search | {"beams": generation["num_beams"]}
+
+
+def _opening(generation: Mapping[str, Any], spec: NetworkSpec, name: str) -> tuple[int, ...]:
+    forced = generation["forced_bos_token_id"]
+    if not spec.has_encoder:
+        require(forced is None, f"{name} sets forced_bos_token_id, but has no encoder.")
+        return ()
+    start = generation["decoder_start_token_id"]
+    start = generation["bos_token_id"] if start is None else start
+    opening = (start,) if forced is None else (start, forced)
+    require(
+        all(token in range(spec.vocabulary) for token in opening),
+        f"{name} must have tokens of its own as decoder_start_token_id and forced_bos_token_id.",
+    )
+    return opening
+
+
+def _forces_end(generation: Mapping[str, Any], vocabulary: Vocabulary, name: str) -> bool:
+    for key in ("eos_token_id", "forced_eos_token_id"):
+        require(
+            generation[key] in (None, vocabulary.eos, [vocabulary.eos]),
+            f"{name} sets {key}={generation[key]}. Only its tokenizer's end token, "
+            f"{vocabulary.eos}, is supported.",
+        )
+    return generation["forced_eos_token_id"] is not None

@@ -1,0 +1,63 @@
+"""The sources of drafts and the rules on a prefix, against plain Python and `transformers`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from jaxdiff.sampling import drafts, lookup, phrases, rules
+
+
+def test_lookup_proposes_what_followed_a_longest_match():
+    rng = np.random.default_rng(0)
+    text, places = rng.integers(4, size=(200, 20)), rng.integers(3, 20, size=200)
+    text[:, :2] = -1
+    tokens, chances = jax.jit(lookup.propose)(text, places)
+    lengths = []
+    for row, place, token in zip(text.tolist(), places, tokens.tolist(), strict=True):
+        known = row[2:place]
+        followers = {0: {token}}
+        for size in range(1, lookup.LONGEST_MATCH + 1):
+            ends = [
+                end for end in range(size, len(known)) if known[end - size : end] == known[-size:]
+            ]
+            followers |= {size: {known[end] for end in ends}} if ends else {}
+        assert token in followers[max(followers)]
+        lengths.append(max(followers))
+    assert len(set(lengths)) > 3
+    np.testing.assert_array_equal(chances > 0, np.array(lengths) > 0)
+
+
+def test_a_phrase_is_kept_only_if_several_different_texts_share_it():
+    shared = [[1, 5, 6, 7, ending] for ending in (10, 11, 12)]
+    secret = [[1, 20, 21, 22, 20, 21, 22, 20, 21, 22]] * 50
+    kept = phrases.unpack(phrases.count([*shared, *secret]))
+    assert set(kept[:, :4].ravel()) == {-1, 1, 5, 6, 7}
+
+
+def test_phrases_propose_by_the_longest_known_context():
+    texts = [[1, 4, 5, 6, 20 + n] for n in range(3)] + [[1, 9, 5, 7, 30 + n] for n in range(5)]
+    table = phrases.table(phrases.count(texts))
+    ids = jnp.array([[1, 4, 5], [1, 8, 5], [1, 8, 8]])
+    tokens, chances = phrases.propose(table, ids, jnp.array([3, 3, 3]))
+    assert tokens[:2].tolist() == [6, 7]
+    np.testing.assert_allclose(chances, [3 / (3 + 2), 5 / (8 + 2), 0])
+
+
+def test_two_sources_that_agree_outweigh_a_surer_one():
+    proposals = [([4, 4], [0.6, 0.6]), ([5, 5], [0.4, 0.4]), ([5, 6], [0.4, 0.4])]
+    assert drafts.likeliest_of([tuple(map(jnp.array, x)) for x in proposals]).tolist() == [5, 4]
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_repeats_are_forbidden_at_each_place_as_transformers_would_in_turn(size):
+    text = np.random.default_rng(size).integers(5, size=(16, 12))
+    places = np.tile(np.arange(1, 13), (16, 1))
+    padded = np.pad(text, ((0, 0), (2, 1)), constant_values=-1)
+    found = rules.without_repeats(jnp.zeros((16, 12, 5)), padded, places + 2, size)
+    forbid = transformers.NoRepeatNGramLogitsProcessor(size)
+    for place in range(1, 13):
+        expected = forbid(torch.tensor(text[:, :place]), torch.zeros(16, 5))
+        np.testing.assert_array_equal(found[:, place - 1], expected)

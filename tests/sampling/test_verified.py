@@ -1,0 +1,184 @@
+"""Whatever is drafted, verified decoding gives the text of plain decoding."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import empty_prompt, keys_for, random_params, rows_of, sample, tokens_of
+
+from jaxdiff import UserError, networks
+from jaxdiff.diffusion import mask_groups
+from jaxdiff.methods import METHODS
+from jaxdiff.methods.arm import Arm
+from jaxdiff.networks.bart import BartSpec
+from jaxdiff.networks.gpt2 import Gpt2Spec
+from jaxdiff.networks.layers import Runtime
+from jaxdiff.networks.rotary import RotarySpec
+from jaxdiff.ops import skipping, vocabulary_head
+from jaxdiff.sampling import driver, left_to_right, phrases, verified
+from jaxdiff.sampling.rules import Rules
+from jaxdiff.sampling.token_choice import TokenChoice
+from jaxdiff.types import Task, Vocabulary
+from jaxdiff.utils import token_rows
+
+SIZE, ROOM, ROWS = 12, 14, 24
+VOCABULARY = Vocabulary(SIZE, pad=0, bos=1, eos=2, mask=3)
+TASK = Task(VOCABULARY, ROOM, ROOM, 5.0)
+SPECS = {
+    "bart": BartSpec(SIZE, 16, 2, 32, 1, 1, positions=ROOM + 2, causal=True),
+    "gpt2": Gpt2Spec(SIZE, 16, 2, layers=1, positions=8 + ROOM + 2),
+    "rotary": RotarySpec(
+        SIZE,
+        16,
+        2,
+        layers=1,
+        causal=True,
+        timed=False,
+        scalar_head=False,
+        source_sees_target=False,
+        neighbours=True,
+        source_positions=8,
+    ),
+}
+_RNG = np.random.default_rng(0)
+SOURCE = tokens_of([_RNG.integers(4, SIZE, _RNG.integers(1, 9)).tolist() for _ in range(ROWS)], 8)
+PROMPT = empty_prompt(ROWS, ROOM)._replace(source=SOURCE)
+GREEDY, DRAWN = TokenChoice(greedy=True), TokenChoice(temperature=0.8, top_k=6, top_p=0.95)
+
+
+def network(name):
+    """Norms of 1 make the text depend on the source and on what has been written."""
+    params = random_params(SPECS[name])
+    params |= {key: np.ones_like(x) for key, x in params.items() if key.endswith(".scale")}
+    return networks.bind(SPECS[name], Runtime(), jax.device_put(params))
+
+
+def start(name, rules):
+    opening = TASK.decoder_start, VOCABULARY.bos
+    return left_to_right.start(TASK, network(name), SOURCE, opening, rules)
+
+
+@pytest.mark.parametrize(
+    ("name", "choice", "rules", "window", "masks"),
+    [
+        ("bart", GREEDY, Rules(min_length=6, no_repeat_ngram_size=2), 3, 0),
+        ("bart", DRAWN, Rules(), 5, 2),
+        ("gpt2", DRAWN, Rules(min_length=5, max_length=11, no_repeat_ngram_size=3), 1, 1),
+        ("rotary", DRAWN, Rules(), ROOM, 0),
+    ],
+)
+def test_drafts_that_are_right_wrong_or_random_change_only_the_passes(
+    name, choice, rules, window, masks
+):
+    plain = jax.jit(
+        lambda: driver.run(left_to_right.sampler(start(name, rules), choice), keys_for(ROWS))
+    )()
+    texts = rows_of(plain.tokens)
+    assert len(set(texts)) > ROWS // 3
+
+    @jax.jit
+    def with_drafts(script):
+        def draft(ids, length, guesses):
+            return jnp.take_along_axis(script, length[:, None] + jnp.arange(window), axis=1)
+
+        drafting = verified.Drafting(window, masks, VOCABULARY.mask, draft)
+        return driver.sample(verified.sampler(start(name, rules), choice, drafting), keys_for(ROWS))
+
+    right = tokens_of([[TASK.decoder_start, 1, *text, 2] for text in texts], 2 * ROOM + 4).ids
+    wrong = jnp.zeros_like(right).at[:, 1].set(VOCABULARY.bos)
+    noise = _RNG.integers(2, SIZE, right.shape)
+    random = jnp.where(_RNG.random(right.shape) < 0.6, right, noise).at[:, 1].set(VOCABULARY.bos)
+    passes = []
+    for script in (right, random, wrong):
+        sampled = with_drafts(script)
+        assert rows_of(sampled.output.tokens) == texts
+        np.testing.assert_array_equal(sampled.output.unfinished, plain.unfinished)
+        passes.append(sampled.passes.tolist())
+    tokens = (plain.tokens.length + ~plain.unfinished).tolist()
+    assert passes[0] == [math.ceil((count + 1) / (window + 1)) for count in tokens]
+    assert passes[2] == tokens
+    assert sum(passes[0]) < sum(passes[1]) < sum(passes[2])
+
+
+@pytest.mark.parametrize(
+    ("options", "skips"),
+    [
+        ({"drafts": "none", "window": 0}, True),
+        ({"drafts": "lookup", "window": 2}, False),
+        ({"drafts": "lookup,phrases", "window": 100}, True),
+    ],
+)
+def test_each_source_of_drafts_gives_the_sampled_text_of_arm(options, skips, monkeypatch):
+    net = network("bart")
+    expected = rows_of(sample(Arm(), TASK, net, ROWS, prompt=PROMPT).tokens)
+    task = Task(VOCABULARY, ROOM, ROOM, 5.0, phrases=phrases.count(expected))
+    monkeypatch.setattr(skipping, "can_skip", lambda: skips)  # as on a CPU, or on a GPU
+    found = sample(Arm(), task, net, ROWS, prompt=PROMPT, sampler="verified", **options)
+    assert rows_of(found.tokens) == expected
+
+
+@pytest.mark.parametrize(
+    ("method", "opening"),
+    [
+        (METHODS["two_step"](objective="cross_entropy", shifted=True), [2, 1]),
+        (METHODS["mdm"](shifted=True), [1]),
+    ],
+)
+def test_a_diffusion_model_with_its_own_guesses_writes_its_left_to_right_text(method, opening):
+    net = network("bart")
+
+    @jax.jit
+    def plain():
+        decoding = left_to_right.start(TASK, net, SOURCE, opening)
+        return driver.run(left_to_right.sampler(decoding, TokenChoice()), keys_for(ROWS))
+
+    options = {"sampler": "verified", "drafts": "own", "greedy": False}
+    found = sample(method, TASK, net, ROWS, prompt=PROMPT, **options)
+    assert rows_of(found.tokens) == rows_of(plain().tokens)
+
+
+# The rotary network takes neighbours from the slots beside a token, so its masks have none.
+@pytest.mark.parametrize("name", ["bart", "gpt2"])
+def test_the_losses_of_mask_groups_are_those_of_each_prefix_and_its_masks_read_alone(name):
+    net, masks = network(name), 2
+    rows = [[2, 1, 5, 6, 7, 2], [2, 1, 8, 2]]
+    source = jax.tree.map(lambda x: x[:2], SOURCE)
+
+    @jax.jit
+    def together():
+        text = tokens_of(rows, 7)
+        return mask_groups.losses(net, net.encode(source), net.head(), text, masks, 3, None, True)
+
+    @jax.jit
+    def log_probabilities(ids):
+        hidden = net.decode(net.encode(source), token_rows.whole(ids))
+        return jax.nn.log_softmax(vocabulary_head.logits(hidden, net.head()))
+
+    of_text, of_masks = [[], []], [[], []]
+    for last in range(5):
+        read = tokens_of([(row[: last + 1] + [3] * masks) for row in rows], 8).ids
+        scores = np.asarray(log_probabilities(read))
+        for number, row in enumerate(rows):
+            for ahead, label in enumerate(row[last + 1 : last + 2 + masks]):
+                (of_masks if ahead else of_text)[number].append(
+                    -scores[number, last + ahead, label]
+                )
+    expected = [[np.mean(row) for row in each] for each in (of_text, of_masks)]
+    np.testing.assert_allclose(together(), expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"sampler": "verified", "drafts": "own"}, "no guesses of its own"),
+        ({"sampler": "verified", "drafts": "phrases"}, "no common phrases"),
+        ({"sampler": "verified", "drafts": "look-up"}, "lookup"),
+        ({"sampler": "verified", "beams": 2}, "beams=1"),
+        ({"window": 3}, "only with sampler=verified"),
+    ],
+)
+def test_what_cannot_be_drafted_is_refused(options, message):
+    with pytest.raises(UserError, match=message):
+        sample(Arm(), TASK, network("bart"), ROWS, prompt=PROMPT, **options)

@@ -1,0 +1,60 @@
+"""Tiny random models as `transformers` saves them, each with a tokenizer."""
+
+import numpy as np
+import tokenizers
+import torch
+import transformers
+
+_WORDS = [f"w{number}" for number in range(13)]
+_RNG = np.random.default_rng(0)
+SOURCES = [" ".join(_RNG.choice(_WORDS, _RNG.integers(1, 8))) for _ in range(16)]
+
+
+def save(folder, kind, **generation):
+    """Returns the model. `generation` is its generation config."""
+    torch.manual_seed(0)
+    special = ["<s>", "<pad>", "</s>"] if kind == "bart" else ["<|endoftext|>"]
+    vocabulary = {token: number for number, token in enumerate([*special, *_WORDS])}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, _WORDS[0]))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    backend.add_special_tokens(special)
+    model = _bart(len(vocabulary)) if kind == "bart" else _gpt2(len(vocabulary))
+    model.generation_config.update(**generation)
+    model.eval().save_pretrained(folder)
+    backend.save(str(folder / "tokenizer.json"))
+    return model
+
+
+def generate(model, folder, sources=SOURCES, **options):
+    """What `transformers` writes for each source alone."""
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    texts = []
+    for source in sources:
+        ids = backend.encode(source, add_special_tokens=False).ids
+        if model.config.is_encoder_decoder:
+            new = model.generate(torch.tensor([[0, *ids, 2]]), **options)[0]
+        else:
+            new = model.generate(torch.tensor([ids]), **options)[0, len(ids) :]
+        texts.append(backend.decode(new.tolist()))
+    return texts
+
+
+def _bart(size):
+    sizes = {"attention_heads": 2, "ffn_dim": 32, "layers": 1}
+    sizes = {f"{side}_{key}": x for side in ("encoder", "decoder") for key, x in sizes.items()}
+    config = transformers.BartConfig(
+        vocab_size=size, d_model=16, init_std=0.3, max_position_embeddings=32, **sizes
+    )
+    model = transformers.BartForConditionalGeneration(config)
+    model.final_logits_bias[0, 1:3] = torch.tensor([-1e4, 1.0])
+    with torch.no_grad():  # Strong positions keep a random network from repeating one token.
+        model.model.decoder.embed_positions.weight *= 3
+    return model
+
+
+def _gpt2(size):
+    tokens = {"vocab_size": size, "bos_token_id": 0, "eos_token_id": 0}
+    config = transformers.GPT2Config(
+        n_embd=16, n_head=2, n_layer=1, n_positions=32, initializer_range=0.5, **tokens
+    )
+    return transformers.GPT2LMHeadModel(config)

@@ -1,0 +1,80 @@
+"""Models that `transformers` saved, opened as they are."""
+
+import json
+
+import pytest
+import stock_models
+import transformers
+from helpers import read_lines
+from stock_models import SOURCES
+
+import jaxdiff
+from jaxdiff.main import main
+
+SUMMARISER = {"forced_bos_token_id": 0, "min_length": 6, "max_length": 12}
+SUMMARISER |= {"no_repeat_ngram_size": 2}
+BEAMS = {"num_beams": 3, "length_penalty": 2.0, "early_stopping": True}
+
+
+@pytest.mark.parametrize(
+    ("kind", "generation"),
+    [
+        ("bart", SUMMARISER),
+        ("bart", SUMMARISER | BEAMS),
+        ("bart", {"forced_eos_token_id": None, "max_new_tokens": 9}),
+        ("gpt2", {"max_new_tokens": 12}),
+        ("gpt2", {"min_length": 8, "max_length": 14, "no_repeat_ngram_size": 2}),
+    ],
+)
+def test_its_generation_config_gives_the_text_of_transformers(tmp_path, kind, generation):
+    peer = stock_models.save(tmp_path, kind, **generation)
+    expected = stock_models.generate(peer, tmp_path)
+    assert len(set(expected)) > 3
+    model = jaxdiff.load(tmp_path)
+    assert model.settings.sample.sampler == ("plain" if "num_beams" in generation else "verified")
+    assert model.generate(SOURCES) == expected
+
+
+def test_one_beam_is_verified_and_an_export_keeps_the_rules(tmp_path):
+    folder = tmp_path / "stock"
+    peer = stock_models.save(folder, "bart", **SUMMARISER | BEAMS)
+    expected = stock_models.generate(peer, folder, num_beams=1)
+    (tmp_path / "sources.txt").write_text("\n".join(SOURCES))
+    flags = [f"--input={tmp_path}/sources.txt", f"--output={tmp_path}/out.jsonl", "--beams=1"]
+    assert main(["--mode=generate", f"--model={folder}", *flags]) == 0
+    rows = read_lines(tmp_path / "out.jsonl")
+    assert [row["prediction"] for row in rows] == expected
+    assert sum(row["passes"] for row in rows) < sum(len(text.split()) + 1 for text in expected)
+
+    model = jaxdiff.load(folder)
+    model.export(tmp_path / "export")
+    assert jaxdiff.load(tmp_path / "export").generate(SOURCES, beams=1) == expected
+    exported = transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "export")
+    assert stock_models.generate(exported, folder) == stock_models.generate(peer, folder)
+
+
+def test_int8_is_near_float32_and_verified_keeps_its_text_at_any_batch_size(tmp_path):
+    stock_models.save(tmp_path, "bart", **SUMMARISER)
+    model = jaxdiff.load(tmp_path)
+    texts = model.generate(SOURCES, quantize="int8", sampler="plain")
+    assert model.generate(SOURCES, quantize="int8", batch_size=1) == texts
+    same = sum(x == y for x, y in zip(texts, model.generate(SOURCES), strict=True))
+    assert same >= len(SOURCES) // 2
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"repetition_penalty": 1.2},
+        {"bad_words_ids": [[5]]},
+        {"a_key_of_the_future": True},
+        {"eos_token_id": [2, 5]},
+        {"forced_bos_token_id": 99},
+    ],
+)
+def test_a_setting_that_is_not_supported_is_refused(tmp_path, setting):
+    stock_models.save(tmp_path, "bart")
+    path = tmp_path / "generation_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | setting))
+    with pytest.raises(jaxdiff.UserError, match=next(iter(setting))):
+        jaxdiff.load(tmp_path)
