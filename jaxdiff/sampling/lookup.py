@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-# How often the draft is right, by the length of the match. It only ranks look-up among the others.
-_CHANCES = (0.0, 0.3, 0.55, 0.7, 0.8, 0.85, 0.9)
+# About how often the draft is right, by the length of the match. It only ranks the sources.
+_CHANCES = (0.0, 0.2, 0.5, 0.6, 0.7, 0.8, 0.9)
 LONGEST_MATCH = len(_CHANCES) - 1
 
 

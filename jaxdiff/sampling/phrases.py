@@ -1,9 +1,11 @@
 """Drafts from common phrases: the token that most often follows the last one, two or three.
 
 A phrase is a row of six numbers: three tokens of context, of which the first may be −1 for none;
-the token that follows; in how many texts it does; and how often anything follows, counted alike.
+the token that follows; in how many texts it does without being copied from the source; and how
+often anything follows. Copies are left to look-up, which such phrases would only overrule.
 """
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -26,19 +28,19 @@ class Table(NamedTuple):
     chances: Float[Array, "slots"]
 
 
-def count(texts: Iterable[Sequence[int]]) -> bytes:
-    """The phrases of these texts, commonest first. Texts that are equal count as one."""
+def count(pairs: Iterable[tuple[Sequence[int], Sequence[int]]]) -> bytes:
+    """The phrases of these (source, text) pairs, commonest first. Equal texts count as one."""
     shared = Counter[tuple[int, ...]]()
-    for text in dict.fromkeys(map(tuple, texts)):
-        found = (
+    totals = Counter[tuple[int, ...]]()
+    for text, source in {tuple(text): source for source, text in pairs}.items():
+        found = dict.fromkeys(
             (*[-1] * (CONTEXT - size), *text[start : start + size + 1])
             for size in range(1, CONTEXT + 1)
             for start in range(len(text) - size)
         )
-        shared.update(dict.fromkeys(found, 1))
-    totals = Counter[tuple[int, ...]]()
-    for phrase, number in shared.items():
-        totals[phrase[:-1]] += number
+        copies = set(itertools.pairwise(source))
+        shared.update(phrase for phrase in found if phrase[-2:] not in copies)
+        totals.update(phrase[:-1] for phrase in found)
     best: dict[tuple[int, ...], tuple[int, ...]] = {}
     for phrase, number in shared.most_common():
         if number < FEWEST_TEXTS or len(best) == MOST_PHRASES:

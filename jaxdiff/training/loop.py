@@ -146,8 +146,13 @@ def prepare(
 def common_phrases(corpus: Corpus, vocabulary: Vocabulary) -> bytes:
     """Of the targets, or of an even share of them if they are many."""
     stride = math.ceil(len(corpus) * corpus.target.mean_length / _TOKENS_FOR_PHRASES)
-    targets = (corpus.target[row].tolist() for row in range(0, len(corpus), stride))
-    return phrases.count([vocabulary.bos, *target, vocabulary.eos] for target in targets)
+    return phrases.count(
+        (
+            corpus.source[row].tolist(),
+            [vocabulary.bos, *corpus.target[row].tolist(), vocabulary.eos],
+        )
+        for row in range(0, len(corpus), stride)
+    )
 
 
 def begin(step: TrainStep, pretrained: str, folder: Path, checkpoints: Checkpoints) -> State:

@@ -276,7 +276,7 @@ def test_a_new_export_replaces_the_old_one_and_leaves_other_files(root, tmp_path
         ("model.safetensors", lambda data: data[:-9], "is damaged"),
         (
             "jaxdiff.json",
-            lambda data: data.replace(b'"format_version": 2', b'"format_version": 9'),
+            lambda data: data.replace(b'"format_version": ', b'"format_version": 9'),
             "Upgrade jaxdiff",
         ),
     ],
@@ -288,7 +288,7 @@ def test_a_damaged_or_newer_export_is_refused(root, tmp_path, name, damage, mess
         jaxdiff.load(folder)
 
 
-def test_export_format_1_keeps_its_names(root):
+def test_the_export_format_keeps_its_names(root):
     """These are on users' disks: a change here needs a new format version and a migration."""
     names = {
         "format_version",
@@ -296,6 +296,7 @@ def test_export_format_1_keeps_its_names(root):
         "targets",
         "data_digest",
         "strips_text",
+        "stock",
         "step",
         "settings",
         "results",

@@ -33,13 +33,18 @@ def test_lookup_proposes_what_followed_a_longest_match():
 def test_a_phrase_is_kept_only_if_several_different_texts_share_it():
     shared = [[1, 5, 6, 7, ending] for ending in (10, 11, 12)]
     secret = [[1, 20, 21, 22, 20, 21, 22, 20, 21, 22]] * 50
-    kept = phrases.unpack(phrases.count([*shared, *secret]))
+    kept = phrases.unpack(phrases.count(([], text) for text in [*shared, *secret]))
     assert set(kept[:, :4].ravel()) == {-1, 1, 5, 6, 7}
+
+
+def test_what_is_copied_from_the_source_is_no_phrase():
+    kept = phrases.unpack(phrases.count(([5, 6], [4, 5, 6, 10 + n]) for n in range(3)))
+    assert kept.tolist() == [[-1, -1, 4, 5, 3, 3]]
 
 
 def test_phrases_propose_by_the_longest_known_context():
     texts = [[1, 4, 5, 6, 20 + n] for n in range(3)] + [[1, 9, 5, 7, 30 + n] for n in range(5)]
-    table = phrases.table(phrases.count(texts))
+    table = phrases.table(phrases.count(([], text) for text in texts))
     ids = jnp.array([[1, 4, 5], [1, 8, 5], [1, 8, 8]])
     tokens, chances = phrases.propose(table, ids, jnp.array([3, 3, 3]))
     assert tokens[:2].tolist() == [6, 7]

@@ -113,7 +113,7 @@ def test_drafts_that_are_right_wrong_or_random_change_only_the_passes(
 def test_each_source_of_drafts_gives_the_sampled_text_of_arm(options, skips, monkeypatch):
     net = network("bart")
     expected = rows_of(sample(Arm(), TASK, net, ROWS, prompt=PROMPT).tokens)
-    task = Task(VOCABULARY, ROOM, ROOM, 5.0, phrases=phrases.count(expected))
+    task = Task(VOCABULARY, ROOM, ROOM, 5.0, phrases=phrases.count(([], text) for text in expected))
     monkeypatch.setattr(skipping, "can_skip", lambda: skips)  # as on a CPU, or on a GPU
     found = sample(Arm(), task, net, ROWS, prompt=PROMPT, sampler="verified", **options)
     assert rows_of(found.tokens) == expected

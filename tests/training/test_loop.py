@@ -304,10 +304,17 @@ def test_a_newer_format_is_refused(copy):
         jaxdiff.load(copy)
 
 
-def test_format_1_keeps_its_names(finished):
+def test_the_format_keeps_its_names(finished):
     """These are on users' disks: a change here needs a new format version and a migration."""
     metadata = json.loads((finished / "model.json").read_text())
-    assert metadata.keys() == {"format_version", "network", "targets", "data_digest", "strips_text"}
+    assert metadata.keys() == {
+        "format_version",
+        "network",
+        "targets",
+        "data_digest",
+        "strips_text",
+        "stock",
+    }
     sizes = {
         "width": 32,
         "heads": 2,
