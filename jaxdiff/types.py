@@ -48,7 +48,8 @@ class Vocabulary:
 class Framing:
     """The control tokens that a network expects around a text, by their roles in a Vocabulary.
 
-    The defaults are BART's: a source is `<s> x </s>`, and the decoder starts from `</s>`.
+    The defaults are BART's: a source is `<s> x </s>`, and the decoder starts from `</s>`. With no
+    tokens around it, a source is a text to go on from, and one that is too long keeps its end.
     """
 
     before_source: tuple[str, ...] = ("bos",)

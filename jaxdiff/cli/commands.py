@@ -39,6 +39,7 @@ _MAY_CHANGE_IN_A_MODEL = (
     "data.test",
     "data.source",
     "data.target",
+    "data.max_source_len",
     "data.encoding",
     "data.format",
     "model.kernels",
@@ -141,7 +142,12 @@ def _load(args: Namespace, overrides: Flags) -> Model:
         bool(source) == bool(model.settings.data.source),
         "A trained model cannot gain or lose its data.source.",
     )
+    longest = model.settings.data.max_source_len
     model.settings = resolution.changed(model.settings, of_the_input | overrides)
+    require(
+        model.settings.data.max_source_len <= longest,
+        f"This model's data.max_source_len can be lowered, but not raised above {longest}.",
+    )
     return model
 
 

@@ -93,6 +93,8 @@ def idle_keys(settings: Settings) -> dict[str, str]:
                     idle[f"{name}.{field.name}"] = f"with {name}.{other}={needed!r}"
     if hasattr(settings.method, "draft_masks") and not settings.model.causal_decoder:
         idle["method.draft_masks"] = "with model.causal_decoder=True"
+    if settings.method.needs.drafts_only:
+        idle["data.test"] = "to a model with a text of its own, which a drafter has not"
     data = settings.data
     if (data.tokenizer or settings.model.pretrained or "bpe") not in LEARNED:
         idle["data.vocabulary_size"] = f"to a tokenizer that is learned: {' or '.join(LEARNED)}"

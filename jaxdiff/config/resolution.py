@@ -46,7 +46,8 @@ def resolve(
     """
     config = from_dict(written.to_dict())
     override_by_user(config, overrides)
-    _leave_verified(config, overrides)
+    if not (saved and saved.to_dict()["sample"] == config.sample.to_dict()):
+        _leave_verified(config, overrides)
     check(freeze(config))
     require(
         config.data.train or not needs_data, "Name the training data with --config.data.train=FILE."
@@ -112,12 +113,10 @@ def _leave_verified(config: ConfigDict, overrides: Overrides) -> None:
     if not isinstance(default, UnmaskingOptions):
         sample.sampler = "plain" if sample.get("beams", 1) > 1 else sample.sampler
         return
-    is_edited = any(
-        sample[name] not in (getattr(default, name), UNTIL_SETTLED.get(name))
-        for name in default.of_the_canvas
-        if name in sample
-    )
-    if is_edited or not verifies:
+    of_the_canvas = {name: sample[name] for name in default.of_the_canvas if name in sample}
+    untouched = {name: getattr(default, name) for name in of_the_canvas}
+    if not verifies or of_the_canvas not in (untouched, untouched | UNTIL_SETTLED):
+        log.info("The sampler is confidence, since verified cannot run with these settings.")
         sample.sampler = "confidence"
 
 

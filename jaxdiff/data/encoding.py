@@ -56,6 +56,8 @@ class Encoder:
         require(room > 0, "data.max_source_len leaves no room beside the control tokens.")
         rows = self._encode(texts)
         self.counts["truncated_sources"] += sum(len(row) > room for row in rows)
+        if not (before or after):  # The text goes on from the source's end, so that is kept.
+            return [row[-room:] for row in rows]
         return [[*before, *next(self._pieces(row, room), []), *after] for row in rows]
 
     def targets(self, texts: Sequence[str]) -> list[list[list[int]]]:

@@ -52,13 +52,15 @@ class ArmOptions(TokenChoice, Rules, DraftOptions):
 
     @classmethod
     def giving_way(cls, own: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-        """Beam search and `verified` rule each other out, as the two limits on length do."""
+        """Beams rule out `verified`, they or `greedy` drawing, and one limit the other."""
         changes: dict[str, Any] = {}
         if given.get("beams", 1) > 1:
             changes = {"sampler": "plain"}
         elif own["beams"] > 1 and ("beams" in given or given.get("sampler") == "verified"):
             changes = {"beams": 1, "length_penalty": 1.0, "early_stopping": False}
             changes["sampler"] = "verified"
+        if given.get("beams", 1) > 1 or given.get("greedy"):
+            changes |= {"temperature": 1.0, "top_k": 0, "top_p": 1.0}
         if given.keys() & {"max_length", "max_new_tokens"}:
             changes |= {"max_length": 0, "max_new_tokens": 0}
         return changes

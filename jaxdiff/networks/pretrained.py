@@ -44,7 +44,7 @@ def read_params(folder: Path, spec: NetworkSpec) -> dict[str, Any]:
     """The weights that the folder has, with rows for any tokens that `spec` has beyond those."""
     tensors = dict(_read_tensors(folder))
     if model_type(folder) == OWN_TYPE:
-        rank = read_json(folder / "config.json")["lora_rank"]  # Only a drafter keeps adapters.
+        rank = read_json(folder / "config.json").get("lora_rank", 0)  # Only a drafter has any.
         with_its_adapters = dataclasses.replace(spec, lora_rank=rank)
         return _match(folder, with_hugging_face_names(tensors), with_its_adapters)
     stored = read_spec(folder)

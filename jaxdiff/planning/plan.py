@@ -23,7 +23,8 @@ from jaxdiff.inference.model_spec import ModelSpec, choose_runtime
 from jaxdiff.planning import programs
 from jaxdiff.planning.cards import CARDS, Card, absent_devices
 from jaxdiff.settings import Settings
-from jaxdiff.training import initialization
+from jaxdiff.storage.workdir import framing_of
+from jaxdiff.training import distillation, initialization
 from jaxdiff.training.step import TrainStep, training_mesh
 from jaxdiff.types import Batch, Prompt, Task, Tokens
 from jaxdiff.utils.integers import ceil_divide
@@ -44,7 +45,10 @@ def plan(settings: Settings, accelerator: str, devices: int) -> Figures:
     vocabulary = initialization.planned_vocabulary(settings)
     spec = initialization.new_network_spec(settings, vocabulary)
     room = settings.data.room
-    task = Task(vocabulary, room, longest_target=room, mean_target=room, framing=spec.framing)
+    stock = None
+    if settings.method.needs.drafts_only:
+        stock = distillation.base_of(settings.model.pretrained).task.stock
+    task = Task(vocabulary, room, room, room, framing_of(spec, stock), stock)
     source = settings.data.max_source_len if settings.data.source else 0
 
     step = TrainStep.of(settings, task, spec, mesh, check_kernels=False)

@@ -67,11 +67,12 @@ def read_metadata(folder: Path, name: str) -> ModelMetadata:
 
     config = configs.defaults("arm")
     positions = min(limit for _, limit in spec.length_limits(config.data).values())
-    config.data.update(max_source_len=positions - (not spec.has_encoder), max_target_len=positions)
     config.data.tokenizer = name
     config.model.update(pretrained=name, network=spec.kind)
     generation = _generation_config(folder, name)
     options = _options(generation, name)
+    for_the_text = 0 if spec.has_encoder else min(options.get("max_new_tokens", 1), positions // 2)
+    config.data.update(max_source_len=positions - for_the_text, max_target_len=positions)
     configs.override(config, {f"sample.{key}": value for key, value in options.items()})
     settings = configs.freeze(config)
 

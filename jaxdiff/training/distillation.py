@@ -5,9 +5,8 @@ import heapq
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from ml_collections import ConfigDict
 
@@ -25,6 +24,7 @@ from jaxdiff.utils.integers import ceil_divide
 log = logging.getLogger(__name__)
 
 _INHERITED = ("source", "target", "max_source_len", "max_target_len", "window")
+_OF_DRAWING = ("sample.temperature", "sample.top_k", "sample.top_p")
 _MOST_HELD_OUT = 200
 _BATCH_SIZE = 32
 
@@ -42,6 +42,8 @@ def base_of(name: str) -> ModelMetadata:
 def inherit(config: ConfigDict, name: str) -> None:
     """Where `config` has a default, it takes the way in which the model `name` reads and writes."""
     base = base_of(name).settings
+    if base.sample.beams > 1:
+        log.warning("%s searches with beams. The drafter writes what it does with beams=1.", name)
     one_text = configs.change_options(base.sample, {"sampler": "verified"}, "arm")
     values = dataclasses.replace(base, sample=one_text).to_dict()
     inherited = {"data": {key: values["data"][key] for key in _INHERITED}}
@@ -49,6 +51,8 @@ def inherit(config: ConfigDict, name: str) -> None:
     own = dict(configs.flatten(config))
     defaults = dict(configs.flatten(configs.defaults(config.method.name)))
     changes = {key: x for key, x in configs.flatten(inherited) if own[key] == defaults[key]}
+    if config.sample.greedy:
+        changes = {key: x for key, x in changes.items() if key not in _OF_DRAWING}
     configs.override(config, changes)
 
 
@@ -58,6 +62,7 @@ def rows_of(settings: Settings) -> DataSettings:
     if not settings.method.needs.drafts_only:
         return data
     require(not hosts.several(), "drafter trains in one process, on as many devices as that has.")
+    _check_lengths(data, settings.model.pretrained)
     wanted = settings.method.sources  # type: ignore[attr-defined]
     # By their hashes, so that they are spread over the file.
     chosen = heapq.nsmallest(
@@ -75,10 +80,21 @@ def rows_of(settings: Settings) -> DataSettings:
     base = load(settings.model.pretrained)
     task = dataclasses.replace(base.metadata.task, room=data.room)
     base.metadata = base.metadata._replace(task=task)
-    base.settings = dataclasses.replace(base.settings, data=data)
+    base.settings = dataclasses.replace(base.settings, data=data, sample=settings.sample)
     return DataSettings(
         train=str(_own_outputs(base, sources[:wanted])), eval=str(_own_outputs(base, held_out))
     )
+
+
+def _check_lengths(data: DataSettings, name: str) -> None:
+    """A stock model stops where its positions end, so each side need only fit alone."""
+    base = base_of(name)
+    lengths = base.network_spec.length_limits(data)
+    if stock := base.task.stock:
+        keys = "max_source_len", "max_target_len"
+        lengths = {f"data.{key}": (getattr(data, key), stock.positions) for key in keys}
+    for key, (length, limit) in lengths.items():
+        require(length <= limit, f"{key} must be at most {limit}, the positions of {name}.")
 
 
 def _with_sources(location: str, data: DataSettings) -> Iterator[Row]:
@@ -88,8 +104,7 @@ def _with_sources(location: str, data: DataSettings) -> Iterator[Row]:
 
 def _own_outputs(base: Model, sources: Sequence[str]) -> Path:
     """A file in the cache, of each source with the model's greedy text for it."""
-    greedy: Mapping[str, Any] = {"greedy": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0}
-    options = {**greedy, "beams": 1, "sampler": "plain"}
+    options = {"greedy": True, "beams": 1, "sampler": "plain"}
 
     def build(folder: Path) -> None:
         log.info("The model writes its own outputs for %s sources.", f"{len(sources):,}")

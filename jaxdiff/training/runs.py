@@ -66,6 +66,12 @@ def settle(
     if is_preset and saved and _is_same_preset(saved, written):
         _tell_differences(saved, written, overrides, folder)
         written = configs.thaw(dataclasses.replace(saved, preset=written.preset))
+    elif (
+        saved and written.method.get("draft_masks") and not getattr(saved.method, "draft_masks", 1)
+    ):
+        # A config that builds on squad.py:small may be resuming a run from before that set it.
+        log.info("The run in %s keeps its own method.draft_masks=0.", folder)
+        written.method.draft_masks = 0
     settings = resolution.resolve(written, overrides, saved, needs_data)
     refuse_overruled_keys(settings, overrides, saved)
     return settings, folder

@@ -85,3 +85,10 @@ def test_a_small_preset_verifies_unless_it_is_asked_for_a_canvas(name, overrides
     settings = resolution.resolve(config, overrides, needs_data=False)
     assert settings.sample.sampler == sampler
     assert configs.change_options(settings.sample, {"steps": 4}, "two_step").sampler != "verified"
+
+
+@pytest.mark.parametrize("edit", [{"steps": 200}, {"lookahead": 0}, {"steps": 8}])
+def test_a_config_file_that_edits_a_small_presets_canvas_gets_the_confidence_sampler(edit):
+    config, _ = load_file("configs/squad.py:small")
+    config.sample.update(edit)
+    assert resolution.resolve(config, {}, needs_data=False).sample.sampler == "confidence"

@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import stock_models
-from helpers import PAIRS, tiny_config, write_pairs
+from helpers import PAIRS, read_lines, tiny_config, write_pairs
 from stock_models import SOURCES
 
 import jaxdiff
@@ -57,12 +57,20 @@ def test_it_reads_sources_as_the_run_that_it_began_from_did(tmp_path):
     config = tiny_config("arm", write_pairs(tmp_path / "pairs.jsonl"), sample__greedy=True)
     base = jaxdiff.fit(config, tmp_path / "arm")
     sources = [source for source, _ in PAIRS]
-    assert train_drafter(tmp_path / "arm", sources, tmp_path, "--config.train.steps=2") == 0
+    flags = "--config.train.steps=2", "--config.sample.min_length=6"
+    assert train_drafter(tmp_path / "arm", sources, tmp_path, *flags) == 0
+    rows = read_lines(tmp_path / "drafter/predictions.jsonl")
+    assert all(row["prediction"] == row["reference"] for row in rows)
     model = jaxdiff.load(tmp_path / "drafter")
     assert model.settings.data.max_target_len == config.data.max_target_len
-    assert model.generate(sources, drafts="own,lookup,phrases") == base.generate(sources)
+    assert model.generate(sources, drafts="own,lookup,phrases") == base.generate(
+        sources, min_length=6
+    )
 
 
-def test_it_needs_a_left_to_right_model(tmp_path, capsys):
+def test_it_needs_a_model_and_lengths_that_the_model_has_positions_for(tmp_path, capsys):
     assert train_drafter("", SOURCES, tmp_path) != 0
     assert "--config.model.pretrained" in capsys.readouterr().err
+    stock_models.save(tmp_path / "bart", "bart")
+    assert train_drafter(tmp_path / "bart", SOURCES, tmp_path, "--config.data.max_source_len=99")
+    assert "must be at most 32" in capsys.readouterr().err

@@ -62,6 +62,13 @@ def test_int8_is_near_float32_and_verified_keeps_its_text_at_any_batch_size(tmp_
     assert same >= len(SOURCES) // 2
 
 
+def test_a_prompt_that_is_too_long_keeps_its_end_and_a_model_that_samples_can_be_greedy(tmp_path):
+    peer = stock_models.save(tmp_path, "gpt2", max_new_tokens=12, do_sample=True, temperature=0.7)
+    words = " ".join(SOURCES).split()
+    expected = stock_models.generate(peer, tmp_path, [" ".join(words[-20:])], do_sample=False)
+    assert jaxdiff.load(tmp_path).generate([" ".join(words)], greedy=True) == expected != [""]
+
+
 @pytest.mark.parametrize(
     "setting",
     [
