@@ -12,6 +12,7 @@ import json
 import multiprocessing
 import os
 import statistics
+import sys
 import tempfile
 import time
 from collections import Counter
@@ -56,6 +57,7 @@ def timed(work: Work, engines: dict[str, Callable[[list[str]], list[str]]]) -> d
         began = time.perf_counter()
         texts[name] = [text for batch in work.batches for text in engine(batch)]
         seconds[name].append((time.perf_counter() - began) / len(texts[name]))
+        print(f"{name}: {1000 * seconds[name][-1]:.0f} ms a row", file=sys.stderr, flush=True)
     return {name: Result(statistics.median(seconds[name]), texts[name]) for name in engines}
 
 
@@ -68,7 +70,7 @@ def jaxdiff_engines(work: Work, name: str, variants: Sequence[str]) -> dict[str,
     results = {}
     for label, variant in ({REFERENCE: "drafts=none window=0"} | named).items():
         options = _GREEDY | dict(word.split("=", 1) for word in variant.split())
-        predictions = []
+        predictions: list[Any] = []
 
         def write(batch: list[str], options: Any = options, kept: Any = predictions) -> list[str]:
             kept += model.predict(map(Job, batch), Counter(), None, len(batch), options)
@@ -196,7 +198,11 @@ def _write_for_peers(model: Any, folder: Path, start: int, converts: bool) -> No
     if converts:
         import ctranslate2
 
-        ctranslate2.converters.TransformersConverter(str(folder)).convert(f"{folder}/ctranslate2")
+        converted = folder / "ctranslate2"
+        ctranslate2.converters.TransformersConverter(str(folder)).convert(str(converted))
+        # It wants an unknown token named, though a tokenizer of bytes never gives one.
+        names = json.loads((converted / "config.json").read_text()) | {"unk_token": "<unk>"}
+        (converted / "config.json").write_text(json.dumps(names))
 
 
 def _load(name: str, max_source_len: int | None) -> Any:
