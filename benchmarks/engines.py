@@ -155,7 +155,10 @@ def prepare(args: argparse.Namespace, folder: str) -> Work:
     data, task = model.settings.data, model.metadata.task
     reading = Reading.of(data)._replace(source=args.source or data.source, target="")
     rows = itertools.islice(read_rows(args.data, reading), args.skip, args.skip + args.rows)
-    batches = list(chunks((row.source for row in rows), args.batch_size))
+    sources = [row.source for row in rows]
+    if window := model.encoder().window:  # The peers know of none.
+        sources = [window.cut(source) or source for source in sources]
+    batches = list(chunks(sources, args.batch_size))
 
     def shape(batch: list[str]) -> tuple[int, int]:
         longest = max(map(len, model.encoder().sources(batch)))

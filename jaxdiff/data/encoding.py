@@ -34,19 +34,15 @@ class Encoder:
         self._data = data
         self._tokenizer = tokenizer
         self._framing = framing
-        self._window = None
-        if data.window.words:
-            column = column_key(data.window.column)
-            around = column_key(data.window.around)
-            self._window = Window(Template(data.source), column, around, data.window.words)
+        self.window = _window(data)
         self.counts: Counter[str] = Counter()
 
     def sources(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text cut to its window and to the maximum length, with its control tokens."""
         if not self._data.source:
             return [[] for _ in texts]
-        if self._window:
-            cut = [self._window.cut(text) for text in texts]
+        if self.window:
+            cut = [self.window.cut(text) for text in texts]
             self.counts["windows_not_found"] += cut.count(None)
             texts = [short or text for short, text in zip(cut, texts, strict=True)]
         vocabulary = self._tokenizer.vocabulary
@@ -123,3 +119,11 @@ def pad_rows(rows: Sequence[Sequence[int] | np.ndarray], width: int, pad: int) -
     for index, row in enumerate(rows):
         ids[index, : len(row)] = row
     return Tokens(ids, np.array([len(row) for row in rows], np.int32))  # type: ignore[arg-type]
+
+
+def _window(data: DataSettings) -> Window | None:
+    if not data.window.words:
+        return None
+    column = column_key(data.window.column)
+    around = column_key(data.window.around)
+    return Window(Template(data.source), column, around, data.window.words)

@@ -1,5 +1,7 @@
 """Forms and sizes that were chosen for one processor. None of them changes a result."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
@@ -24,18 +26,17 @@ def unfused(product: Array) -> Array:
     return jax.lax.optimization_barrier(product)
 
 
-def weights_first(weights: Array, tokens: Array, result_type: type) -> Array:
-    """tokens·weightsᵀ, as (weights·tokensᵀ)ᵀ.
+def by_columns(multiply: Callable[[Array], Array], tokens: Array, is_float32: bool) -> Array:
+    """multiply(tokensᵀ)ᵀ, for a product that has the weights on its left.
 
     A CPU repacks a matmul's right operand each time, which for a few tokens costs more than the
-    products. The barriers keep XLA from folding the transposes back in.
+    products. The barriers keep XLA from folding the transposes back in. `multiply` must do any
+    rounding itself: XLA has no fast product for int8 that has been transposed.
     """
     count = len(tokens)
-    if weights.dtype != jnp.float32 and count == 1:  # That would take a far slower path.
+    if count == 1 and not is_float32:  # That would take a far slower path.
         tokens = jnp.pad(tokens, ((0, 1), (0, 0)))
-    columns = tokens.T if weights.dtype == jnp.int8 else unfused(tokens.T)
-    product = jnp.matmul(weights, columns, preferred_element_type=result_type)
-    return unfused(product).T[:count]
+    return unfused(multiply(unfused(tokens.T))).T[:count]
 
 
 def draft_window(rows: int, masks: int) -> int:

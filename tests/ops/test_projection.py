@@ -34,3 +34,10 @@ def test_in_int8_a_token_does_not_depend_on_the_others():
     project = jax.jit(projection.project)
     np.testing.assert_array_equal(project(INPUTS[:1, :1], matrix), project(INPUTS, matrix)[:1, :1])
     assert not project(np.zeros((1, 64)), matrix).any()
+
+
+@pytest.mark.parametrize("tokens", [1, 4, 56])
+def test_a_cpu_multiplies_int8_without_a_wider_copy_of_the_weights(tokens):
+    matrix = Matrix(jnp.zeros((512, 256), jnp.int8), jnp.ones(512))
+    program = jax.jit(projection.project).lower(jnp.ones((tokens, 256)), matrix).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 4 * matrix.values.size
