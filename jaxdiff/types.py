@@ -194,6 +194,11 @@ class Head:
     kernel: bool = field(default=False, metadata={"static": True})  # fused, on a GPU
     matrix: Matrix | None = None  # the table as a sampler reads it, which may be in int8
 
+    @property
+    def is_int8(self) -> bool:
+        """Whether the sampler's weights are quantized."""
+        return self.matrix is not None and self.matrix.scale is not None
+
 
 class Network(Protocol):
     """All that a method sees of a network.

@@ -39,17 +39,18 @@ def by_columns(multiply: Callable[[Array], Array], tokens: Array, is_float32: bo
     return unfused(multiply(unfused(tokens.T))).T[:count]
 
 
-def draft_window(rows: int, masks: int) -> int:
+def draft_window(rows: int, masks: int, int8: bool) -> int:
     """How many drafts a pass should verify, with `masks` masks after each token."""
     # About so many tokens cost little more than reading the weights does.
-    cheap_tokens = 16 if sharding.on_cpu() else 256
+    on_a_cpu = 8 if int8 else 16
+    cheap_tokens = on_a_cpu if sharding.on_cpu() else 256
     affordable = cheap_tokens // (rows * (masks + 1)) - 1
     return min(max(affordable, 3), 15)
 
 
 def affords_masks(rows: int) -> bool:
-    """Whether a network's own guesses save more passes than their masks cost."""
-    return rows <= (1 if sharding.on_cpu() else 16)
+    """Whether a network's own guesses save more than their masks cost. On a CPU they do not."""
+    return rows <= 16 and not sharding.on_cpu()
 
 
 def busy_positions() -> int:

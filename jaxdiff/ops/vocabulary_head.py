@@ -44,7 +44,7 @@ def logits_at(
     hidden: Hidden, head: Head, ids: Int[Array, "batch length"]
 ) -> Float[Array, "batch length"]:
     """Each position's logit for its own token."""
-    if head.matrix and head.matrix.scale is not None:  # rounded as the normalizer's logits are
+    if head.is_int8:  # rounded as the normalizer's logits are
         rows, scales = jax.tree.map(lambda x: x[ids], head.matrix)
         states, state_scales = projection.quantize(hidden)
         products = (rows.astype(jnp.int32) * states).sum(axis=-1)

@@ -70,7 +70,8 @@ def sampler(
     rows = len(decoding.end)
     sources = chosen_sources(options, bool(decoding.task.phrases), guessing, rows)
     masks = guessing.masks if guessing and "own" in sources else 0
-    window = tuned.draft_window(rows, masks) if options.window < 0 else options.window
+    int8 = decoding.head.is_int8
+    window = tuned.draft_window(rows, masks, int8) if options.window < 0 else options.window
     reach = decoding.given + decoding.num_steps - 2
     if not {"lookup", "phrases"} & set(sources):
         reach = min(reach, masks)
