@@ -82,32 +82,28 @@ def jaxdiff_engines(work: Work, name: str, variants: Sequence[str]) -> dict[str,
     return results
 
 
-def ctranslate2_engines(work: Work) -> dict[str, Result]:
+def ctranslate2_engine(work: Work, kind: str) -> dict[str, Result]:
     import ctranslate2
 
     tokenizer = _tokenizer(work)
     prefix = [tokenizer.id_to_token(token) for token in work.opening[1:]]
-
-    def engine(folder: str, kind: str) -> Callable[[list[str]], list[str]]:
-        translator = ctranslate2.Translator(folder, compute_type=kind, intra_threads=THREADS)
-
-        def write(batch: list[str]) -> list[str]:
-            results = translator.translate_batch(
-                [[tokenizer.id_to_token(x) for x in row] for row in _ids(tokenizer, work, batch)],
-                target_prefix=[prefix] * len(batch),
-                beam_size=1,
-                # It counts neither the start token nor an end token that is forced.
-                max_decoding_length=work.max_length - 1 - work.forces_end,
-                min_decoding_length=max(work.min_length - 1, 0),
-                no_repeat_ngram_size=work.no_repeat_ngram_size,
-            )
-            tokens = (result.hypotheses[0] for result in results)
-            return [tokenizer.decode(list(map(tokenizer.token_to_id, row))) for row in tokens]
-
-        return write
-
     folder = f"{work.folder}/ctranslate2"
-    return timed(work, {f"CTranslate2 {x}": engine(folder, x) for x in ("float32", "int8")})
+    translator = ctranslate2.Translator(folder, compute_type=kind, intra_threads=THREADS)
+
+    def write(batch: list[str]) -> list[str]:
+        results = translator.translate_batch(
+            [[tokenizer.id_to_token(x) for x in row] for row in _ids(tokenizer, work, batch)],
+            target_prefix=[prefix] * len(batch),
+            beam_size=1,
+            # It counts neither the start token nor an end token that is forced.
+            max_decoding_length=work.max_length - 1 - work.forces_end,
+            min_decoding_length=max(work.min_length - 1, 0),
+            no_repeat_ngram_size=work.no_repeat_ngram_size,
+        )
+        tokens = (result.hypotheses[0] for result in results)
+        return [tokenizer.decode(list(map(tokenizer.token_to_id, row))) for row in tokens]
+
+    return timed(work, {f"CTranslate2 {kind}": write})
 
 
 def transformers_engines(work: Work, peers: Sequence[str]) -> dict[str, Result]:
@@ -277,7 +273,8 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Result]:
         work = in_its_own_process(prepare, args, folder)
         results = in_its_own_process(jaxdiff_engines, work, args.model, args.variants)
         if "ctranslate2" in args.peers:
-            results |= in_its_own_process(ctranslate2_engines, work)
+            for kind in ("float32", "int8"):
+                results |= in_its_own_process(ctranslate2_engine, work, kind)
         if {"generate", "lookup"} & set(args.peers):
             results |= in_its_own_process(transformers_engines, work, args.peers)
     if args.output:
