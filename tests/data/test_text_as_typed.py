@@ -118,10 +118,15 @@ def test_a_presets_sampler_returns_what_the_network_predicts(name):
         def decode(self, memory, tokens, time=None, dropout=None):
             return predict(tokens, time)[memory]
 
+        def __call__(self, memory, ids, positions, mask, cache=None, dropout=None):
+            return predict(ids, None)[memory[:, None], positions], cache
+
     task, net = Task(vocabulary, 22, 22, 9.0), Network(None, vocabulary.size)
-    output = sample(configs.make_method(config), task, net, len(texts), **config.sample.to_dict())
-    assert [tokenizer.decode(row) for row in rows_of(output.tokens)] == texts
-    assert not output.unfinished.any()
+    for sampler in ("verified", "confidence"):
+        options = config.sample.to_dict() | {"sampler": sampler}
+        output = sample(configs.make_method(config), task, net, len(texts), **options)
+        assert [tokenizer.decode(row) for row in rows_of(output.tokens)] == texts
+        assert not output.unfinished.any()
 
 
 @pytest.mark.parametrize("room", [5, 6, 7])
