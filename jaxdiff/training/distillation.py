@@ -24,7 +24,6 @@ from jaxdiff.utils.integers import ceil_divide
 log = logging.getLogger(__name__)
 
 _INHERITED = ("source", "target", "max_source_len", "max_target_len", "window")
-_OF_DRAWING = ("sample.temperature", "sample.top_k", "sample.top_p")
 _MOST_HELD_OUT = 200
 _BATCH_SIZE = 32
 
@@ -44,15 +43,14 @@ def inherit(config: ConfigDict, name: str) -> None:
     base = base_of(name).settings
     if base.sample.beams > 1:
         log.warning("%s searches with beams. The drafter writes what it does with beams=1.", name)
-    one_text = configs.change_options(base.sample, {"sampler": "verified"}, "arm")
+    greedy = base.sample.greedy or config.sample.greedy
+    one_text = configs.change_options(base.sample, {"sampler": "verified", "greedy": greedy}, "arm")
     values = dataclasses.replace(base, sample=one_text).to_dict()
     inherited = {"data": {key: values["data"][key] for key in _INHERITED}}
     inherited["sample"] = values["sample"]
     own = dict(configs.flatten(config))
     defaults = dict(configs.flatten(configs.defaults(config.method.name)))
     changes = {key: x for key, x in configs.flatten(inherited) if own[key] == defaults[key]}
-    if config.sample.greedy:
-        changes = {key: x for key, x in changes.items() if key not in _OF_DRAWING}
     configs.override(config, changes)
 
 
