@@ -1,6 +1,7 @@
 """Questions from an answer and its passage, on SQuAD v1.1 (Rajpurkar et al., 2016)."""
 
 from jaxdiff.configs._bart import fine_tuning
+from jaxdiff.configs._masked_lm import suit_masked_lm
 from ml_collections import ConfigDict
 
 
@@ -19,4 +20,7 @@ def get_config(words: str = "") -> ConfigDict:
             config.method.draft_masks = 2
     else:
         config.train.length_buckets = 5  # The passages vary widely in length.
+    if "gap_slots" in config.method:
+        suit_masked_lm(config, small)
+        config.sample.steps = 16 if "sampler" in config.sample else config.sample.steps
     return config

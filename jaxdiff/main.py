@@ -22,7 +22,7 @@ _FLAGS = {
     "generate": (["model", "output"], ["input", "num_samples", *_SAMPLING]),
     "infill": (["model", "input", "output"], ["tokens", "keywords", *_SAMPLING]),
     "eval": (["model"], ["input", "output", *_SAMPLING]),
-    "replay": (["model"], ["input", "num_samples", "checkpoint", "seed"]),
+    "replay": (["model"], ["input", "num_samples", "checkpoint", "seed", "tokens", "keywords"]),
     "export": (["model", "output"], ["checkpoint", "push_to_hub"]),
     "compare": (["runs"], ["output"]),
     "profile": (["config"], ["workdir", "repeats"]),
@@ -87,13 +87,16 @@ def _parser() -> argparse.ArgumentParser:
         help="how many texts a model without a source writes",
     )
     add(
-        "--tokens", type=int, metavar="N", help="infill: about how many tokens to add to each draft"
+        "--tokens",
+        type=int,
+        metavar="N",
+        help="infill, replay: about how many tokens to add to each draft",
     )
     add(
         "--keywords",
         action="store_true",
         default=None,
-        help="infill: a draft is keywords, not text with ___ for gaps",
+        help="infill, replay: a draft is keywords, not text with ___ for gaps",
     )
     add("--seed", type=int, metavar="N", help="of the sampler (default: the run's)")
     add("--batch_size", type=int, metavar="N", help="rows generated at a time")

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import itertools
 import logging
@@ -17,7 +18,7 @@ from jaxdiff import export, networks
 from jaxdiff.config import change_options, convert, freeze, from_dict
 from jaxdiff.config.checks import check_sampler
 from jaxdiff.data.encoding import Encoder, chunks, remarks
-from jaxdiff.data.infilling import Draft, completed, encode_draft
+from jaxdiff.data.infilling import Draft, completed, encode_draft, token_kinds, word_ends
 from jaxdiff.data.templates import Template
 from jaxdiff.distributed import hardware, hosts, sharding
 from jaxdiff.errors import UserError, require
@@ -259,7 +260,8 @@ class Model:
         kept = self._arranged
         if kept[0] != key:
             kept = self._arranged = key, arranged(spec, self.params, chosen, mesh)
-        return Generator(spec, kept[1], mesh, chosen, seed, batch_size, width)
+        kinds = functools.partial(token_kinds, self.tokenizer)
+        return Generator(spec, kept[1], mesh, chosen, seed, batch_size, width, token_kinds=kinds)
 
     def _stream(
         self,
@@ -313,7 +315,7 @@ class Model:
             f"Draft {number} has {len(given)} tokens and is to gain {tokens or 'more'}; "
             f"there is room for {room}.",
         )
-        return Request(source, given, open_gaps, tokens)
+        return Request(source, given, open_gaps, tokens, word_ends(self.tokenizer, job.draft))
 
     def _source_text(self, where: str, text: Source) -> str:
         require(
@@ -400,7 +402,7 @@ def _locate(name: str) -> Path:
         with hub.opened(name, hub.CONFIG_FILES) as configs:
             is_export = hub.is_export(configs)
             if not is_export:  # Refuses another kind of model before its weights are fetched.
-                pretrained.read_spec(configs)
+                stock.read_spec(configs, name)
         folder = hub.fetch(name, export.FILES if is_export else stock.FILES)
     require(
         folder.is_dir(), f"There is no model at {folder}: name a workdir, an export or a Hub id."

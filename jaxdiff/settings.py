@@ -120,6 +120,7 @@ class EvalSettings:
     group_by_source: bool = False
     glge: bool = False
     judge: str = "openai-community/gpt2"
+    infill: bool = False
 
 
 @dataclass(frozen=True)

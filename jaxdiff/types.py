@@ -80,6 +80,7 @@ class Task:
     framing: Framing = Framing()
     stock: Stock | None = None
     phrases: bytes = field(default=b"", repr=False)  # as `sampling.phrases` packs them
+    pass_width: int | None = None  # positions known to be enough for a text and its gap slots
 
     @property
     def decoder_start(self) -> int:
@@ -109,6 +110,9 @@ class Needs:
     verifies: bool = False  # on a causal network, it has sampler=verified
     # The model is another's, which stays as it is: only adapters train, and they act only at masks.
     drafts_only: bool = False
+    gap_slots: bool = False  # the network reads a mask in each gap, and so twice the positions
+    closes_gaps: bool = False  # it learns from drafts, whose closed gaps have no slot
+    keeps_words: bool = False  # its sampler takes a `Words`, as the keyword `words`
 
 
 class Tokens(NamedTuple):
@@ -157,6 +161,15 @@ class Prompt(NamedTuple):
     given: Tokens
     open_gaps: Bool[Array, "batch room+1"]  # gap i lies before given token i
     expected: Float[Array, "batch"]  # about how many tokens to add; 0 if the user did not say
+
+
+class Words(NamedTuple):
+    """What a sampler knows of words, to leave a Prompt's as they are and to repeat none."""
+
+    ends: Bool[Array, "batch room+1"]  # the gaps that follow a given word
+    starts: Bool[Array, "vocabulary"]  # the tokens that begin with white space
+    joins: Bool[Array, "vocabulary"]  # those that would become part of a word before them
+    spelling: Int[Array, "vocabulary"]  # one id for the tokens that differ in case or spaces alone
 
 
 class Output(NamedTuple):
@@ -304,6 +317,14 @@ class Deleting(Protocol):
 
     def delete(self, task: Task, clean: Tokens, keys: Keys) -> Deletion:
         """The deletion that `loss` makes with these keys."""
+
+
+@runtime_checkable
+class Closing(Protocol):
+    """A method that `closes_gaps`. The trainer groups its rows, and sets `task.pass_width`."""
+
+    def pass_length(self, task: Task, clean: Tokens, keys: Keys) -> Int[Array, "batch"]:
+        """The positions that `loss` reads with these keys."""
 
 
 @runtime_checkable

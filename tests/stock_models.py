@@ -25,6 +25,29 @@ def save(folder, kind, **generation):
     return model
 
 
+def save_masked_lm(folder, kind, words):
+    """No weight is left at its initial zero or one, so that a misplaced one shows."""
+    torch.manual_seed(0)
+    special = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
+    vocabulary = {token: number for number, token in enumerate([*special, *words])}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    backend.add_special_tokens(special)
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
+    sizes |= {"num_hidden_layers": 2, "max_position_embeddings": 32, "vocab_size": len(vocabulary)}
+    tokens = {"bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
+    if kind == "modernbert":
+        tokens |= {"cls_token_id": 0, "sep_token_id": 2}
+        sizes["local_attention"] = 4
+    config = transformers.AutoConfig.for_model(kind, **sizes, **tokens)
+    model = transformers.AutoModelForMaskedLM.from_config(config)
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight += 0.3 * torch.randn_like(weight)
+    model.save_pretrained(folder)
+    backend.save(str(folder / "tokenizer.json"))
+
+
 def generate(model, folder, sources=SOURCES, **options):
     """What `transformers` writes for each source alone."""
     backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))

@@ -1,6 +1,7 @@
 """What each mode of the command line does."""
 
 import dataclasses
+import functools
 import itertools
 import logging
 from argparse import Namespace
@@ -171,9 +172,16 @@ def _generate(args: Namespace, model: Model, options: Flags) -> None:
 
 
 def _replay(args: Namespace, model: Model, options: Flags) -> None:
-    jobs, echoed = itertools.tee(Job(row.source) for row in _lines(args, model) if not row.is_blank)
-    for replay, job in zip(model.replays(jobs, args.seed, options), echoed, strict=True):
-        terminal.show_replay(job.source, replay.frames)
+    """The input of an insertion model without a source can only be drafts."""
+    reads_drafts = model.settings.method.needs.infills and not model.settings.data.source
+    if args.keywords or args.tokens is not None or (args.input and reads_drafts):
+        rows = _lines(args, model, "{draft}")
+        jobs = (_draft_job(args, row) for row in rows if not row.is_blank)
+    else:
+        jobs = (Job(row.source) for row in _lines(args, model) if not row.is_blank)
+    replayed, echoed = itertools.tee(jobs)
+    for replay, job in zip(model.replays(replayed, args.seed, options), echoed, strict=True):
+        terminal.show_replay(job.source, job.draft, replay.frames)
 
 
 def _export(args: Namespace, model: Model, options: Flags) -> None:
@@ -185,11 +193,13 @@ def _export(args: Namespace, model: Model, options: Flags) -> None:
 
 
 def _infill(args: Namespace, model: Model, options: Flags) -> None:
-    def job(row: Row) -> Job:
-        draft = " ".join(row.references)  # There are several if the keywords come as a list.
-        return Job(row.source, draft.split() if args.keywords else draft, args.tokens)
-
+    job = functools.partial(_draft_job, args)
     _write_predictions(args, model, options, _lines(args, model, "{draft}"), job)
+
+
+def _draft_job(args: Namespace, row: Row) -> Job:
+    draft = " ".join(row.references)  # There are several if the keywords come as a list.
+    return Job(row.source, draft.split() if args.keywords else draft, args.tokens)
 
 
 def _write_predictions(

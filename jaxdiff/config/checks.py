@@ -101,6 +101,8 @@ def idle_keys(settings: Settings) -> dict[str, str]:
     if not data.window.words:
         for key in ("column", "around"):
             idle[f"data.window.{key}"] = "with data.window.words above 0"
+    if data.source or not settings.method.needs.infills:
+        idle["eval.infill"] = "to an insertion model without a data.source"
     if data.source:
         idle["eval.judge"] = "to a model without a data.source"
     else:

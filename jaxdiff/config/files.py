@@ -39,6 +39,13 @@ def is_shipped(argument: str) -> bool:
     return path.read_bytes() == shipped.read_bytes()
 
 
+def suit_masked_lm(config: ConfigDict, argument: str) -> None:
+    """Gives the preset of `FILE[:WORDS]` the settings for fine-tuning a masked language model."""
+    _, words = _locate(argument)
+    presets = importlib.import_module("jaxdiff.configs._masked_lm")
+    presets.suit_masked_lm(config, small="small" in words.replace(",", " ").split())
+
+
 def shipped_configs(method_name: str) -> Iterator[ConfigDict]:
     """Every preset for this method, large and small."""
     for path in _shipped_files().values():

@@ -1,15 +1,21 @@
 """Drafts to fill in: text with gaps marked `___`, or keywords in order."""
 
+import functools
 import itertools
 import re
 from collections.abc import Sequence
+
+import numpy as np
 
 from jaxdiff.data.tokenizer import Tokenizer
 from jaxdiff.errors import require
 
 Draft = str | Sequence[str]
 
+GAP = "___"
 _GAP = re.compile(r"_{3,}")
+# Punctuation that leaves the word before it whole, as a hyphen or an apostrophe would not.
+_CLOSING_MARKS = re.compile(r"""[.,;:!?)\]}"”»…。，、；：！？）]+\s*""")
 
 
 def encode_draft(tokenizer: Tokenizer, draft: Draft, where: str) -> tuple[list[int], list[int]]:
@@ -26,14 +32,41 @@ def encode_draft(tokenizer: Tokenizer, draft: Draft, where: str) -> tuple[list[i
     return list(itertools.chain.from_iterable(runs)), sorted(set(ends))
 
 
+def word_ends(tokenizer: Tokenizer, draft: Draft) -> list[int]:
+    """The open gaps that follow a whole word: a keyword, or text and then a space.
+
+    A gap that touches the text before it, as in `un___`, asks for that text to go on.
+    """
+    runs = _token_runs(tokenizer, draft)
+    ends = itertools.accumulate(map(len, runs[:-1]))
+    return [
+        end
+        for end, run, piece in zip(ends, runs, _pieces(draft), strict=False)
+        if run and (not isinstance(draft, str) or re.search(r"\S $", piece))
+    ]
+
+
+@functools.lru_cache(maxsize=4)
+def token_kinds(tokenizer: Tokenizer) -> tuple[np.ndarray, ...]:
+    """The `starts`, `joins` and `spelling` of a `types.Words`."""
+    texts = tokenizer.continuations
+    starts = np.array([text[:1].isspace() for text in texts])
+    closes = np.array([bool(_CLOSING_MARKS.fullmatch(text)) for text in texts])
+    first_of: dict[str, int] = {}
+    spelling = [
+        # Parts of different characters all decode as U+FFFD.
+        token if "\ufffd" in text else first_of.setdefault(text.strip().lower(), token)
+        for token, text in enumerate(texts)
+    ]
+    return starts, ~(starts | closes), np.array(spelling, np.int32)
+
+
 def completed(tokenizer: Tokenizer, draft: Draft, output: list[int]) -> str:
     """The draft's own characters, with what the model put in each gap.
 
     Decoding all of `output` would lose whatever the tokenizer cannot spell.
     """
-    if not isinstance(draft, str):
-        return tokenizer.decode(output).removeprefix(" ")  # that `_token_runs` gave a keyword
-    text, *pieces = _GAP.split(draft)
+    text, *pieces = _pieces(draft)
     first, *runs = _token_runs(tokenizer, draft)
     position = len(first)
     for number, (piece, run) in enumerate(zip(pieces, runs, strict=True), 1):
@@ -44,14 +77,19 @@ def completed(tokenizer: Tokenizer, draft: Draft, output: list[int]) -> str:
             filling = filling.removeprefix(" ")
         text += filling + piece
         position = start + len(run)
-    return text
+    return text if isinstance(draft, str) else text.removeprefix(" ")
+
+
+def _pieces(draft: Draft) -> list[str]:
+    """The text before, between and after the gaps."""
+    if isinstance(draft, str):
+        return _GAP.split(draft)
+    return ["", *(" " + word.strip() for word in draft), ""]
 
 
 def _token_runs(tokenizer: Tokenizer, draft: Draft) -> list[list[int]]:
-    """The tokens before, between and after the gaps."""
-    if not isinstance(draft, str):
-        return [[], *tokenizer.encode_continuations([" " + word.strip() for word in draft]), []]
-    *before_gaps, last = _GAP.split(draft)
+    """The tokens of each piece."""
+    *before_gaps, last = _pieces(draft)
     # A space belongs to the token after it, so the model is to write the one before a gap.
     first, *others = (*(piece.removesuffix(" ") for piece in before_gaps), last)
     return tokenizer.encode([first]) + tokenizer.encode_continuations(others)

@@ -74,6 +74,14 @@ class Tokenizer:
         """With any space that parts these tokens from a word before them."""
         return self._spell([*self._a_word, *ids]).removeprefix(self._spell(self._a_word))
 
+    @functools.cached_property
+    def continuations(self) -> list[str]:
+        """What each token of the vocabulary would add to a word before it."""
+        word = self._spell(self._a_word)
+        rows = [[*self._a_word, token] for token in range(self.vocabulary.size)]
+        texts = self._backend.decode_batch(rows, skip_special_tokens=False)
+        return [text.removeprefix(word) for text in texts]
+
     def cut(self, ids: Sequence[int], start: int, room: int) -> int:
         """Where a piece from `start` ends: within `room` tokens, and between two characters."""
         end = start + room

@@ -1,15 +1,31 @@
-"""What a network says of a text's gaps. It reads `<s>` and the tokens; state i stands for gap i."""
+"""What a network says of a text's gaps.
+
+In the papers' form it reads `<s> x₁ … xₘ`, and the state at a token stands for the gap after it.
+With gap slots it reads `<s> □ x₁ □ … xₘ □ </s>`, where □ is the mask token and stands for its gap:
+a masked language model was taught to name the token at a mask, and not the one after a word.
+"""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxdiff.diffusion.schedules import SMALLEST_TIME
 from jaxdiff.ops import vocabulary_head
 from jaxdiff.ops.skipping import decode_rows
-from jaxdiff.types import Deletion, Head, Hidden, Keys, Memory, Network, Task, Tokens
+from jaxdiff.types import (
+    Deletion,
+    Head,
+    Hidden,
+    Keys,
+    Memory,
+    Needs,
+    Network,
+    Task,
+    Tokens,
+    Vocabulary,
+)
 from jaxdiff.utils import token_rows
 
 Gaps = Bool[Array, "batch gaps"]
@@ -27,6 +43,40 @@ class GapStates(NamedTuple):
         return jnp.exp(self.scalars).sum(axis=1)
 
 
+def insertion_needs(*, timed: bool, gap_slots: bool, closes_gaps: bool = False) -> Needs:
+    """Those of a method that reads gaps."""
+    return Needs(
+        timed=timed,
+        scalar_head=True,
+        extra_tokens=("mask",) if gap_slots else (),
+        infills=True,
+        gap_slots=gap_slots,
+        closes_gaps=closes_gaps,
+        keeps_words=True,
+    )
+
+
+def every_gap(tokens: Tokens) -> Gaps:
+    """The m + 1 gaps around a row's m tokens."""
+    return jnp.arange(tokens.ids.shape[1] + 1) <= tokens.length[:, None]
+
+
+def pass_length(tokens: Tokens, slots: Gaps | None) -> Int[Array, "batch"]:
+    """How many positions `read_gaps` reads."""
+    return tokens.length + 1 if slots is None else tokens.length + slots.sum(axis=1) + 2
+
+
+def with_slots(
+    vocabulary: Vocabulary, tokens: Tokens, slots: Gaps
+) -> tuple[Tokens, Int[Array, "batch gaps"]]:
+    """The framed text with a mask in each gap of `slots`, and the places of those masks."""
+    masks = jnp.full(slots.shape, vocabulary.mask_id)
+    is_read = token_rows.interleave(slots, token_rows.in_use(tokens))
+    text = token_rows.compact(token_rows.interleave(masks, tokens.ids), is_read, vocabulary.pad)
+    places = jnp.arange(slots.shape[1]) + jnp.cumsum(slots, axis=1)
+    return token_rows.frame(text, vocabulary), places
+
+
 def read_gaps(
     task: Task,
     net: Network,
@@ -35,14 +85,33 @@ def read_gaps(
     time: Float[Array, "batch"] | None,
     dropout: Keys | None = None,
     rows: Bool[Array, "batch"] | None = None,
+    slots: Gaps | None = None,
 ) -> GapStates:
-    """One pass. If `rows` is given, the result means nothing in the others."""
-    inputs = token_rows.prepend(task.vocabulary.bos, tokens)
+    """One pass, in the papers' form unless there are `slots`. A gap without a slot does not exist.
+
+    If `rows` is given, the result means nothing in the others.
+    """
+    if slots is None:
+        inputs = token_rows.prepend(task.vocabulary.bos, tokens)
+        exists = every_gap(tokens)
+        places = jnp.arange(exists.shape[1])[None]
+    else:
+        inputs, places = with_slots(task.vocabulary, tokens, slots)
+        exists = slots
+    if task.pass_width:
+        inputs = token_rows.trim(inputs, task.pass_width)
     if time is not None:
         time = jnp.maximum(time, SMALLEST_TIME)  # Training never goes below it.
     hidden = decode_rows(rows, net, memory, inputs, time, dropout)
-    exists = token_rows.in_use(inputs)
+    if slots is not None or task.pass_width:
+        hidden = jnp.take_along_axis(hidden, places[..., None], axis=1, mode="clip")
     return GapStates(hidden, exists, jnp.where(exists, net.scalar(hidden), -jnp.inf))
+
+
+def around(gaps: GapStates, missing: Float[Array, "batch"]) -> GapStates:
+    """Makes the counts factors of an even share of `missing`, so that a new head starts near."""
+    share = missing / jnp.maximum(gaps.exists.sum(axis=1), 1)
+    return gaps._replace(scalars=gaps.scalars + jnp.log(share)[:, None])
 
 
 def deleted_logits(

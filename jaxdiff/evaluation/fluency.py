@@ -5,11 +5,10 @@ A low NLL can be had by repeating words, so entropy always comes with it.
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
-from jaxdiff.evaluation.bootstrap import Score, as_results, estimate
+from jaxdiff.evaluation.bootstrap import Score, estimate
 
 Texts = Sequence[Sequence[int]]
 
@@ -20,13 +19,21 @@ def entropy(tokens: Sequence[int]) -> float:
     return float(-(shares * np.log(shares)).sum())
 
 
+def nll_score(texts: Texts, judge: str, nll: Callable[[Texts], Sequence[float]] | None) -> Score:
+    """Σ NLL / Σ tokens over the texts, which are in the judge's tokens."""
+    if not (nll and any(texts)):
+        return Score(f"not computed: {'every text is empty' if nll else 'eval.judge is not set'}")
+    rows = np.transpose([nll(texts), list(map(len, texts))])
+    return estimate(f"nats a token under {judge}", rows, lambda mean: mean[0] / (mean[1] or 1))
+
+
 def score(
     samples: Texts,
     real: Texts,
     judge: str,
     nll: Callable[[Texts], Sequence[float]] | None,
     own: Sequence[Texts] = (),
-) -> dict[str, Any]:
+) -> dict[str, Score]:
     """The NLL, entropy and length of the samples, and under `real_` those of real text.
 
     Both sides are in the judge's tokens, and `nll` gives each text's sum. An empty one has length
@@ -38,14 +45,7 @@ def score(
     scores = {}
     for prefix, texts in (("", samples), ("real_", real)):
         lengths = list(map(len, texts))
-        if nll and any(lengths):
-            rows = np.transpose([nll(texts), lengths])
-            scores[prefix + "nll"] = estimate(
-                f"nats a token under {judge}", rows, lambda mean: mean[0] / (mean[1] or 1)
-            )
-        else:
-            reason = "every text is empty" if nll else "eval.judge is not set"
-            scores[prefix + "nll"] = Score(f"not computed: {reason}")
+        scores[prefix + "nll"] = nll_score(texts, judge, nll)
         scores[prefix + "entropy"] = estimate(
             "of each text's own token counts, in nats, averaged", list(map(entropy, texts))
         )
@@ -54,4 +54,4 @@ def score(
         scores[prefix + "own_mean_length"] = estimate(
             "in the model's tokens", list(map(len, texts))
         )
-    return as_results(scores)
+    return scores

@@ -1,21 +1,24 @@
 """Scores a model on held-out data: against references if it takes a source, else under a judge."""
 
 import dataclasses
+import functools
 import itertools
 import logging
 import math
 import statistics
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxdiff.config import flatten
 from jaxdiff.data.corpus import held_out_rows
 from jaxdiff.data.examples import Reading, Row, read_rows
+from jaxdiff.data.infilling import GAP
 from jaxdiff.distributed import hosts
 from jaxdiff.errors import require
-from jaxdiff.evaluation import fluency, overlap
+from jaxdiff.evaluation import fluency, infilling, overlap
+from jaxdiff.evaluation.bootstrap import Score, as_results
 from jaxdiff.evaluation.judge import Judge
 from jaxdiff.model import Job, Model, Prediction
 from jaxdiff.report.page import write_report
@@ -33,6 +36,15 @@ class EvalSet(NamedTuple):
     name: str
     rows: list[Row]
     judge: Judge | None
+
+
+class Question(NamedTuple):
+    """A job, with the row that it came from and the task that it is scored under."""
+
+    job: Job
+    row: Row
+    task: str = "generate"
+    exercise: infilling.Exercise | None = None
 
 
 class Evaluation(NamedTuple):
@@ -108,14 +120,12 @@ def evaluate(
     """
     settings = model.settings
     counts = Counter[str]()
-    jobs = [Job(row.source) for row in data.rows]
+    questions = list(_questions(model, data.rows))
+    jobs = [question.job for question in questions]
     predictions = list(
         model.predict(jobs, counts, seed, batch_size, options, show_progress=True, total=len(jobs))
     )
-    records = [
-        _record(*pair, bool(settings.data.source))
-        for pair in zip(data.rows, predictions, strict=True)
-    ]
+    records = list(map(_record, questions, predictions))
     if hosts.is_writer():
         _write_predictions(folder, records)
     replays = [
@@ -129,8 +139,8 @@ def evaluate(
     training = read_log(run / METRICS)
     validation = read_log(run / VALIDATION)
     so_far = [line for line in training if line["step"] <= model.step]
-    results = _scores(model, data, texts) | {
-        "examples": len(texts),
+    results = _scores(model, data, questions, texts) | {
+        "examples": len(data.rows),
         "empty": sum(not text.strip() for text in texts),
         "tokens_per_pass": tokens_per_pass(predictions),
         **counts,
@@ -173,11 +183,27 @@ def has_diverged(lines: Sequence[Mapping[str, float]], vocabulary: int) -> bool:
     return final > 3 * max(initial, math.log(vocabulary))
 
 
-def _record(row: Row, prediction: Prediction, has_source: bool) -> dict[str, Any]:
-    """A sample of a model with no source answers no row, and so has no reference."""
-    references = row.references if has_source else ("",)
+def _questions(model: Model, rows: Sequence[Row]) -> Iterator[Question]:
+    """One for each row, and under `eval.infill` its two drafts before that."""
+    settings = model.settings
+    infills = settings.eval.infill and settings.method.needs.infills and not settings.data.source
+    for number, row in enumerate(rows):
+        if infills:
+            text = row.references[0]
+            if item := infilling.exercise(model.tokenizer, settings.data.room, number, text):
+                original = Row("", (item.original,))
+                yield Question(Job(draft=item.with_span(GAP)), original, "gaps", item)
+                yield Question(Job(draft=item.keywords), original, "keywords", item)
+        # A sample of a model with no source answers no row, and so has no reference.
+        yield Question(Job(row.source), row if settings.data.source else Row("", ("",)))
+
+
+def _record(question: Question, prediction: Prediction) -> dict[str, Any]:
+    references = question.row.references
+    draft = question.job.draft
     return {
-        "source": row.source,
+        "source": question.row.source,
+        **({} if draft is None else {"draft": draft}),
         "reference": references[0],
         **({"references": references} if len(references) > 1 else {}),
         "prediction": prediction.text,
@@ -195,20 +221,40 @@ def _write_predictions(folder: Claimed, records: Iterable[dict[str, Any]]) -> No
         file.writelines(map(json_line, records))
 
 
-def _scores(model: Model, data: EvalSet, texts: Sequence[str]) -> dict[str, Any]:
+def _scores(
+    model: Model, data: EvalSet, questions: Sequence[Question], texts: Sequence[str]
+) -> dict[str, Any]:
     scoring = model.settings.eval
     references = [row.references for row in data.rows]
     if not model.settings.data.source:
-        return _fluency(model, data.judge, texts, [first for first, *_ in references])
+        by_task = defaultdict(list)
+        for question, text in zip(questions, texts, strict=True):
+            by_task[question.task].append(text)
+        scores = _fluency(model, data.judge, by_task["generate"], [real for real, *_ in references])
+        exercises = [q.exercise for q in questions if q.exercise and q.task == "gaps"]
+        if exercises:
+            nll = functools.partial(nll_under, data.judge)
+            scores |= infilling.score_gaps(exercises, by_task["gaps"], nll)
+            scores |= infilling.score_keywords(exercises, by_task["keywords"], nll)
+        elif scoring.infill:
+            scores["gaps_nll"] = Score("not computed: no text has words to cut")
+        return as_results(scores)
     rouge_l = "coco" if scoring.glge else scoring.rouge_l
     return overlap.score(
         texts, references, rouge_l, scoring.meteor, scoring.language, treebank=scoring.glge
     )
 
 
+def nll_under(judge: Judge | None, texts: Sequence[str]) -> Score:
+    """The texts' NLL, or why there is none."""
+    if judge is None:
+        return fluency.nll_score([], "", None)
+    return fluency.nll_score(judge.tokenizer.encode(texts), judge.name, judge.nll)
+
+
 def _fluency(
     model: Model, judge: Judge | None, samples: Sequence[str], real: Sequence[str]
-) -> dict[str, Any]:
+) -> dict[str, Score]:
     # Real text as the model would have to write it: within its maximum length, and lower-cased if
     # its tokenizer does that.
     encoded = model.encoder().targets(real)

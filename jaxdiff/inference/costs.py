@@ -36,7 +36,9 @@ def sampling_flops(model_spec: ModelSpec, options: Any, source: int, output: int
     if _has_cache(model_spec, options):
         return flops(source, output + 2)
     width = model_spec.task.room + 2 if model_spec.method.needs.full_canvas else output / 2 + 1
-    encoding = flops(source, 0)
+    if model_spec.method.needs.gap_slots:
+        width = output + 3
+    encoding = 0 if model_spec.network_spec.is_masked_lm else flops(source, 0)
     each_pass = flops(source, width) - encoding
     return encoding + sampling_passes(model_spec, options, output) * each_pass
 

@@ -15,7 +15,7 @@ from jaxdiff.distributed import sharding
 from jaxdiff.inference.model_spec import ModelSpec
 from jaxdiff.networks import as_matrices, for_sampling
 from jaxdiff.sampling import driver
-from jaxdiff.types import Params, Prompt
+from jaxdiff.types import Params, Prompt, Words
 from jaxdiff.utils.integers import round_up
 from jaxdiff.utils.randomness import root_key, row_keys
 
@@ -29,6 +29,7 @@ class Request(NamedTuple):
     given: Sequence[int] = ()
     open_gaps: Sequence[int] = (0,)
     expected: float = 0.0
+    word_ends: Sequence[int] = ()
 
 
 class Answer(NamedTuple):
@@ -58,25 +59,32 @@ def sample_batch(
     prompt: Prompt,
     key: Key[Array, ""],
     numbers: Int[Array, "batch"],
+    words: Words | None = None,
 ) -> driver.Sampled:
     """Samples a batch, and gives the drafts too under `record`.
 
     A row's key comes from `key` and its entry in `numbers`, and so not from its place in the batch.
     """
 
-    def sample(shared: tuple[Params, Key[Array, ""]], rows: tuple[Prompt, Array]) -> driver.Sampled:
-        params, key = shared
-        prompt, numbers = rows
+    word_ends, *kinds = words or [None]
+
+    def sample(
+        shared: tuple[Params, Array, Any], rows: tuple[Prompt, Array, Any]
+    ) -> driver.Sampled:
+        params, key, kinds = shared
+        prompt, numbers, word_ends = rows
+        keywords = {"words": Words(word_ends, *kinds)} if kinds else {}
         sampler = model_spec.method.sampler(
-            model_spec.task, model_spec.network(params), prompt, options
+            model_spec.task, model_spec.network(params), prompt, options, **keywords
         )
         return driver.sample(sampler, row_keys(key, numbers), record)
 
     # A GPU would otherwise round float32 matmuls to TF32, and so not give a CPU's text.
     precision = "highest" if model_spec.runtime.dtype == "float32" else None
     with jax.default_matmul_precision(precision):
-        shared = for_sampling(model_spec.network_spec, model_spec.runtime, params), key
-        output, passes, drafts = sharding.on_each_device(mesh, sample, shared, (prompt, numbers))
+        shared = for_sampling(model_spec.network_spec, model_spec.runtime, params), key, kinds
+        rows = prompt, numbers, word_ends
+        output, passes, drafts = sharding.on_each_device(mesh, sample, shared, rows)
     output, passes = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), (output, passes))
     # The drafts' steps come first.
     drafts = jax.tree.map(lambda x: jax.lax.collapse(x.swapaxes(0, 1), 1, 3), drafts)
@@ -109,6 +117,7 @@ class Generator:
     batch_size: int
     max_source_len: int
     record: bool = False
+    token_kinds: Callable[[], tuple[np.ndarray, ...]] | None = None  # all of a Words but its `ends`
 
     def __call__(
         self, requests: Iterable[Request], on_batch: Callable[[int], Any] = lambda _: None
@@ -136,7 +145,8 @@ class Generator:
         prompt, placed_numbers = sharding.place(inputs, sharding.by_rows(self.mesh))
         key = root_key(self.seed, "sample")
         static = self.model_spec, self.options, self.mesh, self.record
-        sampled = sample_batch(*static, self.params, prompt, key, placed_numbers)
+        words = self._words(requests)
+        sampled = sample_batch(*static, self.params, prompt, key, placed_numbers, words)
         ((ids, lengths), unfinished), passes, drafts = sharding.to_host(sampled)
 
         def answer(row: int) -> Answer:
@@ -153,8 +163,20 @@ class Generator:
     def _prompt(self, requests: Sequence[Request]) -> Prompt:
         room = self.model_spec.task.room
         pad = self.model_spec.task.vocabulary.pad
-        sources, given, gaps, expected = zip(*requests, strict=True)
-        open_gaps: Any = np.stack([np.isin(np.arange(room + 1), row) for row in gaps])
+        sources, given, gaps, expected, _ = zip(*requests, strict=True)
+        open_gaps = self._flags(gaps)
         width = padded_width(max(map(len, sources)), self.max_source_len)
         counts: Any = np.array(expected, np.float32)
         return Prompt(pad_rows(sources, width, pad), pad_rows(given, room, pad), open_gaps, counts)
+
+    def _words(self, requests: Sequence[Request]) -> Words | None:
+        word_ends = [request.word_ends for request in requests]
+        is_needed = any(word_ends) or getattr(self.options, "penalises_repeats", False)
+        if not (is_needed and self.token_kinds and self.model_spec.method.needs.keeps_words):
+            return None
+        ends = sharding.place(self._flags(word_ends), sharding.by_rows(self.mesh))
+        return Words(ends, *sharding.place(self.token_kinds(), sharding.replicated(self.mesh)))
+
+    def _flags(self, gaps: Sequence[Sequence[int]]) -> Any:
+        """From each row's numbers of gaps to a flag for every gap."""
+        return np.stack([np.isin(np.arange(self.model_spec.task.room + 1), row) for row in gaps])

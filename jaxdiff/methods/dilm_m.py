@@ -5,20 +5,21 @@ The authors have released no loss or sampler for it. docs/methods.md derives the
 
 import functools
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
+from jaxdiff.diffusion import gaps as gap_reading
 from jaxdiff.diffusion import noising, schedules
-from jaxdiff.diffusion.gaps import Gaps, deleted_logits, read_gaps
-from jaxdiff.errors import require
+from jaxdiff.diffusion.gaps import Gaps, GapStates, deleted_logits, every_gap, read_gaps
+from jaxdiff.errors import require, require_choice
 from jaxdiff.methods.registry import register_method
-from jaxdiff.ops.vocabulary_head import forbid, log_normalizer
-from jaxdiff.sampling import insertion
-from jaxdiff.sampling.insertion import Proposal
-from jaxdiff.sampling.token_choice import TokenChoice
+from jaxdiff.ops.vocabulary_head import log_normalizer
+from jaxdiff.sampling import confident_insertion, insertion
+from jaxdiff.sampling.insertion import GapHead, Proposal
+from jaxdiff.settings import only_with
 from jaxdiff.types import (
     Batch,
     Deletion,
@@ -32,29 +33,110 @@ from jaxdiff.types import (
     Sampler,
     Task,
     Tokens,
+    Words,
 )
+from jaxdiff.utils import token_rows
 from jaxdiff.utils.randomness import fold, uniform
+
+MOST_SPANS = 3  # that training cuts from a text to make a draft
+MEAN_SPAN = 4.0  # tokens
 
 
 @dataclass(frozen=True)
-class DilmMOptions(TokenChoice):
+class DilmMOptions(confident_insertion.ConfidenceOptions):
     """The config's `sample` section."""
 
     steps: int = 1024
     min_count: float = 0.0
-    grid_power: float = 1.0  # above 1, the steps get finer towards the end
+    grid_power: float = only_with(1.0, sampler="paper")  # above 1, the last steps are finer
+    greedy_gap: bool = only_with(False, sampler="confidence")
 
     def __post_init__(self) -> None:
+        require_choice("sampler", self.sampler, ("paper", "confidence"))
         super().__post_init__()
-        require(self.steps >= 1, "steps must be at least 1.")
-        require(0 <= self.min_count < 1, "min_count must be at least 0 and below 1.")
         require(1 <= self.grid_power <= 4, "grid_power must be from 1 to 4.")
 
 
-def delete(_: "DilmM", task: Task, clean: Tokens, keys: Keys) -> Deletion:
-    """At a uniform time t, each token is deleted with probability t."""
+class Noised(NamedTuple):
+    """A batch of texts after the noise."""
+
+    deletion: Deletion
+    open_gaps: Gaps
+    deleted_share: Float[Array, "batch"]  # the probability of each deletion
+    time: Float[Array, "batch"]  # that the network is told
+
+
+def noise(method: "DilmM", task: Task, clean: Tokens, keys: Keys) -> Noised:
+    """At a uniform time t, each token is deleted with probability t.
+
+    With `infill_probability` a row is a draft: only a few spans of it can lose tokens, and the gaps
+    between its other tokens are closed. Its time runs down from `draft_time`, as in sampling.
+    """
     t = schedules.training_time(fold(keys, "time"))
-    return noising.binomial_deletion(fold(keys, "delete"), clean, 1 - t, task.vocabulary.pad)
+    pad = task.vocabulary.pad
+    if not method.infill_probability:
+        deletion = noising.binomial_deletion(fold(keys, "delete"), clean, 1 - t, pad)
+        return Noised(deletion, every_gap(deletion.remaining), t, t)
+    is_draft = uniform(fold(keys, "draft")) < method.infill_probability
+    spans = noising.random_spans(fold(keys, "spans"), clean, MOST_SPANS, MEAN_SPAN)
+    free = jnp.where(is_draft[:, None], spans, token_rows.in_use(clean))
+    survives = noising.survivors(fold(keys, "delete"), 1 - t, clean.ids.shape[1])
+    deletion = noising.delete(clean, free & ~survives, pad)
+    open_gaps = noising.gaps_beside(deletion, free)
+
+    draft = noising.delete(clean, free, pad)
+    start = draft_time(draft.remaining, noising.gaps_beside(draft, free))
+    return Noised(deletion, open_gaps, t, start * t)
+
+
+def draft_time(given: Tokens, open_gaps: Gaps) -> Float[Array, "batch"]:
+    """k/(m + k), for m tokens whose gaps lack k = `MEAN_SPAN` each.
+
+    It says nothing of what they really lack, so the network must judge that from the text.
+    """
+    typical = MEAN_SPAN * jnp.maximum(open_gaps.sum(axis=1), 1)
+    return typical / (typical + given.length)
+
+
+def delete(method: "DilmM", task: Task, clean: Tokens, keys: Keys) -> Deletion:
+    """The deletion of `noise`."""
+    return noise(method, task, clean, keys).deletion
+
+
+def pass_length(method: "DilmM", task: Task, clean: Tokens, keys: Keys) -> Int[Array, "batch"]:
+    """The positions that `loss` reads."""
+    deletion, open_gaps, *_ = noise(method, task, clean, keys)
+    return gap_reading.pass_length(deletion.remaining, slots(method, deletion.remaining, open_gaps))
+
+
+def slots(method: "DilmM", tokens: Tokens, open_gaps: Gaps) -> Gaps | None:
+    """A network that has not learned from drafts knows no text with a closed gap."""
+    if not method.gap_slots:
+        return None
+    return open_gaps if method.infill_probability else every_gap(tokens)
+
+
+def read(
+    method: "DilmM",
+    task: Task,
+    net: Network,
+    memory: Memory,
+    tokens: Tokens,
+    open_gaps: Gaps,
+    t: Float[Array, "batch"],
+    dropout: Keys | None = None,
+    rows: Bool[Array, "batch"] | None = None,
+) -> GapStates:
+    """A pass at time t. With slots, the head gives the counts as factors of what t implies.
+
+    That is t·n tokens, where n is the mean length, or (m + 1)/(1 − t) for m tokens if that is less.
+    """
+    gaps = read_gaps(task, net, memory, tokens, t, dropout, rows, slots(method, tokens, open_gaps))
+    if not method.gap_slots:
+        return gaps
+    t = jnp.clip(t, schedules.SMALLEST_TIME, 1)
+    length = jnp.minimum((tokens.length + 1) / (1 - t), task.mean_target)
+    return gap_reading.around(gaps, t * length)
 
 
 def loss(
@@ -65,58 +147,117 @@ def loss(
     Gap i lost c_i tokens, and the network expects Δ̂_i. ε is `weight_offset`.
     """
     clean = batch.target
-    t = schedules.training_time(fold(keys, "time"))
-    deletion = delete(method, task, clean, keys).within(task.room)
-    memory = net.encode(batch.source, fold(keys, "encoder"))
-    gaps = read_gaps(task, net, memory, deletion.remaining, t, fold(keys, "dropout"))
+    noised = noise(method, task, clean, keys)
+    deletion = noised.deletion.within(task.room)
     counts = noising.gap_counts(deletion)
-    weight = 1 / (t + method.weight_offset)
+    open_gaps = noised.open_gaps[:, : counts.shape[1]]
+    memory = net.encode(batch.source, fold(keys, "encoder"))
+    dropout = fold(keys, "dropout")
+    gaps = read(method, task, net, memory, deletion.remaining, open_gaps, noised.time, dropout)
+    weight = 1 / (noised.deleted_share + method.weight_offset)
 
     log_expected = jnp.where(gaps.exists, gaps.scalars, 0.0)
     count_loss = weight * (jnp.exp(gaps.scalars) - counts * log_expected).sum(axis=1)
     head = net.head()
-    normalizers = (counts * log_normalizer(gaps.hidden, head)).sum(axis=1)
+    normalizers = _summed_normalizers(task, gaps, counts, head)
     token_loss = weight * (normalizers - deleted_logits(gaps, head, clean, deletion))
     terms = {"count_loss": count_loss, "token_loss": token_loss}
     return Loss(count_loss + token_loss, clean.length + 1.0, terms, {})
 
 
-def sampler(_: "DilmM", task: Task, net: Network, prompt: Prompt, options: DilmMOptions) -> Sampler:
+def _summed_normalizers(
+    task: Task, gaps: GapStates, counts: Float[Array, "batch gaps"], head: Head
+) -> Float[Array, "batch"]:
+    """Σ_i c_i·log Σ_v exp(logit_iv). At most half of a pass's positions are slots."""
+    hidden = gaps.hidden
+    if task.pass_width:
+        counts, fullest = jax.lax.top_k(counts, min(task.pass_width // 2, counts.shape[1]))
+        hidden = jnp.take_along_axis(hidden, fullest[..., None], axis=1)
+    return (counts * log_normalizer(hidden, head)).sum(axis=1)
+
+
+def sampler(
+    method: "DilmM",
+    task: Task,
+    net: Network,
+    prompt: Prompt,
+    options: DilmMOptions,
+    words: Words | None = None,
+) -> Sampler:
     """m given tokens that are to gain k start at t = k/(m + k), which is 1 for none."""
     memory = net.encode(prompt.source)
-    head = forbid(net.head(), task.vocabulary.control)
+    head = GapHead.of(task, net.head(), words)
     expected = insertion.expected_tokens(task, prompt)
     start_time = expected / (expected + prompt.given.length)
-    compute = functools.partial(propose, task, net, memory, head, options, start_time)
+    if method.infill_probability:
+        start_time = draft_time(prompt.given, prompt.open_gaps)
+    read_text = functools.partial(read_open_gaps, method, net, memory)
+    if options.sampler == "confidence":
+        process = confident_insertion.Process(
+            task=task,
+            prompt=prompt,
+            read=read_text,
+            pass_length=lambda text: gap_reading.pass_length(
+                text.tokens, slots(method, text.tokens, text.open_gaps)
+            ),
+            head=head,
+            options=options,
+            start=start_time,
+        )
+        return confident_insertion.sampler(process)
+    compute = functools.partial(
+        propose, method, task, net, memory, head, options, prompt, start_time
+    )
     return Sampler(
         steps=options.steps,
-        init=functools.partial(insertion.start, prompt),
+        init=functools.partial(insertion.start, prompt, words),
         step=functools.partial(insertion.advance, task, compute),
         finish=insertion.finish,
     )
 
 
+def read_open_gaps(
+    method: "DilmM",
+    net: Network,
+    memory: Memory,
+    task: Task,
+    text: insertion.State,
+    t: Float[Array, "batch"],
+    rows: Bool[Array, "batch"] | None = None,
+) -> GapStates:
+    """What closed gaps lack goes to the open ones, so that the total fits the time."""
+    gaps = read(method, task, net, memory, text.tokens, text.open_gaps, t, rows=rows)
+    log_shares = jax.nn.log_softmax(gaps.scalars, where=text.open_gaps)
+    return gaps._replace(scalars=jnp.log(gaps.missing())[:, None] + log_shares)
+
+
 def propose(
+    method: "DilmM",
     task: Task,
     net: Network,
     memory: Memory,
-    head: Head,
+    head: GapHead,
     options: DilmMOptions,
+    prompt: Prompt,
     start_time: Float[Array, "batch"],
     index: Int[Array, ""],
     keys: Keys,
-    tokens: Tokens,
-    open_gaps: Gaps,
+    text: insertion.State,
 ) -> Proposal:
     """A step from t to s gives gap i one token with probability min(1, Δ̂_i·(1 − s/t))."""
     t, s = schedules.step_times(start_time, index, options.steps, options.grid_power)
-    gaps = read_gaps(task, net, memory, tokens, t)
-    # What closed gaps lack goes to the open ones, so that the total is the one that fits the time.
-    missing = gaps.missing()[:, None] * jax.nn.softmax(gaps.scalars, where=open_gaps)
+    gaps = read_open_gaps(method, net, memory, task, text, t)
+    if method.infill_probability:  # Its start does not depend on the tokens asked for.
+        gaps = insertion.as_asked(prompt, text, gaps)
+    missing = jnp.exp(gaps.scalars)
     missing = jnp.where(missing >= options.min_count, missing, 0.0)
     chance = missing * (1 - s / t)[:, None]
     inserts = uniform(fold(keys, "insert"), chance.shape[1]) < chance
-    ids = options.choose_where(fold(keys, "token"), inserts, gaps.hidden, head)
+
+    def choose(wanted: Gaps, head: Head) -> Int[Array, "batch gaps"]:
+        return options.choose_where(fold(keys, "token"), wanted, gaps.hidden, head)
+
+    ids = head.apply(text, inserts, choose)
     return Proposal(inserts, ids, pending=jnp.maximum(chance - 1, 0).sum(axis=1))
 
 
@@ -129,13 +270,27 @@ class DilmM:
         "DILM-M, a diffusion model that may insert in every gap at once (Patel et al., 2026)"
     )
     options: ClassVar[type] = DilmMOptions
-    needs: ClassVar[Needs] = Needs(timed=True, scalar_head=True, infills=True)
 
     weight_offset: float = 0.0
+    gap_slots: bool = False
+    infill_probability: float = 0.0
 
     delete = delete
+    pass_length = pass_length
     loss = loss
     sampler = sampler
 
     def __post_init__(self) -> None:
         require(self.weight_offset >= 0, "method.weight_offset must not be negative.")
+        require(0 <= self.infill_probability <= 1, "method.infill_probability must be from 0 to 1.")
+        require(
+            self.gap_slots or not self.infill_probability,
+            "method.infill_probability needs method.gap_slots=true: set it to 0.",
+        )
+
+    @property
+    def needs(self) -> Needs:
+        """What it asks of the network and the batches."""
+        return gap_reading.insertion_needs(
+            timed=True, gap_slots=self.gap_slots, closes_gaps=self.infill_probability > 0
+        )

@@ -9,18 +9,26 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdiff.diffusion import noising, schedules
-from jaxdiff.diffusion.gaps import Gaps, GapStates, joint_cross_entropy, read_gaps
+from jaxdiff.diffusion.gaps import (
+    GapStates,
+    around,
+    every_gap,
+    insertion_needs,
+    joint_cross_entropy,
+    pass_length,
+    read_gaps,
+)
 from jaxdiff.diffusion.schedules import Noise
 from jaxdiff.errors import require, require_choice
 from jaxdiff.methods.registry import register_method
-from jaxdiff.ops.vocabulary_head import forbid
-from jaxdiff.sampling import insertion, thinning
-from jaxdiff.sampling.insertion import Proposal
+from jaxdiff.ops.skipping import project_where
+from jaxdiff.ops.vocabulary_head import log_normalizer
+from jaxdiff.sampling import confident_insertion, insertion, thinning
+from jaxdiff.sampling.insertion import GapHead, Proposal
 from jaxdiff.settings import only_with
 from jaxdiff.types import (
     Batch,
     Deletion,
-    Head,
     Keys,
     Loss,
     Memory,
@@ -30,27 +38,24 @@ from jaxdiff.types import (
     Sampler,
     Task,
     Tokens,
+    Words,
 )
 from jaxdiff.utils.randomness import fold, uniform
 
 
 @dataclass(frozen=True)
-class DilmSOptions(insertion.JointChoice):
+class DilmSOptions(insertion.JointChoice, confident_insertion.ConfidenceOptions):
     """The config's `sample` section."""
 
     steps: int = 1024
     rate_multiplier: float = only_with(1.0, sampler="paper")
     sampler: str = "paper"
+    min_count: float = only_with(0.0, sampler="confidence")
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        require(self.steps >= 1, "steps must be at least 1.")
+        require_choice("sampler", self.sampler, ("paper", "jumps", "confidence"))
         require(self.rate_multiplier > 0, "rate_multiplier must be above 0.")
-        require_choice("sampler", self.sampler, ("paper", "jumps"))
-        require(
-            self.sampler == "paper" or self.rate_multiplier == 1,
-            "rate_multiplier applies only with sampler=paper.",
-        )
+        super().__post_init__()
 
 
 def noise_schedule(method: "DilmS", task: Task) -> Noise:
@@ -68,6 +73,24 @@ def delete(method: "DilmS", task: Task, clean: Tokens, keys: Keys) -> Deletion:
     return noising.poisson_deletion(fold(keys, "delete"), clean, total_noise, task.vocabulary.pad)
 
 
+def read(
+    method: "DilmS",
+    task: Task,
+    net: Network,
+    memory: Memory,
+    tokens: Tokens,
+    t: Float[Array, "batch"],
+    dropout: Keys | None = None,
+    rows: Bool[Array, "batch"] | None = None,
+) -> GapStates:
+    """A pass at time t. With slots, the head gives Δ̂ as a factor of min(σ̄, the mean length)."""
+    if not method.gap_slots:
+        return read_gaps(task, net, memory, tokens, t, dropout, rows)
+    gaps = read_gaps(task, net, memory, tokens, t, dropout, rows, every_gap(tokens))
+    total_noise = noise_schedule(method, task).total(jnp.maximum(t, schedules.SMALLEST_TIME))
+    return around(gaps, jnp.minimum(total_noise, task.mean_target))
+
+
 def loss(
     method: "DilmS", task: Task, net: Network, batch: Batch, keys: Keys, progress: Float[Array, ""]
 ) -> Loss:
@@ -81,7 +104,7 @@ def loss(
     t = schedules.training_time(fold(keys, "time"))
     deletion = delete(method, task, clean, keys).within(task.room)
     memory = net.encode(batch.source, fold(keys, "encoder"))
-    gaps = read_gaps(task, net, memory, deletion.remaining, t, fold(keys, "dropout"))
+    gaps = read(method, task, net, memory, deletion.remaining, t, fold(keys, "dropout"))
 
     empty_factor = jnp.exp(noising.log_empty_factor(clean.length, noise.total(t), noise.final))
     factor = jnp.where(deletion.remaining.length == 0, empty_factor, 1.0)
@@ -96,60 +119,99 @@ def loss(
 
 
 def sampler(
-    method: "DilmS", task: Task, net: Network, prompt: Prompt, options: DilmSOptions
+    method: "DilmS",
+    task: Task,
+    net: Network,
+    prompt: Prompt,
+    options: DilmSOptions,
+    words: Words | None = None,
 ) -> Sampler:
     """The empty text starts at t = 1, and a draft that is to gain k tokens where σ̄ = k."""
     noise = noise_schedule(method, task)
     memory = net.encode(prompt.source)
-    head = forbid(net.head(), task.vocabulary.control)
+    head = GapHead.of(task, net.head(), words)
     infill_time = jnp.minimum(noise.time_of(insertion.expected_tokens(task, prompt)), 1.0)
     start_time = jnp.where(prompt.given.length > 0, infill_time, 1.0)
+    if options.sampler == "paper":
+        compute = functools.partial(propose, method, task, net, memory, head, options, start_time)
+        return Sampler(
+            steps=options.steps,
+            init=functools.partial(insertion.start, prompt, words),
+            step=functools.partial(insertion.advance, task, compute),
+            finish=insertion.finish,
+        )
+    read_text = functools.partial(read_at_noise, method, task, net, memory)
+    process = thinning.Process(task, prompt, read_text, head, options, noise.total(start_time))
     if options.sampler == "jumps":
-        read = functools.partial(read_at_noise, task, net, memory, noise)
-        process = thinning.Process(task, prompt, read, head, options, noise.total(start_time))
         return thinning.sampler(process, options.steps)
-    compute = functools.partial(propose, task, net, memory, head, options, noise, start_time)
-    return Sampler(
-        steps=options.steps,
-        init=functools.partial(insertion.start, prompt),
-        step=functools.partial(insertion.advance, task, compute),
-        finish=insertion.finish,
+    inserting = confident_insertion.Process(
+        task=task,
+        prompt=prompt,
+        read=functools.partial(read_each_gap, method, net, memory, head),
+        pass_length=lambda text: pass_length(
+            text.tokens, every_gap(text.tokens) if method.gap_slots else None
+        ),
+        head=head,
+        options=options,
+        start=thinning.median_start(process),
     )
+    return confident_insertion.sampler(inserting)
 
 
 def propose(
+    method: "DilmS",
     task: Task,
     net: Network,
     memory: Memory,
-    head: Head,
+    head: GapHead,
     options: DilmSOptions,
-    noise: Noise,
     start_time: Float[Array, "batch"],
     index: Int[Array, ""],
     keys: Keys,
-    tokens: Tokens,
-    open_gaps: Gaps,
+    text: insertion.State,
 ) -> Proposal:
     """The paper's step from t to s inserts one token with probability min(1, Δ̂·(1 − σ̄_s/σ̄_t))."""
+    noise = noise_schedule(method, task)
     t, s = schedules.step_times(start_time, index, options.steps)
-    gaps = read_gaps(task, net, memory, tokens, t)
+    gaps = read(method, task, net, memory, text.tokens, t)
     chance = options.rate_multiplier * gaps.missing() * (1 - noise.total(s) / noise.total(t))
     wanted = uniform(fold(keys, "insert")) < chance
-    inserts, ids = options.choose_pair(keys, wanted, gaps.hidden, head, open_gaps)
+    inserts, ids = options.choose_pair(keys, wanted, gaps.hidden, head, text)
     return Proposal(inserts, ids, pending=jnp.maximum(chance - 1, 0))
 
 
 def read_at_noise(
+    method: "DilmS",
     task: Task,
     net: Network,
     memory: Memory,
-    noise: Noise,
     tokens: Tokens,
     total_noise: Float[Array, "batch"],
     rows: Bool[Array, "batch"] | None,
 ) -> GapStates:
     """A pass at the time when σ̄ is `total_noise`."""
-    return read_gaps(task, net, memory, tokens, noise.time_of(total_noise), rows=rows)
+    t = noise_schedule(method, task).time_of(total_noise)
+    return read(method, task, net, memory, tokens, t, rows=rows)
+
+
+def read_each_gap(
+    method: "DilmS",
+    net: Network,
+    memory: Memory,
+    head: GapHead,
+    task: Task,
+    text: insertion.State,
+    total_noise: Float[Array, "batch"],
+    rows: Bool[Array, "batch"],
+) -> GapStates:
+    """Δ̂_i = Δ̂·p̂(gap i). The empty text's Δ̂ is no count, but its first jump is near σ̄ = length."""
+    gaps = read_at_noise(method, task, net, memory, text.tokens, total_noise, rows)
+    missing = jnp.where(text.tokens.length == 0, total_noise, gaps.missing())
+    of_each_gap = project_where(
+        log_normalizer, text.open_gaps & rows[:, None], gaps.hidden, head.head
+    )
+    log_shares = jax.nn.log_softmax(of_each_gap, where=text.open_gaps)
+    return gaps._replace(scalars=jnp.log(missing)[:, None] + log_shares)
 
 
 @register_method("dilm_s")
@@ -161,7 +223,6 @@ class DilmS:
         "DILM-S, a diffusion model that inserts one token a step (Patel et al., 2026)"
     )
     options: ClassVar[type] = DilmSOptions
-    needs: ClassVar[Needs] = Needs(timed=True, scalar_head=True, infills=True)
 
     schedule: str = "power"
     total_noise: float = only_with(0.0, schedule="power")  # σ̄(1); 0 goes by the longest target
@@ -169,6 +230,7 @@ class DilmS:
     sigma_min: float = only_with(5.0, schedule="geometric")
     sigma_max: float = only_with(500.0, schedule="geometric")
     weight_offset: float = 0.0
+    gap_slots: bool = False
 
     delete = delete
     loss = loss
@@ -183,3 +245,8 @@ class DilmS:
             "method.sigma_min must be above 0 and below method.sigma_max.",
         )
         require(self.weight_offset >= 0, "method.weight_offset must not be negative.")
+
+    @property
+    def needs(self) -> Needs:
+        """What it asks of the network and the batches."""
+        return insertion_needs(timed=True, gap_slots=self.gap_slots)

@@ -10,16 +10,14 @@ import optax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdiff.diffusion import noising
-from jaxdiff.diffusion.gaps import Gaps, joint_cross_entropy, read_gaps
+from jaxdiff.diffusion.gaps import every_gap, insertion_needs, joint_cross_entropy, read_gaps
 from jaxdiff.errors import require
 from jaxdiff.methods.registry import register_method
-from jaxdiff.ops.vocabulary_head import forbid
 from jaxdiff.sampling import insertion
-from jaxdiff.sampling.insertion import Proposal
+from jaxdiff.sampling.insertion import GapHead, Proposal
 from jaxdiff.types import (
     Batch,
     Deletion,
-    Head,
     Keys,
     Loss,
     Memory,
@@ -30,6 +28,7 @@ from jaxdiff.types import (
     Sampler,
     Task,
     Tokens,
+    Words,
 )
 from jaxdiff.utils.randomness import fold, uniform
 
@@ -67,7 +66,9 @@ def loss(
     deletion = delete(method, task, clean, keys).within(task.room)
     deleted = deletion.deleted.sum(axis=1)
     memory = net.encode(batch.source, fold(keys, "encoder"))
-    gaps = read_gaps(task, net, memory, deletion.remaining, None, fold(keys, "dropout"))
+    remaining = deletion.remaining
+    slots = every_gap(remaining) if method.gap_slots else None
+    gaps = read_gaps(task, net, memory, remaining, None, fold(keys, "dropout"), slots=slots)
     token_loss = joint_cross_entropy(gaps, net.head(), clean, deletion) / jnp.maximum(deleted, 1)
     log_odds_of_more = jax.nn.logsumexp(gaps.scalars, axis=1)
     stop_loss = optax.sigmoid_binary_cross_entropy(log_odds_of_more, deleted > 0)
@@ -75,24 +76,32 @@ def loss(
     return Loss(token_loss + stop_loss, jnp.ones_like(token_loss), terms, {})
 
 
-def sampler(_: "Ilm", task: Task, net: Network, prompt: Prompt, options: IlmOptions) -> Sampler:
+def sampler(
+    method: "Ilm",
+    task: Task,
+    net: Network,
+    prompt: Prompt,
+    options: IlmOptions,
+    words: Words | None = None,
+) -> Sampler:
     """Inserts until the stop head says that nothing is missing."""
     memory = net.encode(prompt.source)
-    head = forbid(net.head(), task.vocabulary.control)
+    head = GapHead.of(task, net.head(), words)
     return Sampler(
         steps=task.step_limit(options.steps),
-        init=lambda: State(insertion.start(prompt), jnp.zeros(len(prompt.expected), bool)),
-        step=functools.partial(step, task, net, memory, head, options, prompt.expected),
+        init=lambda: State(insertion.start(prompt, words), jnp.zeros(len(prompt.expected), bool)),
+        step=functools.partial(step, method, task, net, memory, head, options, prompt.expected),
         finish=finish,
         done=lambda state: state.stopped,
     )
 
 
 def step(
+    method: "Ilm",
     task: Task,
     net: Network,
     memory: Memory,
-    head: Head,
+    head: GapHead,
     options: IlmOptions,
     expected: Float[Array, "batch"],
     state: State,
@@ -101,12 +110,13 @@ def step(
 ) -> State:
     """With no time to start from, a number of tokens that is `expected` overrules the stop head."""
 
-    def propose(tokens: Tokens, open_gaps: Gaps) -> Proposal:
-        gaps = read_gaps(task, net, memory, tokens, None, rows=~state.stopped)
-        chance = jax.nn.sigmoid(jax.nn.logsumexp(gaps.scalars, axis=1, where=open_gaps))
+    def propose(text: insertion.State) -> Proposal:
+        slots = every_gap(text.tokens) if method.gap_slots else None
+        gaps = read_gaps(task, net, memory, text.tokens, None, rows=~state.stopped, slots=slots)
+        chance = jax.nn.sigmoid(jax.nn.logsumexp(gaps.scalars, axis=1, where=text.open_gaps))
         draw = 0.5 if options.greedy else uniform(fold(keys, "stop"))
         wanted = ~state.stopped & jnp.where(expected > 0, index < expected, draw < chance)
-        inserts, ids = options.choose_pair(keys, wanted, gaps.hidden, head, open_gaps)
+        inserts, ids = options.choose_pair(keys, wanted, gaps.hidden, head, text)
         return Proposal(inserts, ids, pending=jnp.zeros_like(chance))
 
     proposal = insertion.propose(state.text, propose)
@@ -122,12 +132,18 @@ def finish(state: State) -> Output:
 @register_method("ilm")
 @dataclass(frozen=True)
 class Ilm:
-    """It has no settings."""
+    """The config's `method` section."""
 
     title: ClassVar[str] = "An insertion language model with a head that says stop"
     options: ClassVar[type] = IlmOptions
-    needs: ClassVar[Needs] = Needs(scalar_head=True, infills=True)
+
+    gap_slots: bool = False
 
     delete = delete
     loss = loss
     sampler = sampler
+
+    @property
+    def needs(self) -> Needs:
+        """What it asks of the network and the batches."""
+        return insertion_needs(timed=False, gap_slots=self.gap_slots)

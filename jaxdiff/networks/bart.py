@@ -12,7 +12,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from jaxdiff.errors import require
-from jaxdiff.networks import pretrained, weight_roles
+from jaxdiff.networks import pretrained
 from jaxdiff.networks.base import Decoder, NetworkRequest, NetworkSpec, Tensors, register_network
 from jaxdiff.networks.conditioning import ScalarHead, TimeShift
 from jaxdiff.networks.layers import Runtime, embedding, layer_norm, linear
@@ -104,12 +104,12 @@ class BartSpec(NetworkSpec):
         tensors = {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
         pretrained.drop_tied_copies(tensors, "shared.weight", _TIED_COPIES)
         bias = tensors.get("final_logits_bias", np.zeros(self.vocabulary, np.float32))
-        return self._transposed(tensors) | {"final_logits_bias": bias.ravel()}
+        return pretrained.transposed(self, tensors) | {"final_logits_bias": bias.ravel()}
 
     def with_new_tokens(self, params: Tensors, count: int) -> Tensors:
         return params | {
             "shared.embedding": pretrained.with_new_rows(params["shared.embedding"], count),
-            "final_logits_bias": np.pad(params["final_logits_bias"], (0, count), mode="mean"),
+            "final_logits_bias": pretrained.with_new_biases(params["final_logits_bias"], count),
         }
 
     def hugging_face_config(self, model: ModelSettings) -> dict[str, Any] | None:
@@ -135,16 +135,10 @@ class BartSpec(NetworkSpec):
         return config if self.causal else config | {"is_causal": False}
 
     def write_hugging_face(self, tensors: Tensors) -> Tensors:
-        tensors = self._transposed(tensors)
+        tensors = pretrained.transposed(self, tensors)
         bias = tensors.pop("final_logits_bias")
         prefixed = {f"model.{name}": tensor for name, tensor in tensors.items()}
         return prefixed | {"final_logits_bias": bias[None]}
-
-    def _transposed(self, tensors: Tensors) -> Tensors:
-        """PyTorch stores a matrix as [outputs, inputs]."""
-        kernels = dict.fromkeys(weight_roles(self).layer_matrices)
-        matrices = pretrained.with_hugging_face_names(kernels)
-        return {name: x.T if name in matrices else x for name, x in tensors.items()}
 
 
 class BartMemory(NamedTuple):

@@ -96,6 +96,8 @@ class NetworkSpec(abc.ABC):
     framing: ClassVar[Framing] = Framing()
     # Whether the source has weights and positions of its own, or is a prefix of the target.
     has_encoder: ClassVar[bool] = False
+    # Whether it names the token at a mask from both sides, and so cannot be causal.
+    is_masked_lm: ClassVar[bool] = False
     # The `model_type` in the config.json of the Hugging Face models that it reads.
     model_type: ClassVar[str | None] = None
 

@@ -6,12 +6,14 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
 from jaxdiff.ops import projection
+from jaxdiff.ops.attention import Heads
 from jaxdiff.ops.tuned import unfused
-from jaxdiff.types import Head, Matrix
+from jaxdiff.types import Head, Matrix, Positions
 
 T = TypeVar("T")
 
@@ -67,21 +69,42 @@ class Linear(nnx.Linear):
 
 
 def linear(
-    inputs: int, outputs: int, runtime: Runtime, rngs: nnx.Rngs, scale: float = 1.0
+    inputs: int,
+    outputs: int,
+    runtime: Runtime,
+    rngs: nnx.Rngs,
+    scale: float = 1.0,
+    bias: bool = True,
 ) -> Linear:
     """A layer that can take an adapter. Its outputs start with `scale` times its inputs' spread."""
     init = jax.nn.initializers.normal(scale * inputs**-0.5)
-    return Linear(inputs, outputs, dtype=jnp.dtype(runtime.dtype), kernel_init=init, rngs=rngs)
+    dtype = jnp.dtype(runtime.dtype)
+    return Linear(inputs, outputs, use_bias=bias, dtype=dtype, kernel_init=init, rngs=rngs)
 
 
-def layer_norm(width: int, rngs: nnx.Rngs) -> nnx.LayerNorm:
+def layer_norm(
+    width: int, rngs: nnx.Rngs, epsilon: float = 1e-5, bias: bool = True
+) -> nnx.LayerNorm:
     """As PyTorch computes it."""
-    return nnx.LayerNorm(width, epsilon=1e-5, use_fast_variance=False, rngs=rngs)
+    return nnx.LayerNorm(width, epsilon=epsilon, use_bias=bias, use_fast_variance=False, rngs=rngs)
 
 
 def embedding(rows: int, width: int, rngs: nnx.Rngs) -> nnx.Embed:
     """A table whose rows start at about unit length."""
     return nnx.Embed(rows, width, embedding_init=jax.nn.initializers.normal(width**-0.5), rngs=rngs)
+
+
+def rotate(x: Heads, positions: Positions, base: float = 10_000.0) -> Heads:
+    """Turns coordinates i and i + depth/2 by position·base^(−2i/depth) (Su et al., 2021)."""
+    half = x.shape[-1] // 2
+    # Rounded as PyTorch's are. The last bit of a frequency can move ModernBERT's logits by 1e-3.
+    frequencies = 1 / np.float32(base) ** (np.arange(half, dtype=np.float32) / half)
+    angles = positions[:, None, :, None] * frequencies
+    cos = jnp.cos(angles)
+    sin = jnp.sin(angles)
+    first, second = jnp.split(x, 2, axis=-1)
+    turned = [first * cos - second * sin, second * cos + first * sin]
+    return jnp.concatenate(turned, axis=-1).astype(x.dtype)
 
 
 def time_features(time: Float[Array, "batch"]) -> Float[Array, "batch features"]:

@@ -12,7 +12,7 @@ from jaxdiff.networks.layers import Runtime
 from jaxdiff.ops.attention import KeysValues, Visible, as_mask
 from jaxdiff.ops.dropout import Dropout
 from jaxdiff.settings import DataSettings
-from jaxdiff.types import Positions, Tokens
+from jaxdiff.types import Positions, Prefix, Tokens
 from jaxdiff.utils import token_rows
 
 
@@ -49,6 +49,15 @@ def target_layout(source: Tokens, positions: Positions, mask: Visible, slots: in
         mask = jnp.concatenate([of_source, own], axis=2)
     slot = start if slots is None else start + positions[:, 0]
     return Layout(after_source + positions, key_positions, mask, slot)
+
+
+def whole_layout(target: Layout, source_width: int) -> Layout:
+    """For reading both at once, where the source sees whatever any token of the target sees."""
+    visible = target.visible
+    if not isinstance(visible, Prefix) and visible.shape[1] > 1:
+        seen = jnp.repeat(visible.any(axis=1, keepdims=True), source_width, axis=1)
+        visible = jnp.concatenate([seen, visible], axis=1)
+    return Layout(target.key_positions, target.key_positions, visible)
 
 
 def dropouts(drop: Dropout, runtime: Runtime, layout: Layout) -> tuple[Callable, Callable]:

@@ -11,7 +11,7 @@ import numpy as np
 from safetensors import safe_open
 
 from jaxdiff.errors import UserError, first_line, require
-from jaxdiff.networks import param_shapes, torch_file
+from jaxdiff.networks import param_shapes, torch_file, weight_roles
 from jaxdiff.networks.base import NETWORKS, NetworkSpec, Tensors
 from jaxdiff.utils.files import read_json
 
@@ -66,6 +66,24 @@ def require_supported(config: Mapping[str, Any], **supported: Any) -> None:
         require(config.get(name, value) == value, f"only {name}={value} is supported.")
 
 
+def renamed(tensors: Tensors, names: Mapping[str, str], unused: str | None = None) -> Tensors:
+    """Replaces each pattern of `names` in turn, and drops the tensors that match `unused`."""
+
+    def rename(name: str) -> str:
+        for pattern, replacement in names.items():
+            name = re.sub(pattern, replacement, name)
+        return name
+
+    kept = (name for name in tensors if not (unused and re.search(unused, name)))
+    return {rename(name): tensors[name] for name in kept}
+
+
+def transposed(spec: NetworkSpec, tensors: Tensors) -> Tensors:
+    """PyTorch stores a layer's matrix as [outputs, inputs]."""
+    matrices = set(map(_hugging_face_name, weight_roles(spec).layer_matrices))
+    return {name: x.T if name in matrices else x for name, x in tensors.items()}
+
+
 def drop_tied_copies(tensors: Tensors, original: str, copies: Iterable[str]) -> None:
     """Keeps one tensor of those that share their values, under the name `original`."""
     for name in copies:
@@ -84,6 +102,11 @@ def with_new_rows(table: np.ndarray, count: int) -> np.ndarray:
     some = table[:: -(-len(table) // 4096)]
     mixture = np.random.RandomState(0).normal(0, len(some) ** -0.5, (count, len(some)))
     return np.concatenate([table, mean + mixture @ (some - mean)], dtype=np.float32)
+
+
+def with_new_biases(biases: np.ndarray, count: int) -> np.ndarray:
+    """The logits' biases, with their mean for each new token."""
+    return np.pad(biases, (0, count), mode="mean")
 
 
 def _hugging_face_name(name: str) -> str:

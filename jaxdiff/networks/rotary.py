@@ -21,11 +21,11 @@ from jaxdiff.networks.layers import (
     embedding,
     layer_norm,
     linear,
+    rotate,
     time_features,
 )
 from jaxdiff.networks.prefix_lm import Layout
 from jaxdiff.ops.attention import (
-    Heads,
     KeysValues,
     Visible,
     as_mask,
@@ -112,17 +112,6 @@ class RotaryCache(NamedTuple):
     ids: Int[Array, "batch slots"]
 
 
-def _rotate(x: Heads, positions: Positions) -> Heads:
-    """Turns coordinates i and i + depth/2 by position·10000^(−2i/depth) (Su et al., 2021)."""
-    half = x.shape[-1] // 2
-    angles = positions[:, None, :, None] * 10_000.0 ** (-jnp.arange(half) / half)
-    cos = jnp.cos(angles)
-    sin = jnp.sin(angles)
-    first, second = jnp.split(x, 2, axis=-1)
-    turned = [first * cos - second * sin, second * cos + first * sin]
-    return jnp.concatenate(turned, axis=-1).astype(x.dtype)
-
-
 class AdaptiveNorm(nnx.Module):
     """A layer norm that the time scales and shifts."""
 
@@ -173,14 +162,12 @@ class Block(nnx.Module):
         keys = split_heads(self.key(normed), self.heads)
         values = split_heads(self.value(normed), self.heads)
         if past is None:
-            context = KeysValues(_rotate(keys, layout.key_positions), values)
+            context = KeysValues(rotate(keys, layout.key_positions), values)
         else:
-            context = past.write(KeysValues(_rotate(keys, layout.positions), values), layout.slot)
+            context = past.write(KeysValues(rotate(keys, layout.positions), values), layout.slot)
 
         skipped = x.shape[1] - layout.positions.shape[1]
-        queries = _rotate(
-            split_heads(self.query(normed[:, skipped:]), self.heads), layout.positions
-        )
+        queries = rotate(split_heads(self.query(normed[:, skipped:]), self.heads), layout.positions)
         drop_weights, drop_states = prefix_lm.dropouts(drop, self.runtime, layout)
         mixed = attend(queries, context, layout.visible, drop_weights, self.runtime.cudnn)
         x = x[:, skipped:] + drop_states(self.output(mixed))
@@ -303,12 +290,8 @@ class Rotary(Decoder):
     def _with_source(
         self, source: Hidden, target: Hidden, layout: Layout, condition: Condition, drop: Dropout
     ) -> Hidden:
-        """The target's last states, when the source sees whatever any token of the target sees."""
-        visible = layout.visible
-        if not isinstance(visible, Prefix) and visible.shape[1] > 1:
-            seen = jnp.repeat(visible.any(axis=1, keepdims=True), source.shape[1], axis=1)
-            visible = jnp.concatenate([seen, visible], axis=1)
-        whole = Layout(layout.key_positions, layout.key_positions, visible)
+        """The target's last states, when the source sees the target too."""
+        whole = prefix_lm.whole_layout(layout, source.shape[1])
         x = jnp.concatenate([source, target], axis=1)
         *inner, last = self.layers
         for block in inner:

@@ -115,28 +115,35 @@ def project_where(
 def choose_where(
     wanted: Wanted,
     hidden: Hidden,
-    choose: Callable[[Float[Array, "batch width"], Int[Array, "batch"]], Int[Array, "batch"]],
-) -> Ids:
+    choose: Callable[[Float[Array, "batch width"], Int[Array, "batch"]], T],
+) -> T:
     """Calls `choose(states, positions)` on a position of each row, until all wanted have a token.
 
-    Elsewhere the result means nothing.
+    It gives a number for each row, or a tree of such. At other positions the result means nothing.
     """
     batch, length = wanted.shape
     if not can_skip():
         by_position = hidden.swapaxes(0, 1)
         columns = by_position, jnp.broadcast_to(jnp.arange(length), wanted.shape).T
         at_a_time = ceil_divide(tuned.busy_positions(), batch)
-        return jax.lax.map(lambda column: choose(*column), columns, batch_size=at_a_time).T
+        chosen = jax.lax.map(lambda column: choose(*column), columns, batch_size=at_a_time)
+        return jax.tree.map(jnp.transpose, chosen)
     order = _wanted_first(wanted)
 
-    def fill_in(turn: Int[Array, ""], chosen: Ids) -> Ids:
+    traced = jax.jit(choose, inline=True)  # so that asking for its shapes traces it once
+
+    def fill_in(turn: Int[Array, ""], chosen: T) -> T:
         positions = jax.lax.dynamic_slice_in_dim(order, turn, 1, axis=1)
         states = jnp.take_along_axis(hidden, positions[..., None], axis=1)
-        tokens = choose(states[:, 0], positions[:, 0])
-        return jnp.put_along_axis(chosen, positions, tokens[:, None], axis=1, inplace=False)
 
-    turns = wanted.sum(axis=1).max()
-    return jax.lax.fori_loop(0, turns, fill_in, jnp.zeros(wanted.shape, jnp.int32))
+        def put(old: Array, new: Array) -> Array:
+            return jnp.put_along_axis(old, positions, new[:, None], axis=1, inplace=False)
+
+        return jax.tree.map(put, chosen, traced(states[:, 0], positions[:, 0]))
+
+    like = traced.eval_shape(hidden[:, 0], order[:, 0])
+    empty = jax.tree.map(lambda x: jnp.zeros(wanted.shape, x.dtype), like)
+    return jax.lax.fori_loop(0, wanted.sum(axis=1).max(), fill_in, empty)
 
 
 def choose_while_equal(choose: Callable[[Int[Array, ""]], Int[Array, "batch"]], drafts: Ids) -> Ids:

@@ -50,6 +50,7 @@ def write_report(
     values = {
         "results": results,
         "rows": rows[:_MOST_ROWS],
+        "predictions": len(rows),
         "replays": replays,
         "settings": settings,
     }

@@ -34,7 +34,7 @@ def show_results(results: Mapping[str, Any], rows: Sequence[Mapping[str, Any]]) 
     """The first few examples, each score with its scorer, and any warnings."""
     for row in rows[:_EXAMPLES_SHOWN]:
         print()
-        for name in ("source", "reference", "prediction"):
+        for name in ("source", "draft", "reference", "prediction"):
             if row.get(name) or name == "prediction":
                 print(f"{name:>10}: {_shorten(row[name])}")
     print(f"\n{results['examples']:,} examples, {printable(results['data'])}")
@@ -54,11 +54,17 @@ def show_results(results: Mapping[str, Any], rows: Sequence[Mapping[str, Any]]) 
         )
 
 
-def show_replay(source: str, frames: Sequence[tuple[int, Sequence[tuple[str, str]]]]) -> None:
+def show_replay(
+    source: str,
+    draft: str | Sequence[str] | None,
+    frames: Sequence[tuple[int, Sequence[tuple[str, str]]]],
+) -> None:
     """A terminal gets an animation, and a file a line a frame."""
     console = Console()
     lines = [_frame_line(step, pieces) for step, pieces in frames]
     print(f"\n   source: {_shorten(source)}" if source else "")
+    if draft:
+        print(f"    draft: {_shorten(draft)}")
     if not console.is_terminal:
         print(*(line.plain for line in lines), sep="\n")
         return
@@ -119,7 +125,9 @@ def _frame_line(step: int, pieces: Sequence[tuple[str, str]]) -> Text:
     return Text.assemble(f"step {step:>4}: ", *styled)
 
 
-def _shorten(text: str) -> str:
+def _shorten(text: str | Sequence[str]) -> str:
+    """Keywords come as a list."""
+    text = text if isinstance(text, str) else " ".join(text)
     shown = Text(printable(text[: 2 * _COLUMNS_SHOWN]))
     shown.truncate(_COLUMNS_SHOWN, overflow="ellipsis")
     return shown.plain

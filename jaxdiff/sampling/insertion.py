@@ -2,18 +2,18 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxdiff.diffusion.gaps import Gaps
+from jaxdiff.diffusion.gaps import Gaps, GapStates
 from jaxdiff.ops import vocabulary_head
 from jaxdiff.ops.skipping import can_skip, only_if
 from jaxdiff.sampling.token_choice import TokenChoice
-from jaxdiff.types import Head, Hidden, Keys, Output, Prompt, Task, Tokens
+from jaxdiff.types import Head, Hidden, Keys, Output, Prompt, Task, Tokens, Words
 from jaxdiff.utils import randomness, token_rows
 
 T = TypeVar("T")
@@ -25,6 +25,7 @@ class State(NamedTuple):
     tokens: Tokens
     open_gaps: Gaps
     pending: Float[Array, "batch"]  # tokens that were due, but had no step or no room
+    word_ends: Gaps | None = None  # the gaps right after a given word
 
 
 class Proposal(NamedTuple):
@@ -35,9 +36,55 @@ class Proposal(NamedTuple):
     pending: Float[Array, "batch"]  # tokens that were due beyond these
 
 
-def start(prompt: Prompt) -> State:
+class GapHead(NamedTuple):
+    """The vocabulary projection, which after a given word has no token that would change it."""
+
+    head: Head
+    words: Words | None
+
+    @classmethod
+    def of(cls, task: Task, head: Head, words: Words | None) -> "GapHead":
+        """Without the control tokens. A table may have spare rows, which spell nothing."""
+        if words is not None:
+            spare = jnp.arange(len(words.joins), len(head.bias))
+            words = words._replace(
+                joins=jnp.pad(words.joins, (0, len(spare)), constant_values=True),
+                spelling=jnp.concatenate([words.spelling, spare]),
+            )
+        return cls(vocabulary_head.forbid(head, task.vocabulary.control), words)
+
+    @property
+    def spelling(self) -> Int[Array, "vocabulary"]:
+        """Without `words`, every token is a word of its own."""
+        return jnp.arange(len(self.head.bias)) if self.words is None else self.words.spelling
+
+    def apply(self, text: State, wanted: Gaps, choose: Callable[[Gaps, Head], T]) -> T:
+        """`choose(gaps, head)`, with the head that suits each of the `wanted` gaps."""
+        if self.words is None:
+            return choose(wanted, self.head)
+        guarded = guarded_gaps(text, self.words)
+        apart = replace(self.head, bias=jnp.where(self.words.joins, -jnp.inf, self.head.bias))
+        select = functools.partial(jnp.where, guarded)
+        return jax.tree.map(
+            select, choose(wanted & guarded, apart), choose(wanted & ~guarded, self.head)
+        )
+
+
+def guarded_gaps(text: State, words: Words) -> Gaps:
+    """Those that no white space parts from a given word before them, so that 3 cannot gain `.5`."""
+    assert text.word_ends is not None
+    number = jnp.arange(text.word_ends.shape[1])
+    starts = jnp.take(words.starts, text.tokens.ids, mode="clip")
+    follows_start = jnp.pad(starts, ((0, 0), (1, 0)))
+    last_end = jax.lax.cummax(jnp.where(text.word_ends, number, -1), axis=1)
+    last_start = jax.lax.cummax(jnp.where(follows_start, number, 0), axis=1)
+    return last_end >= last_start
+
+
+def start(prompt: Prompt, words: Words | None = None) -> State:
     """The given tokens, if any."""
-    return State(prompt.given, prompt.open_gaps, jnp.zeros(len(prompt.expected)))
+    word_ends = None if words is None else words.ends
+    return State(prompt.given, prompt.open_gaps, jnp.zeros(len(prompt.expected)), word_ends)
 
 
 def finish(state: State) -> Output:
@@ -51,32 +98,43 @@ def expected_tokens(task: Task, prompt: Prompt) -> Float[Array, "batch"]:
     return jnp.where(prompt.expected > 0, prompt.expected, default)
 
 
+def as_asked(prompt: Prompt, text: State, gaps: GapStates) -> GapStates:
+    """Where the user gave a number of tokens, scales the counts to sum to what is left of it."""
+    left = jnp.maximum(prompt.expected - (text.tokens.length - prompt.given.length), 0)
+    scaled = jnp.log(left)[:, None] + jax.nn.log_softmax(gaps.scalars, where=text.open_gaps)
+    return gaps._replace(scalars=jnp.where(prompt.expected[:, None] > 0, scaled, gaps.scalars))
+
+
 def advance(
     task: Task,
-    compute: Callable[[Int[Array, ""], Keys, Tokens, Gaps], Proposal],
+    compute: Callable[[Int[Array, ""], Keys, State], Proposal],
     state: State,
     index: Int[Array, ""],
     keys: Keys,
 ) -> State:
-    """A sampler's step: inserts what `compute(index, keys, tokens, open_gaps)` proposes."""
+    """A sampler's step: inserts what `compute(index, keys, state)` proposes."""
     return insert(task, state, propose(state, functools.partial(compute, index, keys)))
 
 
-def propose(state: State, compute: Callable[[Tokens, Gaps], Proposal]) -> Proposal:
+def propose(state: State, compute: Callable[[State], Proposal]) -> Proposal:
     """Runs `compute` on the narrowest of a few widths that holds every row."""
-    return propose_with(state, lambda *text: (compute(*text), None))[0]
+    return propose_with(state, lambda text: (compute(text), None))[0]
 
 
 def propose_with(
-    state: State, compute: Callable[[Tokens, Gaps], tuple[Proposal, T]]
+    state: State, compute: Callable[[State], tuple[Proposal, T]]
 ) -> tuple[Proposal, T]:
     """As `propose`, with a second result whose shape does not depend on the width."""
     full = state.open_gaps.shape[1]
     widths = buffer_widths(full) if can_skip() else [full]
 
     def at(width: int) -> tuple[Proposal, T]:
-        tokens = token_rows.trim(state.tokens, width - 1)
-        (inserts, ids, pending), other = compute(tokens, state.open_gaps[:, :width])
+        narrow = state._replace(
+            tokens=token_rows.trim(state.tokens, width - 1),
+            open_gaps=state.open_gaps[:, :width],
+            word_ends=None if state.word_ends is None else state.word_ends[:, :width],
+        )
+        (inserts, ids, pending), other = compute(narrow)
         padding = ((0, 0), (0, full - width))
         return Proposal(jnp.pad(inserts, padding), jnp.pad(ids, padding), pending), other
 
@@ -101,11 +159,17 @@ def insert(task: Task, state: State, proposal: Proposal) -> State:
     grown = token_rows.compact(
         token_rows.interleave(proposal.ids, tokens.ids), keep, task.vocabulary.pad
     )
-    is_open_after = token_rows.interleave(inserts, state.open_gaps[:, 1:])
-    is_open_after = token_rows.compact(is_open_after, keep, False).ids[:, :capacity]
-    open_gaps = jnp.concatenate([state.open_gaps[:, :1], is_open_after], axis=1)
+
+    def moved(flags: Gaps, after_new: Gaps) -> Gaps:
+        """A gap's flag stays with the token before it."""
+        after_each = token_rows.interleave(after_new, flags[:, 1:])
+        after_each = token_rows.compact(after_each, keep, False).ids[:, :capacity]
+        return jnp.concatenate([flags[:, :1], after_each], axis=1)
+
+    open_gaps = moved(state.open_gaps, inserts)
+    word_ends = None if state.word_ends is None else moved(state.word_ends, jnp.zeros_like(inserts))
     pending = state.pending + proposal.pending + (proposal.inserts & ~fits).sum(axis=1)
-    return State(token_rows.trim(grown, capacity), open_gaps, pending)
+    return State(token_rows.trim(grown, capacity), open_gaps, pending, word_ends)
 
 
 @dataclass(frozen=True)
@@ -115,7 +179,7 @@ class JointChoice(TokenChoice):
     greedy_gap: bool = False
 
     def choose_pair(
-        self, keys: Keys, wanted: Bool[Array, "batch"], hidden: Hidden, head: Head, open_gaps: Gaps
+        self, keys: Keys, wanted: Bool[Array, "batch"], hidden: Hidden, head: GapHead, text: State
     ) -> tuple[Gaps, Int[Array, "batch gaps"]]:
         """Draws from the joint softmax: a gap by its summed probability, and then its token.
 
@@ -123,14 +187,19 @@ class JointChoice(TokenChoice):
         """
 
         def choose() -> tuple[Gaps, Array]:
-            scores = jnp.where(open_gaps, vocabulary_head.log_normalizer(hidden, head), -jnp.inf)
+            of_each_gap = vocabulary_head.log_normalizer(hidden, head.head)
+            scores = jnp.where(text.open_gaps, of_each_gap, -jnp.inf)
             if self.greedy_gap:
                 gap = scores.argmax(axis=1)
             else:
                 gap = randomness.position(randomness.fold(keys, "gap"), scores)
             in_gap = hidden[jnp.arange(len(gap)), gap]
-            token = self.choose(randomness.fold(keys, "token"), in_gap, head)
-            inserts = wanted[:, None] & (jnp.arange(open_gaps.shape[1]) == gap[:, None])
-            return inserts, jnp.broadcast_to(token[:, None], inserts.shape)
+            inserts = wanted[:, None] & (jnp.arange(scores.shape[1]) == gap[:, None])
+
+            def token_from(_: Gaps, head: Head) -> Int[Array, "batch gaps"]:
+                token = self.choose(randomness.fold(keys, "token"), in_gap, head)
+                return jnp.broadcast_to(token[:, None], inserts.shape)
+
+            return inserts, head.apply(text, inserts, token_from)
 
         return only_if(wanted.any(), choose)

@@ -13,11 +13,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxdiff.diffusion.gaps import Gaps, GapStates
+from jaxdiff.diffusion.gaps import GapStates
 from jaxdiff.ops.skipping import only_if
 from jaxdiff.sampling import insertion
-from jaxdiff.sampling.insertion import JointChoice, Proposal
-from jaxdiff.types import Head, Keys, Output, Prompt, Sampler, Task, Tokens
+from jaxdiff.sampling.insertion import GapHead, JointChoice, Proposal
+from jaxdiff.types import Keys, Output, Prompt, Sampler, Task, Tokens
 from jaxdiff.utils.randomness import fold, uniform
 
 PerRow = Float[Array, "batch"]
@@ -36,7 +36,7 @@ class Process(NamedTuple):
     task: Task
     prompt: Prompt
     read: Read
-    head: Head
+    head: GapHead
     choice: JointChoice
     start: PerRow  # the σ̄ at which each row begins
 
@@ -51,8 +51,7 @@ class State(NamedTuple):
 
 def sampler(process: Process, max_steps: int) -> Sampler:
     """An output of n tokens takes at most 2n + 1 passes, after the empty text has been surveyed."""
-    is_empty = process.prompt.given.length == 0
-    hazards = only_if(is_empty.any(), functools.partial(empty_text_hazards, process))
+    hazards = _survey(process)
     return Sampler(
         steps=min(max_steps, 2 * process.task.room + 2),
         init=functools.partial(init, process),
@@ -65,7 +64,7 @@ def sampler(process: Process, max_steps: int) -> Sampler:
 def init(process: Process) -> State:
     """Nothing bounds a draft's Δ̂, so its first pass only measures it."""
     bound = jnp.where(process.prompt.given.length > 0, jnp.inf, 0.0)
-    return State(insertion.start(process.prompt), process.start, bound)
+    return State(insertion.start(process.prompt, process.head.words), process.start, bound)
 
 
 def step(
@@ -74,7 +73,7 @@ def step(
     """Reads the text at the proposed time, perhaps inserts a token, and proposes the next time."""
     given = process.prompt.given.length
     is_draft = given > 0
-    first_noise = first_jump(fold(keys, "first"), hazards, process.start)
+    first_noise = first_jump(uniform(fold(keys, "first")), hazards, process.start)
     noise = jnp.where((index == 0) & ~is_draft, first_noise, state.noise)
 
     # A proposal is accepted if Δ̂ reaches this. Each token added earns two more passes.
@@ -141,13 +140,24 @@ def empty_text_hazards(process: Process) -> Hazards:
     return 2 * rates / (midpoints * _LEVELS)
 
 
-def first_jump(keys: Keys, hazards: Hazards, start: PerRow) -> PerRow:
-    """The σ̄ at which the integrated rate reaches an exponential draw."""
-    needed = -jnp.log1p(-uniform(keys))
+def first_jump(quantile: PerRow, hazards: Hazards, start: PerRow) -> PerRow:
+    """The σ̄ by which the first jump has come with probability `quantile`."""
+    needed = -jnp.log1p(-quantile)
     before = jnp.cumsum(hazards, axis=1) - hazards
     share_of_each_level = (needed[:, None] - before) / jnp.maximum(hazards, 1e-30)
     levels_crossed = jnp.clip(share_of_each_level, 0, 1).sum(axis=1)
     return start * (1 - levels_crossed / _LEVELS) ** 2
+
+
+def median_start(process: Process) -> PerRow:
+    """The σ̄ of the empty text's first jump, at its median. A draft starts where it is."""
+    median = first_jump(jnp.full_like(process.start, 0.5), _survey(process), process.start)
+    return jnp.where(process.prompt.given.length == 0, median, process.start)
+
+
+def _survey(process: Process) -> Hazards:
+    is_empty = process.prompt.given.length == 0
+    return only_if(is_empty.any(), functools.partial(empty_text_hazards, process))
 
 
 def _decide(
@@ -156,16 +166,15 @@ def _decide(
     noise: PerRow,
     threshold: PerRow,
     is_last_chance: Rows,
-    tokens: Tokens,
-    open_gaps: Gaps,
+    text: insertion.State,
 ) -> tuple[Proposal, PerRow]:
     """The pass: what to insert, and Δ̂."""
     is_running = noise > 0
-    gaps = process.read(tokens, noise, is_running)
+    gaps = process.read(text.tokens, noise, is_running)
     missing = gaps.missing()
     is_accepted = threshold <= missing
     # With no pass to spare, Δ̂ stands in for the chance that anything is missing.
     is_forced = is_last_chance & (uniform(fold(keys, "last")) < missing)
     wanted = is_running & (is_accepted | is_forced)
-    inserts, ids = process.choice.choose_pair(keys, wanted, gaps.hidden, process.head, open_gaps)
+    inserts, ids = process.choice.choose_pair(keys, wanted, gaps.hidden, process.head, text)
     return Proposal(inserts, ids, jnp.zeros_like(missing)), missing

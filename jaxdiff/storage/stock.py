@@ -53,9 +53,20 @@ def is_stock(folder: Path) -> bool:
     return pretrained.model_type(folder) not in (None, pretrained.OWN_TYPE)
 
 
+def read_spec(folder: Path, name: str) -> NetworkSpec:
+    """Refuses a model that cannot write from left to right."""
+    spec = pretrained.read_spec(folder)
+    require(
+        not spec.is_masked_lm,
+        f"{name} is a masked language model, which writes no text until it is fine-tuned: "
+        f"--config=configs/infill.py --config.model.pretrained={name}.",
+    )
+    return spec
+
+
 def read_metadata(folder: Path, name: str) -> ModelMetadata:
     """`name` is the model's, as the user gave it."""
-    spec = pretrained.read_spec(folder)
+    spec = read_spec(folder, name)
     own_tokens = spec.vocabulary
     tokenizer = Tokenizer(read_backend(folder))
     vocabulary = tokenizer.vocabulary

@@ -53,7 +53,11 @@ def planned_vocabulary(settings: Settings) -> Vocabulary:
 def new_network_spec(settings: Settings, vocabulary: Vocabulary) -> NetworkSpec:
     """The network of `model.pretrained`, or else `model.network` at the config's sizes."""
     model = settings.model
-    request = NetworkRequest(model, settings.data, settings.method.needs, vocabulary)
+    needs = settings.method.needs
+    data = settings.data
+    if needs.gap_slots:  # Between the start and end tokens, the room and a slot in each gap.
+        data = dataclasses.replace(data, max_target_len=2 * data.room + 3)
+    request = NetworkRequest(model, data, needs, vocabulary)
     if not model.pretrained:
         spec = NETWORKS[model.network].from_scratch(request)
     elif request.needs.drafts_only:
@@ -64,8 +68,13 @@ def new_network_spec(settings: Settings, vocabulary: Vocabulary) -> NetworkSpec:
             spec = _adapted(folder, request)
             _warn_of_another_shift(folder, model.pretrained, settings.method)
     check_model_keys(model, spec)
-    if not request.needs.drafts_only:
-        _check_lengths(settings.data, spec, model.pretrained or "the network")
+    require(
+        not (spec.is_masked_lm and model.causal_decoder),
+        f"{model.pretrained or spec.kind} is a masked language model, which cannot be causal. It "
+        "serves mdm, the insertion methods, and two_step with model.causal_decoder=false.",
+    )
+    if not needs.drafts_only:
+        _check_lengths(data, spec, model.pretrained or "the network", needs.gap_slots)
     return dataclasses.replace(spec, lora_rank=settings.train.lora_rank)
 
 
@@ -94,6 +103,12 @@ def refuse_overruled_keys(
         f"model.network={settings.model.network} would do nothing: model.pretrained chooses the "
         f"network, and {name} is a {kind} model.",
     )
+
+
+def is_masked_lm(name: str) -> bool:
+    """Whether the pretrained model is one. Only its config is fetched."""
+    with hub.opened(name, hub.CONFIG_FILES) as folder:
+        return _stored_spec(folder).is_masked_lm
 
 
 def new_params(
@@ -194,9 +209,13 @@ def check_model_keys(model: ModelSettings, spec: NetworkSpec) -> None:
         )
 
 
-def _check_lengths(data: DataSettings, spec: NetworkSpec, name: str) -> None:
+def _check_lengths(data: DataSettings, spec: NetworkSpec, name: str, gap_slots: bool) -> None:
     for keys, (length, limit) in spec.length_limits(data).items():
-        require(length <= limit, f"{keys} must be at most {limit}, the positions of {name}.")
+        is_doubled = gap_slots and "max_target_len" in keys
+        remark = " Under method.gap_slots, data.max_target_len counts twice." if is_doubled else ""
+        require(
+            length <= limit, f"{keys} must be at most {limit}, the positions of {name}.{remark}"
+        )
 
 
 def _warn_of_another_shift(folder: Path, name: str, method: Method) -> None:

@@ -16,7 +16,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Int
 
 from jaxdiff.distributed import sharding
-from jaxdiff.types import Batch, Deleting, Keys, Method, Task, Tokens
+from jaxdiff.types import Batch, Closing, Deleting, Keys, Method, Task, Tokens
 from jaxdiff.utils import token_rows
 from jaxdiff.utils.integers import ceil_divide
 
@@ -45,14 +45,23 @@ class LengthBucketer:
     mesh: Mesh
     per_device: int  # the most rows at a time
     widths: tuple[int, ...] = ()  # narrowest first; a microbatch that fits none keeps the batch's
+    by_target: bool = False  # even where there is a source
+
+    def is_by_source(self, batch: Batch) -> bool:
+        """Whether it is the sources that are sorted and narrowed."""
+        return batch.source.ids.shape[1] > 0 and not self.by_target
 
     def lengths(self, batch: Batch, keys: Keys) -> Int[Array, "batch"]:
         """What the rows are sorted by."""
-        has_source = batch.source.ids.shape[1] > 0
-        return batch.source.length if has_source else self.target_lengths(batch.target, keys)
+        if self.is_by_source(batch):
+            return batch.source.length
+        return self.target_lengths(batch.target, keys)
 
     def target_lengths(self, target: Tokens, keys: Keys) -> Int[Array, "batch"]:
         """How many tokens of each target the network reads, after the noise of these keys."""
+        if self.method.needs.closes_gaps:
+            assert isinstance(self.method, Closing)
+            return self.method.pass_length(self.task, target, keys)
         if isinstance(self.method, Deleting):
             return self.method.delete(self.task, target, keys).remaining.length
         if self.method.needs.full_canvas:
@@ -140,11 +149,18 @@ class LengthBucketer:
         source, target = rows.batch
         if width is None:
             return self.task, rows
-        if source.ids.shape[1]:
+        if self.is_by_source(rows.batch):
             return self.task, rows._replace(batch=Batch(token_rows.trim(source, width), target))
+        if self.method.needs.closes_gaps:
+            return replace(self.task, pass_width=width), rows
         if isinstance(self.method, Deleting):
             return replace(self.task, room=width), rows
         return self.task, rows._replace(batch=Batch(source, token_rows.trim(target, width)))
+
+
+def padded_total(longest: np.ndarray, widths: list[int]) -> int:
+    """The sum of the widths that microbatches with these longest rows are computed at."""
+    return np.array(widths)[np.searchsorted(widths, longest)].sum()
 
 
 def choose_widths(longest: np.ndarray, full_width: int, max_widths: int) -> tuple[int, ...]:
@@ -159,9 +175,7 @@ def choose_widths(longest: np.ndarray, full_width: int, max_widths: int) -> tupl
         The widths below `full_width`, narrowest first.
     """
 
-    def positions_computed(widths: list[int]) -> int:
-        return np.array(widths)[np.searchsorted(widths, longest)].sum()
-
+    positions_computed = functools.partial(padded_total, longest)
     candidates = range(_WIDTH_MULTIPLE, full_width, _WIDTH_MULTIPLE)
     chosen = [full_width]
     while candidates and len(chosen) < max_widths:

@@ -15,12 +15,13 @@ from jaxdiff.config import files, resolution
 from jaxdiff.distributed import hardware
 from jaxdiff.evaluation.loop import Evaluation, eval_set, evaluate
 from jaxdiff.model import Model, load
+from jaxdiff.networks import NETWORKS
 from jaxdiff.settings import Settings
 from jaxdiff.storage.checkpoint import saved_steps
 from jaxdiff.storage.ownership import Owner
 from jaxdiff.storage.workdir import HELD_OUT_OF, exclusive, saved_settings
 from jaxdiff.training import distillation
-from jaxdiff.training.initialization import refuse_overruled_keys
+from jaxdiff.training.initialization import is_masked_lm, refuse_overruled_keys
 from jaxdiff.training.loop import train
 from jaxdiff.utils.files import local_path
 
@@ -66,6 +67,8 @@ def settle(
     if is_preset and saved and _is_same_preset(saved, written):
         _tell_differences(saved, written, overrides, folder)
         written = configs.thaw(dataclasses.replace(saved, preset=written.preset))
+    elif is_preset and _needs_suiting(written, base):
+        files.suit_masked_lm(written, str(config))
     elif (
         saved and written.method.get("draft_masks") and not getattr(saved.method, "draft_masks", 1)
     ):
@@ -90,6 +93,14 @@ def train_and_score(settings: Settings, workdir: Path) -> tuple[Model, Evaluatio
         train(settings, folder)
         model = load(folder)
         return model, evaluate(model, data, folder, seed=None, batch_size=None, options={})
+
+
+def _needs_suiting(preset: ConfigDict, base: str) -> bool:
+    """Whether the user gave a masked language model to a preset for another kind of network."""
+    is_other = base not in ("", preset.model.pretrained)
+    if not is_other or NETWORKS[preset.model.network].is_masked_lm:
+        return False
+    return not configs.make_method(preset).needs.causal and is_masked_lm(base)
 
 
 def _is_same_preset(saved: Settings, preset: ConfigDict) -> bool:

@@ -22,7 +22,7 @@ from jaxdiff.inference.model_spec import ModelSpec, choose_runtime
 from jaxdiff.networks import NetworkSpec, averaging, lora
 from jaxdiff.ops import tuned
 from jaxdiff.settings import Settings, TrainSettings
-from jaxdiff.training.microbatches import LengthBucketer, Rows, choose_widths
+from jaxdiff.training.microbatches import LengthBucketer, Rows, choose_widths, padded_total
 from jaxdiff.training.optimizer import make_optimizer, rate_at
 from jaxdiff.types import Batch, Keys, Loss, Method, Network, Params, Task
 from jaxdiff.utils.randomness import root_key, row_keys
@@ -162,15 +162,37 @@ class TrainStep:
         max_widths = min(self.train.length_buckets, affordable)
         if max_widths == 1:
             return self
+        bucketer, saved = self._surveyed(self.bucketer, batcher, max_widths)
+        # With slots, a target can have more padding than its source.
+        if self.model_spec.method.needs.gap_slots and batcher.widths[0]:
+            by_target = dataclasses.replace(self.bucketer, by_target=True)
+            by_target, saved_by_target = self._surveyed(by_target, batcher, max_widths)
+            bucketer = by_target if saved_by_target > saved else bucketer
+        return dataclasses.replace(self, bucketer=bucketer)
+
+    def _surveyed(
+        self, bucketer: LengthBucketer, batcher: Batcher, max_widths: int
+    ) -> tuple[LengthBucketer, int]:
+        """With its best widths, and how many positions they save."""
 
         @functools.partial(jax.jit, out_shardings=sharding.replicated(self.mesh))
         def longest_rows(batch: Batch, index: Int[Array, ""]) -> Int[Array, "microbatch"]:
-            return self.bucketer.longest(batch, self.keys(index))
+            return bucketer.longest(batch, self.keys(index))
 
-        survey = [np.asarray(longest_rows(batcher(i), i)) for i in range(_STEPS_SURVEYED)]
+        longest = np.concatenate([longest_rows(batcher(i), i) for i in range(_STEPS_SURVEYED)])
+        needs = self.model_spec.method.needs
         source_width, target_width = batcher.widths
-        widths = choose_widths(np.concatenate(survey), source_width or target_width, max_widths)
-        return dataclasses.replace(self, bucketer=dataclasses.replace(self.bucketer, widths=widths))
+        positions_a_column = 1
+        if source_width and not bucketer.by_target:
+            full_width = source_width
+        elif needs.closes_gaps:
+            full_width = 2 * target_width + 3
+        else:
+            full_width = target_width
+            positions_a_column = 2 if needs.gap_slots else 1
+        widths = choose_widths(longest, full_width, max_widths)
+        saved = len(longest) * full_width - padded_total(longest, [*widths, full_width])
+        return dataclasses.replace(bucketer, widths=widths), positions_a_column * saved
 
 
 def initial_state(step: TrainStep, params: Params) -> State:

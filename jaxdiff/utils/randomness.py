@@ -40,7 +40,11 @@ def categorical(keys: Keys, logits: Float[Array, "batch choices"]) -> Int[Array,
     return jax.vmap(lambda key, row: jax.random.categorical(key, row, mode="high"))(keys, logits)
 
 
+def gumbel(keys: Keys, length: int) -> Float[Array, "batch length"]:
+    """Added to logits, it makes their order that of draws without replacement."""
+    return jax.vmap(lambda key: jax.random.gumbel(key, (length,), mode="low"))(keys)
+
+
 def position(keys: Keys, logits: Float[Array, "batch length"]) -> Int[Array, "batch"]:
     """A categorical draw that positions of -inf added on the right leave unchanged."""
-    gumbel = jax.vmap(lambda key: jax.random.gumbel(key, logits.shape[1:], mode="low"))(keys)
-    return (logits + gumbel).argmax(axis=1)
+    return (logits + gumbel(keys, logits.shape[1])).argmax(axis=1)

@@ -12,6 +12,7 @@ from pycocoevalcap.rouge.rouge import Rouge
 from rouge_score.rouge_scorer import RougeScorer
 
 from jaxdiff.evaluation import fluency, overlap, words
+from jaxdiff.evaluation.bootstrap import as_results
 from jaxdiff.evaluation.judge import Judge
 
 REFERENCES = [
@@ -171,13 +172,14 @@ def test_a_missing_meteor_is_reported(monkeypatch):
 
 
 def test_nll_comes_with_entropy_length_and_the_figures_of_real_text():
-    results = fluency.score(
+    scores = fluency.score(
         [[7, 7, 7, 7], []],
         [[1, 2], [1, 2, 3, 4]],
         "judge",
         lambda texts: [8.0, 4.0],
         ([[1], []], [[1] * 5]),
     )
+    results = as_results(scores)
     del results["scorers"], results["intervals"]
     real = {
         "real_nll": 2,

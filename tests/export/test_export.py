@@ -16,6 +16,7 @@ from local_hub import LocalHub
 
 import jaxdiff
 from jaxdiff.evaluation import fluency
+from jaxdiff.evaluation.bootstrap import as_results
 from jaxdiff.main import main
 from jaxdiff.ops import vocabulary_head
 from jaxdiff.training import initialization
@@ -222,7 +223,7 @@ def test_the_card_says_that_rows_were_held_out(root, tmp_path):
 )
 def test_the_scores_name_a_local_judge_without_its_path(root, tmp_path, judge, shown):
     model = jaxdiff.load(root / "ctc")
-    model.results |= fluency.score([[1, 2]], [[3]], judge, lambda texts: [1.0])
+    model.results |= as_results(fluency.score([[1, 2]], [[3]], judge, lambda texts: [1.0]))
     model.export(tmp_path)
     assert f"nats a token under {shown}\n" in (tmp_path / "README.md").read_text()
     assert not any(

@@ -49,6 +49,8 @@ CHANGED_OPTIONS = {
     "rate_multiplier": {"rate_multiplier": 0.02},
     "merge_repeats": {"merge_repeats": True},
     "min_count": {"min_count": 0.5},
+    "repeat_penalty": {"repeat_penalty": 4.0},
+    "neighbour_penalty": {"neighbour_penalty": 4.0},
     "grid_power": {"grid_power": 3.0},
     "beams": {"beams": 3},
     "length_penalty": {"length_penalty": 4.0},
@@ -66,7 +68,10 @@ CHANGED_OPTIONS = {
 OF_SPEED = ("window", "drafts", "quantize", "early_stopping")
 # What an option needs before it applies.
 PRECONDITIONS = {"length_penalty": {"beams": 3, "length_penalty": 0.0}}
-PRECONDITIONS |= {option: {"sampler": "confidence"} for option in ("threshold", "lookahead")}
+PRECONDITIONS |= {
+    option: {"sampler": "confidence"}
+    for option in ("threshold", "lookahead", "repeat_penalty", "neighbour_penalty")
+}
 
 
 @pytest.fixture(scope="module", params=[*METHOD_NAMES, "mask_predict"])
@@ -274,6 +279,8 @@ def test_every_option_changes_the_output(name):
         )
         if (name, option) == ("two_step", "greedy"):
             base, change = {"sampler": "confidence"}, {"greedy": False}
+        if (name, option) in (("dilm_m", "greedy_gap"), ("dilm_s", "min_count")):
+            base = {"sampler": "confidence"}
         # This network's guess never settles; test_confidence.py has one that does.
         # The cut-offs are applied with the temperature, so one method stands for all.
         if option != "patience" and (name == "arm" or option not in ("top_k", "top_p")):

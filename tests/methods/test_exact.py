@@ -27,6 +27,8 @@ DATA = {(): 0.05, (A,): 0.1, (A, B): 0.2, (B, A, A): 0.3, (A, B, C, A): 0.25, (C
 ROOM, SIZE, NOISE, TINY = 4, 7, 16.0, 1e-30
 TASK = Task(Vocabulary(SIZE, PAD, BOS, EOS, MASK), ROOM, ROOM, 2.6)
 METHODS = {"dilm_s": DilmS(total_noise=NOISE), "dilm_m": DilmM(), "mdm": Mdm()}
+METHODS["dilm_s with slots"] = DilmS(total_noise=NOISE, gap_slots=True)
+METHODS["dilm_m with slots"] = DilmM(gap_slots=True)
 TERMS = list(itertools.product(range(ROOM + 1), repeat=2))  # (length of the text, tokens deleted)
 
 
@@ -84,7 +86,26 @@ def mask_heads():
     return lambda tokens, _: jnp.log(jnp.asarray(counts)[code(tokens.ids[:, 1:])] + TINY)
 
 
+def slot_heads(name):
+    """Reads `<s> □ x □ … </s>`, and gives each count as a factor of what the time implies."""
+    plain = insertion_heads(name)
+
+    def function(tokens, time):
+        gaps = (tokens.length - 1) // 2
+        heads = plain(tokens._replace(ids=tokens.ids[:, :-1:2], length=gaps), time)
+        implied = {
+            "dilm_s": jnp.minimum(NOISE * time**2, TASK.mean_target),
+            "dilm_m": time * jnp.minimum(gaps / (1 - time), TASK.mean_target),
+        }
+        heads = heads.at[..., -1].add(-jnp.log(implied[name] / gaps)[:, None])
+        return jnp.zeros((*tokens.ids.shape, SIZE + 1)).at[:, 1::2].set(heads)
+
+    return function
+
+
 def exact_heads(name, **fault):
+    if name.endswith(" with slots"):
+        return slot_heads(name.removesuffix(" with slots"))
     return mask_heads() if name == "mdm" else insertion_heads(name, **fault)
 
 
@@ -146,7 +167,7 @@ def slope_and_rise(name):
 
     compute, zero = (
         optimised_jit(jax.value_and_grad(loss)),
-        jnp.zeros((ROOM + 1, 2, ROOM + 2, SIZE + 1)),
+        jnp.zeros((ROOM + 1, 2, 2 * ROOM + 3 if "slots" in name else ROOM + 2, SIZE + 1)),
     )
     losses, slopes = map(
         np.array, zip(*(compute(zero, keys_for(4000, seed)) for seed in range(40)), strict=True)

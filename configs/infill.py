@@ -1,0 +1,21 @@
+"""Plain text in, and out a model that fills `___` and writes around keywords. Set data.train."""
+
+from jaxdiff.configs._masked_lm import suit_masked_lm
+from ml_collections import ConfigDict
+
+from jaxdiff.config import from_words, make_method
+
+
+def get_config(words: str = "") -> ConfigDict:
+    config, small = from_words(words, method="dilm_m")
+    config.data.update(source="", target="{text}")
+    suit_masked_lm(config, small)
+    config.eval.update(
+        infill=make_method(config).needs.infills, max_examples=200 if small else 1000
+    )
+    config.sample.greedy = False
+    if "repeat_penalty" in config.sample:
+        config.sample.update(temperature=0.8, repeat_penalty=2.0, neighbour_penalty=8.0)
+    if "infill_probability" in config.method:
+        config.method.infill_probability = 0.3
+    return config

@@ -1,0 +1,120 @@
+"""What the masked language models share: one stack that reads the source and the target at once.
+
+Every token sees every other, as in pretraining, so there is no cache and each pass reads the source
+again.
+"""
+
+import abc
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from jaxdiff.errors import require
+from jaxdiff.networks import prefix_lm, pretrained
+from jaxdiff.networks.base import Decoder, NetworkSpec, Tensors
+from jaxdiff.networks.conditioning import ScalarHead, TimeShift
+from jaxdiff.networks.layers import Linear, Runtime, embedding
+from jaxdiff.ops.attention import Visible
+from jaxdiff.ops.dropout import Dropout
+from jaxdiff.ops.tuned import exact_gelu
+from jaxdiff.settings import DataSettings
+from jaxdiff.types import Head, Hidden, Keys, Positions, Tokens
+
+Ids = Int[Array, "batch length"]
+
+
+class MaskedLmSpec(NetworkSpec):
+    """A subclass also has the fields that are annotated here."""
+
+    layers: int
+    positions: int
+
+    layer_stacks: ClassVar = ("layers", "transform")
+    head_weights: ClassVar = ("logits_bias",)
+    is_masked_lm: ClassVar = True
+
+    def forward_flops(self, source: float, target: float) -> float:
+        return prefix_lm.forward_flops(self.width, self.layers, self.vocabulary, source, target)
+
+    def model_keys(self) -> dict[str, Any]:
+        return super().model_keys() | {"layers": self.layers}
+
+    def length_limits(self, data: DataSettings) -> dict[str, tuple[int, int]]:
+        keys, length = prefix_lm.longest_sequence(data)
+        return {keys: (length, self.positions)}
+
+    def with_new_tokens(self, params: Tensors, count: int) -> Tensors:
+        return params | {
+            "tokens.embedding": pretrained.with_new_rows(params["tokens.embedding"], count),
+            "logits_bias": pretrained.with_new_biases(params["logits_bias"], count),
+        }
+
+
+class Transform(nnx.Module):
+    """The part of the pretrained head that comes before the vocabulary projection."""
+
+    def __init__(self, dense: Linear, norm: nnx.LayerNorm) -> None:
+        self.dense = dense
+        self.norm = norm
+
+    def __call__(self, x: Hidden) -> Hidden:
+        return self.norm(exact_gelu(self.dense(x)))
+
+
+class MaskedLm(Decoder):
+    """A subclass supplies the layers, and what comes before and after them."""
+
+    layers: nnx.List
+
+    def __init__(self, spec: MaskedLmSpec, runtime: Runtime, rngs: nnx.Rngs) -> None:
+        self.spec = spec
+        self.runtime = runtime
+        self.tokens = embedding(spec.vocabulary, spec.width, rngs)
+        self.logits_bias = nnx.Param(jnp.zeros(spec.vocabulary))
+        if spec.timed:
+            self.time_shift = TimeShift(spec.width, runtime, rngs)
+        if spec.scalar_head:
+            self.scalar_head = ScalarHead(spec.width, runtime, rngs)
+
+    @abc.abstractmethod
+    def embed(self, ids: Ids, positions: Positions, source_width: int) -> Hidden:
+        """The first layer's input, for the source and then the target."""
+
+    @abc.abstractmethod
+    def finish(self, x: Hidden) -> Hidden:
+        """From the last layer's states to those that the vocabulary projection reads."""
+
+    def encode(self, source: Tokens, dropout: Keys | None = None) -> Tokens:
+        return source
+
+    def __call__(
+        self,
+        memory: Tokens,
+        ids: Ids,
+        positions: Positions,
+        mask: Visible,
+        cache: None = None,
+        *,
+        time: Float[Array, "batch"] | None = None,
+        dropout: Keys | None = None,
+    ) -> tuple[Hidden, None]:
+        require(cache is None, f"The network {self.spec.kind} has no cache.")
+        drop = Dropout(dropout)
+        source_width = memory.ids.shape[1]
+        target = prefix_lm.target_layout(memory, positions, mask, None)
+        layout = prefix_lm.whole_layout(target, source_width)
+        _, drop_states = prefix_lm.dropouts(drop, self.runtime, layout)
+        whole = jnp.concatenate([memory.ids, ids], axis=1)
+        x = drop_states(self.embed(whole, layout.positions, source_width))
+        shift = 0 if time is None else self.time_shift(time)
+        for layer in self.layers:
+            x = self.runtime.run_layer(layer, x + shift, layout, drop)
+        return self.finish(x[:, source_width:]), None
+
+    def head(self) -> Head:
+        return self.runtime.head(self.tokens.embedding[...], self.logits_bias[...])
+
+    def scalar(self, hidden: Hidden) -> Float[Array, "batch length"]:
+        return self.scalar_head(hidden)

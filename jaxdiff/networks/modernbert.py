@@ -1,0 +1,189 @@
+"""ModernBERT (Warner et al., 2024), with its pretrained head."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxdiff.errors import require
+from jaxdiff.networks import prefix_lm, pretrained
+from jaxdiff.networks.base import NetworkRequest, Tensors, register_network
+from jaxdiff.networks.layers import Runtime, layer_norm, linear, rotate
+from jaxdiff.networks.masked_lm import Ids, MaskedLm, MaskedLmSpec, Transform
+from jaxdiff.networks.prefix_lm import Layout
+from jaxdiff.ops.attention import KeysValues, Visible, as_mask, attend, split_heads
+from jaxdiff.ops.dropout import Dropout
+from jaxdiff.ops.tuned import exact_gelu, unfused
+from jaxdiff.types import Hidden, Positions
+
+_NAMES = {
+    r"^model\.": "",
+    r"^embeddings\.tok_embeddings": "tokens",
+    r"^embeddings\.norm": "embedding_norm",
+    r"attn\.Wqkv": "query_key_value",
+    r"attn\.Wo": "mix",
+    r"attn_norm": "attention_norm",
+    r"mlp\.Wi": "up",
+    r"mlp\.Wo": "down",
+    r"mlp_norm": "feed_forward_norm",
+    r"^head\.": "transform.",
+    r"^decoder\.bias": "logits_bias",
+}
+
+
+@register_network("modernbert")
+@dataclass(frozen=True)
+class ModernBertSpec(MaskedLmSpec):
+    """One pre-norm stack without biases, with rotary positions and mostly local attention."""
+
+    vocabulary: int
+    width: int
+    heads: int
+    hidden_width: int
+    layers: int
+    positions: int
+    is_global: tuple[bool, ...]  # for each layer
+    reach: int = 64  # how far a local layer sees to each side
+    global_base: float = 160_000.0  # of the rotary angles
+    local_base: float = 10_000.0
+    norm_epsilon: float = 1e-5
+    causal: bool = False
+    timed: bool = False
+    scalar_head: bool = False
+    lora_rank: int = 0
+
+    model_type: ClassVar = "modernbert"
+
+    @classmethod
+    def from_scratch(cls, request: NetworkRequest) -> Self:
+        _, positions = prefix_lm.longest_sequence(request.data)
+        layers = request.model.layers
+        return cls(
+            **request.common_fields,
+            hidden_width=3 * request.model.width // 2,
+            layers=layers,
+            positions=positions,
+            is_global=_every(3, layers),
+        )
+
+    def build(self, runtime: Runtime, rngs: nnx.Rngs) -> "ModernBert":
+        return ModernBert(self, runtime, rngs)
+
+    def forward_flops(self, source: float, target: float) -> float:
+        length = source + target
+        layer = length * (4 * self.width + 3 * self.hidden_width + 2 * length)
+        return 2 * self.width * (self.layers * layer + target * self.vocabulary)
+
+    @classmethod
+    def from_hugging_face(cls, config: Mapping[str, Any]) -> Self:
+        """`transformers` 5 saves `layer_types` and `rope_parameters` in place of older keys."""
+        pretrained.require_supported(
+            config,
+            hidden_activation="gelu",
+            classifier_activation="gelu",
+            decoder_bias=True,
+            tie_word_embeddings=True,
+            **dict.fromkeys(("attention_bias", "mlp_bias", "norm_bias", "classifier_bias"), False),
+        )
+        layers = config["num_hidden_layers"]
+        is_global = tuple(kind == "full_attention" for kind in config.get("layer_types") or ())
+        return cls(
+            vocabulary=config["vocab_size"],
+            width=config["hidden_size"],
+            heads=config["num_attention_heads"],
+            hidden_width=config["intermediate_size"],
+            layers=layers,
+            positions=config["max_position_embeddings"],
+            is_global=is_global or _every(config["global_attn_every_n_layers"], layers),
+            reach=config["local_attention"] // 2,
+            global_base=_rotary_base(config, "full_attention", "global_rope_theta"),
+            local_base=_rotary_base(config, "sliding_attention", "local_rope_theta"),
+            norm_epsilon=config["norm_eps"],
+        )
+
+    def read_hugging_face(self, tensors: Tensors) -> Tensors:
+        tensors = pretrained.renamed(tensors, _NAMES)
+        pretrained.drop_tied_copies(tensors, "tokens.weight", ["decoder.weight"])
+        return pretrained.transposed(self, tensors)
+
+
+def _every(period: int, layers: int) -> tuple[bool, ...]:
+    return tuple(number % period == 0 for number in range(layers))
+
+
+def _rotary_base(config: Mapping[str, Any], layer_type: str, older_key: str) -> float:
+    require(not config.get("rope_scaling"), "rope_scaling is not supported.")
+    if "rope_parameters" not in config:
+        return config[older_key]
+    parameters = config["rope_parameters"][layer_type]
+    pretrained.require_supported(parameters, rope_type="default")
+    return parameters["rope_theta"]
+
+
+def _norm(spec: ModernBertSpec, rngs: nnx.Rngs) -> nnx.LayerNorm:
+    return layer_norm(spec.width, rngs, spec.norm_epsilon, bias=False)
+
+
+class Layer(nnx.Module):
+    """A pre-norm transformer layer with a gated feed-forward part (Shazeer, 2020)."""
+
+    def __init__(self, spec: ModernBertSpec, number: int, runtime: Runtime, rngs: nnx.Rngs) -> None:
+        self.spec = spec
+        self.number = number
+        self.runtime = runtime
+        width = spec.width
+        output_scale = (2 * spec.layers) ** -0.5
+        if number > 0:  # The embeddings have just been normalised.
+            self.attention_norm = _norm(spec, rngs)
+        self.query_key_value = linear(width, 3 * width, runtime, rngs, bias=False)
+        self.mix = linear(width, width, runtime, rngs, output_scale, bias=False)
+        self.feed_forward_norm = _norm(spec, rngs)
+        self.up = linear(width, 2 * spec.hidden_width, runtime, rngs, bias=False)
+        self.down = linear(spec.hidden_width, width, runtime, rngs, output_scale, bias=False)
+
+    def __call__(self, x: Hidden, layout: Layout, drop: Dropout) -> Hidden:
+        spec = self.spec
+        is_global = spec.is_global[self.number]
+        base = spec.global_base if is_global else spec.local_base
+        visible = layout.visible if is_global else _nearby(layout, spec.reach)
+        drop_weights, drop_states = prefix_lm.dropouts(drop, self.runtime, layout)
+
+        normed = self.attention_norm(x) if self.number > 0 else x
+        parts = jnp.split(unfused(self.query_key_value(normed)), 3, axis=-1)
+        queries, keys, values = (split_heads(part, spec.heads) for part in parts)
+        queries = rotate(queries, layout.positions, base)
+        context = KeysValues(rotate(keys, layout.positions, base), values)
+        mixed = attend(queries, context, visible, drop_weights, self.runtime.cudnn)
+        x += drop_states(self.mix(mixed))
+
+        inner, gate = jnp.split(unfused(self.up(self.feed_forward_norm(x))), 2, axis=-1)
+        return x + drop_states(self.down(exact_gelu(inner) * gate))
+
+
+def _nearby(layout: Layout, reach: int) -> Visible:
+    """What is visible within `reach`. Padding sees itself, so that no softmax is over nothing."""
+    positions = layout.positions
+    length = positions.shape[1]
+    is_near = jnp.abs(positions[:, :, None] - positions[:, None, :]) <= reach
+    return as_mask(layout.visible, length) & is_near | jnp.eye(length, dtype=bool)
+
+
+class ModernBert(MaskedLm):
+    """Positions enter through attention alone."""
+
+    def __init__(self, spec: ModernBertSpec, runtime: Runtime, rngs: nnx.Rngs) -> None:
+        super().__init__(spec, runtime, rngs)
+        self.embedding_norm = _norm(spec, rngs)
+        self.layers = nnx.List([Layer(spec, n, runtime, rngs) for n in range(spec.layers)])
+        self.final_norm = _norm(spec, rngs)
+        self.transform = Transform(
+            linear(spec.width, spec.width, runtime, rngs, bias=False), _norm(spec, rngs)
+        )
+
+    def embed(self, ids: Ids, positions: Positions, source_width: int) -> Hidden:
+        return self.embedding_norm(self.tokens(ids))
+
+    def finish(self, x: Hidden) -> Hidden:
+        return self.transform(self.final_norm(x))
