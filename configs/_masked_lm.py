@@ -39,4 +39,4 @@ def suit_masked_lm(config: ConfigDict, small: bool) -> None:
         config.train.update(steps=300, batch_size=16, microbatch_size=4, length_buckets=4)
         config.train.update(lora_rank=16, learning_rate=1e-3, warmup_fraction=0.05)
         config.train.update(log_every=10, checkpoint_every=100)
-        config.eval.update(max_examples=200, batch_size=32)
+        config.eval.update(max_examples=200, batch_size=40)

@@ -22,5 +22,8 @@ def get_config(words: str = "") -> ConfigDict:
         config.train.length_buckets = 5  # The passages vary widely in length.
     if "gap_slots" in config.method:
         suit_masked_lm(config, small)
-        config.sample.steps = 16 if "sampler" in config.sample else config.sample.steps
+        if small:
+            config.train.update(steps=200, batch_size=12)
+        if "repeat_penalty" in config.sample:
+            config.sample.update(steps=16, repeat_penalty=2.0, neighbour_penalty=8.0)
     return config

@@ -132,7 +132,9 @@ class Generator:
             # A few requests get a smaller batch; a last batch is filled up, to save a compilation.
             rows = rows or min(self.batch_size, 1 << (len(group) - 1).bit_length())
             answers: dict[int, Answer] = {}
-            longest_first = sorted(group, key=lambda item: -len(item[1].source))
+            longest_first = sorted(
+                group, key=lambda item: (-len(item[1].source), -len(item[1].given))
+            )
             for batch in chunks(longest_first, rows):
                 answers |= self._answer(batch, round_up(rows, self.mesh.size))
                 on_batch(len(batch))

@@ -115,35 +115,51 @@ def project_where(
 def choose_where(
     wanted: Wanted,
     hidden: Hidden,
-    choose: Callable[[Float[Array, "batch width"], Int[Array, "batch"]], T],
-) -> T:
+    choose: Callable[[Float[Array, "batch width"], Int[Array, "batch"]], Int[Array, "batch"]],
+) -> Ids:
     """Calls `choose(states, positions)` on a position of each row, until all wanted have a token.
 
-    It gives a number for each row, or a tree of such. At other positions the result means nothing.
+    Elsewhere the result means nothing.
     """
     batch, length = wanted.shape
     if not can_skip():
         by_position = hidden.swapaxes(0, 1)
         columns = by_position, jnp.broadcast_to(jnp.arange(length), wanted.shape).T
         at_a_time = ceil_divide(tuned.busy_positions(), batch)
-        chosen = jax.lax.map(lambda column: choose(*column), columns, batch_size=at_a_time)
-        return jax.tree.map(jnp.transpose, chosen)
+        return jax.lax.map(lambda column: choose(*column), columns, batch_size=at_a_time).T
     order = _wanted_first(wanted)
 
-    traced = jax.jit(choose, inline=True)  # so that asking for its shapes traces it once
-
-    def fill_in(turn: Int[Array, ""], chosen: T) -> T:
+    def fill_in(turn: Int[Array, ""], chosen: Ids) -> Ids:
         positions = jax.lax.dynamic_slice_in_dim(order, turn, 1, axis=1)
         states = jnp.take_along_axis(hidden, positions[..., None], axis=1)
+        tokens = choose(states[:, 0], positions[:, 0])
+        return jnp.put_along_axis(chosen, positions, tokens[:, None], axis=1, inplace=False)
 
-        def put(old: Array, new: Array) -> Array:
-            return jnp.put_along_axis(old, positions, new[:, None], axis=1, inplace=False)
+    turns = wanted.sum(axis=1).max()
+    return jax.lax.fori_loop(0, turns, fill_in, jnp.zeros(wanted.shape, jnp.int32))
 
-        return jax.tree.map(put, chosen, traced(states[:, 0], positions[:, 0]))
 
-    like = traced.eval_shape(hidden[:, 0], order[:, 0])
+def map_where(wanted: Wanted, compute: Callable[[Int[Array, "few"], Int[Array, "few"]], T]) -> T:
+    """Calls `compute(rows, positions)` on a few places at a time, until the wanted ones are done.
+
+    It gives a number for each place, or a tree of such. Elsewhere the result means nothing.
+    """
+    few = min(wanted.size, tuned.busy_positions() // 4)
+    order = _wanted_first(wanted.ravel())
+
+    @functools.partial(jax.jit, inline=True)  # so that asking for its shapes traces it once
+    def compute_turn(turn: Int[Array, ""]) -> tuple[tuple[Array, Array], T]:
+        places = jnp.divmod(jax.lax.dynamic_slice_in_dim(order, turn * few, few), wanted.shape[1])
+        return places, compute(*places)
+
+    def fill_in(turn: Int[Array, ""], results: T) -> T:
+        places, new = compute_turn(jnp.asarray(turn, jnp.int32))
+        return jax.tree.map(lambda old, x: old.at[places].set(x), results, new)
+
+    _, like = compute_turn.eval_shape(jnp.int32(0))
     empty = jax.tree.map(lambda x: jnp.zeros(wanted.shape, x.dtype), like)
-    return jax.lax.fori_loop(0, wanted.sum(axis=1).max(), fill_in, empty)
+    turns = ceil_divide(wanted.sum() if can_skip() else wanted.size, few)
+    return jax.lax.fori_loop(0, turns, fill_in, empty)
 
 
 def choose_while_equal(choose: Callable[[Int[Array, ""]], Int[Array, "batch"]], drafts: Ids) -> Ids:

@@ -18,7 +18,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxdiff.diffusion.gaps import Gaps, GapStates
 from jaxdiff.errors import require
 from jaxdiff.ops import vocabulary_head
-from jaxdiff.ops.skipping import can_skip, choose_where
+from jaxdiff.ops.skipping import can_skip, map_where
 from jaxdiff.sampling import insertion
 from jaxdiff.sampling.insertion import GapHead, Proposal
 from jaxdiff.sampling.token_choice import TokenChoice
@@ -147,26 +147,28 @@ def choose_tokens(
     options = process.options
     head, words = process.head
     spelling = process.head.spelling
-    rows = jnp.arange(len(hidden))
     none = len(spelling)
     held = jnp.where(token_rows.in_use(text.tokens), spelling[text.tokens.ids], none)
-    is_held = jnp.zeros((len(rows), none), bool).at[rows[:, None], held].set(True, mode="drop")
-    repeat_penalties = options.repeat_penalty * is_held[:, spelling]
+    is_held = jax.vmap(lambda row: jnp.zeros(none, bool).at[row].set(True, mode="drop"))(held)
+    is_held = is_held[:, spelling]
     edged = jnp.pad(held, ((0, 0), (1, 1)), constant_values=none)
     guarded = None if words is None else insertion.guarded_gaps(text, words)
 
-    def choose(
-        states: Float[Array, "batch width"], gap: Int[Array, "batch"]
-    ) -> tuple[Array, Array]:
-        scores = jax.nn.log_softmax(vocabulary_head.logits(states, head))
-        is_beside = (spelling == edged[rows, gap, None]) | (spelling == edged[rows, gap + 1, None])
-        scores -= repeat_penalties + options.neighbour_penalty * is_beside
+    def choose(row: Int[Array, "few"], gap: Int[Array, "few"]) -> tuple[Array, Array]:
+        scores = jax.nn.log_softmax(vocabulary_head.logits(hidden[row, gap], head))
+        is_beside = (spelling == edged[row, gap, None]) | (spelling == edged[row, gap + 1, None])
+        scores -= options.repeat_penalty * is_held[row] + options.neighbour_penalty * is_beside
         if words is not None and guarded is not None:
-            scores = jnp.where(guarded[rows, gap, None] & words.joins, -jnp.inf, scores)
-        token = options.pick(jax.vmap(jax.random.fold_in)(keys, gap), scores)
-        return token, scores[rows, token]
+            scores = jnp.where(guarded[row, gap, None] & words.joins, -jnp.inf, scores)
+        own_keys = jax.vmap(jax.random.fold_in)(keys[row], gap)
+        if 0 < options.top_k < none:  # Noise for every token would cost more than the projection.
+            best, tokens = jax.lax.top_k(scores, options.top_k)
+            token = tokens[jnp.arange(len(row)), options.pick(own_keys, best)]
+        else:
+            token = options.pick(own_keys, scores)
+        return token, scores[jnp.arange(len(row)), token]
 
-    return choose_where(wanted, hidden, choose)
+    return map_where(wanted, choose)
 
 
 def ranks(scores: PerGap, eligible: Gaps) -> Int[Array, "batch gaps"]:
