@@ -33,6 +33,7 @@ _OTHERS = [
     "custom",
     "custom_bart",
     "custom_gpt2",
+    "infill",
     "star_easy",
     "star_medium",
 ]

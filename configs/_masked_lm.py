@@ -23,8 +23,8 @@ def suit_masked_lm(config: ConfigDict, small: bool) -> None:
     if was_from_scratch:
         config.train = fresh.train
         config.train.update(steps=20_000, batch_size=64, warmup_fraction=0.02)
-    for key in {"shifted", "draft_masks"} & set(config.method):
-        config.method[key] = fresh.method[key]
+    if "shifted" in config.method:  # Its other settings suited a causal decoder too.
+        config.method = fresh.method
     if "weight_offset" in config.method:
         config.method.weight_offset = 0.05
     if "gap_slots" in config.method:
@@ -34,6 +34,7 @@ def suit_masked_lm(config: ConfigDict, small: bool) -> None:
         config.sample.update(sampler="confidence", steps=64, greedy=True)
     if "repeat_penalty" in config.sample:
         config.sample.update(greedy_gap=True, min_count=0.25)
+        config.sample.neighbour_penalty = 3.0  # Mild, since a target may have to copy `7 7 7`.
     if small:
         config.model.dropout = 0.0
         config.train.update(steps=300, batch_size=16, microbatch_size=4, length_buckets=4)

@@ -67,29 +67,6 @@ def binomial_deletion(
     return delete(clean, ~survivors(keys, keep_probability, clean.ids.shape[1]), pad)
 
 
-def random_spans(
-    keys: Keys, clean: Tokens, most: int, mean_length: float
-) -> Bool[Array, "batch length"]:
-    """From 1 to `most` spans of geometric length at uniform places. They may overlap."""
-    length = clean.length[:, None]
-    count = 1 + jnp.floor(most * uniform(fold(keys, "count")))
-    extra = jnp.log1p(-uniform(fold(keys, "size"), most)) / jnp.log1p(-1 / mean_length)
-    sizes = jnp.minimum(1 + jnp.floor(extra), length)
-    starts = jnp.floor((length - sizes + 1) * uniform(fold(keys, "start"), most))
-    sizes = jnp.where(jnp.arange(most) < count[:, None], sizes, 0)
-    offsets = jnp.arange(clean.ids.shape[1]) - starts[..., None]
-    return ((offsets >= 0) & (offsets < sizes[..., None])).any(axis=1)
-
-
-def gaps_beside(deletion: Deletion, free: Bool[Array, "batch length"]) -> Bool[Array, "batch gaps"]:
-    """The gaps that have lost a `free` token, or lie next to one that remains."""
-    rows, width = deletion.remaining.ids.shape
-    row = jnp.arange(rows)[:, None]
-    remains = free & ~deletion.deleted
-    is_open = jnp.zeros((rows, width + 1), bool).at[row, deletion.gap].max(free)
-    return is_open.at[row, deletion.gap - remains].max(free)
-
-
 def log_empty_factor(
     length: Int[Array, "batch"], total_noise: Float[Array, "batch"], most_noise: float
 ) -> Float[Array, "batch"]:

@@ -5,14 +5,14 @@ The authors have released no loss or sampler for it. docs/methods.md derives the
 
 import functools
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdiff.diffusion import gaps as gap_reading
-from jaxdiff.diffusion import noising, schedules
+from jaxdiff.diffusion import noising, schedules, span_deletion
 from jaxdiff.diffusion.gaps import Gaps, GapStates, deleted_logits, every_gap, read_gaps
 from jaxdiff.errors import require, require_choice
 from jaxdiff.methods.registry import register_method
@@ -35,11 +35,7 @@ from jaxdiff.types import (
     Tokens,
     Words,
 )
-from jaxdiff.utils import token_rows
 from jaxdiff.utils.randomness import fold, uniform
-
-MOST_SPANS = 3  # that training cuts from a text to make a draft
-MEAN_SPAN = 4.0  # tokens
 
 
 @dataclass(frozen=True)
@@ -57,45 +53,10 @@ class DilmMOptions(confident_insertion.ConfidenceOptions):
         require(1 <= self.grid_power <= 4, "grid_power must be from 1 to 4.")
 
 
-class Noised(NamedTuple):
-    """A batch of texts after the noise."""
-
-    deletion: Deletion
-    open_gaps: Gaps
-    deleted_share: Float[Array, "batch"]  # the probability of each deletion
-    time: Float[Array, "batch"]  # that the network is told
-
-
-def noise(method: "DilmM", task: Task, clean: Tokens, keys: Keys) -> Noised:
-    """At a uniform time t, each token is deleted with probability t.
-
-    With `infill_probability` a row is a draft: only a few spans of it can lose tokens, and the gaps
-    between its other tokens are closed. Its time runs down from `draft_time`, as in sampling.
-    """
+def noise(method: "DilmM", task: Task, clean: Tokens, keys: Keys) -> span_deletion.Noised:
+    """At a uniform time t, each token is deleted with probability t: in a draft, each of a span."""
     t = schedules.training_time(fold(keys, "time"))
-    pad = task.vocabulary.pad
-    if not method.infill_probability:
-        deletion = noising.binomial_deletion(fold(keys, "delete"), clean, 1 - t, pad)
-        return Noised(deletion, every_gap(deletion.remaining), t, t)
-    is_draft = uniform(fold(keys, "draft")) < method.infill_probability
-    spans = noising.random_spans(fold(keys, "spans"), clean, MOST_SPANS, MEAN_SPAN)
-    free = jnp.where(is_draft[:, None], spans, token_rows.in_use(clean))
-    survives = noising.survivors(fold(keys, "delete"), 1 - t, clean.ids.shape[1])
-    deletion = noising.delete(clean, free & ~survives, pad)
-    open_gaps = noising.gaps_beside(deletion, free)
-
-    draft = noising.delete(clean, free, pad)
-    start = draft_time(draft.remaining, noising.gaps_beside(draft, free))
-    return Noised(deletion, open_gaps, t, start * t)
-
-
-def draft_time(given: Tokens, open_gaps: Gaps) -> Float[Array, "batch"]:
-    """k/(m + k), for m tokens whose gaps lack k = `MEAN_SPAN` each.
-
-    It says nothing of what they really lack, so the network must judge that from the text.
-    """
-    typical = MEAN_SPAN * jnp.maximum(open_gaps.sum(axis=1), 1)
-    return typical / (typical + given.length)
+    return span_deletion.delete(keys, clean, t, method.infill_probability, task.vocabulary.pad)
 
 
 def delete(method: "DilmM", task: Task, clean: Tokens, keys: Keys) -> Deletion:
@@ -190,7 +151,7 @@ def sampler(
     expected = insertion.expected_tokens(task, prompt)
     start_time = expected / (expected + prompt.given.length)
     if method.infill_probability:
-        start_time = draft_time(prompt.given, prompt.open_gaps)
+        start_time = span_deletion.draft_time(prompt.given, prompt.open_gaps)
     read_text = functools.partial(read_open_gaps, method, net, memory)
     if options.sampler == "confidence":
         process = confident_insertion.Process(

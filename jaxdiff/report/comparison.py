@@ -21,6 +21,10 @@ _LATER_OPTIONS = {
     "lookahead": 0,
     "candidates": 1,
     "greedy": True,
+    "greedy_gap": False,
+    "min_count": 0.0,
+    "repeat_penalty": 0.0,
+    "neighbour_penalty": 0.0,
 }
 
 

@@ -66,7 +66,7 @@ def new_network_spec(settings: Settings, vocabulary: Vocabulary) -> NetworkSpec:
         # Only the config is fetched, so a model that will not do is refused before its weights are.
         with hub.opened(model.pretrained, hub.CONFIG_FILES) as folder:
             spec = _adapted(folder, request)
-            _warn_of_another_shift(folder, model.pretrained, settings.method)
+            _warn_of_another_form(folder, model.pretrained, settings.method)
     check_model_keys(model, spec)
     require(
         not (spec.is_masked_lm and model.causal_decoder),
@@ -218,14 +218,17 @@ def _check_lengths(data: DataSettings, spec: NetworkSpec, name: str, gap_slots: 
         )
 
 
-def _warn_of_another_shift(folder: Path, name: str, method: Method) -> None:
+def _warn_of_another_form(folder: Path, name: str, method: Method) -> None:
     if not hub.is_export(folder):
         return
-    was_shifted = read_json(folder / hub.EXPORT_MARKER)["settings"]["method"].get("shifted")
-    if was_shifted is not None and getattr(method, "shifted", was_shifted) != was_shifted:
-        log.warning(
-            "%s was trained with method.shifted=%s. Without that, it starts by predicting "
-            "each token one place off.",
-            name,
-            was_shifted,
-        )
+    before = read_json(folder / hub.EXPORT_MARKER)["settings"]["method"]
+    before.setdefault("gap_slots", False)
+    for key in sorted({"shifted", "gap_slots"} & before.keys()):
+        if getattr(method, key, before[key]) != before[key]:
+            log.warning(
+                "%s was trained with method.%s=%s. Without that, it starts by predicting "
+                "each token one place off.",
+                name,
+                key,
+                before[key],
+            )

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from helpers import batch_of, keys_for, random_stub, rows_of, tokens_of
 
-from jaxdiff.diffusion import gaps, noising
+from jaxdiff.diffusion import gaps, noising, span_deletion
 from jaxdiff.distributed import sharding
 from jaxdiff.methods import dilm_m
 from jaxdiff.training.microbatches import LengthBucketer, Rows
@@ -44,7 +44,7 @@ def test_a_gap_is_closed_only_between_two_given_neighbours():
     rng = np.random.default_rng(2)
     free = (rng.random((200, 12)) < 0.4) & (clean.ids > PAD)
     deleted = free & (rng.random((200, 12)) < 0.5)
-    is_open = noising.gaps_beside(noising.delete(clean, deleted, PAD), free).tolist()
+    is_open = span_deletion.gaps_beside(noising.delete(clean, deleted, PAD), free).tolist()
     for text, loose, gone, flags in zip(
         TEXTS, free.tolist(), deleted.tolist(), is_open, strict=True
     ):
@@ -55,7 +55,7 @@ def test_a_gap_is_closed_only_between_two_given_neighbours():
 
 def test_a_span_is_in_one_piece_and_has_the_mean_length():
     clean = tokens_of([[4] * 60] * 4000, 64)
-    spans = np.asarray(noising.random_spans(keys_for(4000), clean, most=1, mean_length=4.0))
+    spans = np.asarray(span_deletion.random_spans(keys_for(4000), clean, most=1, mean_length=4.0))
     assert (np.diff(spans.astype(int), prepend=0) == 1).sum(axis=1).tolist() == [1] * 4000
     assert spans.sum(axis=1).mean() == pytest.approx(4, abs=0.2)
     assert spans[:, [0, 59]].any(axis=0).all()
