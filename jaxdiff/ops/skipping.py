@@ -158,7 +158,7 @@ def map_where(wanted: Wanted, compute: Callable[[Int[Array, "few"], Int[Array, "
 
     _, like = compute_turn.eval_shape(jnp.int32(0))
     empty = jax.tree.map(lambda x: jnp.zeros(wanted.shape, x.dtype), like)
-    turns = ceil_divide(wanted.sum() if can_skip() else wanted.size, few)
+    turns = ceil_divide(wanted.sum(), few) if can_skip() else ceil_divide(wanted.size, few)
     return jax.lax.fori_loop(0, turns, fill_in, empty)
 
 
