@@ -30,7 +30,8 @@ def read_spec(folder: Path) -> NetworkSpec:
     found = model_type(folder) or ""
     require(
         found in readers,
-        f"{folder} holds a model of type {found!r}. The supported types are: {', '.join(readers)}.",
+        f"{folder} holds a model of type {found!r}. "
+        f"The supported types are: {', '.join(sorted(readers))}.",
     )
     config = read_json(folder / "config.json")
     with _naming(folder):

@@ -109,4 +109,4 @@ def test_an_unsupported_model_is_refused_by_its_name_before_its_weights_are_fetc
             *flags,
         )
     assert "Error: someone/model holds a model of type 't5'" in done.stderr
-    assert set(hub.downloaded) == {"config.json", "tokenizer.json"}
+    assert set(hub.downloaded) == {"config.json"}
