@@ -49,7 +49,7 @@ def word_ends(tokenizer: Tokenizer, draft: Draft) -> list[int]:
 @functools.lru_cache(maxsize=4)
 def token_kinds(tokenizer: Tokenizer) -> tuple[np.ndarray, ...]:
     """The `starts`, `joins` and `spelling` of a `types.Words`."""
-    texts = tokenizer.continuations
+    texts = tokenizer.continuations()
     starts = np.array([text[:1].isspace() for text in texts])
     closes = np.array([bool(_CLOSING_MARKS.fullmatch(text)) for text in texts])
     first_of: dict[str, int] = {}

@@ -74,7 +74,6 @@ class Tokenizer:
         """With any space that parts these tokens from a word before them."""
         return self._spell([*self._a_word, *ids]).removeprefix(self._spell(self._a_word))
 
-    @functools.cached_property
     def continuations(self) -> list[str]:
         """What each token of the vocabulary would add to a word before it."""
         word = self._spell(self._a_word)

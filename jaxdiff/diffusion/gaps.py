@@ -66,6 +66,11 @@ def pass_length(tokens: Tokens, slots: Gaps | None) -> Int[Array, "batch"]:
     return tokens.length + 1 if slots is None else tokens.length + slots.sum(axis=1) + 2
 
 
+def slotted_length(tokens: int) -> int:
+    """The `pass_length` of so many tokens with a slot in every gap."""
+    return 2 * tokens + 3
+
+
 def with_slots(
     vocabulary: Vocabulary, tokens: Tokens, slots: Gaps
 ) -> tuple[Tokens, Int[Array, "batch gaps"]]:
@@ -106,6 +111,13 @@ def read_gaps(
     if slots is not None or task.pass_width:
         hidden = jnp.take_along_axis(hidden, places[..., None], axis=1, mode="clip")
     return GapStates(hidden, exists, jnp.where(exists, net.scalar(hidden), -jnp.inf))
+
+
+def log_shares(
+    total: Float[Array, "batch"], scores: Float[Array, "batch gaps"], among: Gaps
+) -> Float[Array, "batch gaps"]:
+    """log(total·softmax(scores)) over the gaps `among`, and −∞ in the others."""
+    return jnp.log(total)[:, None] + jax.nn.log_softmax(scores, where=among)
 
 
 def around(gaps: GapStates, missing: Float[Array, "batch"]) -> GapStates:

@@ -188,8 +188,8 @@ def read_open_gaps(
 ) -> GapStates:
     """What closed gaps lack goes to the open ones, so that the total fits the time."""
     gaps = read(method, task, net, memory, text.tokens, text.open_gaps, t, rows=rows)
-    log_shares = jax.nn.log_softmax(gaps.scalars, where=text.open_gaps)
-    return gaps._replace(scalars=jnp.log(gaps.missing())[:, None] + log_shares)
+    shares = gap_reading.log_shares(gaps.missing(), gaps.scalars, text.open_gaps)
+    return gaps._replace(scalars=shares)
 
 
 def propose(

@@ -15,6 +15,7 @@ from jaxdiff.diffusion.gaps import (
     every_gap,
     insertion_needs,
     joint_cross_entropy,
+    log_shares,
     pass_length,
     read_gaps,
 )
@@ -210,8 +211,7 @@ def read_each_gap(
     of_each_gap = project_where(
         log_normalizer, text.open_gaps & rows[:, None], gaps.hidden, head.head
     )
-    log_shares = jax.nn.log_softmax(of_each_gap, where=text.open_gaps)
-    return gaps._replace(scalars=jnp.log(missing)[:, None] + log_shares)
+    return gaps._replace(scalars=log_shares(missing, of_each_gap, text.open_gaps))
 
 
 @register_method("dilm_s")

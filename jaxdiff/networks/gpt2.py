@@ -14,20 +14,19 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from jaxdiff.networks import prefix_lm, pretrained
-from jaxdiff.networks.base import Decoder, NetworkRequest, NetworkSpec, Tensors, register_network
+from jaxdiff.networks.base import Decoder, NetworkRequest, Tensors, register_network
 from jaxdiff.networks.conditioning import ScalarHead, TimeShift
 from jaxdiff.networks.layers import Runtime, embedding, layer_norm, linear
 from jaxdiff.networks.prefix_lm import Layout
 from jaxdiff.ops.attention import KeysValues, Visible, attend, split_heads
 from jaxdiff.ops.dropout import Dropout
 from jaxdiff.ops.tuned import unfused
-from jaxdiff.settings import DataSettings
 from jaxdiff.types import Head, Hidden, Keys, Positions, Prefix, Tokens
 
 
 @register_network("gpt2")
 @dataclass(frozen=True)
-class Gpt2Spec(NetworkSpec):
+class Gpt2Spec(prefix_lm.PrefixLmSpec):
     """One pre-norm stack, with learned positions and tied embeddings."""
 
     vocabulary: int
@@ -50,16 +49,6 @@ class Gpt2Spec(NetworkSpec):
 
     def build(self, runtime: Runtime, rngs: nnx.Rngs) -> "Gpt2":
         return Gpt2(self, runtime, rngs)
-
-    def forward_flops(self, source: float, target: float) -> float:
-        return prefix_lm.forward_flops(self.width, self.layers, self.vocabulary, source, target)
-
-    def model_keys(self) -> dict[str, Any]:
-        return super().model_keys() | {"layers": self.layers}
-
-    def length_limits(self, data: DataSettings) -> dict[str, tuple[int, int]]:
-        keys, length = prefix_lm.longest_sequence(data)
-        return {keys: (length, self.positions)}
 
     @classmethod
     def from_hugging_face(cls, config: Mapping[str, Any]) -> Self:

@@ -5,7 +5,7 @@ again.
 """
 
 import abc
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax.numpy as jnp
 from flax import nnx
@@ -13,37 +13,23 @@ from jaxtyping import Array, Float, Int
 
 from jaxdiff.errors import require
 from jaxdiff.networks import prefix_lm, pretrained
-from jaxdiff.networks.base import Decoder, NetworkSpec, Tensors
+from jaxdiff.networks.base import Decoder, Tensors
 from jaxdiff.networks.conditioning import ScalarHead, TimeShift
 from jaxdiff.networks.layers import Linear, Runtime, embedding
 from jaxdiff.ops.attention import Visible
 from jaxdiff.ops.dropout import Dropout
 from jaxdiff.ops.tuned import exact_gelu
-from jaxdiff.settings import DataSettings
 from jaxdiff.types import Head, Hidden, Keys, Positions, Tokens
 
 Ids = Int[Array, "batch length"]
 
 
-class MaskedLmSpec(NetworkSpec):
-    """A subclass also has the fields that are annotated here."""
-
-    layers: int
-    positions: int
+class MaskedLmSpec(prefix_lm.PrefixLmSpec):
+    """A stack of `layers`, a `transform`, and a projection that is tied to the embeddings."""
 
     layer_stacks: ClassVar = ("layers", "transform")
     head_weights: ClassVar = ("logits_bias",)
     is_masked_lm: ClassVar = True
-
-    def forward_flops(self, source: float, target: float) -> float:
-        return prefix_lm.forward_flops(self.width, self.layers, self.vocabulary, source, target)
-
-    def model_keys(self) -> dict[str, Any]:
-        return super().model_keys() | {"layers": self.layers}
-
-    def length_limits(self, data: DataSettings) -> dict[str, tuple[int, int]]:
-        keys, length = prefix_lm.longest_sequence(data)
-        return {keys: (length, self.positions)}
 
     def with_new_tokens(self, params: Tensors, count: int) -> Tensors:
         return params | {

@@ -2,18 +2,36 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+from jaxdiff.networks.base import NetworkSpec
 from jaxdiff.networks.layers import Runtime
 from jaxdiff.ops.attention import KeysValues, Visible, as_mask
 from jaxdiff.ops.dropout import Dropout
 from jaxdiff.settings import DataSettings
 from jaxdiff.types import Positions, Prefix, Tokens
 from jaxdiff.utils import token_rows
+
+
+class PrefixLmSpec(NetworkSpec):
+    """One stack, whose positions must hold both. A subclass has the fields annotated here too."""
+
+    layers: int
+    positions: int
+
+    def forward_flops(self, source: float, target: float) -> float:
+        return forward_flops(self.width, self.layers, self.vocabulary, source, target)
+
+    def model_keys(self) -> dict[str, Any]:
+        return super().model_keys() | {"layers": self.layers}
+
+    def length_limits(self, data: DataSettings) -> dict[str, tuple[int, int]]:
+        keys, length = longest_sequence(data)
+        return {keys: (length, self.positions)}
 
 
 class Layout(NamedTuple):

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxdiff.diffusion.gaps import Gaps, GapStates
+from jaxdiff.diffusion.gaps import Gaps, GapStates, slotted_length
 from jaxdiff.errors import require
 from jaxdiff.ops import vocabulary_head
 from jaxdiff.ops.skipping import can_skip, map_where
@@ -199,7 +199,7 @@ def read_narrowly(process: Process, state: State) -> GapStates:
     lengths = process.pass_length(state.text)
     parts = []
     shortest = 0
-    for width in pass_widths(process.task.room):
+    for width in insertion.buffer_widths(slotted_length(process.task.room)):
         rows = running & (shortest < lengths) & (lengths <= width)
         task = dataclasses.replace(process.task, pass_width=width)
         parts.append((rows, process.read(task, state.text, state.noise, rows)))
@@ -208,11 +208,6 @@ def read_narrowly(process: Process, state: State) -> GapStates:
     for rows, part in parts[1:]:
         gaps = jax.tree.map(functools.partial(_by_rows, rows), part, gaps)
     return gaps
-
-
-def pass_widths(room: int) -> list[int]:
-    """The numbers of positions that a pass is compiled for, up to a full text with its slots."""
-    return insertion.buffer_widths(2 * room + 3)
 
 
 def _by_rows(rows: Rows, new: Array, old: Array) -> Array:

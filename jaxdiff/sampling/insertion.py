@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxdiff.diffusion.gaps import Gaps, GapStates
+from jaxdiff.diffusion.gaps import Gaps, GapStates, log_shares
 from jaxdiff.ops import vocabulary_head
 from jaxdiff.ops.skipping import can_skip, only_if
 from jaxdiff.sampling.token_choice import TokenChoice
@@ -101,7 +101,7 @@ def expected_tokens(task: Task, prompt: Prompt) -> Float[Array, "batch"]:
 def as_asked(prompt: Prompt, text: State, gaps: GapStates) -> GapStates:
     """Where the user gave a number of tokens, scales the counts to sum to what is left of it."""
     left = jnp.maximum(prompt.expected - (text.tokens.length - prompt.given.length), 0)
-    scaled = jnp.log(left)[:, None] + jax.nn.log_softmax(gaps.scalars, where=text.open_gaps)
+    scaled = log_shares(left, gaps.scalars, text.open_gaps)
     return gaps._replace(scalars=jnp.where(prompt.expected[:, None] > 0, scaled, gaps.scalars))
 
 

@@ -12,6 +12,7 @@ from jaxtyping import Array, Key
 from jaxdiff import networks
 from jaxdiff.data import corpus
 from jaxdiff.data.tokenizer import LEARNED, Tokenizer, read_backend
+from jaxdiff.diffusion.gaps import slotted_length
 from jaxdiff.errors import UserError, require
 from jaxdiff.model import load
 from jaxdiff.networks import NETWORKS, NetworkSpec, pretrained
@@ -55,8 +56,8 @@ def new_network_spec(settings: Settings, vocabulary: Vocabulary) -> NetworkSpec:
     model = settings.model
     needs = settings.method.needs
     data = settings.data
-    if needs.gap_slots:  # Between the start and end tokens, the room and a slot in each gap.
-        data = dataclasses.replace(data, max_target_len=2 * data.room + 3)
+    if needs.gap_slots:
+        data = dataclasses.replace(data, max_target_len=slotted_length(data.room))
     request = NetworkRequest(model, data, needs, vocabulary)
     if not model.pretrained:
         spec = NETWORKS[model.network].from_scratch(request)

@@ -123,9 +123,8 @@ def work(step: TrainStep, batcher: Batcher, index: int) -> tuple[float, float]:
     sources, targets, inputs = (np.asarray(x, float) for x in lengths)
     tokens = sources.sum() + targets.sum()
     needs = step.model_spec.method.needs
-    if (
-        needs.gap_slots and not needs.closes_gaps
-    ):  # With closed gaps, the slots are counted already.
+    # With closed gaps, the slots are counted already.
+    if needs.gap_slots and not needs.closes_gaps:
         inputs = 2 * inputs + 2
     flops = costs.training_flops(step.model_spec.network_spec, sources, inputs)
     return tokens, flops

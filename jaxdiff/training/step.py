@@ -16,6 +16,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from jaxdiff import networks
 from jaxdiff.data.batches import Batcher
 from jaxdiff.data.corpus import Corpus
+from jaxdiff.diffusion.gaps import slotted_length
 from jaxdiff.distributed import sharding
 from jaxdiff.errors import require
 from jaxdiff.inference.model_spec import ModelSpec, choose_runtime
@@ -186,7 +187,7 @@ class TrainStep:
         if source_width and not bucketer.by_target:
             full_width = source_width
         elif needs.closes_gaps:
-            full_width = 2 * target_width + 3
+            full_width = slotted_length(target_width)
         else:
             full_width = target_width
             positions_a_column = 2 if needs.gap_slots else 1
