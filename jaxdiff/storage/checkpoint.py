@@ -1,6 +1,7 @@
 """Orbax checkpoints. Each holds named items, flat dictionaries of arrays, and notes in JSON."""
 
 import contextlib
+import copy
 import errno
 import logging
 import math
@@ -127,7 +128,8 @@ class Checkpoints:
     ) -> None:
         """`validation` is the log so far, whose best step is kept beside the newest ones."""
         arrays = {name: ocp.args.StandardSave(_by_name(tree)) for name, tree in items.items()}
-        versioned = ocp.args.JsonSave({"format_version": FORMAT_VERSION, **notes})
+        # Orbax writes later, in a thread: by then the caller may have changed its lists.
+        versioned = ocp.args.JsonSave({"format_version": FORMAT_VERSION, **copy.deepcopy(notes)})
         with self._naming_a_full_disk():
             self._manager.wait_until_finished()
             self._remove_outdated()
