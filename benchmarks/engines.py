@@ -160,7 +160,7 @@ def prepare(args: argparse.Namespace, folder: str) -> Work:
         longest = max(map(len, model.encoder().sources(batch)))
         return len(batch), padded_width(longest, data.max_source_len)
 
-    opening = task.stock.opening if task.stock else (task.decoder_start, task.vocabulary.bos)
+    opening = task.opening
     if args.peers:
         _write_for_peers(model, Path(folder), opening[0], "ctranslate2" in args.peers)
     rules = vars(model.settings.sample)

@@ -248,6 +248,7 @@ def _build(
 def _weights(settings: Settings, model_spec: ModelSpec) -> Params:
     spec = model_spec.network_spec
     params = initialization.new_params(spec, settings.model.pretrained, settings.seed)
+    params = jax.tree.map(lambda x: np.array(x, np.float32), params)
     return sharding.place(params, sharding.replicated(sharding.make_mesh()))
 
 

@@ -22,6 +22,7 @@ _FLAGS = {
     "generate": (["model", "output"], ["input", "num_samples", *_SAMPLING]),
     "infill": (["model", "input", "output"], ["tokens", "keywords", *_SAMPLING]),
     "eval": (["model"], ["input", "output", *_SAMPLING]),
+    "score": (["model", "input"], ["output", "draws", *_SAMPLING]),
     "replay": (["model"], ["input", "num_samples", "checkpoint", "seed", "tokens", "keywords"]),
     "export": (["model", "output"], ["checkpoint", "push_to_hub"]),
     "compare": (["runs"], ["output"]),
@@ -98,6 +99,7 @@ def _parser() -> argparse.ArgumentParser:
         default=None,
         help="infill, replay: a draft is keywords, not text with ___ for gaps",
     )
+    add("--draws", type=int, metavar="N", help="score: of noise, for a bound (default: 32)")
     add("--seed", type=int, metavar="N", help="of the sampler (default: the run's)")
     add("--batch_size", type=int, metavar="N", help="rows generated at a time")
     add("--push_to_hub", metavar="USER/NAME", help="export: also upload to this repository")

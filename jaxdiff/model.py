@@ -8,11 +8,12 @@ import itertools
 import logging
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxdiff import export, networks
 from jaxdiff.config import change_options, convert, freeze, from_dict
@@ -23,15 +24,16 @@ from jaxdiff.data.templates import Template
 from jaxdiff.distributed import hardware, hosts, sharding
 from jaxdiff.errors import UserError, require
 from jaxdiff.inference.generation import Generator, Request, arranged
+from jaxdiff.inference.likelihood import DRAWS, Likelihood, Pair, Scorer
 from jaxdiff.inference.model_spec import ModelSpec, choose_runtime
 from jaxdiff.inference.trajectories import Frame, frames, verified_frames
-from jaxdiff.networks import lora, pretrained
+from jaxdiff.networks import lora
 from jaxdiff.sampling.drafts import is_verified
 from jaxdiff.settings import Settings
 from jaxdiff.storage import hub, stock, weights
 from jaxdiff.storage.ownership import Owner
 from jaxdiff.storage.workdir import ModelMetadata, read_metadata
-from jaxdiff.types import Params
+from jaxdiff.types import HasLikelihood, Params
 from jaxdiff.utils.files import local_path, read_json
 from jaxdiff.utils.limits import check_limit
 from jaxdiff.utils.progress import progress_bar
@@ -69,7 +71,7 @@ class Replay(NamedTuple):
 class Model:
     """Made by `jaxdiff.load` or `jaxdiff.fit`.
 
-    `generate`, `infill`, `export` and `results` are public.
+    `generate`, `infill`, `score`, `export` and `results` are public.
     """
 
     def __init__(
@@ -159,6 +161,83 @@ class Model:
         predictions = self.predict(jobs, Counter(), seed, batch_size, options)
         return [prediction.text for prediction in predictions]
 
+    def score(
+        self,
+        targets: Iterable[str],
+        sources: Iterable[Source] | None = None,
+        *,
+        draws: int = DRAWS,
+        seed: int | None = None,
+        batch_size: int | None = None,
+    ) -> list[Likelihood]:
+        """Each target's `nll` in nats, `tokens`, `standard_error` and whether it is `exact`.
+
+        The end token counts. Under `mdm`, `dilm_s` and `dilm_m` it is an upper bound, estimated
+        from so many `draws` of noise. A model that was trained on pairs needs `sources` too.
+        """
+        scorer = self.scorer(seed, batch_size, draws)
+        require(not isinstance(targets, str), "Give a list of targets, even for one.")
+        targets = list(targets)
+        texts: list[str | None] = [None] * len(targets)
+        if sources is not None or (self.settings.data.source and not self.is_language_model):
+            require(self.settings.data.source, "This model takes no sources.")
+            require(sources is not None, "This model needs sources.")
+            texts = list(self.sources(sources, None))
+        require(
+            len(texts) == len(targets),
+            f"There are {len(targets)} targets but {len(texts)} sources.",
+        )
+        encoder = self.encoder()
+        pairs = [
+            self.pair_to_score(f"Target {number}", source, target, encoder)
+            for number, (source, target) in enumerate(zip(texts, targets, strict=True), 1)
+        ]
+        for remark in remarks(encoder.counts):
+            log.warning(remark)
+        return list(scorer(pairs))
+
+    @property
+    def is_language_model(self) -> bool:
+        """Whether it is a stock model that can also read a text with no source before it."""
+        return self.metadata.task.continues_source
+
+    def pair_to_score(self, where: str, source: str | None, target: str, encoder: Encoder) -> Pair:
+        """Refuses a target that does not fit, since a cut one would have another likelihood."""
+        require(isinstance(target, str), f"{where} is not a string.")
+        target = Template("text").text({"text": target})
+        task = self.metadata.task
+        before = [] if source is None else encoder.sources([source])[0]
+        goes_on = bool(source) and task.continues_source and not self.tokenizer.chat
+        [ids] = (
+            self.tokenizer.encode_continuations([target]) if goes_on else encoder.whole([target])
+        )
+        room = self.room_after(before)
+        require(
+            len(ids) <= room, f"{where} has {len(ids):,} tokens, and there is room for {room:,}."
+        )
+        return before, ids
+
+    def room_after(self, source: Sequence[int]) -> int:
+        """The most tokens that a target may have. In a stock decoder the source takes some."""
+        task = self.metadata.task
+        if task.stock and task.continues_source:
+            return min(task.room, task.stock.positions - len(source))
+        return task.room
+
+    def scorer(self, seed: int | None, batch_size: int | None, draws: int = DRAWS) -> Scorer:
+        """What scores texts under these weights."""
+        require(
+            isinstance(self.settings.method, HasLikelihood),
+            f"{self.settings.method_name} has no likelihood, and no bound on one. "
+            "arm, mdm, dilm_s and dilm_m can score texts.",
+        )
+        draws = convert("draws", draws, int)
+        require(draws >= 2 and draws % 2 == 0, "draws must be an even number, at least 2.")
+        check_limit("draws", draws)
+        seed, batch_size = self.seed_and_batch_size(seed, batch_size)
+        width = self.settings.data.max_source_len
+        return Scorer(self.model_spec, self.params, self.mesh, seed, batch_size, draws, width)
+
     def export(self, folder: str | os.PathLike[str], *, push_to_hub: str | None = None) -> None:
         """Writes a Hugging Face folder.
 
@@ -242,17 +321,8 @@ class Model:
         self, seed: int | None, batch_size: int | None, options: Mapping[str, Any]
     ) -> Generator:
         """What samples from these weights. A seed or a batch size of None means the run's own."""
-        seed = self.settings.seed if seed is None else convert("seed", seed, int)
-        if batch_size is None:
-            batch_size = self.settings.eval.batch_size
-        else:
-            batch_size = convert("batch_size", batch_size, int)
-        require(0 <= seed < 2**32, "seed must be from 0 to 2^32 - 1.")
-        require(batch_size >= 1, "batch_size must be at least 1.")
-        check_limit("eval.batch_size", batch_size, called="batch_size")
-        # Weights that are still being trained lie on the trainer's mesh.
-        layout = next(iter(self.params.values())).sharding
-        mesh = getattr(layout, "mesh", None) or sharding.make_mesh()
+        seed, batch_size = self.seed_and_batch_size(seed, batch_size)
+        mesh = self.mesh
         width = self.settings.data.max_source_len
         spec = self.model_spec
         chosen = self.options(options)
@@ -262,6 +332,24 @@ class Model:
             kept = self._arranged = key, arranged(spec, self.params, chosen, mesh)
         kinds = functools.partial(token_kinds, self.tokenizer)
         return Generator(spec, kept[1], mesh, chosen, seed, batch_size, width, token_kinds=kinds)
+
+    def seed_and_batch_size(self, seed: int | None, batch_size: int | None) -> tuple[int, int]:
+        """Checked, and the run's own where they are None."""
+        seed = self.settings.seed if seed is None else convert("seed", seed, int)
+        if batch_size is None:
+            batch_size = self.settings.eval.batch_size
+        else:
+            batch_size = convert("batch_size", batch_size, int)
+        require(0 <= seed < 2**32, "seed must be from 0 to 2^32 - 1.")
+        require(batch_size >= 1, "batch_size must be at least 1.")
+        check_limit("eval.batch_size", batch_size, called="batch_size")
+        return seed, batch_size
+
+    @property
+    def mesh(self) -> Mesh:
+        """Weights that are still being trained lie on the trainer's mesh."""
+        layout = next(iter(self.params.values())).sharding
+        return getattr(layout, "mesh", None) or sharding.make_mesh()
 
     def _stream(
         self,
@@ -342,7 +430,7 @@ def _records(rows: Any) -> Iterable[Any]:
 
 
 def load(path: str | os.PathLike[str], checkpoint: str | int | None = None) -> Model:
-    """Opens a workdir, an export, or a stock BART or GPT-2 as `arm`, on whatever devices are here.
+    """Opens a workdir, an export, or a stock model as `arm`, on whatever devices are here.
 
     The last two may be named by a Hub id. A workdir gives its newest readable checkpoint, unless
     `checkpoint` is a step or "best", by validation loss.
@@ -353,14 +441,12 @@ def load(path: str | os.PathLike[str], checkpoint: str | int | None = None) -> M
     if stock.is_stock(folder):
         require(checkpoint is None, f"{name} is a stock model, and has no checkpoints.")
         metadata, step, results = stock.read_metadata(folder, name), 0, None
-        params = pretrained.read_params(folder, metadata.network_spec)
-        params = sharding.place(params, sharding.replicated(sharding.make_mesh()))
+        params = weights.read_hugging_face(folder, metadata.network_spec)
     elif hub.is_export(folder):
         require(
             checkpoint is None, f"{name} is an export, which has no checkpoints to choose from."
         )
         metadata, params, step, results = export.read(folder)
-        params = sharding.place(params, sharding.replicated(sharding.make_mesh()))
     else:
         metadata = read_metadata(folder)
         step, params = weights.read_final(
@@ -415,5 +501,5 @@ def _fingerprint(params: Params) -> str:
     digest = hashlib.sha256()
     for name in sorted(params):
         values = np.asarray(params[name]).ravel()
-        digest.update(values[:: values.size // 4096 + 1].tobytes())
+        digest.update(values[:: values.size // 4096 + 1].astype(np.float32).tobytes())
     return digest.hexdigest()[:16]

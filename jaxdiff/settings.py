@@ -99,6 +99,7 @@ class TrainSettings:
     clip_norm: float = 1.0
     freeze_embeddings: bool = False
     lora_rank: int = 0
+    frozen_dtype: str = "float32"
     ema_decay: float = 0.0
     rematerialize: bool = False
     validation_examples: int = -1

@@ -17,6 +17,8 @@ Params = dict[str, Array]  # a network's weights, by their dotted names
 # Trees of arrays with the batch axis first.
 Memory = Any  # a network's encoding of the source
 Cache = Any  # its keys and values for the tokens read so far
+# From a key and a level in [0, 1) for each row, which says how much noise to take: a draw.
+Estimate = Callable[[Keys, Float[Array, "batch"]], Float[Array, "batch"]]
 
 
 @dataclass(frozen=True)
@@ -50,11 +52,14 @@ class Framing:
 
     The defaults are BART's: a source is `<s> x </s>`, and the decoder starts from `</s>`. With no
     tokens around it, a source is a text to go on from, and one that is too long keeps its end.
+    `opening` is what `arm` reads before a text, if not `decoder_start` and `<s>`. An empty one
+    makes it go on from the source's last token.
     """
 
     before_source: tuple[str, ...] = ("bos",)
     after_source: tuple[str, ...] = ("eos",)
     decoder_start: str = "eos"
+    opening: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -67,6 +72,7 @@ class Stock:
     forbidden: tuple[int, ...]  # such as the tokens that jaxdiff added
     forces_end: bool  # whether the last token that `max_length` allows is always the end token
     positions: int
+    other_ends: tuple[int, ...] = ()  # tokens that end a text as the end token does
 
 
 @dataclass(frozen=True)
@@ -88,8 +94,17 @@ class Task:
         return getattr(self.vocabulary, self.framing.decoder_start)
 
     @property
+    def opening(self) -> tuple[int, ...]:
+        """The tokens that `arm` is given before a text. With none it goes on from the source."""
+        if self.stock:
+            return self.stock.opening
+        if self.framing.opening is None:
+            return self.decoder_start, self.vocabulary.bos
+        return tuple(getattr(self.vocabulary, role) for role in self.framing.opening)
+
+    @property
     def continues_source(self) -> bool:
-        """Whether the source and the output are one text, as for a stock GPT-2."""
+        """Whether rules take the source and the output for one text, as for a stock GPT-2."""
         return self.stock is not None and not self.stock.opening
 
     def step_limit(self, steps: int) -> int:
@@ -113,6 +128,7 @@ class Needs:
     gap_slots: bool = False  # the network reads a mask in each gap, and so twice the positions
     closes_gaps: bool = False  # it learns from drafts, whose closed gaps have no slot
     keeps_words: bool = False  # its sampler takes a `Words`, as the keyword `words`
+    caches: bool = False  # it keeps keys and values, though the network is not causal
 
 
 class Tokens(NamedTuple):
@@ -335,3 +351,15 @@ class Aligned(Protocol):
         self, task: Task, net: Network, batch: Batch, keys: Keys
     ) -> Float[Array, "2 batch"]:
         """Exposure bias: the loss on its own drafts, and on the gold text under the same masks."""
+
+
+@runtime_checkable
+class HasLikelihood(Protocol):
+    """A method that gives −log p(target | source), or an upper bound on it."""
+
+    @property
+    def is_exact(self) -> bool:
+        """If so, the estimate depends on neither its keys nor its level."""
+
+    def likelihood(self, task: Task, net: Network, batch: Batch) -> Estimate:
+        """Encodes the source. Over keys and uniform levels, the estimate's mean is the figure."""

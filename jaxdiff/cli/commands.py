@@ -15,10 +15,13 @@ from jaxdiff.cli.process import tune_process
 from jaxdiff.cli.writers import STANDARD_OUTPUT, Record, write_records
 from jaxdiff.config import files, resolution
 from jaxdiff.data import locations
+from jaxdiff.data.encoding import remarks
 from jaxdiff.data.examples import Reading, Row, read_lines
 from jaxdiff.distributed import hardware, hosts, sharding
 from jaxdiff.errors import UserError, first_line, require
+from jaxdiff.evaluation import perplexity
 from jaxdiff.evaluation.loop import Evaluation, eval_set, evaluate
+from jaxdiff.inference.likelihood import DRAWS, Likelihood
 from jaxdiff.methods import METHODS
 from jaxdiff.model import Job, Model, load
 from jaxdiff.networks import NETWORKS
@@ -70,6 +73,7 @@ def run(args: Namespace, overrides: Flags, options: Flags) -> None:
                 "generate": _generate,
                 "infill": _infill,
                 "eval": _eval,
+                "score": _score,
                 "replay": _replay,
                 "export": _export,
             }
@@ -139,8 +143,9 @@ def _load(args: Namespace, overrides: Flags) -> Model:
     # The saved encoding and format are those of the run's own files.
     of_the_input = {"data.encoding": "utf-8", "data.format": ""} if args.input else {}
     source = overrides.get("data.source", model.settings.data.source)
+    may_lose_it = args.mode == "score" and model.is_language_model
     require(
-        bool(source) == bool(model.settings.data.source),
+        may_lose_it or bool(source) == bool(model.settings.data.source),
         "A trained model cannot gain or lose its data.source.",
     )
     longest = model.settings.data.max_source_len
@@ -202,12 +207,55 @@ def _draft_job(args: Namespace, row: Row) -> Job:
     return Job(row.source, draft.split() if args.keywords else draft, args.tokens)
 
 
+def _output_file(args: Namespace, model: Model) -> Claimed:
+    if args.output == STANDARD_OUTPUT:
+        return Claimed(Path(STANDARD_OUTPUT))
+    return Owner.of(model.settings, model.folder, [args.input]).file(Path(args.output))
+
+
+def _score(args: Namespace, model: Model, options: Flags) -> None:
+    """Each reference of each row. The summary goes to the log, and the rows to any --output."""
+    for name in options:
+        raise UserError(f"--{name} is an option of a sampler, and --mode=score uses none.")
+    scorer = model.scorer(args.seed, args.batch_size, DRAWS if args.draws is None else args.draws)
+    output = args.output and _output_file(args, model)
+    data = model.settings.data
+    encoder = model.encoder()
+    rows = (row for row in read_lines(args.input, Reading.of(data)) if not row.is_blank)
+    texts, echoed = itertools.tee((row, target) for row in rows for target in row.references)
+    pairs = (
+        model.pair_to_score(
+            f"The target at line {row.line} of {row.file or args.input}",
+            row.source if data.source else None,
+            target,
+            encoder,
+        )
+        for row, target in texts
+    )
+    columns = [*(["source"] if data.source else []), "target", *Likelihood._fields, "line"]
+    columns += ["file"] if locations.may_be_several(args.input) else []
+    scores = []
+
+    def records() -> Iterator[Record]:
+        for score, (row, target) in zip(scorer(pairs), echoed, strict=True):
+            scores.append(score)
+            values = row._asdict() | score._asdict() | {"target": target}
+            yield {name: values[name] for name in columns}
+
+    if output and hosts.is_writer():
+        write_records(output, columns, records())
+    else:
+        deque(records(), maxlen=0)
+    for remark in remarks(encoder.counts):
+        log.warning(remark)
+    require(scores, f"{args.input} has no rows to score.")
+    log.info(perplexity.in_words(scores))
+
+
 def _write_predictions(
     args: Namespace, model: Model, options: Flags, lines: Iterable[Row], job: Callable[[Row], Job]
 ) -> None:
-    output = Claimed(Path(STANDARD_OUTPUT))
-    if args.output != STANDARD_OUTPUT:
-        output = Owner.of(model.settings, model.folder, [args.input]).file(Path(args.output))
+    output = _output_file(args, model)
     lines, echoed = itertools.tee(lines)
     jobs = (job(row) for row in lines if not row.is_blank)
     predictions = model.predict(

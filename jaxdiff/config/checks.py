@@ -34,6 +34,7 @@ _CHOICES: dict[str, Any] = {
     "model.network": NETWORKS,
     "model.dtype": ("auto", "float32", "bfloat16"),
     "model.kernels": ("auto", "none", "head", "attention", "all"),
+    "train.frozen_dtype": ("float32", "bfloat16"),
     "train.optimizer": ("adamw", "muon"),
     "eval.rouge_l": ("rouge-score", "coco"),
     "eval.language": ("auto", "english", "other"),
@@ -66,6 +67,11 @@ def check_sampler(settings: Settings, options: Any) -> None:
         "sampler=verified needs a model that reads from left to right: arm, or two_step or mdm "
         "with method.shifted=true, model.causal_decoder=true and a cross-entropy objective.",
     )
+    if getattr(settings.method, "block_size", 0):
+        require(
+            not (options.patience or options.lookahead),
+            "patience and lookahead do not apply with method.block_size.",
+        )
 
 
 def _check_drafter(settings: Settings) -> None:
@@ -95,6 +101,8 @@ def idle_keys(settings: Settings) -> dict[str, str]:
         idle["method.draft_masks"] = "with model.causal_decoder=True"
     if settings.method.needs.drafts_only:
         idle["data.test"] = "to a model with a text of its own, which a drafter has not"
+    if not settings.train.lora_rank:
+        idle["train.frozen_dtype"] = "with train.lora_rank above 0"
     data = settings.data
     if (data.tokenizer or settings.model.pretrained or "bpe") not in LEARNED:
         idle["data.vocabulary_size"] = f"to a tokenizer that is learned: {' or '.join(LEARNED)}"

@@ -39,11 +39,11 @@ def is_shipped(argument: str) -> bool:
     return path.read_bytes() == shipped.read_bytes()
 
 
-def suit_masked_lm(config: ConfigDict, argument: str) -> None:
-    """Gives the preset of `FILE[:WORDS]` the settings for fine-tuning a masked language model."""
+def suit(config: ConfigDict, argument: str, family: str) -> None:
+    """Gives the preset of `FILE[:WORDS]` the settings for fine-tuning a model of this family."""
     _, words = _locate(argument)
-    presets = importlib.import_module("jaxdiff.configs._masked_lm")
-    presets.suit_masked_lm(config, small="small" in words.replace(",", " ").split())
+    presets = importlib.import_module(f"jaxdiff.configs._{family}")
+    getattr(presets, f"suit_{family}")(config, small="small" in words.replace(",", " ").split())
 
 
 def shipped_configs(method_name: str) -> Iterator[ConfigDict]:

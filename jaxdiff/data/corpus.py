@@ -138,6 +138,8 @@ def training_corpus(
     reading = dataclasses.asdict(dataclasses.replace(data, eval="", test="", tokenizer=""))
     encoding = tokenizer.to_json(), tokenizer.strips, framing.before_source, framing.after_source
     key = ["tokens", locations.version(read.train), reading, not read.eval, encoding]
+    if tokenizer.chat:
+        key.append(dataclasses.asdict(tokenizer.chat))
     return Corpus(cached(key, build))
 
 

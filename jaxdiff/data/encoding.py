@@ -45,22 +45,19 @@ class Encoder:
             cut = [self.window.cut(text) for text in texts]
             self.counts["windows_not_found"] += cut.count(None)
             texts = [short or text for short, text in zip(cut, texts, strict=True)]
+        if chat := self._tokenizer.chat:
+            messages = self._tokenizer.encode_messages(texts, chat)
+            return [self._framed(*message) for message in messages]
         vocabulary = self._tokenizer.vocabulary
         before = [getattr(vocabulary, role) for role in self._framing.before_source]
         after = [getattr(vocabulary, role) for role in self._framing.after_source]
-        room = self._data.max_source_len - len(before) - len(after)
-        require(room > 0, "data.max_source_len leaves no room beside the control tokens.")
-        rows = self._encode(texts)
-        self.counts["truncated_sources"] += sum(len(row) > room for row in rows)
-        if not (before or after):  # The text goes on from the source's end, so that is kept.
-            return [row[-room:] for row in rows]
-        return [[*before, *next(self._pieces(row, room), []), *after] for row in rows]
+        return [self._framed(before, row, after) for row in self.whole(texts)]
 
     def targets(self, texts: Sequence[str]) -> list[list[list[int]]]:
         """The pieces of each text: none for an empty one, several for a document that is split."""
         room = self._data.room
         split = self._data.split_documents and not self._data.source
-        rows = self._encode([text if text.strip() else "" for text in texts])
+        rows = self.whole([text if text.strip() else "" for text in texts])
         self.counts["empty_targets"] += rows.count([])
         too_long = sum(len(row) > room for row in rows)
         self.counts["split_targets" if split else "truncated_targets"] += too_long
@@ -77,13 +74,30 @@ class Encoder:
             for piece in pieces
         ]
 
+    def pieces(self, text: str) -> list[list[int]]:
+        """All of a text, in pieces that each fit as a target."""
+        return list(self._pieces(self.whole([text])[0], self._data.room))
+
     def count_unknown(self, rows: Iterable[list[int]]) -> None:
         """Adds to `counts` the tokens that stand for an unknown word."""
         unknown = self._tokenizer.unknown
         if unknown is not None and (count := sum(row.count(unknown) for row in rows)):
             self.counts["unknown_words"] += count
 
-    def _encode(self, texts: Sequence[str]) -> list[list[int]]:
+    def _framed(self, before: list[int], row: list[int], after: list[int]) -> list[int]:
+        room = self._data.max_source_len - len(before) - len(after)
+        require(
+            room > 0,
+            "data.max_source_len leaves no room beside the control tokens or the chat template, "
+            f"which take {len(before) + len(after)}.",
+        )
+        self.counts["truncated_sources"] += len(row) > room
+        if not after and (not before or self._framing.opening == ()):
+            return [*before, *row[-room:]]  # The text goes on from the source's end.
+        return [*before, *next(self._pieces(row, room), []), *after]
+
+    def whole(self, texts: Sequence[str]) -> list[list[int]]:
+        """Each text's tokens, however many."""
         if self._tokenizer.strips:
             texts = [text.strip() for text in texts]
         rows = self._tokenizer.encode(texts)

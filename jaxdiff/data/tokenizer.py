@@ -3,11 +3,12 @@
 import functools
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
+from jaxdiff.data.conventions import Chat, Conventions
 from jaxdiff.errors import UserError, first_line
 from jaxdiff.types import Vocabulary
 
@@ -21,16 +22,29 @@ _SPELLINGS = {
 }
 
 
+class Message(NamedTuple):
+    """A text within a chat template."""
+
+    before: list[int]
+    text: list[int]
+    after: list[int]
+
+
 class Tokenizer:
     """A `tokenizers` backend, with the control tokens that a method needs."""
 
     def __init__(
-        self, backend: tokenizers.Tokenizer, extra_tokens: Sequence[str] = (), strips: bool = False
+        self,
+        backend: tokenizers.Tokenizer,
+        extra_tokens: Sequence[str] = (),
+        strips: bool = False,
+        conventions: Conventions | None = None,
     ) -> None:
         """Adds the control tokens that `backend` lacks, after its own.
 
         `strips` is for models of format version 1. They were trained on text without the white
-        space at its ends, and cut anywhere, and they go on so.
+        space at its ends, and cut anywhere, and they go on so. `conventions` name the start and end
+        tokens, which are otherwise found by their usual spellings.
         """
         backend.no_padding()
         backend.no_truncation()
@@ -39,7 +53,8 @@ class Tokenizer:
         }
         ids: dict[str, Any] = {}
         for role in ("pad", "bos", "eos", *extra_tokens):
-            spellings = _SPELLINGS[role]
+            named = getattr(conventions, role, "")
+            spellings = (named,) if named else _SPELLINGS[role]
             spelling = next((name for name in spellings if name in special), spellings[0])
             if spelling not in special:
                 backend.add_special_tokens([spelling])
@@ -48,6 +63,8 @@ class Tokenizer:
         self._backend = backend
         self.vocabulary = Vocabulary(size=max(backend.get_vocab().values()) + 1, **ids)
         self.strips = strips
+        self.conventions = conventions
+        self.chat = conventions.chat if conventions else None
         unknown = getattr(backend.model, "unk_token", None)
         self.unknown: int | None = backend.token_to_id(unknown) if unknown else None
 
@@ -57,9 +74,36 @@ class Tokenizer:
         added = self._backend.get_added_tokens_decoder()
         return {number for number, token in added.items() if token.special}
 
+    @property
+    def adds_start(self) -> bool:
+        """Whether the model's own tokenizer puts the start token before a text."""
+        return self._backend.encode("a").ids[0] == self.vocabulary.bos
+
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text's tokens, with no control tokens around them."""
         return _encode(self._backend, texts)
+
+    def encode_messages(self, texts: Sequence[str], chat: Chat) -> list[Message]:
+        """Each text is encoded with the template around it, since a token may span the two."""
+        texts = [text.strip() if chat.trims else text for text in texts]
+        prompts = [chat.before + text + chat.after for text in texts]
+        encodings = self._with_controls.encode_batch(prompts, add_special_tokens=False)
+        special = self.special
+        start = len(chat.before)
+        messages = []
+        for text, prompt, encoding in zip(texts, prompts, encodings, strict=True):
+            message = Message([], [], [])
+            for token, (first, last) in zip(encoding.ids, encoding.offsets, strict=True):
+                if first >= start + len(text):
+                    message.after.append(token)
+                elif last <= start:
+                    message.before.append(token)
+                elif token in special:
+                    message.text.extend(*self.encode_continuations([prompt[first:last]]))
+                else:
+                    message.text.append(token)
+            messages.append(message)
+        return messages
 
     def encode_continuations(self, texts: Sequence[str]) -> list[list[int]]:
         """For texts that follow another, and so get no space put before their first word."""
@@ -108,6 +152,11 @@ class Tokenizer:
     def _added_space(self) -> str:
         """Some tokenizers put a space before a text, and do not take it off again."""
         return " " if self._spell(self._a_word) == " a" else ""
+
+    @functools.cached_property
+    def _with_controls(self) -> tokenizers.Tokenizer:
+        """A copy reads the spelling of a special token as that token."""
+        return tokenizers.Tokenizer.from_str(self.to_json())
 
     @functools.cached_property
     def _without_prefix(self) -> tokenizers.Tokenizer:

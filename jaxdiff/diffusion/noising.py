@@ -6,7 +6,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxdiff.types import Deletion, Keys, Tokens, Vocabulary
 from jaxdiff.utils import token_rows
-from jaxdiff.utils.randomness import fold, uniform
+from jaxdiff.utils.randomness import fold, position, uniform
 
 
 def survivors(
@@ -57,6 +57,24 @@ def poisson_deletion(
 ) -> Deletion:
     """Deletes min(k, length) uniformly chosen tokens, where k ~ Poisson(σ̄) and σ̄ = total_noise."""
     count = jax.vmap(jax.random.poisson)(fold(keys, "count"), total_noise)
+    return delete_some(fold(keys, "where"), clean, count, pad)
+
+
+def emptying_deletion(
+    keys: Keys, clean: Tokens, total_noise: Float[Array, "batch"], most_noise: float, pad: int
+) -> Deletion:
+    """`poisson_deletion`, given that none of the n tokens is left at `most_noise`.
+
+    With s = total_noise, d < n deletions have the odds P(N_s = d)·P(N_{most_noise − s} ≥ n − d),
+    and n deletions P(N_s ≥ n), where N_s ~ Poisson(s).
+    """
+    counts = jnp.arange(clean.ids.shape[1] + int(most_noise + 8 * most_noise**0.5) + 20)
+    so_far = jax.scipy.stats.poisson.logpmf(counts, total_noise[:, None])
+    still_to_come = jnp.maximum(most_noise - total_noise, 1e-6)
+    later = jax.scipy.stats.poisson.logpmf(counts, still_to_come[:, None])
+    at_least = jax.lax.cumlogsumexp(later, axis=1, reverse=True)
+    left = jnp.maximum(clean.length[:, None] - counts, 0)
+    count = position(fold(keys, "count"), so_far + jnp.take_along_axis(at_least, left, axis=1))
     return delete_some(fold(keys, "where"), clean, count, pad)
 
 

@@ -82,9 +82,15 @@ def noise_to_empty(length: int) -> float:
     return length + 4 * math.sqrt(length)
 
 
-def training_time(keys: Keys) -> Time:
+def training_time(keys: Keys, *shape: int) -> Float[Array, "batch ..."]:
     """t ~ Uniform(SMALLEST_TIME, 1], for each row."""
-    return 1 - uniform(keys) * (1 - SMALLEST_TIME)
+    return 1 - uniform(keys, *shape) * (1 - SMALLEST_TIME)
+
+
+def scoring_time(level: Float[Array, "batch"]) -> tuple[Time, Time]:
+    """t = level², and dt/dlevel. Under a weight of 1/t, a uniform t has no finite variance."""
+    level = jnp.clip(level, 1e-6, 1 - 1e-6)
+    return level**2, 2 * level
 
 
 def step_times(

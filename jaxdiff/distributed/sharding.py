@@ -16,6 +16,7 @@ from jaxdiff.errors import require
 DATA = "data"
 FSDP = "fsdp"
 ROWS = (DATA, FSDP)
+WHOLE = PartitionSpec()
 
 
 def make_mesh(fsdp: int = 1, devices: Sequence[Any] | None = None) -> Mesh:
@@ -82,23 +83,37 @@ def by_weights(mesh: Mesh, tree: Any) -> Any:
 
 
 def on_each_device(
-    mesh: Mesh, function: Callable[[Any, Any], Any], shared: Any, rows: Any, axis: int = 0
+    mesh: Mesh,
+    function: Callable[[Any, Any], Any],
+    shared: Any,
+    rows: Any,
+    axis: int = 0,
+    splits: tuple[Any, Any] = (WHOLE, WHOLE),
 ) -> Any:
     """Runs `function(shared, rows)` on each device, and stacks the results on a new first axis.
 
     A device gets all of `shared`, and its own part of `rows` along `axis`. Networks run only in
-    here, so no loop holds an exchange between devices, and no kernel has to be split by the
-    compiler.
+    here, so no kernel has to be split by the compiler. `splits` may name the arrays of `shared`,
+    and of the results, of which a device has only its FSDP shard. Those results are put together.
     """
 
     def run(shared: Any, rows: Any) -> Any:
         return jax.tree.map(lambda x: x[None], function(shared, rows))
 
-    in_specs = PartitionSpec(), by_rows(mesh, axis).spec
-    mapped = jax.shard_map(
-        run, mesh=mesh, in_specs=in_specs, out_specs=PartitionSpec(ROWS), check_vma=False
-    )
+    def stacked(split: PartitionSpec) -> PartitionSpec:
+        return PartitionSpec(DATA, *split) if FSDP in split else PartitionSpec(ROWS)
+
+    in_specs = splits[0], by_rows(mesh, axis).spec
+    out_specs = jax.tree.map(stacked, splits[1])
+    mapped = jax.shard_map(run, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
     return mapped(shared, rows)
+
+
+def gathered(shard: jax.Array, split: PartitionSpec) -> jax.Array:
+    """Within `on_each_device`, the whole array. Its gradient is summed and split again at once."""
+    if FSDP not in split:
+        return shard
+    return jax.lax.all_gather(shard, FSDP, axis=tuple(split).index(FSDP), tiled=True)
 
 
 def to_host(tree: Any) -> Any:

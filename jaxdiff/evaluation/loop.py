@@ -17,7 +17,7 @@ from jaxdiff.data.examples import Reading, Row, read_rows
 from jaxdiff.data.infilling import GAP
 from jaxdiff.distributed import hosts
 from jaxdiff.errors import require
-from jaxdiff.evaluation import fluency, infilling, overlap
+from jaxdiff.evaluation import fluency, infilling, overlap, perplexity
 from jaxdiff.evaluation.bootstrap import Score, as_results
 from jaxdiff.evaluation.judge import Judge
 from jaxdiff.model import Job, Model, Prediction
@@ -131,6 +131,7 @@ def evaluate(
     replays = [
         replay.frames for replay in model.replays(jobs[: settings.eval.replays], seed, options)
     ]
+    likelihood = as_results(perplexity.score(model, data.rows))
     if not hosts.is_writer():
         return None
 
@@ -139,19 +140,26 @@ def evaluate(
     training = read_log(run / METRICS)
     validation = read_log(run / VALIDATION)
     so_far = [line for line in training if line["step"] <= model.step]
-    results = _scores(model, data, questions, texts) | {
-        "examples": len(data.rows),
-        "empty": sum(not text.strip() for text in texts),
-        "tokens_per_pass": tokens_per_pass(predictions),
-        **counts,
-        **({"diverged": True} if has_diverged(so_far, model.tokenizer.vocabulary.size) else {}),
-        "data": data.name,
-        "method": settings.method_name,
-        "step": model.step,
-        "weights": model.fingerprint,
-        "seed": settings.seed if seed is None else seed,
-        "sample": dataclasses.asdict(model.options(options)),
-    }
+    scores = _scores(model, data, questions, texts)
+    merged = {key: scores.get(key, {}) | likelihood[key] for key in ("scorers", "intervals")}
+    results = (
+        scores
+        | likelihood
+        | merged
+        | {
+            "examples": len(data.rows),
+            "empty": sum(not text.strip() for text in texts),
+            "tokens_per_pass": tokens_per_pass(predictions),
+            **counts,
+            **({"diverged": True} if has_diverged(so_far, model.tokenizer.vocabulary.size) else {}),
+            "data": data.name,
+            "method": settings.method_name,
+            "step": model.step,
+            "weights": model.fingerprint,
+            "seed": settings.seed if seed is None else seed,
+            "sample": dataclasses.asdict(model.options(options)),
+        }
+    )
     write_json(folder / "results.json", results)
     (folder / UNSCORED).unlink()
     values = dict(flatten(settings.to_dict()))

@@ -17,13 +17,13 @@ from jaxdiff.export import card, hugging_face
 from jaxdiff.networks import pretrained
 from jaxdiff.sampling.drafts import DraftOptions
 from jaxdiff.settings import EvalSettings
-from jaxdiff.storage import hub, workdir
+from jaxdiff.storage import hub, weights, workdir
 from jaxdiff.storage.ownership import EXPORT_FILES, Claimed
 from jaxdiff.storage.workdir import HELD_OUT_OF, ModelMetadata
 from jaxdiff.types import Params
 from jaxdiff.utils.files import read_json, write_json, write_text
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MARKER = hub.EXPORT_MARKER
 FILES = list(EXPORT_FILES)
 
@@ -56,7 +56,7 @@ def read(folder: Path) -> tuple[ModelMetadata, Params, int, dict[str, Any] | Non
     metadata = read_metadata(folder)
     with workdir.opening(folder):
         model = read_json(folder / MARKER)
-        params = pretrained.read_params(folder, metadata.network_spec)
+        params = weights.read_hugging_face(folder, metadata.network_spec)
         return metadata, params, model["step"], model["results"]
 
 
@@ -87,7 +87,7 @@ def _write(
         *sample.named_sources,
     }:
         workdir.write_phrases(folder, metadata.task)
-    tensors = {name: np.asarray(array) for name, array in params.items()}
+    tensors = {name: np.asarray(array, np.float32) for name, array in params.items()}
     spec = metadata.network_spec
     if hugging_face.can_run(metadata):
         tensors = spec.write_hugging_face(pretrained.with_hugging_face_names(tensors))

@@ -11,6 +11,7 @@ from jaxdiff.export import hugging_face
 from jaxdiff.storage import hub
 from jaxdiff.storage.workdir import ModelMetadata
 
+_STOCK = "In PyTorch, stock `generate` runs it:"
 _PYTORCH = """\
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
@@ -18,6 +19,18 @@ tokenizer = AutoTokenizer.from_pretrained(path)
 model = AutoModelForSeq2SeqLM.from_pretrained(path{trust})
 ids = model.generate(**tokenizer(["a source"], padding=True, truncation=True, return_tensors="pt"))
 tokenizer.batch_decode(ids, skip_special_tokens=True)"""
+_CAUSAL_PYTORCH = """\
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained(path)
+model = AutoModelForCausalLM.from_pretrained(path)
+inputs = {inputs}
+ids = model.generate(**inputs)[:, inputs["input_ids"].shape[1] :]
+tokenizer.batch_decode(ids, skip_special_tokens=True)"""
+_CHAT_INPUTS = """\
+tokenizer.apply_chat_template(
+    [{"role": "user", "content": "a source"}], add_generation_prompt=True, return_tensors="pt"
+)"""
 
 
 def model_card(
@@ -55,13 +68,16 @@ def model_card(
 
 
 def _pytorch(metadata: ModelMetadata) -> list[str]:
-    if not (hugging_face.can_run(metadata) and metadata.settings.data.source):
+    has_source = bool(metadata.settings.data.source)
+    if hugging_face.is_causal_lm(metadata):
+        text = "a source" if has_source else ""
+        inputs = f'tokenizer(["{text}"], padding=True, truncation=True, return_tensors="pt")'
+        inputs = _CHAT_INPUTS if hugging_face.uses_chat(metadata) else inputs
+        parts = [_STOCK, _code(_CAUSAL_PYTORCH.format(inputs=inputs), "python")]
+    elif not (hugging_face.can_run(metadata) and has_source):
         return []
-    if hugging_face.is_left_to_right(metadata):
-        parts = [
-            "In PyTorch, stock `generate` runs it:",
-            _code(_PYTORCH.format(trust=""), "python"),
-        ]
+    elif hugging_face.is_left_to_right(metadata):
+        parts = [_STOCK, _code(_PYTORCH.format(trust=""), "python")]
     else:
         remark = (
             "This is a diffusion model. In PyTorch, `trust_remote_code=True` loads "

@@ -7,6 +7,7 @@ from typing import Any
 
 import tokenizers
 
+from jaxdiff.data.conventions import CHAT_TEMPLATE
 from jaxdiff.storage.workdir import ModelMetadata
 from jaxdiff.utils.files import write_json, write_text
 
@@ -17,8 +18,10 @@ _OF_SPEED_ALONE = ("window", "drafts", "quantize")  # PyTorch has none of them
 def can_run(metadata: ModelMetadata) -> bool:
     """Whether `transformers` has the network, and it or torch_sampler.py the method's sampler."""
     settings = metadata.settings
-    has_sampler = settings.method_name in ("arm", "two_step", "mdm")
     spec = metadata.network_spec
+    has_sampler = settings.method_name == "arm"
+    if settings.method_name in ("two_step", "mdm") and spec.has_torch_samplers:
+        has_sampler = not getattr(settings.method, "block_size", 0)
     can_be_read_back = spec.model_type is not None
     return has_sampler and can_be_read_back and spec.hugging_face_config(settings.model) is not None
 
@@ -28,35 +31,63 @@ def is_left_to_right(metadata: ModelMetadata) -> bool:
     return metadata.settings.method.needs.causal is True
 
 
+def is_causal_lm(metadata: ModelMetadata) -> bool:
+    """Whether `transformers` runs it as one text, which goes on from the tokens it is given."""
+    return can_run(metadata) and not metadata.network_spec.has_encoder
+
+
+def uses_chat(metadata: ModelMetadata) -> bool:
+    """Whether a source goes through a chat template."""
+    return bool(metadata.tokenizer.chat and metadata.settings.data.source)
+
+
 def write_tokenizer(folder: Path, metadata: ModelMetadata) -> None:
-    """It frames a source as training did, and leaves text that spells a special token as text."""
-    vocabulary = metadata.task.vocabulary
+    """It frames a source as training did, and leaves text that spells a special token as text.
+
+    A chat template is itself text that spells them, so with one the tokenizer must read them.
+    """
+    task = metadata.task
+    vocabulary = task.vocabulary
     backend = tokenizers.Tokenizer.from_str(metadata.tokenizer.to_json())
     ids = {role: getattr(vocabulary, role) for role in ("pad", "bos", "eos", "mask")}
     names = {role: backend.id_to_token(token) for role, token in ids.items() if token is not None}
-    framing = metadata.task.framing
+    before, after = _around_text(metadata)
+    spelt = {token: str(backend.id_to_token(token)) for token in [*before, *after]}
     backend.post_processor = tokenizers.processors.TemplateProcessing(
-        single=[
-            *map(names.get, framing.before_source),
-            "$A",
-            *map(names.get, framing.after_source),
-        ],
-        special_tokens=[
-            (names[role], ids[role]) for role in {*framing.before_source, *framing.after_source}
-        ],
+        single=[*map(spelt.get, before), "$A", *map(spelt.get, after)],
+        special_tokens=[(name, token) for token, name in spelt.items()],
     )
+    chat = metadata.tokenizer.chat
+    if chat and uses_chat(metadata):
+        write_text(folder / CHAT_TEMPLATE, chat.template)
     write_text(folder / "tokenizer.json", backend.to_str())
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_max_length": metadata.settings.data.max_source_len,
         "model_input_names": ["input_ids", "attention_mask"],
-        "split_special_tokens": True,
+        "split_special_tokens": not uses_chat(metadata),
         "clean_up_tokenization_spaces": False,
     }
+    if is_causal_lm(metadata):
+        settings["padding_side"] = "left"
+        if not metadata.tokenizer.chat:
+            settings["model_max_length"] = metadata.settings.data.max_source_len + len(task.opening)
     write_json(
         folder / "tokenizer_config.json",
         settings | {f"{role}_token": name for role, name in names.items()},
     )
+
+
+def _around_text(metadata: ModelMetadata) -> tuple[list[int], list[int]]:
+    """A causal model is also given its opening: after the source, or with none before the text."""
+    task = metadata.task
+    before = [getattr(task.vocabulary, role) for role in task.framing.before_source]
+    after = [getattr(task.vocabulary, role) for role in task.framing.after_source]
+    if not is_causal_lm(metadata):
+        return before, after
+    if metadata.settings.data.source:
+        return before, [*after, *task.opening]
+    return list(task.opening or [task.decoder_start]), []
 
 
 def write_configs(folder: Path, metadata: ModelMetadata) -> None:
@@ -95,18 +126,13 @@ def _left_to_right(metadata: ModelMetadata) -> dict[str, Any]:
     task = metadata.task
     vocabulary = task.vocabulary
     forbidden = [token for token in vocabulary.control if token != vocabulary.eos]
-    start, *forced = task.stock.opening if task.stock else (task.decoder_start, vocabulary.bos)
-    limits = [task.step_limit(sample.steps) + 1 + len(forced), sample.max_length]
-    limits.append(sample.max_new_tokens and sample.max_new_tokens + 1)
-    settings = {
-        "decoder_start_token_id": start,
-        "max_length": min(filter(None, limits)),
-    }
-    if forced:
-        settings["forced_bos_token_id"] = forced[0]
-    settings |= {
-        key: x for key in ("min_length", "no_repeat_ngram_size") if (x := getattr(sample, key))
-    }
+    settings = _lengths(metadata)
+    if sample.no_repeat_ngram_size:
+        settings["no_repeat_ngram_size"] = sample.no_repeat_ngram_size
+    if sample.repetition_penalty != 1:
+        settings["repetition_penalty"] = sample.repetition_penalty
+    if task.stock and task.stock.other_ends:
+        settings["eos_token_id"] = [vocabulary.eos, *task.stock.other_ends]
     if not task.stock:
         settings["bad_words_ids"] = [[token] for token in forbidden]
     elif task.stock.forces_end:
@@ -122,3 +148,30 @@ def _left_to_right(metadata: ModelMetadata) -> dict[str, Any]:
         return settings
     drawing = {name: getattr(sample, name) for name in ("temperature", "top_k", "top_p")}
     return settings | {"do_sample": True} | drawing
+
+
+def _lengths(metadata: ModelMetadata) -> dict[str, Any]:
+    """The opening and the limits. For a causal model `transformers` would count the source."""
+    sample = metadata.settings.sample
+    task = metadata.task
+    if task.continues_source:
+        limits = {
+            key: getattr(sample, key) for key in ("min_length", "max_length", "max_new_tokens")
+        }
+        return {key: limit for key, limit in limits.items() if limit}
+    given = len(task.opening) or 1
+    longest = [task.step_limit(sample.steps) + given, sample.max_length]
+    longest.append(sample.max_new_tokens and sample.max_new_tokens + 1)
+    max_length = min(filter(None, longest))
+    if is_causal_lm(metadata):
+        settings = {"max_new_tokens": max(max_length - given, 1)}
+        if sample.min_length > given:
+            settings["min_new_tokens"] = sample.min_length - given
+        return settings
+    start, *forced = task.opening
+    settings = {"decoder_start_token_id": start, "max_length": max_length}
+    if forced:
+        settings["forced_bos_token_id"] = forced[0]
+    if sample.min_length:
+        settings["min_length"] = sample.min_length
+    return settings

@@ -47,7 +47,8 @@ def choose_runtime(
     if dtype == "auto":
         dtype = "float32" if sharding.on_cpu(mesh) else "bfloat16"
     attention_dropout = model.attention_dropout if training else 0.0
-    use = kernel_choice.Use(dtype, network_spec.width, network_spec.heads, attention_dropout)
+    depth = network_spec.attention_depth()
+    use = kernel_choice.Use(dtype, network_spec.width, network_spec.heads, attention_dropout, depth)
     fused = kernel_choice.choose(model.kernels, use, sharding.on_gpu(mesh), check_kernels)
     return Runtime(
         dtype=dtype,

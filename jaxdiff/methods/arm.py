@@ -1,4 +1,7 @@
-"""The left-to-right baseline. As in BART, it reads `</s> <s> y` and predicts `<s> y </s>`."""
+"""The left-to-right baseline. As in BART, it reads `</s> <s> y` and predicts `<s> y </s>`.
+
+Other networks have other openings than `</s> <s>`: see `types.Framing`.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,12 +13,24 @@ from jaxtyping import Array, Float, Int
 
 from jaxdiff.errors import require, require_choice
 from jaxdiff.methods.registry import register_method
-from jaxdiff.ops.vocabulary_head import cross_entropy
+from jaxdiff.ops.vocabulary_head import cross_entropy, forbid
 from jaxdiff.sampling import beam_search, drafts, driver, left_to_right
 from jaxdiff.sampling.drafts import DraftOptions, Guessing
 from jaxdiff.sampling.rules import Rules
 from jaxdiff.sampling.token_choice import TokenChoice
-from jaxdiff.types import Batch, Keys, Loss, Memory, Needs, Network, Prompt, Sampler, Task, Tokens
+from jaxdiff.types import (
+    Batch,
+    Estimate,
+    Keys,
+    Loss,
+    Memory,
+    Needs,
+    Network,
+    Prompt,
+    Sampler,
+    Task,
+    Tokens,
+)
 from jaxdiff.utils import token_rows
 from jaxdiff.utils.randomness import fold
 
@@ -69,27 +84,39 @@ class ArmOptions(TokenChoice, Rules, DraftOptions):
 def loss(
     _: "Arm", task: Task, net: Network, batch: Batch, keys: Keys, progress: Float[Array, ""]
 ) -> Loss:
-    """−Σ_i log p(y_i | y_<i), over the text and its start and end tokens."""
+    """−Σ_i log p(y_i | y_<i), over all but the first token of the opening, the text and its end."""
     gold = batch.target
-    memory = net.encode(batch.source, fold(keys, "encoder"))
-    total = negative_log_likelihood(task, net, memory, gold, gold.ids, fold(keys, "dropout"))
-    return Loss(total, gold.length + 2.0, {}, {})
+    source, opening = left_to_right.split_opening(task, batch.source, task.opening)
+    memory = net.encode(source, fold(keys, "encoder"))
+    losses = token_losses(task, net, memory, opening, gold, gold.ids, fold(keys, "dropout"))
+    return Loss(losses.sum(axis=1), gold.length + float(opening.shape[1]), {}, {})
 
 
-def negative_log_likelihood(
+def token_losses(
     task: Task,
     net: Network,
     memory: Memory,
+    opening: Int[Array, "batch given"],
     gold: Tokens,
     read: Int[Array, "batch length"],
     dropout: Keys | None = None,
-) -> Float[Array, "batch"]:
-    """Of each row of `gold`, when the decoder reads the tokens `read` in its place."""
-    labels = token_rows.frame(gold, task.vocabulary)
-    inputs = token_rows.prepend(task.vocabulary.bos, Tokens(read, gold.length))
-    inputs = token_rows.prepend(task.decoder_start, inputs)
-    losses = cross_entropy(net.decode(memory, inputs, dropout=dropout), net.head(), labels.ids)
-    return jnp.where(token_rows.in_use(labels), losses, 0.0).sum(axis=1)
+) -> Float[Array, "batch given+length"]:
+    """−log p of each next token, when the decoder reads the tokens `read` in place of `gold`."""
+    inputs = Tokens(jnp.concatenate([opening, read], axis=1), opening.shape[1] + gold.length)
+    ended = token_rows.terminate(gold, task.vocabulary)
+    labels = jnp.concatenate([opening[:, 1:], ended.ids], axis=1)
+    # The tokens that were added to a stock model would take a share of its probability.
+    head = forbid(net.head(), task.stock.forbidden) if task.stock else net.head()
+    losses = cross_entropy(net.decode(memory, inputs, dropout=dropout), head, labels)
+    return jnp.where(token_rows.in_use(inputs), losses, 0.0)
+
+
+def likelihood(_: "Arm", task: Task, net: Network, batch: Batch) -> Estimate:
+    """−Σ_i log p(y_i | y_<i), over the text and its end token. The opening is given."""
+    gold = batch.target
+    source, opening = left_to_right.split_opening(task, batch.source, task.opening)
+    losses = token_losses(task, net, net.encode(source), opening, gold, gold.ids)
+    return lambda keys, level: losses[:, opening.shape[1] - 1 :].sum(axis=1)
 
 
 def path_losses(
@@ -97,7 +124,8 @@ def path_losses(
 ) -> Float[Array, "2 batch"]:
     """The loss a token after its own greedy prefix, and after the gold one."""
     gold = batch.target
-    memory = net.encode(batch.source)
+    source, opening = left_to_right.split_opening(task, batch.source, task.opening)
+    memory = net.encode(source)
     options = ArmOptions(greedy=True, steps=gold.ids.shape[1])
     prompt = token_rows.blank_prompt(task, batch.source)
     own = driver.run(sampler(method, task, net, prompt, options), keys).tokens.ids[
@@ -105,7 +133,8 @@ def path_losses(
     ]
 
     def score(read: Int[Array, "batch length"]) -> Float[Array, "batch"]:
-        return negative_log_likelihood(task, net, memory, gold, read) / (gold.length + 2)
+        losses = token_losses(task, net, memory, opening, gold, read)
+        return losses.sum(axis=1) / (gold.length + opening.shape[1])
 
     return jax.lax.map(score, jnp.stack([own, gold.ids]))
 
@@ -119,9 +148,8 @@ def decoding_sampler(
     task: Task, net: Network, prompt: Prompt, options: ArmOptions, guessing: Guessing | None
 ) -> Sampler:
     """`sampler`, for a network that may have learned to guess ahead."""
-    opening = task.decoder_start, task.vocabulary.bos
     decoding = left_to_right.start(
-        task, net, prompt.source, opening, options, options.steps, copies=options.beams
+        task, net, prompt.source, task.opening, options, options.steps, copies=options.beams
     )
     if options.beams > 1:
         search = beam_search.Search(options.beams, options.length_penalty, options.early_stopping)
@@ -139,7 +167,9 @@ class Arm:
     title: ClassVar[str] = "A left-to-right model"
     options: ClassVar[type] = ArmOptions
     needs: ClassVar[Needs] = Needs(causal=True, verifies=True)
+    is_exact: ClassVar[bool] = True
 
     loss = loss
+    likelihood = likelihood
     path_losses = path_losses
     sampler = sampler

@@ -23,6 +23,7 @@ from jaxdiff.settings import only_with
 from jaxdiff.types import (
     Batch,
     Deletion,
+    Estimate,
     Head,
     Keys,
     Loss,
@@ -124,6 +125,30 @@ def loss(
     token_loss = weight * (normalizers - deleted_logits(gaps, head, clean, deletion))
     terms = {"count_loss": count_loss, "token_loss": token_loss}
     return Loss(count_loss + token_loss, clean.length + 1.0, terms, {})
+
+
+def likelihood(method: "DilmM", task: Task, net: Network, batch: Batch) -> Estimate:
+    """∫ 1/t · Σ_i [Δ̂_i − c_i·(1 + log Δ̂_i) − Σ_{deleted in i} log p̂(token | i)] dt, as in `loss`.
+
+    Below the smallest time of training, the model's rates stay what they are there.
+    """
+    clean = batch.target
+    memory = net.encode(batch.source)
+    head = net.head()
+
+    def estimate(keys: Keys, level: Float[Array, "batch"]) -> Float[Array, "batch"]:
+        t, dt = schedules.scoring_time(level)
+        deletion = noising.binomial_deletion(keys, clean, 1 - t, task.vocabulary.pad)
+        counts = noising.gap_counts(deletion)
+        gaps = read(method, task, net, memory, deletion.remaining, every_gap(deletion.remaining), t)
+        slowing = jnp.minimum(t / schedules.SMALLEST_TIME, 1)
+        log_expected = gaps.scalars + jnp.log(slowing)[:, None]
+        of_counts = jnp.exp(log_expected) - counts * (1 + jnp.where(gaps.exists, log_expected, 0.0))
+        normalizers = _summed_normalizers(task, gaps, counts, head)
+        of_tokens = normalizers - deleted_logits(gaps, head, clean, deletion)
+        return (of_counts.sum(axis=1) + of_tokens) / t * dt
+
+    return estimate
 
 
 def _summed_normalizers(
@@ -231,6 +256,7 @@ class DilmM:
         "DILM-M, a diffusion model that may insert in every gap at once (Patel et al., 2026)"
     )
     options: ClassVar[type] = DilmMOptions
+    is_exact: ClassVar[bool] = False
 
     weight_offset: float = 0.0
     gap_slots: bool = False
@@ -239,6 +265,7 @@ class DilmM:
     delete = delete
     pass_length = pass_length
     loss = loss
+    likelihood = likelihood
     sampler = sampler
 
     def __post_init__(self) -> None:

@@ -30,6 +30,7 @@ from jaxdiff.settings import only_with
 from jaxdiff.types import (
     Batch,
     Deletion,
+    Estimate,
     Keys,
     Loss,
     Memory,
@@ -117,6 +118,34 @@ def loss(
     token_loss = weight * factor * joint_cross_entropy(gaps, net.head(), clean, deletion)
     terms = {"count_loss": count_loss, "token_loss": token_loss}
     return Loss(count_loss + token_loss, clean.length + 1.0, terms, {})
+
+
+def likelihood(method: "DilmS", task: Task, net: Network, batch: Batch) -> Estimate:
+    """∫ σ/σ̄ · [Δ̂ − f·d·(1 + log(Δ̂/f)) − f·Σ_deleted log p̂(gap, token)] dt, as in `loss`.
+
+    The sampler starts from the empty text, so only deletions that end there are drawn. Below the
+    smallest time of training, the model's rate stays what it is there.
+    """
+    clean = batch.target
+    noise = noise_schedule(method, task)
+    memory = net.encode(batch.source)
+    pad = task.vocabulary.pad
+
+    def estimate(keys: Keys, level: Float[Array, "batch"]) -> Float[Array, "batch"]:
+        t, dt = schedules.scoring_time(level)
+        total = jnp.maximum(noise.total(t), 1e-30)
+        deletion = noising.emptying_deletion(keys, clean, total, noise.final, pad)
+        gaps = read(method, task, net, memory, deletion.remaining, t)
+        log_empty = noising.log_empty_factor(clean.length, total, noise.final)
+        log_factor = jnp.where(deletion.remaining.length == 0, log_empty, 0.0)
+        slowing = total / noise.total(jnp.maximum(t, schedules.SMALLEST_TIME))
+        log_expected = jax.nn.logsumexp(gaps.scalars, axis=1) + jnp.log(slowing)
+        of_counts = deletion.deleted.sum(axis=1) * (1 + log_expected - log_factor)
+        of_tokens = joint_cross_entropy(gaps, net.head(), clean, deletion)
+        divergence = jnp.exp(log_expected) + jnp.exp(log_factor) * (of_tokens - of_counts)
+        return noise.rate(t) / total * divergence * dt
+
+    return estimate
 
 
 def sampler(
@@ -223,6 +252,7 @@ class DilmS:
         "DILM-S, a diffusion model that inserts one token a step (Patel et al., 2026)"
     )
     options: ClassVar[type] = DilmSOptions
+    is_exact: ClassVar[bool] = False
 
     schedule: str = "power"
     total_noise: float = only_with(0.0, schedule="power")  # σ̄(1); 0 goes by the longest target
@@ -234,6 +264,7 @@ class DilmS:
 
     delete = delete
     loss = loss
+    likelihood = likelihood
     sampler = sampler
 
     def __post_init__(self) -> None:

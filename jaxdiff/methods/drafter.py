@@ -42,9 +42,7 @@ def loss(
     There is no dropout: the text is to be read as it will be in sampling.
     """
     vocabulary = task.vocabulary
-    source, opening = left_to_right.split_opening(
-        task, batch.source, (task.decoder_start, vocabulary.bos)
-    )
+    source, opening = left_to_right.split_opening(task, batch.source, task.opening)
     ended = token_rows.terminate(batch.target, vocabulary)
     text = Tokens(jnp.concatenate([opening, ended.ids], axis=1), opening.shape[1] + ended.length)
     memory = jax.lax.stop_gradient(net.encode(source))

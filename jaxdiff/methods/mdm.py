@@ -1,7 +1,8 @@
 """Masked diffusion with the continuous-time bound (Sahoo et al., 2024; Shi et al., 2024).
 
 At time t each token of the canvas `y </s> <pad>…` is masked with probability t. The best
-prediction for a masked canvas does not depend on t, so the network is not told it.
+prediction for a masked canvas does not depend on t, so the network is not told it. With a
+`block_size`, each block has a time of its own: see `diffusion.blocks`.
 """
 
 import functools
@@ -13,16 +14,17 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxdiff.diffusion import noising, schedules
+from jaxdiff.diffusion import blocks, schedules
 from jaxdiff.errors import require
 from jaxdiff.methods.registry import register_method
 from jaxdiff.ops.skipping import decode_rows
 from jaxdiff.ops.vocabulary_head import cross_entropy, forbid
-from jaxdiff.sampling import confidence, drafts, exposure_bias, left_to_right, mbr
+from jaxdiff.sampling import by_blocks, confidence, drafts, exposure_bias, left_to_right, mbr
 from jaxdiff.sampling.token_choice import TokenChoice
 from jaxdiff.types import (
     Batch,
     Canvas,
+    Estimate,
     Head,
     Hidden,
     Keys,
@@ -30,12 +32,14 @@ from jaxdiff.types import (
     Memory,
     Needs,
     Network,
+    Places,
     Prompt,
     Sampler,
     Task,
     Tokens,
 )
 from jaxdiff.utils import token_rows
+from jaxdiff.utils.integers import ceil_divide, round_up
 from jaxdiff.utils.randomness import fold, uniform
 
 
@@ -43,7 +47,7 @@ from jaxdiff.utils.randomness import fold, uniform
 class MdmOptions(TokenChoice, confidence.UnmaskingOptions):
     """The config's `sample` section."""
 
-    steps: int = 1024
+    steps: int = 1024  # with blocks, for each
 
     def __post_init__(self) -> None:
         TokenChoice.__post_init__(self)
@@ -52,7 +56,11 @@ class MdmOptions(TokenChoice, confidence.UnmaskingOptions):
 
 
 def gold_canvas(method: "Mdm", task: Task, target: Tokens) -> Canvas:
-    """The clean text as the network is to predict it."""
+    """The clean text as the network is to predict it, in whole blocks if there are any."""
+    if method.block_size:
+        width = target.ids.shape[1] + 1
+        spare = round_up(width, blocks.size_within(task, method.block_size)) - width
+        target = target._replace(ids=jnp.pad(target.ids, ((0, 0), (0, spare))))
     ended = token_rows.terminate(target, task.vocabulary)
     return token_rows.fill_with_end(ended, task.vocabulary).ids if method.shifted else ended.ids
 
@@ -72,18 +80,71 @@ def denoise(
     return hidden[:, :-1] if method.shifted else hidden[:, 1:]
 
 
+def scored_places(method: "Mdm", task: Task, target: Tokens, width: int) -> Places:
+    """The canvas, up to the end of the block that holds `</s>`."""
+    size = blocks.size_within(task, method.block_size)
+    end = jnp.minimum(size * ceil_divide(target.length + 1, size), task.room + 1)
+    return jnp.arange(width) < end[:, None]
+
+
+def token_losses(
+    method: "Mdm",
+    task: Task,
+    net: Network,
+    memory: Memory,
+    gold: Canvas,
+    masked: Places,
+    dropout: Keys | None = None,
+    read: Canvas | None = None,
+) -> Float[Array, "batch canvas"]:
+    """−log p(x_i | x_t) where `masked`, and 0 elsewhere. `read` stands in for the gold tokens."""
+    clean = gold if read is None else read
+    noisy = jnp.where(masked, task.vocabulary.mask_id, clean)
+    if method.block_size:
+        size = blocks.size_within(task, method.block_size)
+        hidden = blocks.read_all(task, net, memory, clean, noisy, size, method.shifted, dropout)
+    else:
+        hidden = denoise(method, task, net, memory, noisy, dropout=dropout)
+    return jnp.where(masked, cross_entropy(hidden, net.head(), gold), 0.0)
+
+
 def loss(
     method: "Mdm", task: Task, net: Network, batch: Batch, keys: Keys, progress: Float[Array, ""]
 ) -> Loss:
-    """−1/(t + ε) · Σ_masked log p(x_i | x_t), at a uniform time t. ε is `weight_offset`."""
+    """−Σ_masked log p(x_i | x_t) / (t + ε), at a uniform t for each block. ε is `weight_offset`."""
     gold = gold_canvas(method, task, batch.target)
-    t = schedules.training_time(fold(keys, "time"))
-    kept = noising.survivors(fold(keys, "mask"), 1 - t, gold.shape[1])
-    noisy = jnp.where(kept, gold, task.vocabulary.mask_id)
+    width = gold.shape[1]
+    size = blocks.size_within(task, method.block_size) if method.block_size else width
+    t = jnp.repeat(schedules.training_time(fold(keys, "time"), width // size), size, axis=1)
+    masked = uniform(fold(keys, "mask"), width) >= 1 - t
+    masked &= scored_places(method, task, batch.target, width)
     memory = net.encode(batch.source, fold(keys, "encoder"))
-    hidden = denoise(method, task, net, memory, noisy, dropout=fold(keys, "dropout"))
-    losses = jnp.where(kept, 0.0, cross_entropy(hidden, net.head(), gold))
-    return Loss(losses.sum(axis=1) / (t + method.weight_offset), batch.target.length + 1.0, {}, {})
+    losses = token_losses(method, task, net, memory, gold, masked, fold(keys, "dropout"))
+    total = (losses / (t + method.weight_offset)).sum(axis=1)
+    return Loss(total, batch.target.length + 1.0, {}, {})
+
+
+def likelihood(method: "Mdm", task: Task, net: Network, batch: Batch) -> Estimate:
+    """The loss without ε, and with t integrated out (Ou et al., 2025), which bounds its variance.
+
+    A block of L places has k masks, k uniform on 1 … L, and adds −L/k · Σ_masked log p(x_i | x_t).
+    """
+    gold = gold_canvas(method, task, batch.target)
+    memory = net.encode(batch.source)
+    size = blocks.size_within(task, method.block_size)
+    by_block = len(gold), -1, size
+    scored = scored_places(method, task, batch.target, gold.shape[1]).reshape(by_block)
+    places = scored.sum(axis=2)
+
+    def estimate(keys: Keys, level: Float[Array, "batch"]) -> Float[Array, "batch"]:
+        count = jnp.clip(jnp.ceil(level[:, None] * places), 1, size)
+        draws = uniform(fold(keys, "mask"), gold.shape[1]).reshape(by_block)
+        ranks = jnp.where(scored, draws, jnp.inf).argsort(axis=2).argsort(axis=2)
+        masked = scored & (ranks < count[..., None])
+        losses = token_losses(method, task, net, memory, gold, masked.reshape(gold.shape))
+        return (places / count * losses.reshape(by_block).sum(axis=2)).sum(axis=1)
+
+    return estimate
 
 
 def path_losses(
@@ -95,13 +156,19 @@ def path_losses(
     options = MdmOptions(greedy=True, steps=exposure_bias.STEPS)
     prompt = token_rows.blank_prompt(task, batch.source)
     own = exposure_bias.random_draft(sampler(method, task, net, prompt, options), keys)
-    masked = own == task.vocabulary.mask_id
+    mask = task.vocabulary.mask_id
+    spare = max(gold.shape[1] - own.shape[1], 0)
+    own = jnp.pad(own, ((0, 0), (0, spare)), constant_values=mask)[:, : gold.shape[1]]
+    # Only the first block with a mask is being written.
+    block = jnp.arange(gold.shape[1]) // blocks.size_within(task, method.block_size)
+    masked = (own == mask) & (block == block[(own == mask).argmax(axis=1)][:, None])
+    masked &= scored_places(method, task, batch.target, gold.shape[1])
 
-    def score(canvas: Canvas) -> Float[Array, "batch"]:
-        losses = cross_entropy(denoise(method, task, net, memory, canvas), net.head(), gold)
-        return jnp.where(masked, losses, 0.0).sum(axis=1) / jnp.maximum(masked.sum(axis=1), 1)
+    def score(read: Canvas) -> Float[Array, "batch"]:
+        losses = token_losses(method, task, net, memory, gold, masked, read=read)
+        return losses.sum(axis=1) / jnp.maximum(masked.sum(axis=1), 1)
 
-    return jax.lax.map(score, jnp.stack([own, jnp.where(masked, own, gold)]))
+    return jax.lax.map(score, jnp.stack([own, gold]))
 
 
 def sampler(
@@ -119,7 +186,14 @@ def sampler(
         return drafts.sampler(decoding, options, options, guessing)
     memory = mbr.repeat_rows(net.encode(prompt.source), options.candidates)
     head = forbid(net.head(), [mask, vocabulary.bos])
-    masks = jnp.full((len(prompt.source.ids) * options.candidates, task.room + 1), mask, jnp.int32)
+    rows = len(prompt.source.ids) * options.candidates
+    if method.block_size:
+        size = blocks.size_within(task, method.block_size)
+        read_block = functools.partial(blocks.read_one, task, net, memory, size, method.shifted)
+        passes = min(options.steps, size)
+        process = by_blocks.Process(task, size, passes, read_block, head, options, options)
+        return by_blocks.sampler(process, rows, functools.partial(net.start_cache, memory))
+    masks = jnp.full((rows, task.room + 1), mask, jnp.int32)
     read = functools.partial(denoise, method, task, net, memory)
     read_output = functools.partial(token_rows.read_output, vocabulary=vocabulary)
     if options.sampler == "confidence":
@@ -161,19 +235,25 @@ class Mdm:
 
     title: ClassVar[str] = "Masked diffusion with the continuous-time bound"
     options: ClassVar[type] = MdmOptions
+    is_exact: ClassVar[bool] = False
 
     weight_offset: float = 0.0
     shifted: bool = False  # a token is predicted at the position before it, as in pretraining
+    block_size: int = 0  # 0 is the whole canvas, with no cache
 
     loss = loss
+    likelihood = likelihood
     path_losses = path_losses
     sampler = sampler
 
     def __post_init__(self) -> None:
         require(self.weight_offset >= 0, "method.weight_offset must not be negative.")
+        require(self.block_size >= 0, "method.block_size must not be negative.")
 
     @property
     def needs(self) -> Needs:
-        """Shifted, it may have a causal network."""
+        """Shifted and without blocks, it may have a causal network."""
+        if self.block_size:
+            return Needs(causal=False, extra_tokens=("mask",), caches=True)
         causal = None if self.shifted else False
         return Needs(causal, extra_tokens=("mask",), full_canvas=True, verifies=self.shifted)

@@ -33,7 +33,9 @@ from jaxdiff.utils.registry import Registry
 Tensors = dict[str, np.ndarray]
 SpecClass = TypeVar("SpecClass", bound=type["NetworkSpec"])
 
-NETWORKS: Registry[type["NetworkSpec"]] = Registry("network")
+NETWORKS: Registry[type["NetworkSpec"]] = Registry(
+    "network", yielding=("bert", "roberta", "modernbert", "llama", "qwen2", "qwen3", "t5")
+)
 
 
 def register_network(name: str) -> Callable[[SpecClass], SpecClass]:
@@ -100,6 +102,10 @@ class NetworkSpec(abc.ABC):
     is_masked_lm: ClassVar[bool] = False
     # The `model_type` in the config.json of the Hugging Face models that it reads.
     model_type: ClassVar[str | None] = None
+    # Whether tokenizer_config.json gives its start and end tokens, and any chat template.
+    has_conventions: ClassVar[bool] = False
+    # Whether an export's PyTorch samplers for two_step and mdm can drive it.
+    has_torch_samplers: ClassVar[bool] = True
 
     if TYPE_CHECKING:
         __dataclass_fields__: ClassVar[dict[str, Any]]
@@ -116,6 +122,14 @@ class NetworkSpec(abc.ABC):
     @abc.abstractmethod
     def forward_flops(self, source: float, target: float) -> float:
         """Of the matmuls, for one example of these lengths."""
+
+    def can_cache(self, has_source: bool) -> bool:
+        """Whether a target's tokens can be read apart, with a source that sees none of them."""
+        return not self.is_masked_lm
+
+    def attention_depth(self) -> int:
+        """The width of one attention head."""
+        return self.width // self.heads
 
     def model_keys(self) -> dict[str, Any]:
         """The values of the config's `model` keys that describe it."""

@@ -21,6 +21,7 @@ from jaxdiff.networks.prefix_lm import Layout
 from jaxdiff.ops.attention import KeysValues, Visible, attend, split_heads
 from jaxdiff.ops.dropout import Dropout
 from jaxdiff.ops.tuned import unfused
+from jaxdiff.settings import ModelSettings
 from jaxdiff.types import Head, Hidden, Keys, Positions, Prefix, Tokens
 
 
@@ -41,6 +42,7 @@ class Gpt2Spec(prefix_lm.PrefixLmSpec):
 
     layer_stacks: ClassVar = ("h",)
     model_type: ClassVar = "gpt2"
+    has_torch_samplers: ClassVar = False
 
     @classmethod
     def from_scratch(cls, request: NetworkRequest) -> Self:
@@ -78,6 +80,22 @@ class Gpt2Spec(prefix_lm.PrefixLmSpec):
 
     def with_new_tokens(self, params: Tensors, count: int) -> Tensors:
         return params | {"wte.embedding": pretrained.with_new_rows(params["wte.embedding"], count)}
+
+    def hugging_face_config(self, model: ModelSettings) -> dict[str, Any] | None:
+        if self.timed or self.scalar_head or not self.causal:
+            return None
+        return {
+            "model_type": "gpt2",
+            "architectures": ["GPT2LMHeadModel"],
+            "vocab_size": self.vocabulary,
+            "n_embd": self.width,
+            "n_head": self.heads,
+            "n_layer": self.layers,
+            "n_positions": self.positions,
+        }
+
+    def write_hugging_face(self, tensors: Tensors) -> Tensors:
+        return pretrained.renamed(tensors, {"^": "transformer."})
 
 
 class Gpt2Memory(NamedTuple):

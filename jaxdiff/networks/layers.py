@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
+from jaxdiff.networks import rope
 from jaxdiff.ops import projection
 from jaxdiff.ops.attention import Heads
 from jaxdiff.ops.tuned import unfused
@@ -89,6 +89,11 @@ def layer_norm(
     return nnx.LayerNorm(width, epsilon=epsilon, use_bias=bias, use_fast_variance=False, rngs=rngs)
 
 
+def rms_norm(width: int, rngs: nnx.Rngs, epsilon: float) -> nnx.RMSNorm:
+    """x/√(mean(x²) + ε), times a learned scale."""
+    return nnx.RMSNorm(width, epsilon=epsilon, rngs=rngs)
+
+
 def embedding(rows: int, width: int, rngs: nnx.Rngs) -> nnx.Embed:
     """A table whose rows start at about unit length."""
     return nnx.Embed(rows, width, embedding_init=jax.nn.initializers.normal(width**-0.5), rngs=rngs)
@@ -96,9 +101,11 @@ def embedding(rows: int, width: int, rngs: nnx.Rngs) -> nnx.Embed:
 
 def rotate(x: Heads, positions: Positions, base: float = 10_000.0) -> Heads:
     """Turns coordinates i and i + depth/2 by position·base^(−2i/depth) (Su et al., 2021)."""
-    half = x.shape[-1] // 2
-    # Rounded as PyTorch's are. The last bit of a frequency can move ModernBERT's logits by 1e-3.
-    frequencies = 1 / np.float32(base) ** (np.arange(half, dtype=np.float32) / half)
+    return turn(x, positions, rope.plain(x.shape[-1], base))
+
+
+def turn(x: Heads, positions: Positions, frequencies: rope.Frequencies) -> Heads:
+    """Turns coordinates i and i + depth/2 by position·frequencies[i]."""
     angles = positions[:, None, :, None] * frequencies
     cos = jnp.cos(angles)
     sin = jnp.sin(angles)

@@ -2,11 +2,13 @@
 
 import contextlib
 import dataclasses
+import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from safetensors import safe_open
 
@@ -16,6 +18,10 @@ from jaxdiff.networks.base import NETWORKS, NetworkSpec, Tensors
 from jaxdiff.utils.files import read_json
 
 OWN_TYPE = "jaxdiff"  # the model_type of an export that `transformers` cannot run
+_SAFETENSORS_TYPES: dict[str, Any] = {
+    **{"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16},
+    **{"I64": np.int64, "I32": np.int32, "U8": np.uint8, "BOOL": np.bool_},
+}
 
 
 def model_type(folder: Path) -> str | None:
@@ -42,7 +48,15 @@ def read_spec(folder: Path) -> NetworkSpec:
 
 
 def read_params(folder: Path, spec: NetworkSpec) -> dict[str, Any]:
-    """The weights that the folder has, with rows for any tokens that `spec` has beyond those."""
+    """`mapped_params`, all in memory and in float32."""
+    return {name: np.array(x, np.float32) for name, x in mapped_params(folder, spec).items()}
+
+
+def mapped_params(folder: Path, spec: NetworkSpec) -> dict[str, Any]:
+    """The weights that the folder has, with rows for any tokens that `spec` has beyond those.
+
+    They are views of the files, in the files' types, and take no memory until they are copied.
+    """
     tensors = dict(_read_tensors(folder))
     if model_type(folder) == OWN_TYPE:
         rank = read_json(folder / "config.json").get("lora_rank", 0)  # Only a drafter has any.
@@ -99,6 +113,7 @@ def with_new_rows(table: np.ndarray, count: int) -> np.ndarray:
 
     At the mean itself a token could never have the largest logit while the table is frozen.
     """
+    table = np.asarray(table, np.float32)
     mean = table.mean(axis=0)
     some = table[:: -(-len(table) // 4096)]
     mixture = np.random.RandomState(0).normal(0, len(some) ** -0.5, (count, len(some)))
@@ -107,7 +122,7 @@ def with_new_rows(table: np.ndarray, count: int) -> np.ndarray:
 
 def with_new_biases(biases: np.ndarray, count: int) -> np.ndarray:
     """The logits' biases, with their mean for each new token."""
-    return np.pad(biases, (0, count), mode="mean")
+    return np.pad(np.asarray(biases, np.float32), (0, count), mode="mean")
 
 
 def _hugging_face_name(name: str) -> str:
@@ -127,19 +142,25 @@ def _read_tensors(folder: Path) -> Iterable[tuple[str, np.ndarray]]:
     require(paths, f"{folder} has no model.safetensors or pytorch_model.bin.")
     for path in paths:
         try:
-            is_pickle = path.suffix == ".bin"
-            for name, tensor in torch_file.read(path).items() if is_pickle else _safetensors(path):
-                yield name, tensor.astype(np.float32, copy=False)
+            yield from torch_file.read(path).items() if path.suffix == ".bin" else _mapped(path)
         except MemoryError:
             raise
         except Exception as error:  # A damaged pickle may raise anything.
             raise UserError(f"{path} is damaged or cannot be read: {first_line(error)}") from error
 
 
-def _safetensors(path: Path) -> Iterable[tuple[str, np.ndarray]]:
+def _mapped(path: Path) -> Iterable[tuple[str, np.ndarray]]:
+    """`safetensors` checks the file, but would copy each tensor that it gave."""
     with safe_open(path, framework="numpy") as file:
-        for name in file.keys():  # noqa: SIM118 (not iterable)
-            yield name, file.get_tensor(name)
+        names = file.keys()
+    content = np.asarray(np.memmap(path, np.uint8, "r"))
+    start = 8 + int.from_bytes(content[:8].tobytes(), "little")
+    header = json.loads(content[8:start].tobytes())
+    for name in names:
+        entry = header[name]
+        require(entry["dtype"] in _SAFETENSORS_TYPES, f"{name} is of type {entry['dtype']}.")
+        data = content[start:][slice(*entry["data_offsets"])]
+        yield name, data.view(_SAFETENSORS_TYPES[entry["dtype"]]).reshape(entry["shape"])
 
 
 def _match(folder: Path, tensors: Tensors, spec: NetworkSpec) -> Tensors:

@@ -75,6 +75,9 @@ class RotarySpec(NetworkSpec):
     def build(self, runtime: Runtime, rngs: nnx.Rngs) -> "Rotary":
         return Rotary(self, runtime, rngs)
 
+    def can_cache(self, has_source: bool) -> bool:
+        return not (self.neighbours or (has_source and self.source_sees_target))
+
     def model_keys(self) -> dict[str, Any]:
         return super().model_keys() | {
             "layers": self.layers,

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 from jaxdiff.types import Mask, Prefix
 
 Heads = Float[Array, "batch heads length depth"]
+Bias = Float[Array, "#batch heads queries keys"]
 Visible = Mask | Prefix
 
 
@@ -44,13 +45,15 @@ def attend(
     visible: Visible,
     drop: Callable[[Array], Array] = lambda weights: weights,
     cudnn: bool = False,
+    bias: Bias | None = None,
 ) -> Float[Array, "batch queries width"]:
-    """softmax(QKᵀ/√depth)·V over the visible keys.
+    """softmax(QKᵀ/√depth + bias)·V over the visible keys.
 
     With fewer heads in `context`, consecutive heads of `queries` share one (Ainslie et al., 2023).
-    `drop` is applied to the weights. `cudnn` fuses all this for several queries, without dropout.
+    `drop` is applied to the weights. `cudnn` fuses all this for several queries, without dropout
+    or a bias.
     """
-    if cudnn and queries.shape[2] > 1:
+    if cudnn and bias is None and queries.shape[2] > 1:
         return _fused(queries, context, visible)
     batch, heads, length, depth = queries.shape
     _, shared_heads, keys, _ = context.keys.shape
@@ -60,6 +63,8 @@ def attend(
     scores = jnp.einsum(
         "bhqd,bhkd->bhqk", queries, context.keys, preferred_element_type=jnp.float32
     ).reshape(batch, heads, length, keys)
+    if bias is not None:
+        scores += bias
     scores = jnp.where(as_mask(visible, keys)[:, None], scores, jnp.finfo(jnp.float32).min)
     weights = drop(jax.nn.softmax(scores)).astype(context.values.dtype)
     mixed = jnp.einsum("bhqk,bhkd->bhqd", weights.reshape(*grouped, keys), context.values)

@@ -24,6 +24,7 @@ class Use(NamedTuple):
     width: int
     heads: int
     attention_dropout: float
+    depth: int  # of a head
 
 
 @functools.cache
@@ -60,11 +61,10 @@ def _obstacle(name: str, use: Use, by_name: bool) -> str:
         return "the kernel is for model.dtype=bfloat16."
     if name == "head":
         return "" if head_kernels.HAS_TRITON else head_kernels.NEEDS_TRITON
-    depth = use.width // use.heads
-    if depth % 8 or depth > _DEEPEST_HEAD:
+    if use.depth % 8 or use.depth > _DEEPEST_HEAD:
         return (
             f"cuDNN needs heads whose width is a multiple of 8, up to {_DEEPEST_HEAD}, "
-            f"and these have {depth}."
+            f"and these have {use.depth}."
         )
     if use.attention_dropout:
         return "cuDNN has no dropout, and model.attention_dropout is not 0."
@@ -73,21 +73,19 @@ def _obstacle(name: str, use: Use, by_name: bool) -> str:
 
 def _fault_on_any_host(name: str, use: Use) -> str:
     """All hosts must compile the same step, so one's fault is everyone's."""
-    fault = _fault(name, use.dtype, use.width, use.heads)
+    fault = _fault(name, use.dtype, use.width, use.heads, use.depth)
     if not hosts.anyone(bool(fault)):
         return ""
     return fault or "the kernel failed on another host."
 
 
 @functools.cache
-def _fault(name: str, dtype: str, width: int, heads: int) -> str:
+def _fault(name: str, dtype: str, width: int, heads: int, depth: int) -> str:
     # Odd lengths, and a vocabulary of several uneven chunks, reach the kernels' edges.
     if name == "head":
         cases = parity.head_cases(rows=4, length=67, width=width, vocabulary=5003, dtype=dtype)
     else:
-        cases = parity.attention_cases(
-            rows=4, heads=heads, depth=width // heads, target=67, source=131
-        )
+        cases = parity.attention_cases(rows=4, heads=heads, depth=depth, target=67, source=131)
     for label, case in cases.items():
         try:
             error = case.error()

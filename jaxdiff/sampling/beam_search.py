@@ -73,15 +73,16 @@ def step(decoding: Decoding, search: Search, state: State, index: Int[Array, ""]
     log_probabilities = left_to_right.ruled(decoding, rows, places, log_probabilities)
     extended = state.alive.scores[..., None] + log_probabilities.reshape(batch, beams, -1)
 
-    # Each beam can end only once, so twice as many candidates leave enough that go on.
-    scores, choice = jax.lax.top_k(extended.reshape(batch, -1), 2 * beams)
+    # Each beam can end once by each end token, so these candidates leave enough that go on.
+    candidates = (1 + len(decoding.ends)) * beams
+    scores, choice = jax.lax.top_k(extended.reshape(batch, -1), candidates)
     parent, token = jnp.divmod(choice, extended.shape[-1])
     ids = jnp.take_along_axis(state.alive.ids, parent[..., None], axis=1)
     ids = ids.at[:, :, place].set(token)
 
-    ends = (token == decoding.task.vocabulary.eos) | (place == decoding.end[::beams, None] - 1)
+    ends = jnp.isin(token, decoding.ends) | (place == decoding.end[::beams, None] - 1)
     scale = place.astype(jnp.float32) ** search.length_penalty
-    is_admitted = ends & (jnp.arange(2 * beams) < beams) & ~state.done[:, None]
+    is_admitted = ends & (jnp.arange(candidates) < beams) & ~state.done[:, None]
     newly_ended = Beams(ids, jnp.where(is_admitted, scores / scale, -jnp.inf))
     all_ended = jax.tree.map(lambda *both: jnp.concatenate(both, axis=1), state.ended, newly_ended)
     ended = best_of(all_ended, beams)[0]

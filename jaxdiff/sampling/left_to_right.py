@@ -45,6 +45,12 @@ class Decoding(NamedTuple):
         """Whether a row's last place always takes the end token."""
         return self.task.stock is not None and self.task.stock.forces_end
 
+    @property
+    def ends(self) -> Int[Array, "ends"]:
+        """The tokens that end a text."""
+        others = self.task.stock.other_ends if self.task.stock else ()
+        return jnp.array([self.task.vocabulary.eos, *others])
+
 
 class State(NamedTuple):
     """The cache holds all but the last of the tokens so far."""
@@ -57,14 +63,13 @@ class State(NamedTuple):
 def split_opening(task: Task, source: Tokens, opening: Sequence[int]) -> tuple[Tokens, Ids]:
     """What the network encodes, and the tokens that its decoder is given.
 
-    A stock model has its own opening. One that goes on from its source is given the source's last
-    token, or for an empty source the end token.
+    With an empty `opening` it is given the source's last token, or for an empty source the token
+    that a decoder starts from.
     """
-    if not task.continues_source:
-        given = task.stock.opening if task.stock else opening
-        return source, jnp.tile(jnp.array(given, jnp.int32), (len(source.ids), 1))
-    after_end = token_rows.prepend(task.vocabulary.eos, source).ids
-    last = jnp.take_along_axis(after_end, source.length[:, None], axis=1)
+    if opening:
+        return source, jnp.tile(jnp.array(opening, jnp.int32), (len(source.ids), 1))
+    after_start = token_rows.prepend(task.decoder_start, source).ids
+    last = jnp.take_along_axis(after_start, source.length[:, None], axis=1)
     return source._replace(length=jnp.maximum(source.length - 1, 0)), last
 
 
@@ -162,12 +167,15 @@ def ruled(decoding: Decoding, ids: Ids, places: Places, logits: Logits) -> Logit
     """The logits for each of `places`, under the rules on the tokens of `ids` before it."""
     task = decoding.task
     end_token = task.vocabulary.eos
+    text = after_source(decoding.source, ids) if task.continues_source else ids
+    in_text = places + text.shape[1] - ids.shape[1]
+    if (penalty := decoding.rules.repetition_penalty) != 1:
+        logits = rules.with_penalty(logits, text, in_text, penalty)
     if size := decoding.rules.no_repeat_ngram_size:
-        text = after_source(decoding.source, ids) if task.continues_source else ids
-        logits = rules.without_repeats(logits, text, places + text.shape[1] - ids.shape[1], size)
+        logits = rules.without_repeats(logits, text, in_text, size)
     if min_length := decoding.rules.min_length:
         lengths = counted(task, decoding.source)[:, None] + places
-        logits = rules.without_early_end(logits, lengths, min_length, end_token)
+        logits = rules.without_early_end(logits, lengths, min_length, decoding.ends)
     if decoding.forces_end:
         logits = rules.with_forced_end(logits, places == decoding.end[:, None] - 1, end_token)
     return logits
@@ -181,13 +189,14 @@ def written(decoding: Decoding, ids: Ids, length: Lengths) -> Bool[Array, "batch
 
 def has_stopped(decoding: Decoding, ids: Ids, length: Lengths) -> Bool[Array, "batch"]:
     """Whether a row's first `length` tokens hold the end token, or fill it."""
-    is_end = written(decoding, ids, length) & (ids == decoding.task.vocabulary.eos)
+    is_end = written(decoding, ids, length) & jnp.isin(ids, decoding.ends)
     return is_end.any(axis=1) | (length >= decoding.end)
 
 
 def read_output(decoding: Decoding, ids: Ids) -> Output:
     """The text before the first `</s>`. It is unfinished if there is none, or that was forced."""
     vocabulary = decoding.task.vocabulary
+    ids = jnp.where(jnp.isin(ids, decoding.ends), vocabulary.eos, ids)
     text = jnp.where(written(decoding, ids, decoding.end), ids, vocabulary.pad)
     is_chosen = written(decoding, ids, decoding.end - decoding.forces_end)
     has_ended = (is_chosen & (ids == vocabulary.eos)).any(axis=1)

@@ -13,16 +13,18 @@ Places = Int[Array, "batch places"]
 
 @dataclass(frozen=True, kw_only=True)
 class Rules:
-    """0 turns each off. A length counts the start and end tokens."""
+    """The defaults turn them off. A length counts the start and end tokens."""
 
     min_length: int = 0
     max_length: int = 0
     max_new_tokens: int = 0
     no_repeat_ngram_size: int = 0
+    repetition_penalty: float = 1.0
 
     def __post_init__(self) -> None:
         for name in ("min_length", "max_length", "max_new_tokens", "no_repeat_ngram_size"):
             require(getattr(self, name) >= 0, f"{name} must not be negative.")
+        require(self.repetition_penalty > 0, "repetition_penalty must be above 0.")
         require(
             not (self.max_length and self.max_new_tokens),
             "Give max_length or max_new_tokens, and not both.",
@@ -31,12 +33,14 @@ class Rules:
     @property
     def changes_logits(self) -> bool:
         """The others only say where a text stops."""
-        return bool(self.min_length or self.no_repeat_ngram_size)
+        return bool(self.min_length or self.no_repeat_ngram_size or self.repetition_penalty != 1)
 
 
-def without_early_end(logits: Logits, lengths: Places, min_length: int, end_token: int) -> Logits:
-    """Forbids the end token after a text of fewer than `min_length` tokens."""
-    is_end = jnp.arange(logits.shape[-1]) == end_token
+def without_early_end(
+    logits: Logits, lengths: Places, min_length: int, ends: Int[Array, "ends"]
+) -> Logits:
+    """Forbids the end tokens after a text of fewer than `min_length` tokens."""
+    is_end = jnp.isin(jnp.arange(logits.shape[-1]), ends)
     return jnp.where((lengths < min_length)[..., None] & is_end, -jnp.inf, logits)
 
 
@@ -44,6 +48,22 @@ def with_forced_end(logits: Logits, is_last: Array, end_token: int) -> Logits:
     """Gives the end token a log-probability of 0 where `is_last`."""
     only_end = jnp.where(jnp.arange(logits.shape[-1]) == end_token, 0.0, -jnp.inf)
     return jnp.where(is_last[..., None], only_end, logits)
+
+
+def with_penalty(
+    logits: Logits, text: Int[Array, "batch length"], places: Places, penalty: float
+) -> Logits:
+    """Scales down the logit of each token that stands before its place (Keskar et al., 2019).
+
+    In `text`, a negative number stands for no token.
+    """
+    batch, length = text.shape
+    vocabulary = logits.shape[-1]
+    tokens = jnp.where(text >= 0, text, vocabulary)
+    first = jnp.full((batch, vocabulary), jnp.iinfo(jnp.int32).max)
+    first = first.at[jnp.arange(batch)[:, None], tokens].min(jnp.arange(length), mode="drop")
+    penalized = jnp.where(logits < 0, logits * penalty, logits / penalty)
+    return jnp.where(first[:, None] < places[..., None], penalized, logits)
 
 
 def without_repeats(

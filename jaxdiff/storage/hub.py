@@ -15,7 +15,7 @@ from jaxdiff.utils.files import cache_folder, read_json, write_json
 log = logging.getLogger(__name__)
 
 EXPORT_MARKER = "jaxdiff.json"
-TOKENIZER_FILES = ["config.json", "tokenizer*.json", "vocab.*", "merges.txt"]
+TOKENIZER_FILES = ["config.json", "tokenizer*.json", "vocab.*", "merges.txt", "chat_template.jinja"]
 CONFIG_FILES = ["config.json", EXPORT_MARKER]
 SAFETENSORS = "model*.safetensors"
 PICKLED_WEIGHTS = "pytorch_model*.bin"

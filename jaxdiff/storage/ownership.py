@@ -26,6 +26,7 @@ WORKDIR_FILES = (
 )
 EXPORT_FILES = (
     *("README.md", "config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"),
+    "chat_template.jinja",
     *("generation_config.json", "custom_generate/generate.py", PHRASES, hub.EXPORT_MARKER),
 )
 # Marks a folder of results while they are being made. Afterwards results.json does.

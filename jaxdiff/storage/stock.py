@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxdiff import config as configs
+from jaxdiff.data import conventions
 from jaxdiff.data.tokenizer import Tokenizer, read_backend
 from jaxdiff.errors import require
 from jaxdiff.networks import NetworkSpec, pretrained
@@ -22,13 +23,15 @@ _SUPPORTED: dict[str, Any] = {
     **{"min_length": 0, "max_length": 0, "max_new_tokens": 0, "no_repeat_ngram_size": 0},
     **{"num_beams": 1, "length_penalty": 1.0, "early_stopping": False},
     **{"do_sample": False, "temperature": 1.0, "top_k": 50, "top_p": 1.0},
+    "repetition_penalty": 1.0,
     **dict.fromkeys(("bos_token_id", "eos_token_id", "decoder_start_token_id")),
     **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id")),
 }
 _NEW_TOKENS = 20  # if neither limit on the length is given
+_MOST_POSITIONS = 8192  # T5 has no limit, and some models one that no cache here could fill
 # Not supported, unless they have these values, which turn them off.
 _TURNED_OFF: dict[str, Any] = {
-    **{"repetition_penalty": 1, "encoder_repetition_penalty": 1, "encoder_no_repeat_ngram_size": 0},
+    **{"encoder_repetition_penalty": 1, "encoder_no_repeat_ngram_size": 0},
     **{"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "min_p": 0, "min_new_tokens": 0},
     **{"num_beam_groups": 1, "diversity_penalty": 0, "num_return_sequences": 1},
     **{"renormalize_logits": False, "remove_invalid_values": False, "token_healing": False},
@@ -68,7 +71,8 @@ def read_metadata(folder: Path, name: str) -> ModelMetadata:
     """`name` is the model's, as the user gave it."""
     spec = read_spec(folder, name)
     own_tokens = spec.vocabulary
-    tokenizer = Tokenizer(read_backend(folder))
+    named = conventions.read(folder) if spec.has_conventions else None
+    tokenizer = Tokenizer(read_backend(folder), conventions=named)
     vocabulary = tokenizer.vocabulary
     require(
         set(range(own_tokens, vocabulary.size)) <= tokenizer.special,
@@ -77,7 +81,8 @@ def read_metadata(folder: Path, name: str) -> ModelMetadata:
     spec = dataclasses.replace(spec, vocabulary=max(own_tokens, max(vocabulary.control) + 1))
 
     config = configs.defaults("arm")
-    positions = min(limit for _, limit in spec.length_limits(config.data).values())
+    limits = [limit for _, limit in spec.length_limits(config.data).values()]
+    positions = min([*limits, _MOST_POSITIONS])
     config.data.tokenizer = name
     config.model.update(pretrained=name, network=spec.kind)
     generation = _generation_config(folder, name)
@@ -92,9 +97,10 @@ def read_metadata(folder: Path, name: str) -> ModelMetadata:
         forbidden=tuple(sorted({vocabulary.pad, *range(own_tokens, spec.vocabulary)})),
         forces_end=_forces_end(generation, vocabulary, name),
         positions=positions,
+        other_ends=_other_ends(generation, vocabulary, name),
     )
     room = settings.data.room
-    task = Task(vocabulary, room, room, float(room), framing_of(spec, stock), stock)
+    task = Task(vocabulary, room, room, float(room), framing_of(spec, stock, tokenizer), stock)
     return ModelMetadata(settings, tokenizer, spec, task, data_digest="")
 
 
@@ -119,7 +125,8 @@ def _generation_config(folder: Path, name: str) -> dict[str, Any]:
 
 def _options(generation: Mapping[str, Any], name: str) -> dict[str, Any]:
     """As in `transformers`, beam search and drawing each read only their own keys."""
-    options = {key: generation[key] for key in ("min_length", "no_repeat_ngram_size")}
+    rules = "min_length", "no_repeat_ngram_size", "repetition_penalty"
+    options = {key: generation[key] for key in rules}
     if generation["max_length"] and not generation["max_new_tokens"]:
         options["max_length"] = generation["max_length"]
     else:
@@ -149,10 +156,23 @@ def _opening(generation: Mapping[str, Any], spec: NetworkSpec, name: str) -> tup
 
 
 def _forces_end(generation: Mapping[str, Any], vocabulary: Vocabulary, name: str) -> bool:
-    for key in ("eos_token_id", "forced_eos_token_id"):
-        require(
-            generation[key] in (None, vocabulary.eos, [vocabulary.eos]),
-            f"{name} sets {key}={generation[key]}. Only its tokenizer's end token, "
-            f"{vocabulary.eos}, is supported.",
-        )
-    return generation["forced_eos_token_id"] is not None
+    forced = generation["forced_eos_token_id"]
+    require(
+        forced in (None, vocabulary.eos, [vocabulary.eos]),
+        f"{name} sets forced_eos_token_id={forced}. Only its tokenizer's end token, "
+        f"{vocabulary.eos}, is supported.",
+    )
+    return forced is not None
+
+
+def _other_ends(
+    generation: Mapping[str, Any], vocabulary: Vocabulary, name: str
+) -> tuple[int, ...]:
+    given = generation["eos_token_id"]
+    ends = given if isinstance(given, list) else [vocabulary.eos if given is None else given]
+    require(
+        vocabulary.eos in ends,
+        f"{name} sets eos_token_id={given}, which lacks its tokenizer's end token, "
+        f"{vocabulary.eos}.",
+    )
+    return tuple(token for token in ends if token != vocabulary.eos)

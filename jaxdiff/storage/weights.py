@@ -1,14 +1,16 @@
-"""Reads a workdir's weights, on whatever devices are here."""
+"""Reads a model's weights, on whatever devices are here."""
 
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from jaxdiff import networks
 from jaxdiff.distributed import sharding
 from jaxdiff.errors import require, require_choice
-from jaxdiff.networks import NetworkSpec, averaging
+from jaxdiff.networks import NetworkSpec, averaging, pretrained
 from jaxdiff.settings import TrainSettings
 from jaxdiff.storage.checkpoint import best_step, restore, saved_steps
 from jaxdiff.storage.ownership import VALIDATION
@@ -19,6 +21,17 @@ from jaxdiff.utils.files import read_log
 def averages_all_weights(format_version: int) -> bool:
     """Before version 3, a checkpoint's "ema" had the names and shapes of its "params"."""
     return format_version < 3
+
+
+def read_hugging_face(folder: Path, spec: NetworkSpec) -> Params:
+    """Of a stock model or an export, a tensor at a time. Matrices in bfloat16 stay so."""
+    matrices = networks.weight_roles(spec).layer_matrices
+    layout = sharding.replicated(sharding.make_mesh())
+    params = {}
+    for name, tensor in pretrained.mapped_params(folder, spec).items():
+        stays = name in matrices and tensor.dtype == jnp.bfloat16
+        params[name] = sharding.place(np.array(tensor, None if stays else np.float32), layout)
+    return params
 
 
 def read_trained(folder: Path, spec: NetworkSpec, step: int | None = None) -> tuple[int, Params]:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from jaxdiff import config as configs
 from jaxdiff import networks
+from jaxdiff.data import conventions
 from jaxdiff.data.corpus import validation_rows
 from jaxdiff.data.tokenizer import Tokenizer, read_backend
 from jaxdiff.distributed import hosts
@@ -20,7 +21,7 @@ from jaxdiff.types import Framing, Stock, Task
 from jaxdiff.utils import locks
 from jaxdiff.utils.files import atomic, json_line, read_json, write_json, write_text
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 HELD_OUT_OF = "held out of "  # how results name the rows in HELD_OUT
 
 # What may differ when a run is resumed. The training data is compared by its tokens, not its name.
@@ -59,12 +60,14 @@ class ModelMetadata(NamedTuple):
 def summary(metadata: ModelMetadata) -> dict[str, Any]:
     """The contents of model.json: what the settings and the tokenizer do not say."""
     stock = metadata.task.stock
+    named = metadata.tokenizer.conventions
     return {
         "format_version": FORMAT_VERSION,
         "network": networks.spec_to_json(metadata.network_spec),
         "targets": {"longest": metadata.task.longest_target, "mean": metadata.task.mean_target},
         "data_digest": metadata.data_digest,
         "strips_text": metadata.tokenizer.strips,
+        "conventions": named and dataclasses.asdict(named),
         "stock": stock and dataclasses.asdict(stock),
     }
 
@@ -92,9 +95,18 @@ def write_phrases(folder: Path, task: Task) -> None:
         (folder / PHRASES).unlink(missing_ok=True)
 
 
-def framing_of(spec: networks.NetworkSpec, stock: Stock | None) -> Framing:
-    """The network's, except that a stock model which goes on from its source reads it bare."""
-    return Framing((), ()) if stock and not stock.opening else spec.framing
+def framing_of(
+    spec: networks.NetworkSpec, stock: Stock | None, tokenizer: Tokenizer | None = None
+) -> Framing:
+    """The network's, unless the model goes on from its source as it was taught to.
+
+    A stock decoder does, and so does any model with a chat template.
+    """
+    continues = stock is not None and not stock.opening
+    if tokenizer and tokenizer.conventions and (continues or tokenizer.chat):
+        before = ("bos",) if tokenizer.adds_start and not tokenizer.chat else ()
+        return Framing(before, (), "bos" if tokenizer.conventions.bos else "eos", opening=())
+    return Framing((), (), opening=()) if continues else spec.framing
 
 
 def read_metadata(folder: Path) -> ModelMetadata:
@@ -121,16 +133,19 @@ def describe(folder: Path, model: Mapping[str, Any], saved: Mapping[str, Any]) -
     settings = configs.freeze(configs.from_dict(saved))
     spec = networks.spec_from_json(model["network"])
     strips = model.get("strips_text", True)  # Format version 1 always did.
-    tokenizer = Tokenizer(read_backend(folder), settings.method.needs.extra_tokens, strips)
+    named = conventions.from_json(model.get("conventions"))
+    tokenizer = Tokenizer(read_backend(folder), settings.method.needs.extra_tokens, strips, named)
     stock = None
     if stored := model.get("stock"):
-        stock = Stock(**stored | {key: tuple(stored[key]) for key in ("opening", "forbidden")})
+        stock = Stock(
+            **stored | {key: tuple(x) for key, x in stored.items() if isinstance(x, list)}
+        )
     task = Task(
         vocabulary=tokenizer.vocabulary,
         room=settings.data.room,
         longest_target=model["targets"]["longest"],
         mean_target=model["targets"]["mean"],
-        framing=framing_of(spec, stock),
+        framing=framing_of(spec, stock, tokenizer),
         stock=stock,
         phrases=phrases.pack(read_json(folder / PHRASES) if (folder / PHRASES).exists() else []),
     )

@@ -10,7 +10,7 @@ import tokenizers
 from jaxtyping import Array, Key
 
 from jaxdiff import networks
-from jaxdiff.data import corpus
+from jaxdiff.data import conventions, corpus
 from jaxdiff.data.tokenizer import LEARNED, Tokenizer, read_backend
 from jaxdiff.diffusion.gaps import slotted_length
 from jaxdiff.errors import UserError, require
@@ -32,20 +32,31 @@ def new_tokenizer(settings: Settings) -> Tokenizer:
     data = settings.data
     if settings.method.needs.drafts_only:
         return distillation.base_of(settings.model.pretrained).tokenizer
+    named = None
     if settings.model.pretrained:
         backend = _pretrained_backend(settings.model.pretrained, data.tokenizer)
+        named = _conventions(settings.model.pretrained)
     elif data.tokenizer in LEARNED:
         backend = corpus.learned_backend(data)
     else:
         backend = _named_backend(data.tokenizer)
-    return Tokenizer(backend, settings.method.needs.extra_tokens)
+    return Tokenizer(backend, settings.method.needs.extra_tokens, conventions=named)
 
 
 def planned_vocabulary(settings: Settings) -> Vocabulary:
-    """Without reading the data: a tokenizer that would be learned is taken at its largest."""
-    if settings.model.pretrained or settings.data.tokenizer not in LEARNED:
-        return new_tokenizer(settings).vocabulary
+    """Without reading the data: a tokenizer that would be learned is taken at its largest.
+
+    Of a pretrained model the config.json is enough.
+    """
+    name = settings.model.pretrained
     learned = settings.data.vocabulary_size
+    if name and not settings.method.needs.drafts_only:
+        learned = stored_spec(name).vocabulary
+        has_tokenizer = not hub.is_local(name) or any(Path(name).expanduser().glob("tokenizer*"))
+    else:
+        has_tokenizer = bool(name) or settings.data.tokenizer not in LEARNED
+    if has_tokenizer:
+        return new_tokenizer(settings).vocabulary
     roles = "pad", "bos", "eos", *settings.method.needs.extra_tokens
     ids = {role: learned + place for place, role in enumerate(roles)}
     return Vocabulary(learned + len(roles), **ids)
@@ -73,6 +84,11 @@ def new_network_spec(settings: Settings, vocabulary: Vocabulary) -> NetworkSpec:
         not (spec.is_masked_lm and model.causal_decoder),
         f"{model.pretrained or spec.kind} is a masked language model, which cannot be causal. It "
         "serves mdm, the insertion methods, and two_step with model.causal_decoder=false.",
+    )
+    require(
+        not needs.caches or spec.can_cache(bool(data.source)),
+        "method.block_size needs a cache. A masked language model has none, and the rotary network "
+        "needs model.neighbour_embeddings=false and, with a source, model.encode_source_once=true.",
     )
     if not needs.drafts_only:
         _check_lengths(data, spec, model.pretrained or "the network", needs.gap_slots)
@@ -106,16 +122,19 @@ def refuse_overruled_keys(
     )
 
 
-def is_masked_lm(name: str) -> bool:
-    """Whether the pretrained model is one. Only its config is fetched."""
+def stored_spec(name: str) -> NetworkSpec:
+    """The network of a pretrained model. Only its config is fetched."""
     with hub.opened(name, hub.CONFIG_FILES) as folder:
-        return _stored_spec(folder).is_masked_lm
+        return _stored_spec(folder)
 
 
 def new_params(
     spec: NetworkSpec, pretrained_name: str, seed: int, drafts_only: bool = False
 ) -> Params:
-    """What a pretrained model lacks, such as adapters and new heads, starts as from scratch."""
+    """What a pretrained model lacks, such as adapters and new heads, starts as from scratch.
+
+    The others are still in their files, in whatever type: `TrainStep.place` reads them in turn.
+    """
     key = root_key(seed, "weights")
     if not pretrained_name:
         return networks.initial_params(spec, key)
@@ -123,7 +142,7 @@ def new_params(
         stored = jax.device_get(load(pretrained_name).params)
     else:
         with hub.opened(pretrained_name, hub.MODEL_FILES) as folder:
-            stored = pretrained.read_params(folder, spec)
+            stored = pretrained.mapped_params(folder, spec)
     missing = networks.param_shapes(spec).keys() - stored.keys()
 
     def initialize_missing(key: Key[Array, ""]) -> Params:
@@ -131,6 +150,13 @@ def new_params(
         return {name: params[name] for name in missing}
 
     return stored | jax.jit(initialize_missing)(key)
+
+
+def _conventions(model: str) -> conventions.Conventions | None:
+    with hub.opened(model, [hub.EXPORT_MARKER, *hub.TOKENIZER_FILES]) as folder:
+        if hub.is_export(folder):
+            return conventions.from_json(read_json(folder / hub.EXPORT_MARKER).get("conventions"))
+        return conventions.read(folder) if _stored_spec(folder).has_conventions else None
 
 
 def _named_backend(name: str) -> tokenizers.Tokenizer:

@@ -114,7 +114,7 @@ def prepare(
     if settings.method.needs.drafts_only:
         base = distillation.base_of(settings.model.pretrained).task
     stock = base.stock if base else None
-    framing = workdir.framing_of(spec, stock)
+    framing = workdir.framing_of(spec, stock, tokenizer)
     rows = rows or distillation.rows_of(settings)
     corpus = training_corpus(settings.data, tokenizer, framing, rows)
     require(

@@ -16,6 +16,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Int
 
 from jaxdiff.distributed import sharding
+from jaxdiff.distributed.sharding import WHOLE
 from jaxdiff.types import Batch, Closing, Deleting, Keys, Method, Task, Tokens
 from jaxdiff.utils import token_rows
 from jaxdiff.utils.integers import ceil_divide
@@ -92,15 +93,23 @@ class LengthBucketer:
         """In each microbatch."""
         return self.places(batch_size).shape[1] // self.mesh.size
 
-    def total(self, compute: Compute, shared: Any, rows: Rows) -> Any:
+    def total(
+        self, compute: Compute, shared: Any, rows: Rows, splits: tuple[Any, Any] = (WHOLE, WHOLE)
+    ) -> Any:
         """The sum of `compute(shared, task, microbatch)` over the microbatches of `rows`.
 
-        Each device sums over its own rows, and the devices then exchange their sums once.
+        Each device sums over its own rows, and the devices then exchange their sums once. All
+        take the same widths in turn, so `compute` may gather what `splits` leaves in shards.
         """
         microbatches, ends = self._cut(rows)
         sum_on_a_device = functools.partial(self._sum_on_a_device, compute)
         sums = sharding.on_each_device(
-            self.mesh, sum_on_a_device, (shared, ends), microbatches, axis=1
+            self.mesh,
+            sum_on_a_device,
+            (shared, ends),
+            microbatches,
+            axis=1,
+            splits=((splits[0], WHOLE), splits[1]),
         )
         return jax.tree.map(lambda x: x.sum(axis=0), sums)
 

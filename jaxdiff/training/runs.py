@@ -16,12 +16,14 @@ from jaxdiff.distributed import hardware
 from jaxdiff.evaluation.loop import Evaluation, eval_set, evaluate
 from jaxdiff.model import Model, load
 from jaxdiff.networks import NETWORKS
+from jaxdiff.networks.llama import LlamaSpec
+from jaxdiff.networks.t5 import T5Spec
 from jaxdiff.settings import Settings
 from jaxdiff.storage.checkpoint import saved_steps
 from jaxdiff.storage.ownership import Owner
 from jaxdiff.storage.workdir import HELD_OUT_OF, exclusive, saved_settings
 from jaxdiff.training import distillation
-from jaxdiff.training.initialization import is_masked_lm, refuse_overruled_keys
+from jaxdiff.training.initialization import refuse_overruled_keys, stored_spec
 from jaxdiff.training.loop import train
 from jaxdiff.utils.files import local_path
 
@@ -67,8 +69,8 @@ def settle(
     if is_preset and saved and _is_same_preset(saved, written):
         _tell_differences(saved, written, overrides, folder)
         written = configs.thaw(dataclasses.replace(saved, preset=written.preset))
-    elif is_preset and _needs_suiting(written, base):
-        files.suit_masked_lm(written, str(config))
+    elif is_preset and (family := _family_to_suit(written, base)):
+        files.suit(written, str(config), family)
     elif (
         saved and written.method.get("draft_masks") and not getattr(saved.method, "draft_masks", 1)
     ):
@@ -95,12 +97,19 @@ def train_and_score(settings: Settings, workdir: Path) -> tuple[Model, Evaluatio
         return model, evaluate(model, data, folder, seed=None, batch_size=None, options={})
 
 
-def _needs_suiting(preset: ConfigDict, base: str) -> bool:
-    """Whether the user gave a masked language model to a preset for another kind of network."""
-    is_other = base not in ("", preset.model.pretrained)
-    if not is_other or NETWORKS[preset.model.network].is_masked_lm:
-        return False
-    return not configs.make_method(preset).needs.causal and is_masked_lm(base)
+def _family_to_suit(preset: ConfigDict, base: str) -> str | None:
+    """The kind of model that the user gave to a preset, if that was made for another kind."""
+    needs = configs.make_method(preset).needs
+    if base in ("", preset.model.pretrained) or needs.drafts_only:
+        return None
+    spec = stored_spec(base)
+    if spec.is_masked_lm:
+        is_suited = needs.causal or NETWORKS[preset.model.network].is_masked_lm
+        return None if is_suited else "masked_lm"
+    # T5 can take BART's place as it is.
+    if isinstance(spec, LlamaSpec) or (isinstance(spec, T5Spec) and not preset.model.pretrained):
+        return "language_model"
+    return None
 
 
 def _is_same_preset(saved: Settings, preset: ConfigDict) -> bool:

@@ -108,11 +108,14 @@ class TrainStep:
         return _programs(self).step
 
     def place(self, params: Params) -> Params:
-        """Empties `params` as it goes, so that host and devices never both hold all the weights."""
+        """Empties `params` a tensor at a time, so that the host never holds all the weights."""
         like = self.abstract_state["params"]
-        return {
-            name: sharding.place(params.pop(name), like[name].sharding) for name in list(params)
-        }
+
+        def placed(name: str) -> Array:
+            on_host = np.array(params.pop(name), like[name].dtype)
+            return sharding.place(on_host, like[name].sharding)
+
+        return {name: placed(name) for name in list(params)}
 
     def start(self, params: Params) -> State:
         """The state for weights from `place`, made already split so that no device holds it all."""
@@ -123,7 +126,7 @@ class TrainStep:
         layout = jax.tree.map(lambda x: x.sharding, self.abstract_state["ema"])
         return jax.jit(lambda x: averaging.start(self.trainable(x)), out_shardings=layout)(params)
 
-    def trainable(self, params: Params) -> Params:
+    def trainable(self, params: dict[str, Any]) -> dict[str, Any]:
         """Those that are not frozen."""
         spec = self.model_spec.network_spec
         if self.model_spec.method.needs.drafts_only:  # A norm or a bias would change the text.
@@ -211,8 +214,12 @@ def train_step(
     train = step.train
     params = state["params"]
     rows = Rows(batch, step.keys(clock.number), real=jnp.ones(train.batch_size, bool))
+    split = {name: layout.spec for name, layout in sharding.by_weights(step.mesh, params).items()}
     gradient, sums = step.bucketer.total(
-        functools.partial(_summed_gradient, step), (params, clock.progress), rows
+        functools.partial(_summed_gradient, step, split),
+        (params, clock.progress),
+        rows,
+        splits=((split, sharding.WHOLE), (step.trainable(split), sharding.WHOLE)),
     )
     gradient = jax.lax.with_sharding_constraint(gradient, sharding.by_weights(step.mesh, gradient))
     gradient = jax.tree.map(lambda x: x / jnp.maximum(sums.weight, 1e-9), gradient)
@@ -254,13 +261,16 @@ def training_mesh(fsdp: int, batch_size: int, devices: Sequence[Any] | None = No
 
 
 def _summed_gradient(
-    step: TrainStep, shared: tuple[Params, Array], task: Task, rows: Rows
+    step: TrainStep, split: dict[str, Any], shared: tuple[Params, Array], task: Task, rows: Rows
 ) -> tuple[Params, Loss]:
+    """Under FSDP a device holds the matrices whole only in the matmuls' type, and no gradient."""
+    spec = step.model_spec
     params, progress = shared
 
     def objective(trained: Params) -> tuple[Array, Loss]:
-        net = step.model_spec.network(params | trained)
-        sums = summed_loss(step.model_spec.method, net, task, rows, progress)
+        shards = networks.for_sampling(spec.network_spec, spec.runtime, params | trained)
+        net = spec.network({name: sharding.gathered(x, split[name]) for name, x in shards.items()})
+        sums = summed_loss(spec.method, net, task, rows, progress)
         return sums.total, sums
 
     return jax.grad(objective, has_aux=True)(step.trainable(params))
@@ -282,7 +292,11 @@ def _programs(step: TrainStep) -> _Programs:
 @functools.lru_cache(maxsize=8)
 def _new_programs(step: TrainStep) -> _Programs:
     start = functools.partial(initial_state, step)
-    shapes = jax.eval_shape(start, networks.param_shapes(step.model_spec.network_spec))
+    spec = step.model_spec.network_spec
+    params = networks.param_shapes(spec)
+    for name in networks.weight_roles(spec).layer_matrices if spec.lora_rank else ():
+        params[name] = params[name].update(dtype=jnp.dtype(step.train.frozen_dtype))
+    shapes = jax.eval_shape(start, params)
     layouts = sharding.by_weights(step.mesh, shapes)
     results = layouts, sharding.replicated(step.mesh)
     return _Programs(

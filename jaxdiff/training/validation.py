@@ -16,18 +16,20 @@ from jaxdiff.data.examples import examples_of
 from jaxdiff.data.tokenizer import Tokenizer
 from jaxdiff.distributed import sharding
 from jaxdiff.errors import require
+from jaxdiff.inference.likelihood import perplexity, perplexity_name
 from jaxdiff.settings import DataSettings, TrainSettings
 from jaxdiff.training.microbatches import Rows
 from jaxdiff.training.step import TrainStep, means, summed_loss
-from jaxdiff.types import Aligned, Batch, Loss, Params, Task
+from jaxdiff.types import Aligned, Batch, HasLikelihood, Loss, Params, Task
 from jaxdiff.utils.integers import ceil_divide, round_up
 from jaxdiff.utils.progress import progress_bar
-from jaxdiff.utils.randomness import root_key, row_keys
+from jaxdiff.utils.randomness import fold, root_key, row_keys, uniform
 
 _MOST_ROWS = 256
 _TRAINED_ROWS_FOR_EACH = 32  # A row costs about as much to validate as to train on.
 
-Sums = tuple[Loss, Float[Array, "2"]]  # and the losses on the model's own path and on the gold one
+# And the losses on the model's own path and on the gold one, and the NLL or its bound.
+Sums = tuple[Loss, Float[Array, "2"], Float[Array, ""]]
 
 
 def row_count(train: TrainSettings) -> int:
@@ -65,6 +67,7 @@ class Validator:
         # Losses on other rows are not to be compared.
         self._rows_hash = zlib.crc32(repr(pairs).encode())
         self._count = len(pairs)
+        self._tokens = sum(len(target) + 1 for _, target in pairs)
         self._mesh = mesh
         self._seed = step.seed
 
@@ -95,8 +98,10 @@ class Validator:
                 )
                 parts.append(jax.device_get(self._jitted(params, *inputs)))
                 bar.update(int(real.sum()))
-        sums, paths = jax.tree.map(lambda *values: np.sum(values, axis=0), *parts)
+        sums, paths, nll = jax.tree.map(lambda *values: np.sum(values, axis=0), *parts)
         figures = {name: float(value) for name, value in means(sums).items()}
+        if isinstance(method := self._model_spec.method, HasLikelihood):
+            figures[perplexity_name(method)] = perplexity(float(nll), self._tokens)
         if self._compares_paths:
             own, gold = (paths / self._count).tolist()
             figures |= {
@@ -120,8 +125,14 @@ class Validator:
         method = self._model_spec.method
         net = self._model_spec.network(params)
         sums = summed_loss(method, net, task, rows, jnp.float32(1))
-        if not self._compares_paths:
-            return sums, jnp.zeros(2)
-        assert isinstance(method, Aligned)
-        paths = method.path_losses(task, net, rows.batch, rows.keys)
-        return sums, jnp.where(rows.real, paths, 0.0).sum(axis=1)
+        paths = jnp.zeros((2, len(rows.real)))
+        if self._compares_paths:
+            assert isinstance(method, Aligned)
+            paths = method.path_losses(task, net, rows.batch, rows.keys)
+        nll = jnp.zeros(len(rows.real))
+        if isinstance(method, HasLikelihood):
+            # One draw a row: the rows average its noise out.
+            estimate = method.likelihood(task, net, rows.batch)
+            nll = estimate(fold(rows.keys, "score"), uniform(fold(rows.keys, "level")))
+        paths, nll = (jnp.where(rows.real, x, 0.0).sum(axis=-1) for x in (paths, nll))
+        return sums, paths, nll

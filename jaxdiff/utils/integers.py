@@ -7,7 +7,7 @@ from jaxtyping import Array
 Whole = TypeVar("Whole", int, Array)
 
 
-def ceil_divide(number: Whole, divisor: int) -> Whole:
+def ceil_divide(number: Whole, divisor: Whole | int) -> Whole:
     """⌈number / divisor⌉, with no detour through floats."""
     return (number + divisor - 1) // divisor
 

@@ -11,11 +11,15 @@ T = TypeVar("T")
 
 
 class Registry(dict[str, T]):
-    """A config file may add entries, and add them again when it is run again."""
+    """A config file may add entries, and add them again when it is run again.
 
-    def __init__(self, noun: str) -> None:
+    It may also take the name of a `yielding` entry of ours, which it may have had first.
+    """
+
+    def __init__(self, noun: str, yielding: tuple[str, ...] = ()) -> None:
         super().__init__()
         self.noun = noun
+        self._yielding = yielding
         self.built_in: tuple[str, ...] = ()
 
     def add(self, name: str, entry: T) -> None:
@@ -24,6 +28,8 @@ class Registry(dict[str, T]):
             re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) and name != "small",
             f"A {self.noun} cannot be called {name!r}. Use letters, digits and underscores.",
         )
+        if name in self._yielding:
+            self.built_in = tuple(other for other in self.built_in if other != name)
         require(name not in self.built_in, f"jaxdiff has its own {self.noun} {name}. Rename yours.")
         self[name] = entry
 

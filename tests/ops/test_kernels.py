@@ -187,7 +187,7 @@ def test_by_default_a_loss_and_its_gradient_lower_for_cuda_with_both_kernels(
     assert ("xla.gpu.triton" in program) == WITH_TRITON
 
 
-USE = kernel_choice.Use("bfloat16", width=16, heads=2, attention_dropout=0.0)
+USE = kernel_choice.Use("bfloat16", width=16, heads=2, attention_dropout=0.0, depth=8)
 
 
 @pytest.mark.skipif(not WITH_TRITON, reason=head_kernels.NEEDS_TRITON)
@@ -196,7 +196,7 @@ def test_auto_takes_the_kernels_that_apply_and_match(xla_for_cudnn, warnings):
         return kernel_choice.choose("auto", USE._replace(**changes), on_gpu=True, check=True)
 
     assert choose() == ("attention", "head")
-    assert (choose(attention_dropout=0.1), choose(heads=4), choose(dtype="float32")) == (
+    assert (choose(attention_dropout=0.1), choose(heads=4, depth=4), choose(dtype="float32")) == (
         ("head",),
         ("head",),
         (),
@@ -232,9 +232,8 @@ def test_without_triton_auto_takes_the_plain_head_and_its_name_raises(monkeypatc
 def test_every_shipped_config_qualifies_for_both_kernels(name):
     for words in ("", "small") if name == "drafter" else (*METHOD_NAMES, "small"):
         model = load_file(f"configs/{name}.py:{words}")[0].model
-        use = kernel_choice.Use(
-            "bfloat16", model.width or 768, model.heads or 12, model.attention_dropout
-        )
+        width, heads = model.width or 768, model.heads or 12
+        use = kernel_choice.Use("bfloat16", width, heads, model.attention_dropout, width // heads)
         assert (model.dtype, kernel_choice.choose(model.kernels, use, True, False)) == (
             "auto",
             ("attention", "head"),

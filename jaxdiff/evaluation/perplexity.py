@@ -1,0 +1,43 @@
+"""Perplexity over many texts: exp(Σ nll / Σ tokens), or an upper bound on it."""
+
+import math
+from collections.abc import Sequence
+
+from jaxdiff.data.examples import Row
+from jaxdiff.evaluation.bootstrap import Score, estimate
+from jaxdiff.inference.likelihood import Likelihood, perplexity, perplexity_name
+from jaxdiff.model import Model
+from jaxdiff.types import HasLikelihood
+
+_DRAWS = 2  # The interval over the rows covers their noise too.
+
+
+def score(model: Model, rows: Sequence[Row]) -> dict[str, Score]:
+    """Of the rows' first references, cut or split as in training. Some methods have none."""
+    method = model.settings.method
+    if not isinstance(method, HasLikelihood):
+        return {}
+    pairs = model.encoder().pairs([(row.source, row.references[0]) for row in rows])
+    pairs = [(source, target[: model.room_after(source)]) for source, target in pairs]
+    if not pairs:
+        return {}
+    scores = model.scorer(seed=None, batch_size=None, draws=_DRAWS)(pairs)
+    sums = [(each.nll, each.tokens) for each in scores]
+    kind = "exact" if method.is_exact else "an upper bound"
+    scorer = f"{kind}, of the references in the model's own tokens"
+    return {perplexity_name(method): estimate(scorer, sums, lambda mean: perplexity(*mean))}
+
+
+def in_words(scores: Sequence[Likelihood]) -> str:
+    """A sentence that sums up the scores."""
+    nll = sum(each.nll for each in scores)
+    tokens = sum(each.tokens for each in scores)
+    counts = f"{len(scores):,} texts, {tokens:,} tokens"
+    figure = f"{perplexity(nll, tokens):.2f}"
+    if scores[0].exact:
+        return f"{counts}: {nll / tokens:.4f} nats a token, a perplexity of {figure}."
+    error = math.hypot(*(each.standard_error for each in scores)) / tokens
+    return (
+        f"{counts}: a bound of {nll / tokens:.4f} ± {error:.4f} nats a token, "
+        f"a perplexity of at most {figure}."
+    )

@@ -1,0 +1,302 @@
+"""Llama (Touvron et al., 2023), SmolLM2, Qwen2 and Qwen3, causal or bidirectional over the target.
+
+A source comes before the target. It is read left to right, as in pretraining, and once for all of
+a sampler's steps. Names follow Hugging Face's.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from jaxdiff.networks import prefix_lm, pretrained, rope
+from jaxdiff.networks.base import Decoder, NetworkRequest, Tensors, register_network
+from jaxdiff.networks.conditioning import ScalarHead, TimeShift
+from jaxdiff.networks.layers import Runtime, embedding, linear, rms_norm, turn
+from jaxdiff.networks.prefix_lm import Layout
+from jaxdiff.ops.attention import Heads, KeysValues, Visible, attend, split_heads
+from jaxdiff.ops.dropout import Dropout
+from jaxdiff.settings import ModelSettings
+from jaxdiff.types import Head, Hidden, Keys, Positions, Prefix, Tokens
+
+
+@register_network("llama")
+@dataclass(frozen=True)
+class LlamaSpec(prefix_lm.PrefixLmSpec):
+    """One pre-norm stack, with rotary positions, grouped attention and a gated feed-forward."""
+
+    vocabulary: int
+    width: int
+    heads: int
+    key_value_heads: int
+    head_dim: int
+    hidden_width: int
+    layers: int
+    positions: int
+    rope: tuple[tuple[str, Any], ...] = (("rope_theta", 10_000.0), ("rope_type", "default"))
+    epsilon: float = 1e-6
+    tied: bool = True
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    causal: bool = True
+    timed: bool = False
+    scalar_head: bool = False
+    lora_rank: int = 0
+
+    layer_stacks: ClassVar = ("layers",)
+    model_type: ClassVar = "llama"
+    has_conventions: ClassVar = True
+    has_torch_samplers: ClassVar = False
+    architecture: ClassVar[str] = "LlamaForCausalLM"
+    always_biases_inputs: ClassVar[bool] = False  # of attention: queries, keys and values
+    normalizes_heads: ClassVar[bool] = False  # of queries and keys
+
+    @classmethod
+    def from_scratch(cls, request: NetworkRequest) -> Self:
+        model = request.model
+        _, positions = prefix_lm.longest_sequence(request.data)
+        return cls(
+            **request.common_fields,
+            key_value_heads=model.heads,
+            head_dim=model.width // model.heads,
+            hidden_width=8 * model.width // 3,
+            layers=model.layers,
+            positions=positions,
+        )
+
+    def build(self, runtime: Runtime, rngs: nnx.Rngs) -> "Llama":
+        return Llama(self, runtime, rngs)
+
+    def attention_depth(self) -> int:
+        return self.head_dim
+
+    def forward_flops(self, source: float, target: float) -> float:
+        length = source + target
+        projections = 2 * self.width * self.head_dim * (self.heads + self.key_value_heads)
+        attention = 2 * length * self.heads * self.head_dim
+        layer = projections + attention + 3 * self.width * self.hidden_width
+        return 2 * (self.layers * length * layer + target * self.width * self.vocabulary)
+
+    @classmethod
+    def from_hugging_face(cls, config: Mapping[str, Any]) -> Self:
+        pretrained.require_supported(
+            config, hidden_act="silu", use_sliding_window=False, quantization_config=None
+        )
+        heads = config["num_attention_heads"]
+        return cls(
+            vocabulary=config["vocab_size"],
+            width=config["hidden_size"],
+            heads=heads,
+            key_value_heads=config.get("num_key_value_heads") or heads,
+            head_dim=config.get("head_dim") or config["hidden_size"] // heads,
+            hidden_width=config["intermediate_size"],
+            layers=config["num_hidden_layers"],
+            positions=config["max_position_embeddings"],
+            rope=tuple(sorted(rope.parameters_of(config).items())),
+            epsilon=config.get("rms_norm_eps", 1e-6),
+            tied=config.get("tie_word_embeddings", False),
+            attention_bias=config.get("attention_bias", False),
+            mlp_bias=config.get("mlp_bias", False),
+        )
+
+    def read_hugging_face(self, tensors: Tensors) -> Tensors:
+        """Older files also hold each layer's rotary frequencies."""
+        tensors = pretrained.renamed(tensors, {r"^model\.": ""}, unused=r"\.inv_freq$")
+        if self.tied:
+            pretrained.drop_tied_copies(tensors, "embed_tokens.weight", ["lm_head.weight"])
+        return pretrained.transposed(self, tensors)
+
+    def with_new_tokens(self, params: Tensors, count: int) -> Tensors:
+        tables = {"embed_tokens.embedding", "lm_head.embedding"} & params.keys()
+        return params | {name: pretrained.with_new_rows(params[name], count) for name in tables}
+
+    def hugging_face_config(self, model: ModelSettings) -> dict[str, Any] | None:
+        if self.timed or self.scalar_head or not self.causal:
+            return None
+        parameters = dict(self.rope)
+        return {
+            "model_type": self.model_type,
+            "architectures": [self.architecture],
+            "vocab_size": self.vocabulary,
+            "hidden_size": self.width,
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": self.key_value_heads,
+            "head_dim": self.head_dim,
+            "intermediate_size": self.hidden_width,
+            "num_hidden_layers": self.layers,
+            "max_position_embeddings": self.positions,
+            # As `transformers` 4 has them: 5 reads these too, and so do other runtimes.
+            "rope_theta": parameters.pop("rope_theta"),
+            "rope_scaling": None if parameters["rope_type"] == "default" else parameters,
+            "rms_norm_eps": self.epsilon,
+            "tie_word_embeddings": self.tied,
+            "attention_bias": self.attention_bias,
+            "mlp_bias": self.mlp_bias,
+        }
+
+    def write_hugging_face(self, tensors: Tensors) -> Tensors:
+        return pretrained.renamed(pretrained.transposed(self, tensors), {"^(?!lm_head)": "model."})
+
+
+@register_network("qwen2")
+@dataclass(frozen=True)
+class Qwen2Spec(LlamaSpec):
+    """Llama, with biases on queries, keys and values."""
+
+    model_type: ClassVar = "qwen2"
+    architecture: ClassVar = "Qwen2ForCausalLM"
+    always_biases_inputs: ClassVar = True
+
+
+@register_network("qwen3")
+@dataclass(frozen=True)
+class Qwen3Spec(LlamaSpec):
+    """Llama, with a norm on each head's query and key."""
+
+    model_type: ClassVar = "qwen3"
+    architecture: ClassVar = "Qwen3ForCausalLM"
+    normalizes_heads: ClassVar = True
+
+
+class LlamaMemory(NamedTuple):
+    """The source, and its keys and values in each layer."""
+
+    source: Tokens
+    layers: list[KeysValues]
+
+
+class Attention(nnx.Module):
+    """Keys are turned before they are cached, so a slot need not know its position."""
+
+    def __init__(self, spec: LlamaSpec, runtime: Runtime, rngs: nnx.Rngs, scale: float) -> None:
+        self.spec = spec
+        self.runtime = runtime
+        bias = spec.attention_bias or spec.always_biases_inputs
+        inner = spec.heads * spec.head_dim
+        shared = spec.key_value_heads * spec.head_dim
+        self.q_proj = linear(spec.width, inner, runtime, rngs, bias=bias)
+        self.k_proj = linear(spec.width, shared, runtime, rngs, bias=bias)
+        self.v_proj = linear(spec.width, shared, runtime, rngs, bias=bias)
+        self.o_proj = linear(inner, spec.width, runtime, rngs, scale, spec.attention_bias)
+        if spec.normalizes_heads:
+            self.q_norm = rms_norm(spec.head_dim, rngs, spec.epsilon)
+            self.k_norm = rms_norm(spec.head_dim, rngs, spec.epsilon)
+
+    def __call__(
+        self, x: Hidden, layout: Layout, drop: Dropout, past: KeysValues | None
+    ) -> tuple[Hidden, KeysValues]:
+        queries = split_heads(self.q_proj(x), self.spec.heads)
+        keys = split_heads(self.k_proj(x), self.spec.key_value_heads)
+        values = split_heads(self.v_proj(x), self.spec.key_value_heads)
+        if self.spec.normalizes_heads:
+            queries = self.q_norm(queries)
+            keys = self.k_norm(keys)
+        queries = self._turned(queries, layout.positions)
+        context = KeysValues(self._turned(keys, layout.positions), values)
+        if past is not None:
+            context = past.write(context, layout.slot)
+        drop_weights, _ = prefix_lm.dropouts(drop, self.runtime, layout)
+        mixed = attend(queries, context, layout.visible, drop_weights, self.runtime.cudnn)
+        return self.o_proj(mixed), context
+
+    def _turned(self, x: Heads, positions: Positions) -> Heads:
+        parameters = dict(self.spec.rope)
+        turned = turn(x, positions, rope.frequencies(self.spec.head_dim, parameters))
+        return (rope.amplitude(parameters) * turned).astype(self.runtime.dtype)
+
+
+class Block(nnx.Module):
+    """A pre-norm transformer layer, whose feed-forward is down(silu(gate(x))·up(x))."""
+
+    def __init__(self, spec: LlamaSpec, runtime: Runtime, rngs: nnx.Rngs) -> None:
+        self.runtime = runtime
+        width = spec.width
+        output_scale = (2 * spec.layers) ** -0.5
+        self.input_layernorm = rms_norm(width, rngs, spec.epsilon)
+        self.post_attention_layernorm = rms_norm(width, rngs, spec.epsilon)
+        self.self_attn = Attention(spec, runtime, rngs, output_scale)
+        self.mlp = nnx.Dict(
+            gate_proj=linear(width, spec.hidden_width, runtime, rngs, bias=spec.mlp_bias),
+            up_proj=linear(width, spec.hidden_width, runtime, rngs, bias=spec.mlp_bias),
+            down_proj=linear(spec.hidden_width, width, runtime, rngs, output_scale, spec.mlp_bias),
+        )
+
+    def __call__(
+        self, x: Hidden, layout: Layout, drop: Dropout, past: KeysValues | None = None
+    ) -> tuple[Hidden, KeysValues]:
+        """Also returns what x attended to: itself, written into `past` if that is given."""
+        _, drop_states = prefix_lm.dropouts(drop, self.runtime, layout)
+        attended, context = self.self_attn(self.input_layernorm(x), layout, drop, past)
+        x += drop_states(attended)
+        normed = self.post_attention_layernorm(x)
+        inner = jax.nn.silu(self.mlp["gate_proj"](normed)) * self.mlp["up_proj"](normed)
+        return x + drop_states(self.mlp["down_proj"](inner)), context
+
+
+class Llama(Decoder):
+    """Its cache holds each layer's keys and values, with the source's first."""
+
+    spec: LlamaSpec
+
+    def __init__(self, spec: LlamaSpec, runtime: Runtime, rngs: nnx.Rngs) -> None:
+        self.spec = spec
+        self.runtime = runtime
+        self.embed_tokens = embedding(spec.vocabulary, spec.width, rngs)
+        self.layers = nnx.List([Block(spec, runtime, rngs) for _ in range(spec.layers)])
+        self.norm = rms_norm(spec.width, rngs, spec.epsilon)
+        if not spec.tied:
+            self.lm_head = embedding(spec.vocabulary, spec.width, rngs)
+        if spec.timed:
+            self.time_shift = TimeShift(spec.width, runtime, rngs)
+        if spec.scalar_head:
+            self.scalar_head = ScalarHead(spec.width, runtime, rngs)
+
+    def encode(self, source: Tokens, dropout: Keys | None = None) -> LlamaMemory:
+        drop = Dropout(dropout)
+        layout = prefix_lm.source_layout(source, Prefix(source.length, causal=True))
+        x = self.embed_tokens(source.ids)
+        contexts = []
+        for block in self.layers:
+            x, context = self.runtime.run_layer(block, x, layout, drop)
+            contexts.append(context)
+        return LlamaMemory(source, contexts)
+
+    def __call__(
+        self,
+        memory: LlamaMemory,
+        ids: Int[Array, "batch length"],
+        positions: Positions,
+        mask: Visible,
+        cache: list[KeysValues] | None = None,
+        *,
+        time: Float[Array, "batch"] | None = None,
+        dropout: Keys | None = None,
+    ) -> tuple[Hidden, list[KeysValues] | None]:
+        drop = Dropout(dropout)
+        slots = None if cache is None else self.cache_slots(memory, cache)
+        layout = prefix_lm.target_layout(memory.source, positions, mask, slots)
+        x = self.embed_tokens(ids)
+        shift = 0 if time is None else self.time_shift(time)
+        pasts = cache or self.start_cache(memory, ids.shape[1])
+        contexts = []
+        for block, past in zip(self.layers, pasts, strict=True):
+            x, context = self.runtime.run_layer(block, x + shift, layout, drop, past)
+            contexts.append(context)
+        return self.norm(x), None if cache is None else contexts
+
+    def head(self) -> Head:
+        table = self.embed_tokens if self.spec.tied else self.lm_head
+        return self.runtime.head(table.embedding[...], jnp.zeros(self.spec.vocabulary))
+
+    def scalar(self, hidden: Hidden) -> Float[Array, "batch length"]:
+        return self.scalar_head(hidden)
+
+    def start_cache(self, memory: LlamaMemory, length: int) -> list[KeysValues]:
+        return prefix_lm.with_slots(memory.layers, length)
+
+    def cache_slots(self, memory: LlamaMemory, cache: list[KeysValues]) -> int:
+        return prefix_lm.target_slots(memory.source, cache)

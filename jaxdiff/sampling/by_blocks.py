@@ -1,0 +1,120 @@
+"""Unmasks one block after another, and stops at the block that holds the end token.
+
+Each row stands at a block of its own. Revealing one random place a pass is the reverse process in
+continuous time (Zheng et al., 2025), so with as many steps as a block has places it is exact.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from jaxdiff.ops.attention import write_rows
+from jaxdiff.sampling.confidence import Scores, UnmaskingOptions, ranking_noise
+from jaxdiff.sampling.token_choice import TokenChoice
+from jaxdiff.types import Cache, Canvas, Head, Hidden, Keys, Places, Sampler, Task, Tokens
+from jaxdiff.utils import token_rows
+from jaxdiff.utils.integers import ceil_divide
+from jaxdiff.utils.randomness import fold, uniform
+
+Counts = Int[Array, "batch"]
+
+
+class Process(NamedTuple):
+    """What stays the same from pass to pass."""
+
+    task: Task
+    size: int  # of a block
+    passes: int  # the most that a block takes
+    read: Callable[[Canvas, Counts, Cache], tuple[Hidden, Cache]]  # a block of each row
+    head: Head
+    choice: TokenChoice
+    options: UnmaskingOptions
+
+
+class State(NamedTuple):
+    """The canvas is a whole number of blocks, and masked from each row's `block` on."""
+
+    canvas: Canvas
+    block: Counts
+    taken: Counts  # passes at that block
+    done: Bool[Array, "batch"]
+    cache: Cache
+
+
+def sampler(process: Process, rows: int, start_cache: Callable[[int], Cache]) -> Sampler:
+    """`start_cache` gives an empty cache with so many slots."""
+    task = process.task
+    blocks = ceil_divide(task.room + 1, process.size)
+
+    def init() -> State:
+        canvas = jnp.full((rows, blocks * process.size), task.vocabulary.mask_id, jnp.int32)
+        zeros = jnp.zeros(rows, jnp.int32)
+        return State(canvas, zeros, zeros, zeros > 0, start_cache(canvas.shape[1] + 1))
+
+    return Sampler(
+        steps=blocks * process.passes,
+        init=init,
+        step=functools.partial(step, process),
+        finish=lambda state: token_rows.read_output(
+            state.canvas[:, : task.room + 1], task.vocabulary
+        ),
+        done=lambda state: state.done,
+        draft=functools.partial(draft, process),
+        candidates=process.options.candidates,
+    )
+
+
+def step(process: Process, state: State, _: Int[Array, ""], keys: Keys) -> State:
+    """Reveals ⌈masks / passes left⌉ places of each row's block, and moves on if none is left."""
+    task, size, passes, read, head, choice, options = process
+    start = size * state.block
+    places = start[:, None] + jnp.arange(size)
+    block = jnp.take_along_axis(state.canvas, places, axis=1)
+    wanted = to_fill(task, block, places) & ~state.done[:, None]
+    count = ceil_divide(wanted.sum(axis=1), passes - state.taken)
+    hidden, cache = read(state.canvas, state.block, state.cache)
+
+    if options.sampler == "confidence":
+        tokens, confidence = choice.choose_with_confidence(
+            fold(keys, "token"), wanted, hidden, head
+        )
+        noise = ranking_noise(fold(keys, "order"), size, options.candidates)
+        is_sure = jnp.minimum(confidence, 0) > jnp.log(options.threshold)
+        revealed = best_places(confidence + noise, wanted, count) | (wanted & is_sure)
+    else:
+        revealed = best_places(uniform(fold(keys, "order"), size), wanted, count)
+        tokens = choice.choose_where(fold(keys, "token"), revealed, hidden, head)
+    block = jnp.where(revealed, tokens, block)
+
+    is_whole = ~to_fill(task, block, places).any(axis=1)
+    is_last = token_rows.has_end(block, task.vocabulary) | (start + size > task.room)
+    return State(
+        canvas=write_rows(state.canvas, block, start, axis=1),
+        block=state.block + (is_whole & ~is_last),
+        taken=jnp.where(is_whole, 0, state.taken + 1),
+        done=is_whole & is_last,
+        cache=cache,
+    )
+
+
+def to_fill(task: Task, block: Canvas, places: Int[Array, "batch size"]) -> Places:
+    """The masks that may yet be text: those on the canvas, with no end token before them."""
+    vocabulary = task.vocabulary
+    is_masked = block == vocabulary.mask_id
+    return is_masked & token_rows.before_end(block, vocabulary) & (places <= task.room)
+
+
+def best_places(scores: Scores, among: Places, count: Counts) -> Places:
+    """The `count` places of `among` that score highest."""
+    ranks = jnp.where(among, -scores, jnp.inf).argsort(axis=1).argsort(axis=1)
+    return among & (ranks < count[:, None])
+
+
+def draft(process: Process, state: State) -> Tokens:
+    """For replays: the canvas up to the end of each row's block."""
+    width = process.task.room + 1
+    length = jnp.minimum(process.size * (state.block + 1), width)
+    return Tokens(state.canvas[:, :width], length)
