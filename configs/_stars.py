@@ -30,6 +30,8 @@ def star_graphs(
         config.eval.max_examples = 1000
         if "grid_power" in config.sample:
             config.sample.update(steps=1600, grid_power=2.0, min_count=0.2)
+        if config.method.name == "mdm":  # In a random order it has to guess the first hop.
+            config.sample.sampler = "confidence"
         if "total_noise" in config.method:
             # The default leaves nothing to learn from in half of the rows, since it empties them.
             config.method.total_noise = 3.0 * edges

@@ -5,4 +5,6 @@ from ml_collections import ConfigDict
 
 
 def get_config(words: str = "") -> ConfigDict:
-    return star_graphs(words, "star_medium", small_steps=6000, sigmas=(3.0, 30.0))
+    # After 6,000 steps, dilm_s still leaves a node out of one path in fourteen.
+    steps = 16_000 if "dilm_s" in words else 6000
+    return star_graphs(words, "star_medium", small_steps=steps, sigmas=(3.0, 30.0))

@@ -103,6 +103,13 @@ class Task:
         return tuple(getattr(self.vocabulary, role) for role in self.framing.opening)
 
     @property
+    def added_tokens(self) -> tuple[int, ...]:
+        """Those that a stock model was given after its own, which must take no probability."""
+        forbidden = self.stock.forbidden if self.stock else ()
+        size = self.vocabulary.size
+        return tuple(i for i in forbidden if set(range(i, size)) <= set(forbidden))
+
+    @property
     def continues_source(self) -> bool:
         """Whether rules take the source and the output for one text, as for a stock GPT-2."""
         return self.stock is not None and not self.stock.opening

@@ -34,6 +34,8 @@ SLOWEST_FILES = [
     "exact",
     "export",
     "fine_tuning",
+    "language_models",
+    "blocks",
     "kills",
     "research",
     "kernels",

@@ -1,5 +1,7 @@
 """Tiny random models as `transformers` saves them, each with a tokenizer."""
 
+import copy
+
 import numpy as np
 import tokenizers
 import torch
@@ -46,6 +48,76 @@ def save_masked_lm(folder, kind, words):
             weight += 0.3 * torch.randn_like(weight)
     model.save_pretrained(folder)
     backend.save(str(folder / "tokenizer.json"))
+
+
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<|start|>{{ m.role }} {{ m.content | trim }} <|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant {% endif %}"
+)
+
+
+def save_language_model(folder, kind, words=_WORDS, chat=False, dtype=torch.float32, **changes):
+    """Of the Llama family or T5, in several files, with no weight at its initial value.
+
+    Returns the model in float32, and its tokenizer.
+    """
+    torch.manual_seed(0)
+    special = ["<pad>", "</s>"] if kind == "t5" else ["<|start|>", "<|end|>", "<|stop|>"]
+    tokens = [*special, "<unk>", "user", "assistant", *words]
+    vocabulary = {token: number for number, token in enumerate(tokens)}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    backend.add_special_tokens(special)
+    if kind == "t5":
+        template = "$A </s>"
+        roles = {"pad_token": "<pad>", "eos_token": "</s>"}
+        sizes = {"d_model": 16, "d_kv": 4, "num_heads": 3, "d_ff": 24, "num_layers": 2}
+        sizes |= {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 12}
+        sizes |= {"decoder_start_token_id": 0}
+        auto = transformers.AutoModelForSeq2SeqLM
+    else:
+        template = "<|start|> $A"
+        roles = {"bos_token": "<|start|>", "eos_token": "<|end|>"}
+        sizes = {"hidden_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
+        sizes |= {"intermediate_size": 24, "num_hidden_layers": 2, "max_position_embeddings": 64}
+        sizes |= {"bos_token_id": 0, "eos_token_id": 1}
+        auto = transformers.AutoModelForCausalLM
+    backend.post_processor = tokenizers.processors.TemplateProcessing(
+        single=template, special_tokens=[(token, vocabulary[token]) for token in special]
+    )
+    config = transformers.AutoConfig.for_model(kind, vocab_size=len(tokens), **sizes | changes)
+    model = auto.from_config(config).eval()
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.copy_((weight + 0.3 * torch.randn_like(weight)).to(dtype))
+    copy.deepcopy(model).to(dtype).save_pretrained(folder, max_shard_size="8kB")
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **roles)
+    tokenizer.chat_template = CHAT_TEMPLATE if chat else None
+    tokenizer.save_pretrained(folder)
+    return model, tokenizer
+
+
+def prompt_of(tokenizer, source):
+    """As a user of `transformers` gives a source."""
+    if tokenizer.chat_template:
+        message = {"role": "user", "content": source}
+        return tokenizer.apply_chat_template(
+            [message], add_generation_prompt=True, return_tensors="pt"
+        )["input_ids"]
+    return tokenizer(source, return_tensors="pt")["input_ids"]
+
+
+def answers(model, tokenizer, sources=SOURCES, **options):
+    """`generate`, through a model's own tokenizer. Start and end tokens are no text."""
+    texts = []
+    for source in sources:
+        ids = prompt_of(tokenizer, source)
+        output = model.generate(ids, attention_mask=torch.ones_like(ids), **options)[0]
+        new = output if model.config.is_encoder_decoder else output[ids.shape[1] :]
+        ends = np.ravel(model.generation_config.eos_token_id).tolist()
+        dropped = {*ends, tokenizer.bos_token_id, tokenizer.pad_token_id}
+        texts.append(tokenizer.decode([token for token in new.tolist() if token not in dropped]))
+    return texts
 
 
 def generate(model, folder, sources=SOURCES, **options):

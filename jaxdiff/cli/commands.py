@@ -16,7 +16,7 @@ from jaxdiff.cli.writers import STANDARD_OUTPUT, Record, write_records
 from jaxdiff.config import files, resolution
 from jaxdiff.data import locations
 from jaxdiff.data.encoding import remarks
-from jaxdiff.data.examples import Reading, Row, read_lines
+from jaxdiff.data.examples import Reading, Row, is_plain_text, read_lines
 from jaxdiff.distributed import hardware, hosts, sharding
 from jaxdiff.errors import UserError, first_line, require
 from jaxdiff.evaluation import perplexity
@@ -220,6 +220,9 @@ def _score(args: Namespace, model: Model, options: Flags) -> None:
     scorer = model.scorer(args.seed, args.batch_size, DRAWS if args.draws is None else args.draws)
     output = args.output and _output_file(args, model)
     data = model.settings.data
+    may_be_plain = model.is_language_model and not locations.is_pipe(args.input)
+    if may_be_plain and is_plain_text(args.input, Reading.of(data)):
+        data = dataclasses.replace(data, source="")
     encoder = model.encoder()
     rows = (row for row in read_lines(args.input, Reading.of(data)) if not row.is_blank)
     texts, echoed = itertools.tee((row, target) for row in rows for target in row.references)

@@ -81,7 +81,7 @@ class Tokenizer:
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text's tokens, with no control tokens around them."""
-        return _encode(self._backend, texts)
+        return self._encode(self._backend, texts)
 
     def encode_messages(self, texts: Sequence[str], chat: Chat) -> list[Message]:
         """Each text is encoded with the template around it, since a token may span the two."""
@@ -107,7 +107,7 @@ class Tokenizer:
 
     def encode_continuations(self, texts: Sequence[str]) -> list[list[int]]:
         """For texts that follow another, and so get no space put before their first word."""
-        return _encode(self._without_prefix, texts)
+        return self._encode(self._without_prefix, texts)
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text, less any space that the tokenizer put before it. Control tokens are spelt."""
@@ -132,6 +132,22 @@ class Tokenizer:
             return min(end, len(ids))
         places = range(end, start, -1)
         return next((place for place in places if not self._splits_a_character(ids, place)), end)
+
+    def _encode(self, backend: tokenizers.Tokenizer, texts: Sequence[str]) -> list[list[int]]:
+        control = set(self.vocabulary.control)
+        rows = (row.ids for row in backend.encode_batch_fast(texts, add_special_tokens=False))
+        return [row if control.isdisjoint(row) else self._spelt_out(row) for row in rows]
+
+    def _spelt_out(self, row: list[int]) -> list[int]:
+        """T5's vocabulary has its control tokens as pieces too. They go a character at a time."""
+        spelt = []
+        for token in row:
+            if token in self.vocabulary.control and token != self.unknown:
+                for character in str(self._backend.id_to_token(token)):
+                    spelt += [piece.id for piece in self._backend.model.tokenize(character)]
+            else:
+                spelt.append(token)
+        return spelt
 
     def _splits_a_character(self, ids: Sequence[int], place: int) -> bool:
         """A character has up to four bytes, and each part of a split one decodes as U+FFFD."""
@@ -175,10 +191,6 @@ class Tokenizer:
     def to_json(self) -> str:
         """The content of a tokenizer.json, with the control tokens that were added."""
         return self._backend.to_str()
-
-
-def _encode(backend: tokenizers.Tokenizer, texts: Sequence[str]) -> list[list[int]]:
-    return [row.ids for row in backend.encode_batch_fast(texts, add_special_tokens=False)]
 
 
 def read_backend(folder: Path) -> tokenizers.Tokenizer:

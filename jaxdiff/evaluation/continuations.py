@@ -82,8 +82,8 @@ def score_batch(
     def score(params: Params, rows: tuple[Tokens, Array]) -> tuple[Array, Array]:
         texts, given = rows
         net = model_spec.network(params)
-        stock = model_spec.task.stock
-        head = vocabulary_head.forbid(net.head(), stock.forbidden) if stock else net.head()
+        added = model_spec.task.added_tokens
+        head = vocabulary_head.forbid(net.head(), added) if added else net.head()
         read = Tokens(texts.ids[:, :-1], texts.length - 1)
         hidden = net.decode(net.encode(Tokens(texts.ids[:, :0], 0 * given)), read)
         labels = texts.ids[:, 1:]

@@ -105,8 +105,7 @@ def token_losses(
     inputs = Tokens(jnp.concatenate([opening, read], axis=1), opening.shape[1] + gold.length)
     ended = token_rows.terminate(gold, task.vocabulary)
     labels = jnp.concatenate([opening[:, 1:], ended.ids], axis=1)
-    # The tokens that were added to a stock model would take a share of its probability.
-    head = forbid(net.head(), task.stock.forbidden) if task.stock else net.head()
+    head = forbid(net.head(), task.added_tokens) if task.added_tokens else net.head()
     losses = cross_entropy(net.decode(memory, inputs, dropout=dropout), head, labels)
     return jnp.where(token_rows.in_use(inputs), losses, 0.0)
 

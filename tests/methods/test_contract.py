@@ -62,6 +62,7 @@ CHANGED_OPTIONS = {
     "min_length": {"min_length": 12},
     "max_length": {"max_length": 5},
     "max_new_tokens": {"max_new_tokens": 3},
+    "repetition_penalty": {"repetition_penalty": 9.0},
     "no_repeat_ngram_size": {"no_repeat_ngram_size": 1},
 }
 # They are to keep the text, or need a real network. Each has tests of its own.

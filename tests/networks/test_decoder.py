@@ -12,7 +12,9 @@ from jaxdiff import networks
 from jaxdiff.networks.bart import BartSpec
 from jaxdiff.networks.gpt2 import Gpt2Spec
 from jaxdiff.networks.layers import Runtime
+from jaxdiff.networks.llama import Qwen3Spec
 from jaxdiff.networks.rotary import RotarySpec
+from jaxdiff.networks.t5 import T5Spec
 from jaxdiff.utils import token_rows
 
 ROTARY = RotarySpec(
@@ -31,6 +33,8 @@ SOURCES = [[3, 4, 5], [6]]
 CASES = {
     "bart": (BartSpec(12, 16, 2, 32, 1, 2, 8, causal=True), SOURCES),
     "gpt2": (Gpt2Spec(12, 16, 2, 2, 16), SOURCES),
+    "qwen3": (Qwen3Spec(12, 16, 4, 2, 8, 24, 2, 16), SOURCES),
+    "t5": (T5Spec(12, 16, 2, 4, 24, 1, 2), SOURCES),
     "rotary": (ROTARY, SOURCES),
     "rotary without a source": (ROTARY, [[], []]),
 }

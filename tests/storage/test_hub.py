@@ -92,7 +92,7 @@ def test_an_unsupported_model_is_refused_by_its_name_before_its_weights_are_fetc
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a")).to_str().encode()
     with holding_a_model() as hub:
         hub.files["someone/model"] |= {
-            "config.json": b'{"model_type": "t5"}',
+            "config.json": b'{"model_type": "mamba"}',
             "tokenizer.json": tokenizer,
         }
         flags = [
@@ -108,5 +108,5 @@ def test_an_unsupported_model_is_refused_by_its_name_before_its_weights_are_fetc
             f"--workdir={tmp_path}/run",
             *flags,
         )
-    assert "Error: someone/model holds a model of type 't5'" in done.stderr
+    assert "Error: someone/model holds a model of type 'mamba'" in done.stderr
     assert set(hub.downloaded) == {"config.json"}

@@ -72,10 +72,10 @@ def test_a_prompt_that_is_too_long_keeps_its_end_and_a_model_that_samples_can_be
 @pytest.mark.parametrize(
     "setting",
     [
-        {"repetition_penalty": 1.2},
+        {"typical_p": 0.5, "do_sample": True},
         {"bad_words_ids": [[5]]},
         {"a_key_of_the_future": True},
-        {"eos_token_id": [2, 5]},
+        {"eos_token_id": [4, 5]},
         {"forced_bos_token_id": 99},
     ],
 )

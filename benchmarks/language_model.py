@@ -1,0 +1,242 @@
+"""A stock chat model on the CPU: against `transformers` and CTranslate2, and by blocks.
+
+`parity` compares logits, greedy text and log-likelihoods with PyTorch's, and also takes a T5.
+`speed` times whole requests. `blocks` times a pass of the block sampler early and late in a text.
+"""
+
+import argparse
+import dataclasses
+import itertools
+import os
+import re
+import statistics
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from benchmarks.engines import REFERENCE, THREADS, Result, in_its_own_process, table
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NEW_TOKENS = {"repeat": 192, "open": 96}
+_WORDS_OF_A_PASSAGE = range(60, 121)
+
+
+def prompts(squad: str, skip: int, rows: int) -> dict[str, list[str]]:
+    """From passages spread over the file: each to repeat with a change, and a question on it."""
+    from jaxdiff.data.examples import read_examples
+
+    questions = dict(read_examples(squad, "{context}", "{question}"))
+    passages = [text for text in questions if len(text.split()) in _WORDS_OF_A_PASSAGE]
+    chosen = passages[:: len(passages) // (skip + rows)][skip : skip + rows]
+
+    def repeat(passage: str) -> str:
+        word = max(re.findall(r"\w+", passage), key=len)
+        return f'Repeat this passage exactly, but change the word "{word}" to "thing".\n\n{passage}'
+
+    return {
+        "repeat": list(map(repeat, chosen)),
+        "open": [f"{questions[passage]} Explain in detail." for passage in chosen],
+    }
+
+
+def timed(write: Callable[[str], str], sources: Sequence[str], repeats: int) -> Result:
+    """After a round that is not timed, in which every width is compiled."""
+    texts = list(map(write, sources))
+    seconds = []
+    for _ in range(repeats):
+        began = time.perf_counter()
+        texts = list(map(write, sources))
+        seconds.append((time.perf_counter() - began) / len(sources))
+    return Result(statistics.median(seconds), texts)
+
+
+def ours(name: str, sources: Sequence[str], limit: int, repeats: int, variant: str) -> Result:
+    import jaxdiff
+    from jaxdiff.evaluation.loop import tokens_per_pass
+    from jaxdiff.model import Job
+
+    model = jaxdiff.load(name)
+    options = {"greedy": True, "max_new_tokens": limit}
+    options |= dict(word.split("=", 1) for word in variant.split())
+    predictions: list[Any] = []
+
+    def write(source: str) -> str:
+        predictions.extend(model.predict([Job(source)], Counter(), None, 1, options))
+        return predictions[-1].text
+
+    result = timed(write, sources, repeats)
+    return result._replace(tokens_per_pass=tokens_per_pass(predictions))
+
+
+def ctranslate2_engine(folder: str, sources: Sequence[str], limit: int, repeats: int) -> Result:
+    import ctranslate2
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    with tempfile.TemporaryDirectory() as converted:
+        converter = ctranslate2.converters.TransformersConverter(folder)
+        converter.convert(converted, quantization="float32", force=True)
+        generator = ctranslate2.Generator(converted, compute_type="float32", intra_threads=THREADS)
+
+    def write(source: str) -> str:
+        tokens = tokenizer.convert_ids_to_tokens(_prompt(tokenizer, source))
+        [result] = generator.generate_batch(
+            [tokens], max_length=limit, include_prompt_in_result=False
+        )
+        return str(tokenizer.decode(result.sequences_ids[0], skip_special_tokens=True))
+
+    return timed(write, sources, repeats)
+
+
+def speed(args: argparse.Namespace) -> None:
+    folder = in_its_own_process(_folder, args.model)
+    tasks = in_its_own_process(prompts, args.squad, args.skip, args.rows)
+    for task, sources in tasks.items():
+        work = sources, NEW_TOKENS[task], args.repeats
+        variants = {REFERENCE: "drafts=none window=0"}
+        variants |= {f"jaxdiff {variant}": variant for variant in args.variants}
+        results = {
+            label: in_its_own_process(ours, args.model, *work, variant)
+            for label, variant in variants.items()
+        }
+        results["CTranslate2 float32"] = in_its_own_process(ctranslate2_engine, folder, *work)
+        print(f"\n{task}: {sources[0]!r}\n-> {results[REFERENCE].texts[0]!r}\n\n{table(results)}")
+
+
+def parity(args: argparse.Namespace) -> None:
+    import jax
+    import numpy as np
+    import torch
+    import transformers
+
+    import jaxdiff
+    from jaxdiff.data.encoding import pad_rows
+    from jaxdiff.ops.vocabulary_head import logits
+
+    model = jaxdiff.load(args.model)
+    has_encoder = model.metadata.network_spec.has_encoder
+    auto = transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
+    peer = auto.from_pretrained(model.folder, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(str(model.folder))
+    sources = [*itertools.chain(*prompts(args.squad, args.skip, 10).values())]
+    texts = model.generate(sources, greedy=True, max_new_tokens=40, batch_size=10)
+    scores = model.score(texts, sources, batch_size=10)
+
+    @jax.jit
+    def our_logits(params: Any, source: Any, target: Any) -> Any:
+        net = model.model_spec.network(params)
+        return logits(net.decode(net.encode(source), target), net.head())[0]
+
+    same = 0
+    logit_errors = []
+    score_errors = []
+    for source, text, score in zip(sources, texts, scores, strict=True):
+        prompt = _prompt(tokenizer, source)
+        written = peer.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=40)[0]
+        new = written if has_encoder else written[len(prompt) :]
+        same += text == tokenizer.decode(new, skip_special_tokens=True)
+        labels = [*tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_token_id]
+        with torch.no_grad():
+            if has_encoder:
+                read = [*model.metadata.task.opening, *labels[:-1]]
+                output = peer(torch.tensor([prompt]), decoder_input_ids=torch.tensor([read]))
+            else:
+                prompt, read = prompt[:-1], [prompt[-1], *labels[:-1]]
+                output = peer(torch.tensor([prompt + read]))
+        theirs = output.logits[0, -len(read) :]
+        found = our_logits(model.params, pad_rows([prompt], 320, 0), pad_rows([read], 64, 0))
+        logit_errors.append(np.abs(found[: len(read), : theirs.shape[1]] - theirs.numpy()).max())
+        nll = torch.nn.functional.cross_entropy(theirs, torch.tensor(labels)).item()
+        score_errors.append(abs(score.nll / score.tokens - nll))
+    print(f"The same greedy text: {same} of {len(sources)}")
+    print(f"The largest difference of a logit: {max(logit_errors):.1e}")
+    print(f"The largest difference of a text's NLL a token: {max(score_errors):.1e}")
+
+
+def blocks(args: argparse.Namespace) -> None:
+    """A cache costs by its slots, so each text has one just long enough to reach its token."""
+    import jax
+
+    import jaxdiff
+
+    model = jaxdiff.load(args.model)
+    runs = {token: _passes_at(model, token) for token in (32, 512)}
+    seconds: dict[int, list[float]] = {token: [] for token in runs}
+    for _, (token, run) in itertools.product(range(1 + 3 * args.repeats), runs.items()):
+        began = time.perf_counter()
+        jax.block_until_ready(run())
+        seconds[token].append((time.perf_counter() - began) / 32)
+    early, late = (statistics.median(times[1:]) for times in seconds.values())
+    print(f"A pass at token 32: {1000 * early:.1f} ms; at 512: {1000 * late:.1f} ms.")
+    print(f"That is {late / early:.2f} times as long.")
+
+
+def _passes_at(model: Any, token: int) -> Callable[[], Any]:
+    """32 passes of the sampler in blocks of 4, each put back at this token."""
+    import jax
+    import jax.numpy as jnp
+
+    from jaxdiff.inference.generation import arranged
+    from jaxdiff.methods.mdm import Mdm, MdmOptions
+    from jaxdiff.types import Task, Tokens
+    from jaxdiff.utils.token_rows import blank_prompt
+
+    vocabulary = model.tokenizer.vocabulary
+    vocabulary = dataclasses.replace(vocabulary, mask=vocabulary.pad)
+    task = Task(vocabulary, token + 3, token, token)
+    method = Mdm(shifted=True, block_size=4)
+    options = MdmOptions(greedy=True)
+    params = arranged(model.model_spec, model.params, options, model.mesh)
+
+    @jax.jit
+    def run(params: Any, block: Any) -> Any:
+        prompt = blank_prompt(task, Tokens(jnp.zeros((1, 0), int), jnp.zeros(1, int)))
+        sampler = method.sampler(task, model.model_spec.network(params), prompt, options)
+        first = sampler.init()._replace(block=block)
+        keys = jax.random.split(jax.random.key(0), 1)
+
+        def step(index: Any, state: Any) -> Any:
+            # The tokens differ from pass to pass, or the compiler would compute them once.
+            canvas = first.canvas.at[:, token - 1].set(state.canvas[:, token:].min())
+            return sampler.step(first._replace(canvas=canvas, cache=state.cache), index, keys)
+
+        return jax.lax.fori_loop(0, 32, step, first).canvas
+
+    return lambda: run(params, jnp.array([token // 4]))
+
+
+def _prompt(tokenizer: Any, source: str) -> list[int]:
+    if not tokenizer.chat_template:
+        return tokenizer.encode(source)
+    message = {"role": "user", "content": source}
+    return tokenizer.apply_chat_template([message], add_generation_prompt=True)["input_ids"]
+
+
+def _folder(name: str) -> str:
+    from jaxdiff.storage import hub, stock
+
+    return str(hub.fetch(name, stock.FILES))
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parts = {"parity": parity, "speed": speed, "blocks": blocks}
+    parser = argparse.ArgumentParser("python -m benchmarks.language_model", description=__doc__)
+    add: Callable = parser.add_argument
+    add("part", choices=parts)
+    add("--model", default=MODEL)
+    add("--squad", help="a file of its rows, for parity and speed")
+    add("--skip", type=int, default=4, help="the first passages, which are left for tuning")
+    add("--rows", type=int, default=10)
+    add("--repeats", type=int, default=1, help="of all the rows; the median counts")
+    add("--variants", nargs="+", default=["drafts=auto"], help="of jaxdiff's options")
+    args = parser.parse_args(argv)
+    if args.part != "blocks" and not args.squad:
+        parser.error(f"{args.part} needs --squad.")
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    parts[args.part](args)
+
+
+if __name__ == "__main__":
+    main()
