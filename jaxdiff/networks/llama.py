@@ -198,7 +198,8 @@ class Attention(nnx.Module):
         queries = self._turned(queries, layout.positions)
         context = KeysValues(self._turned(keys, layout.positions), values)
         if past is not None:
-            context = past.write(context, layout.slot)
+            write = past.scatter if x.shape[1] == 1 else past.write
+            context = write(context, layout.slot)
         drop_weights, _ = prefix_lm.dropouts(drop, self.runtime, layout)
         mixed = attend(queries, context, layout.visible, drop_weights, self.runtime.cudnn)
         return self.o_proj(mixed), context

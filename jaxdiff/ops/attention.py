@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from jaxdiff.ops.tuned import unfused
 from jaxdiff.types import Mask, Prefix
 
 Heads = Float[Array, "batch heads length depth"]
@@ -24,6 +25,12 @@ class KeysValues(NamedTuple):
     def write(self, new: "KeysValues", slot: Int[Array, "#batch"] | int) -> "KeysValues":
         """With `new` in the slots from `slot` on, which is one for all rows or one for each."""
         return jax.tree.map(lambda old, x: write_rows(old, x, slot, axis=2), self, new)
+
+    def scatter(self, new: "KeysValues", slot: Int[Array, "#batch"] | int) -> "KeysValues":
+        """`write`, for one token a row. For a single row's slice, XLA copies the whole cache."""
+        batch, heads, _, _ = self.keys.shape
+        where = jnp.arange(batch)[:, None], jnp.arange(heads), jnp.reshape(slot, (-1, 1))
+        return jax.tree.map(lambda old, x: old.at[where].set(x[:, :, 0]), self, new)
 
 
 def write_rows(buffer: Array, new: Array, start: Int[Array, "#batch"] | int, axis: int) -> Array:
@@ -60,9 +67,12 @@ def attend(
     # A group's heads become further queries, so the keys and values are never copied.
     grouped = batch, shared_heads, heads // shared_heads * length
     queries = (queries * depth**-0.5).reshape(*grouped, depth)
-    scores = jnp.einsum(
-        "bhqd,bhkd->bhqk", queries, context.keys, preferred_element_type=jnp.float32
-    ).reshape(batch, heads, length, keys)
+    products = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+    if length == 1 and heads > shared_heads:  # A CPU would repack all the keys for a few queries.
+        scores = products("bhkd,bhqd->bhkq", context.keys, unfused(queries)).swapaxes(2, 3)
+    else:
+        scores = products("bhqd,bhkd->bhqk", queries, context.keys)
+    scores = scores.reshape(batch, heads, length, keys)
     if bias is not None:
         scores += bias
     scores = jnp.where(as_mask(visible, keys)[:, None], scores, jnp.finfo(jnp.float32).min)

@@ -48,6 +48,11 @@ def draft_window(rows: int, masks: int, int8: bool) -> int:
     return min(max(affordable, 3), 15)
 
 
+def least_promise() -> float:
+    """The accepted drafts that repay a full window. On a GPU it costs no more than a token."""
+    return 3.0 if sharding.on_cpu() else 0.0
+
+
 def affords_masks(rows: int) -> bool:
     """Whether a network's own guesses save more than their masks cost. On a CPU they do not."""
     return rows <= 16 and not sharding.on_cpu()

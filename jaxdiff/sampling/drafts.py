@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -77,11 +78,15 @@ def sampler(
         reach = min(reach, masks)
     window = min(window, reach)
     table = phrases.table(decoding.task.phrases) if "phrases" in sources else None
+    # A model that goes on from a prompt may copy it, or write at length with nothing to look up.
+    adapts = options.window < 0 and window > 0 and not masks and not decoding.task.opening
+    least_promise = tuned.least_promise() if adapts else 0.0
     drafting = verified.Drafting(
         window=window,
         masks=min(masks, window),
         mask=guessing.mask if guessing else decoding.task.vocabulary.pad,
-        draft=functools.partial(draft, decoding, window, "lookup" in sources, table),
+        draft=functools.partial(draft, decoding, window, least_promise, "lookup" in sources, table),
+        least_promise=least_promise,
     )
     return verified.sampler(decoding, choice, drafting)
 
@@ -106,16 +111,28 @@ def chosen_sources(
     return options.named_sources
 
 
+class _Drafted(NamedTuple):
+    ahead: Int[Array, ""]
+    text: Ids
+    odds: Float[Array, "batch"]  # that all so far are accepted
+    promise: Float[Array, "batch"]
+
+
 def draft(
     decoding: Decoding,
     window: int,
+    least_promise: float,
     looks_up: bool,
     table: phrases.Table | None,
     ids: Ids,
     length: Lengths,
     guesses: Logits,
-) -> Int[Array, "batch window"]:
-    """Drafts a place at a time, each after the drafts before it. The opening is its own draft."""
+) -> tuple[Int[Array, "batch window"], Float[Array, "batch"]]:
+    """Drafts a place at a time, each after the drafts before it. The opening is its own draft.
+
+    With them comes the number that are expected to be accepted, Σ_i Π_{j≤i} chance_j. Drafting
+    stops once no row can reach `least_promise`.
+    """
     pad = decoding.task.vocabulary.pad
     nothing = jnp.full_like(length, pad), jnp.zeros(len(length))
     unguessed = (0, 0), (0, window + 1 - guesses.shape[1])
@@ -124,7 +141,12 @@ def draft(
     text = left_to_right.after_source(decoding.source, ids)
     start = text.shape[1] - ids.shape[1]
 
-    def draft_one(ahead: Int[Array, ""], text: Ids) -> Ids:
+    def is_worth_going_on(drafted: _Drafted) -> Array:
+        reachable = drafted.promise + drafted.odds * (window - drafted.ahead)
+        return (drafted.ahead < window) & (reachable.max() >= least_promise)
+
+    def draft_one(drafted: _Drafted) -> _Drafted:
+        ahead, text, odds, promise = drafted
         place = length + ahead
         proposals = [nothing, (guessed[:, ahead], chances[:, ahead])]
         if looks_up:
@@ -132,16 +154,22 @@ def draft(
         if table is not None:
             proposals.append(phrases.propose(table, text[:, start:], place))
         given = jnp.take_along_axis(ids, place[:, None], axis=1)[:, 0]
-        token = jnp.where(place < decoding.given, given, likeliest_of(proposals))
-        return write_rows(text, token[:, None], start + place, axis=1)
+        token, chance = likeliest_of(proposals)
+        token = jnp.where(place < decoding.given, given, token)
+        odds *= jnp.where(place < decoding.given, 1.0, chance)
+        text = write_rows(text, token[:, None], start + place, axis=1)
+        return _Drafted(ahead + 1, text, odds, promise + odds)
 
-    text = jax.lax.fori_loop(0, window, draft_one, text)
-    return jnp.take_along_axis(text, start + length[:, None] + jnp.arange(window), axis=1)
+    none = _Drafted(jnp.int32(0), text, jnp.ones(len(ids)), jnp.zeros(len(ids)))
+    count, text, _, promise = jax.lax.while_loop(is_worth_going_on, draft_one, none)
+    drafts = jnp.take_along_axis(text, start + length[:, None] + jnp.arange(window), axis=1)
+    return jnp.where(jnp.arange(window) < count, drafts, pad), promise
 
 
-def likeliest_of(proposals: Sequence[Proposal]) -> Int[Array, "batch"]:
+def likeliest_of(proposals: Sequence[Proposal]) -> Proposal:
     """argmax_t 1 − Π_{sources that propose t} (1 − chance). A tie goes to the first."""
     tokens, chances = (jnp.stack(each, axis=1) for each in zip(*proposals, strict=True))
     agrees = tokens[:, :, None] == tokens[:, None]
     all_wrong = jnp.where(agrees, 1 - chances[:, None], 1.0).prod(axis=2)
-    return jnp.take_along_axis(tokens, all_wrong.argmin(axis=1, keepdims=True), axis=1)[:, 0]
+    best = jnp.take_along_axis(tokens, all_wrong.argmin(axis=1, keepdims=True), axis=1)[:, 0]
+    return best, 1 - all_wrong.min(axis=1)

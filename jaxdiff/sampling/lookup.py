@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-# About how often the draft is right, by the length of the match. It only ranks the sources.
+# About how often the draft is right, by the length of the match.
 _CHANCES = (0.0, 0.2, 0.5, 0.6, 0.7, 0.8, 0.9)
 LONGEST_MATCH = len(_CHANCES) - 1
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxdiff.diffusion import mask_groups
 from jaxdiff.ops import skipping, vocabulary_head
@@ -35,8 +35,10 @@ class Drafting(NamedTuple):
     masks: int  # after each token that a pass reads, for the network's own guesses
     mask: int
     # From the ids, how many of them are settled, and the logits of the masks after the last token
-    # that was accepted: a draft for each of the next `window` places.
-    draft: Callable[[Ids, Lengths, Logits], Window]
+    # that was accepted: a draft for each of the next `window` places, and how many of them are
+    # expected to be accepted.
+    draft: Callable[[Ids, Lengths, Logits], tuple[Window, Float[Array, "batch"]]]
+    least_promise: float = 0.0  # A pass leaves out drafts of which fewer are expected to stand.
 
 
 class State(NamedTuple):
@@ -45,6 +47,7 @@ class State(NamedTuple):
     ids: Ids  # the settled tokens, and then the drafts
     length: Lengths  # of the settled ones
     cache: Cache
+    promise: Float[Array, "batch"]  # the drafts that are expected to be accepted
 
 
 def sampler(decoding: Decoding, choice: TokenChoice, drafting: Drafting) -> Sampler:
@@ -64,11 +67,16 @@ def init(decoding: Decoding, drafting: Drafting) -> State:
     """The rest of the opening is drafted, and always accepted, which saves a pass."""
     ids = left_to_right.first_ids(decoding, spare=drafting.window + 1)
     length = jnp.ones_like(decoding.end)
-    tokens_a_pass = (drafting.window + 1) * (drafting.masks + 1)
-    slots = decoding.given + decoding.num_steps + tokens_a_pass - 2
-    cache = decoding.net.start_cache(decoding.memory, slots)
+    cache = decoding.net.start_cache(decoding.memory, cache_slots(decoding, drafting))
     no_guesses = jnp.zeros((len(ids), 0, decoding.head.bias.size))
-    return State(write_rows(ids, drafting.draft(ids, length, no_guesses), length, 1), length, cache)
+    drafts, promise = drafting.draft(ids, length, no_guesses)
+    return State(write_rows(ids, drafts, length, axis=1), length, cache, promise)
+
+
+def cache_slots(decoding: Decoding, drafting: Drafting) -> int:
+    """Enough for the widest pass at the last place."""
+    tokens_a_pass = (drafting.window + 1) * (drafting.masks + 1)
+    return decoding.given + decoding.num_steps + tokens_a_pass - 2
 
 
 def step(
@@ -79,9 +87,28 @@ def step(
     _: Int[Array, ""],
     keys: Keys,
 ) -> State:
-    """One pass: chooses after each draft, accepts those that were right, and drafts again."""
-    count = drafting.window + 1
-    hidden, cache = read_window(decoding, drafting, state)
+    """One pass, with the drafts if they promise to repay the wider pass."""
+    with_all = functools.partial(verify, decoding, choice, drafting, drafting.window + 1)
+    if not drafting.least_promise:
+        return with_all(state, keys)
+    with_none = functools.partial(verify, decoding, choice, drafting, 1)
+    promise = state.promise.mean(where=~is_done(decoding, state))
+    is_wide = (promise >= drafting.least_promise).astype(int)
+    # Loops of one turn or none: a branch would copy the whole cache.
+    state = jax.lax.fori_loop(0, is_wide, lambda _, state: with_all(state, keys), state)
+    return jax.lax.fori_loop(is_wide, 1, lambda _, state: with_none(state, keys), state)
+
+
+def verify(
+    decoding: Decoding,
+    choice: TokenChoice,
+    drafting: Drafting,
+    count: int,
+    state: State,
+    keys: Keys,
+) -> State:
+    """Chooses after `count` tokens, accepts the drafts that were right, and drafts again."""
+    hidden, cache = read_window(decoding, drafting, count, state)
     logits = vocabulary_head.logits(hidden, decoding.head)
 
     places = state.length[:, None] + jnp.arange(count)
@@ -94,16 +121,18 @@ def step(
     length = jnp.minimum(state.length + accepted + 1, decoding.end)
     group = count + accepted[:, None] * drafting.masks + jnp.arange(drafting.masks)
     guesses = jnp.take_along_axis(logits, group[..., None], axis=1)
-    ids = write_rows(ids, drafting.draft(ids, length, guesses), length, axis=1)
+    drafts, promise = drafting.draft(ids, length, guesses)
+    ids = write_rows(ids, drafts, length, axis=1)
 
     was_done = is_done(decoding, state)
     ids = jnp.where(was_done[:, None], state.ids, ids)
-    return State(ids, jnp.where(was_done, state.length, length), cache)
+    return State(ids, jnp.where(was_done, state.length, length), cache, promise)
 
 
-def read_window(decoding: Decoding, drafting: Drafting, state: State) -> tuple[Hidden, Cache]:
+def read_window(
+    decoding: Decoding, drafting: Drafting, count: int, state: State
+) -> tuple[Hidden, Cache]:
     """The states of the last settled token, of the drafts, and of the masks after each."""
-    count = drafting.window + 1
     offsets, visible = mask_groups.layout(count, drafting.masks)
     # Nothing is chosen after the last place, so no position need go past the one before it.
     last_read = decoding.end[:, None] - 2
@@ -111,7 +140,7 @@ def read_window(decoding: Decoding, drafting: Drafting, state: State) -> tuple[H
     tokens = jnp.take_along_axis(state.ids, first + jnp.arange(count), axis=1)
     tokens = mask_groups.with_masks(tokens, drafting.masks, drafting.mask)
     positions = jnp.minimum(first + offsets, last_read)
-    slots = decoding.given + decoding.num_steps + len(offsets) - 2
+    slots = cache_slots(decoding, drafting)
     call = mask_groups.reading_windows(decoding.net)
     return call(decoding.memory, tokens, positions, cache_mask(visible, first, slots), state.cache)
 

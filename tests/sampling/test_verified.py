@@ -81,7 +81,8 @@ def test_drafts_that_are_right_wrong_or_random_change_only_the_passes(
     @jax.jit
     def with_drafts(script):
         def draft(ids, length, guesses):
-            return jnp.take_along_axis(script, length[:, None] + jnp.arange(window), axis=1)
+            drafts = jnp.take_along_axis(script, length[:, None] + jnp.arange(window), axis=1)
+            return drafts, jnp.zeros(len(ids))
 
         drafting = verified.Drafting(window, masks, VOCABULARY.mask, draft)
         return driver.sample(verified.sampler(start(name, rules), choice, drafting), keys_for(ROWS))
