@@ -33,7 +33,7 @@ def is_left_to_right(metadata: ModelMetadata) -> bool:
 
 def is_causal_lm(metadata: ModelMetadata) -> bool:
     """Whether `transformers` runs it as one text, which goes on from the tokens it is given."""
-    return can_run(metadata) and not metadata.network_spec.has_encoder
+    return can_run(metadata) and metadata.network_spec.is_causal_lm
 
 
 def uses_chat(metadata: ModelMetadata) -> bool:

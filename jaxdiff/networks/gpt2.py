@@ -42,6 +42,7 @@ class Gpt2Spec(prefix_lm.PrefixLmSpec):
 
     layer_stacks: ClassVar = ("h",)
     model_type: ClassVar = "gpt2"
+    is_causal_lm: ClassVar = True
     has_torch_samplers: ClassVar = False
 
     @classmethod

@@ -50,6 +50,7 @@ class LlamaSpec(prefix_lm.PrefixLmSpec):
     layer_stacks: ClassVar = ("layers",)
     model_type: ClassVar = "llama"
     has_conventions: ClassVar = True
+    is_causal_lm: ClassVar = True
     has_torch_samplers: ClassVar = False
     architecture: ClassVar[str] = "LlamaForCausalLM"
     always_biases_inputs: ClassVar[bool] = False  # of attention: queries, keys and values
