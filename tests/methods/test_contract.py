@@ -189,9 +189,8 @@ def test_loss_and_gradient_are_finite_at_the_edges_in_bfloat16(model, monkeypatc
         model.model_spec, runtime=dataclasses.replace(model.model_spec.runtime, dtype="bfloat16")
     )
     quiet = jnp.array([True, True, False, False])
-    monkeypatch.setattr(
-        schedules, "training_time", lambda keys: jnp.where(quiet, schedules.SMALLEST_TIME, 1.0)
-    )
+    times = jnp.where(quiet, schedules.SMALLEST_TIME, 1.0)
+    monkeypatch.setattr(schedules, "training_time", lambda keys, *shape: times.reshape(4, *shape))
     monkeypatch.setattr(
         noising, "survivors", lambda keys, probability, width: jnp.tile(quiet[:, None], (1, width))
     )
