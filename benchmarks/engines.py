@@ -63,7 +63,7 @@ def timed(work: Work, engines: dict[str, Callable[[list[str]], list[str]]]) -> d
 
 def jaxdiff_engines(work: Work, name: str, variants: Sequence[str]) -> dict[str, Result]:
     from jaxdiff.evaluation.loop import tokens_per_pass
-    from jaxdiff.model import Job
+    from jaxdiff.inference.jobs import Job
 
     model = _load(name, work.max_source_len)
     named = {f"jaxdiff {variant}": variant for variant in variants}

@@ -55,10 +55,10 @@ def timed(write: Callable[[str], str], sources: Sequence[str], repeats: int) -> 
 def ours(name: str, sources: Sequence[str], limit: int, repeats: int, variant: str) -> Result:
     import jaxdiff
     from jaxdiff.evaluation.loop import tokens_per_pass
-    from jaxdiff.model import Job
+    from jaxdiff.inference.jobs import Job
 
     model = jaxdiff.load(name)
-    options = {"greedy": True, "max_new_tokens": limit}
+    options: dict[str, Any] = {"greedy": True, "max_new_tokens": limit}
     options |= dict(word.split("=", 1) for word in variant.split())
     predictions: list[Any] = []
 
@@ -137,7 +137,8 @@ def parity(args: argparse.Namespace) -> None:
         written = peer.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=40)[0]
         new = written if has_encoder else written[len(prompt) :]
         same += text == tokenizer.decode(new, skip_special_tokens=True)
-        labels = [*tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_token_id]
+        # By tokenizer.json, from which `transformers` departs at white space before a digit.
+        labels = [*model.tokenizer.encode([text])[0], tokenizer.eos_token_id]
         with torch.no_grad():
             if has_encoder:
                 read = [*model.metadata.task.opening, *labels[:-1]]

@@ -2,7 +2,7 @@
 
 from ml_collections import ConfigDict
 
-from jaxdiff.config import defaults
+from jaxdiff.config import defaults, limit_lengths
 
 
 def suit_language_model(config: ConfigDict, small: bool) -> None:
@@ -25,9 +25,8 @@ def suit_language_model(config: ConfigDict, small: bool) -> None:
     if "weight_offset" in config.method:
         config.method.weight_offset = 0.05
     if small:
-        config.data.max_source_len = min(config.data.max_source_len, 256)
-        config.data.max_target_len = min(config.data.max_target_len, 64)
-        config.train.update(steps=300, batch_size=8, microbatch_size=4, length_buckets=2)
+        limit_lengths(config, source=256, target=64)
+        config.train.update(steps=200, batch_size=8, microbatch_size=4, length_buckets=2)
         config.train.update(lora_rank=16, learning_rate=1e-3, warmup_fraction=0.05)
         config.train.update(log_every=10, checkpoint_every=100)
         config.sample.steps = min(config.sample.steps, 128)

@@ -2,7 +2,7 @@
 
 from ml_collections import ConfigDict
 
-from jaxdiff.config import defaults
+from jaxdiff.config import defaults, limit_lengths
 
 PRETRAINED = "FacebookAI/roberta-base"
 
@@ -18,8 +18,7 @@ def suit_masked_lm(config: ConfigDict, small: bool) -> None:
     config.model.update(pretrained=PRETRAINED, network="roberta", attention_dropout=0.0)
     config.model.causal_decoder = config.method.name == "arm"  # which is then refused
     config.data.update(tokenizer="", vocabulary_size=fresh.data.vocabulary_size)
-    config.data.max_target_len = min(config.data.max_target_len, 64 if small else 128)
-    config.data.max_source_len = min(config.data.max_source_len, 256)
+    limit_lengths(config, source=256, target=64 if small else 128)
     if was_from_scratch:
         config.train = fresh.train
         config.train.update(steps=20_000, batch_size=64, warmup_fraction=0.02)

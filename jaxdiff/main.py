@@ -33,6 +33,8 @@ _EPILOG = """\
 other flags:
   --config.KEY=VALUE    change a config key, such as --config.train.steps=200
   --steps=N, ...        with a --model, any option of its sampler (the config's sample section)
+  --prefix=TEXT         generate, replay: what every text begins with
+  --num_return_sequences=N   generate, infill: draw so many texts for each row
 
 examples:
   python -m jaxdiff.main --config=configs/quickstart.py
@@ -41,6 +43,11 @@ examples:
 --output=out.jsonl
   python -m jaxdiff.main --mode=plan --config=configs/xsum.py --accelerator=h100 --devices=8
 """
+
+
+def whole_numbers(text: str) -> int | list[int]:
+    """argparse gives this function's name in its message."""
+    return [int(word) for word in text.split(",")] if "," in text else int(text)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -89,9 +96,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     add(
         "--tokens",
-        type=int,
-        metavar="N",
-        help="infill, replay: about how many tokens to add to each draft",
+        type=whole_numbers,
+        metavar="N[,N...]",
+        help="infill, replay: how many tokens to add to each draft, or on a canvas to each gap",
     )
     add(
         "--keywords",

@@ -41,6 +41,8 @@ class DataSettings:
     format: str = ""
     max_source_len: int = 512
     max_target_len: int = 128
+    source_budget: int = 512
+    target_budget: int = 128
     split_documents: bool = only_with(True, source="")
     tokenizer: str = ""
     vocabulary_size: int = 8192
@@ -50,6 +52,10 @@ class DataSettings:
     def room(self) -> int:
         """The maximum length of a target, without its start and end tokens."""
         return self.max_target_len - 2
+
+
+# In a config, a length of 0 is taken from the training rows, up to its budget.
+BUDGETS = {"max_source_len": "source_budget", "max_target_len": "target_budget"}
 
 
 @dataclass(frozen=True)

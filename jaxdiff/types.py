@@ -13,6 +13,7 @@ Canvas = Int[Array, "batch canvas"]  # a row of fixed width, on which pads count
 Places = Bool[Array, "batch canvas"]
 Positions = Int[Array, "#batch length"]
 Mask = Bool[Array, "#batch #queries keys"]
+Count = int | Int[Array, "..."]  # an array if it is an argument of the compiled program
 Params = dict[str, Array]  # a network's weights, by their dotted names
 # Trees of arrays with the batch axis first.
 Memory = Any  # a network's encoding of the source
@@ -294,9 +295,10 @@ class Sampler(NamedTuple):
     rest. `draft` shows a state that `finish` would not, such as a canvas with its masks. With
     several `candidates`, the state has that many rows in turn for each of the prompt's, and the
     driver chooses among their outputs. With `same_keys`, every step gets the rows' own keys.
+    For a stream, `so_far` gives the text, and how many of its first tokens will stay as they are.
     """
 
-    steps: int
+    steps: Count
     init: Callable[[], Any]
     step: Callable[[Any, Int[Array, ""], Keys], Any]
     finish: Callable[[Any], Output]
@@ -304,6 +306,7 @@ class Sampler(NamedTuple):
     draft: Callable[[Any], Tokens] | None = None
     candidates: int = 1
     same_keys: bool = False
+    so_far: Callable[[Any], tuple[Tokens, Int[Array, "batch"]]] | None = None
 
 
 class Method(Protocol):

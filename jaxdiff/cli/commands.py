@@ -13,17 +13,17 @@ import jax
 
 from jaxdiff.cli.process import tune_process
 from jaxdiff.cli.writers import STANDARD_OUTPUT, Record, write_records
-from jaxdiff.config import files, resolution
-from jaxdiff.data import locations
-from jaxdiff.data.encoding import remarks
+from jaxdiff.config import convert, files, resolution
+from jaxdiff.data import in_memory, locations
 from jaxdiff.data.examples import Reading, Row, is_plain_text, read_lines
 from jaxdiff.distributed import hardware, hosts, sharding
 from jaxdiff.errors import UserError, first_line, require
 from jaxdiff.evaluation import perplexity
 from jaxdiff.evaluation.loop import Evaluation, eval_set, evaluate
+from jaxdiff.inference.jobs import Job
 from jaxdiff.inference.likelihood import DRAWS, Likelihood
 from jaxdiff.methods import METHODS
-from jaxdiff.model import Job, Model, load
+from jaxdiff.model import Model, load
 from jaxdiff.networks import NETWORKS
 from jaxdiff.planning.plan import plan
 from jaxdiff.report import terminal
@@ -173,7 +173,15 @@ def _lines(args: Namespace, model: Model, target: str = "") -> Iterator[Row]:
 
 
 def _generate(args: Namespace, model: Model, options: Flags) -> None:
-    _write_predictions(args, model, options, _lines(args, model), lambda row: Job(row.source))
+    job, options = _source_job(model, options)
+    _write_predictions(args, model, options, _lines(args, model), job)
+
+
+def _source_job(model: Model, options: Flags) -> tuple[Callable[[Row], Job], Flags]:
+    """What makes a row's job, with any --prefix; and the other options."""
+    steering, options = model.steering(options, "prefix")
+    [prefix] = in_memory.each(steering.get("prefix", ""), "Prefix", in_memory.text_of)
+    return lambda row: Job(row.source, prefix=prefix), options
 
 
 def _replay(args: Namespace, model: Model, options: Flags) -> None:
@@ -182,8 +190,10 @@ def _replay(args: Namespace, model: Model, options: Flags) -> None:
     if args.keywords or args.tokens is not None or (args.input and reads_drafts):
         rows = _lines(args, model, "{draft}")
         jobs = (_draft_job(args, row) for row in rows if not row.is_blank)
+        options = model.for_drafts(options)
     else:
-        jobs = (Job(row.source) for row in _lines(args, model) if not row.is_blank)
+        job_of, options = _source_job(model, options)
+        jobs = (job_of(row) for row in _lines(args, model) if not row.is_blank)
     replayed, echoed = itertools.tee(jobs)
     for replay, job in zip(model.replays(replayed, args.seed, options), echoed, strict=True):
         terminal.show_replay(job.source, job.draft, replay.frames)
@@ -199,7 +209,7 @@ def _export(args: Namespace, model: Model, options: Flags) -> None:
 
 def _infill(args: Namespace, model: Model, options: Flags) -> None:
     job = functools.partial(_draft_job, args)
-    _write_predictions(args, model, options, _lines(args, model, "{draft}"), job)
+    _write_predictions(args, model, model.for_drafts(options), _lines(args, model, "{draft}"), job)
 
 
 def _draft_job(args: Namespace, row: Row) -> Job:
@@ -249,7 +259,7 @@ def _score(args: Namespace, model: Model, options: Flags) -> None:
         write_records(output, columns, records())
     else:
         deque(records(), maxlen=0)
-    for remark in remarks(encoder.counts):
+    for remark in encoder.remarks():
         log.warning(remark)
     require(scores, f"{args.input} has no rows to score.")
     log.info(perplexity.in_words(scores))
@@ -259,6 +269,8 @@ def _write_predictions(
     args: Namespace, model: Model, options: Flags, lines: Iterable[Row], job: Callable[[Row], Job]
 ) -> None:
     output = _output_file(args, model)
+    steering, options = model.steering(options, "num_return_sequences")
+    sequences = convert("num_return_sequences", steering.get("num_return_sequences", 1), int)
     lines, echoed = itertools.tee(lines)
     jobs = (job(row) for row in lines if not row.is_blank)
     predictions = model.predict(
@@ -267,6 +279,7 @@ def _write_predictions(
         args.seed,
         args.batch_size,
         options,
+        sequences=sequences,
         show_progress=True,
         total=args.num_samples,
     )
@@ -282,14 +295,14 @@ def _write_predictions(
             if row.is_blank:
                 yield None
                 continue
-            prediction = next(predictions)
-            values = row._asdict() | {
-                "draft": job(row).draft,
-                "prediction": prediction.text,
-                "unfinished": prediction.unfinished,
-                "passes": prediction.passes,
-            }
-            yield {name: values[name] for name in columns}
+            for prediction in itertools.islice(predictions, sequences):
+                values = row._asdict() | {
+                    "draft": job(row).draft,
+                    "prediction": prediction.text,
+                    "unfinished": prediction.unfinished,
+                    "passes": prediction.passes,
+                }
+                yield {name: values[name] for name in columns}
         deque(predictions, maxlen=0)  # Its remarks come at its end.
 
     if not hosts.is_writer():
@@ -300,7 +313,7 @@ def _write_predictions(
         log.warning("%d blank lines were skipped.", blank[True])
     if args.input and not blank[False]:
         log.warning("The input %s has no rows, so the output is empty.", args.input)
-    log.info("Wrote %d outputs to %s.", blank[False], output)
+    log.info("Wrote %d outputs to %s.", blank[False] * sequences, output)
 
 
 def _eval(args: Namespace, model: Model, options: Flags) -> None:

@@ -1,14 +1,12 @@
 """Settings that reach past this package.
 
-The command line makes them, and the Python interface leaves them alone.
+The command line makes them. Python gets the cache alone.
 """
 
 import ctypes
 import platform
 
-import jax
-
-from jaxdiff.utils.files import cache_folder
+from jaxdiff.distributed import hardware
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
 
@@ -16,8 +14,7 @@ _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
 def tune_process() -> None:
     """Keeps freed memory for reuse, and gives JAX a compilation cache unless it has one."""
     _reuse_freed_memory()
-    if not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
+    hardware.use_compilation_cache()
 
 
 def _reuse_freed_memory() -> None:

@@ -15,7 +15,9 @@ from ml_collections import ConfigDict
 from jaxdiff.errors import UserError, require, require_choice, suggestion
 from jaxdiff.methods import METHODS
 from jaxdiff.sampling.options import SamplerOptions
+from jaxdiff.sampling.token_choice import UNSHAPED, TokenChoice, asks_to_draw
 from jaxdiff.settings import (
+    BUDGETS,
     DataSettings,
     EvalSettings,
     MeshSettings,
@@ -26,6 +28,10 @@ from jaxdiff.settings import (
 )
 from jaxdiff.types import Method
 from jaxdiff.utils.limits import check_limit
+
+_INSTEAD = dict.fromkeys(
+    ("min_length", "max_length"), " An insertion model's infill takes about how many tokens to add."
+) | {"max_new_tokens": " A canvas takes max_length."}
 
 
 def defaults(method_name: str) -> ConfigDict:
@@ -58,6 +64,13 @@ def from_words(words: str, method: str) -> tuple[ConfigDict, bool]:
     methods = [word for word in given if word in METHODS] or [method]
     require(len(methods) == 1, f"--config names several methods: {', '.join(methods)}.")
     return defaults(methods[0]), "small" in given
+
+
+def limit_lengths(config: ConfigDict, source: int, target: int) -> None:
+    """For config files: lowers the maximum lengths, or the budgets of those that are 0."""
+    for (length, budget), most in zip(BUDGETS.items(), (source, target), strict=True):
+        key = length if config.data[length] else budget
+        config.data[key] = min(config.data[key], most)
 
 
 def from_dict(values: Mapping[str, Any]) -> ConfigDict:
@@ -107,7 +120,7 @@ def change_options(options: Any, changes: Mapping[str, Any], method_name: str) -
         require(
             name in values,
             f"The option {name} does not apply to {method_name}, whose options are: "
-            f"{', '.join(sorted(values))}.",
+            f"{', '.join(sorted(values))}.{_INSTEAD.get(name, '')}",
         )
         given[name] = convert(name, value, type(values[name]))
         if isinstance(given[name], int | float):
@@ -118,10 +131,16 @@ def change_options(options: Any, changes: Mapping[str, Any], method_name: str) -
 def giving_way(options: Any, own: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """New values for those of a model's or a preset's `own` options that would defeat the `given`.
 
-    `options` is their class.
+    `options` is their class. A temperature and `greedy` each turn the other off.
     """
     changes = options.giving_way(own, given) if issubclass(options, SamplerOptions) else {}
-    return changes | of_other_samplers(options, given.get("sampler", changes.get("sampler")))
+    changes |= of_other_samplers(options, given.get("sampler", changes.get("sampler")))
+    if not issubclass(options, TokenChoice):
+        return changes
+    if given.get("greedy"):
+        return changes | UNSHAPED
+    reshapes = any(changes.get(name, own[name]) != value for name, value in UNSHAPED.items())
+    return changes | {"greedy": False} if reshapes or asks_to_draw(given) else changes
 
 
 def of_other_samplers(options: Any, sampler: str | None) -> dict[str, Any]:

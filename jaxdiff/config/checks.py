@@ -9,8 +9,9 @@ from jaxdiff.data import locations
 from jaxdiff.data.tokenizer import LEARNED
 from jaxdiff.errors import UserError, require, require_choice
 from jaxdiff.networks import NETWORKS
+from jaxdiff.sampling.confidence import UnmaskingOptions
 from jaxdiff.sampling.drafts import is_verified
-from jaxdiff.settings import SIZE_KEYS, DataSettings, ModelSettings, Settings
+from jaxdiff.settings import BUDGETS, SIZE_KEYS, DataSettings, ModelSettings, Settings
 from jaxdiff.utils.limits import check_limit
 
 _POSITIVE = (
@@ -67,6 +68,16 @@ def check_sampler(settings: Settings, options: Any) -> None:
         "sampler=verified needs a model that reads from left to right: arm, or two_step or mdm "
         "with method.shifted=true, model.causal_decoder=true and a cross-entropy objective.",
     )
+    if isinstance(options, UnmaskingOptions) and options.min_length:
+        require(
+            "blank" not in settings.method.needs.extra_tokens,
+            "Under CTC a place need not give a token, so it takes max_length but not min_length.",
+        )
+        longest = settings.data.max_target_len
+        require(
+            options.min_length <= longest,
+            f"min_length must be at most data.max_target_len, which is {longest}.",
+        )
     if getattr(settings.method, "block_size", 0):
         require(
             not (options.patience or options.lookahead),
@@ -141,7 +152,7 @@ def _check_data(data: DataSettings) -> None:
             f"data.encoding is {data.encoding!r}, which is no encoding. Try utf-16 or cp1252."
         ) from error
     require(data.target, "data.target must name a column.")
-    for key in ("max_source_len", "max_target_len"):
+    for key in (*BUDGETS.values(), *BUDGETS):
         require(
             getattr(data, key) >= 3,
             f"data.{key} must be at least 3: it counts the start and end tokens.",

@@ -23,7 +23,7 @@ from jaxdiff.config.files import shipped_configs
 from jaxdiff.data import examples, locations
 from jaxdiff.errors import require
 from jaxdiff.sampling.confidence import UNTIL_SETTLED, UnmaskingOptions
-from jaxdiff.settings import FEATURE_KEYS, SIZE_KEYS, ModelSettings, Settings
+from jaxdiff.settings import BUDGETS, FEATURE_KEYS, SIZE_KEYS, ModelSettings, Settings
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +46,8 @@ def resolve(
     """
     config = from_dict(written.to_dict())
     override_by_user(config, overrides)
+    for key in open_lengths(written, overrides):
+        config.data[key] = getattr(saved.data, key) if saved else config.data[BUDGETS[key]]
     if not (saved and saved.to_dict()["sample"] == config.sample.to_dict()):
         _leave_verified(config, overrides)
     check(freeze(config))
@@ -60,6 +62,12 @@ def resolve(
     settings = freeze(config)
     _refuse_idle_keys(settings, written, saved)
     return settings
+
+
+def open_lengths(written: ConfigDict, overrides: Overrides) -> list[str]:
+    """The maximum lengths that are left to the rows. `resolve` gives them their budgets."""
+    values = {key: overrides.get(f"data.{key}", written.data[key]) for key in BUDGETS}
+    return [key for key, value in values.items() if convert(f"data.{key}", value, int) == 0]
 
 
 def changed(settings: Settings, overrides: Overrides) -> Settings:

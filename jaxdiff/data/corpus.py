@@ -25,7 +25,7 @@ from jaxdiff.types import Framing
 from jaxdiff.utils.files import cache_folder, read_json, write_json, write_text
 from jaxdiff.utils.locks import locked
 
-_CACHE_VERSION = 2  # Raise it when the same input would give other files.
+_CACHE_VERSION = 3  # Raise it when the same input would give other files.
 _SIDES = ("source", "target")
 _ROWS_FOR_TOKENIZER = 200_000
 _CHARACTERS_FOR_TOKENIZER = 50_000_000
@@ -75,6 +75,8 @@ class Corpus:
         self.source, self.target = (Column(folder, side) for side in _SIDES)
         summary = read_json(folder / "summary.json")
         self.counts: dict[str, int] = summary["counts"]
+        self.remarks: list[str] = summary["remarks"]
+        self.cuts: list[str] = summary["cuts"]  # the remarks on lengths
         self.longest: dict[str, int] = summary["longest"]
         self.digest: str = summary["digest"]  # of the tokens, wherever their file lies
 
@@ -114,7 +116,7 @@ def learned_backend(data: DataSettings) -> tokenizers.Tokenizer:
 
     def build(folder: Path) -> None:
         first = itertools.islice(training_examples(data), _ROWS_FOR_TOKENIZER)
-        rows = next(_sized_chunks(first, _CHARACTERS_FOR_TOKENIZER), [])
+        rows = next(sized_chunks(first, _CHARACTERS_FOR_TOKENIZER), [])
         texts = [text for row in rows for text in row]
         backend = learn_backend(data.tokenizer, texts, data.vocabulary_size)
         write_text(folder / "tokenizer.json", backend.to_str())
@@ -162,7 +164,7 @@ def cached(key: Any, build: Callable[[Path], None]) -> Path:
     return folder
 
 
-def _sized_chunks(rows: Iterable[Example], characters: int) -> Iterator[list[Example]]:
+def sized_chunks(rows: Iterable[Example], characters: int) -> Iterator[list[Example]]:
     """A chunk ends once it has that many characters, so that long documents do not fill memory."""
     chunk = []
     size = 0
@@ -205,7 +207,7 @@ def _write(folder: Path, rows: Iterable[Example], encoder: Encoder, name: str) -
         # their format.
         for chunk in chunks(progress, 512):
             pieces = [
-                _encode(encoder, piece) for piece in _sized_chunks(chunk, _CHARACTERS_AT_A_TIME)
+                _encode(encoder, piece) for piece in sized_chunks(chunk, _CHARACTERS_AT_A_TIME)
             ]
             for side in _SIDES:
                 tokens = np.concatenate([piece[side][0] for piece in pieces])
@@ -219,7 +221,7 @@ def _write(folder: Path, rows: Iterable[Example], encoder: Encoder, name: str) -
         total["target"],
         f"{name} leaves no row with a target to train on. With no data.eval, some are held out.",
     )
+    summary = {"counts": encoder.counts, "remarks": encoder.remarks(), "cuts": encoder.cuts()}
     write_json(
-        folder / "summary.json",
-        {"counts": encoder.counts, "longest": longest, "digest": digest.hexdigest()},
+        folder / "summary.json", summary | {"longest": longest, "digest": digest.hexdigest()}
     )

@@ -1,6 +1,8 @@
 """Texts to token ids within the configured limits, counting whatever is cut."""
 
+import dataclasses
 import itertools
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
@@ -16,10 +18,12 @@ from jaxdiff.types import Framing, Tokens
 
 T = TypeVar("T")
 
+_CUTS = {
+    "truncated_sources": ("sources were cut to", "max_source_len"),
+    "truncated_targets": ("targets were cut to", "max_target_len"),
+    "split_targets": ("texts were split at", "max_target_len"),
+}
 _REMARKS = {
-    "truncated_sources": "sources were cut to data.max_source_len",
-    "truncated_targets": "targets were cut to data.max_target_len",
-    "split_targets": "texts were split at data.max_target_len",
     "empty_targets": "rows were skipped for an empty target",
     "windows_not_found": "sources were left whole, since data.window found nothing to centre on",
     "unknown_words": "words are not in the tokenizer's vocabulary, and were read as unknown",
@@ -36,6 +40,42 @@ class Encoder:
         self._framing = framing
         self.window = _window(data)
         self.counts: Counter[str] = Counter()
+        # How many texts would need each value of the key, to stay whole.
+        self.lengths: dict[str, Counter[int]] = {key: Counter() for _, key in _CUTS.values()}
+
+    def remarks(self) -> list[str]:
+        """A sentence or two for each count that the user should hear of."""
+        others = [
+            f"{self.counts[name]:,} {_REMARKS[name]}." for name in _REMARKS if self.counts[name]
+        ]
+        return self.cuts() + others
+
+    def cuts(self) -> list[str]:
+        """The remarks on lengths, each with the value that would do."""
+        remarks = []
+        for name, (what, key) in _CUTS.items():
+            if not self.counts[name]:
+                continue
+            limit = getattr(self._data, key)
+            lengths = self.lengths[key]
+            most = holding_most(lengths)
+            advice = f"A value of {most} would hold 99% of the {lengths.total():,}."
+            if most <= limit:
+                advice = (
+                    f"That holds 99% of the {lengths.total():,}, and {max(lengths)} would hold all."
+                )
+            remarks.append(f"{self.counts[name]:,} {what} data.{key}={limit}. {advice}")
+        return remarks
+
+    def lost(self, texts: Sequence[str]) -> list[str]:
+        """What the maximum length cuts off each source."""
+        unlimited = dataclasses.replace(self._data, max_source_len=sys.maxsize)
+        wholes = Encoder(unlimited, self._tokenizer, self._framing).sources(texts)
+        lost = []
+        for whole, kept in zip(wholes, self.sources(texts), strict=True):
+            start = next((i for i, token in enumerate(kept) if token != whole[i]), len(kept))
+            lost.append(self._tokenizer.decode(whole[start : start + len(whole) - len(kept)]))
+        return lost
 
     def sources(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text cut to its window and to the maximum length, with its control tokens."""
@@ -59,6 +99,7 @@ class Encoder:
         split = self._data.split_documents and not self._data.source
         rows = self.whole([text if text.strip() else "" for text in texts])
         self.counts["empty_targets"] += rows.count([])
+        self.lengths["max_target_len"].update(len(row) + 2 for row in rows if row)
         too_long = sum(len(row) > room for row in rows)
         self.counts["split_targets" if split else "truncated_targets"] += too_long
         most_pieces = None if split else 1
@@ -92,6 +133,7 @@ class Encoder:
             f"which take {len(before) + len(after)}.",
         )
         self.counts["truncated_sources"] += len(row) > room
+        self.lengths["max_source_len"][len(before) + len(row) + len(after)] += 1
         if not after and (not before or self._framing.opening == ()):
             return [*before, *row[-room:]]  # The text goes on from the source's end.
         return [*before, *next(self._pieces(row, room), []), *after]
@@ -112,13 +154,11 @@ class Encoder:
             start = end
 
 
-def remarks(counts: dict[str, int]) -> list[str]:
-    """A sentence for each count that the user should hear of."""
-    return [
-        f"{count:,} {_REMARKS[name]}."
-        for name, count in counts.items()
-        if count and name in _REMARKS
-    ]
+def holding_most(lengths: Counter[int]) -> int:
+    """The least length that holds 99% of the texts."""
+    ordered = sorted(lengths)
+    held = np.cumsum([lengths[length] for length in ordered])
+    return ordered[np.searchsorted(100 * held, 99 * held[-1])]
 
 
 def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:

@@ -20,16 +20,25 @@ _CLOSING_MARKS = re.compile(r"""[.,;:!?)\]}"”»…。，、；：！？）]+\s
 
 def encode_draft(tokenizer: Tokenizer, draft: Draft, where: str) -> tuple[list[int], list[int]]:
     """The given tokens, and the gaps between them that are open."""
-    if isinstance(draft, str):
-        require(
-            _GAP.search(draft), f"{where} has no gap. Mark each gap with ___, or give keywords."
-        )
-    else:
-        listed = isinstance(draft, Sequence) and all(isinstance(word, str) for word in draft)
-        require(listed, f"{where} is neither a string nor a list of keywords.")
+    _check(draft, where)
     runs = _token_runs(tokenizer, draft)
     ends = itertools.accumulate(map(len, runs[:-1]))
     return list(itertools.chain.from_iterable(runs)), sorted(set(ends))
+
+
+def with_masks(tokenizer: Tokenizer, draft: Draft, counts: Sequence[int], where: str) -> list[int]:
+    """The given tokens, with so many masks in each gap. One count is shared out among all."""
+    _check(draft, where)
+    tokens, *runs = _token_runs(tokenizer, draft)
+    gaps = len(runs)
+    if len(counts) == 1:
+        counts = [(counts[0] + gaps - 1 - gap) // gaps for gap in range(gaps)]
+    require(
+        len(counts) == gaps, f"{where} has {gaps} gaps, and tokens gives {len(counts)} lengths."
+    )
+    for count, run in zip(counts, runs, strict=True):
+        tokens += [tokenizer.vocabulary.mask_id] * count + run
+    return tokens
 
 
 def word_ends(tokenizer: Tokenizer, draft: Draft) -> list[int]:
@@ -78,6 +87,16 @@ def completed(tokenizer: Tokenizer, draft: Draft, output: list[int]) -> str:
         text += filling + piece
         position = start + len(run)
     return text if isinstance(draft, str) else text.removeprefix(" ")
+
+
+def _check(draft: Draft, where: str) -> None:
+    if isinstance(draft, str):
+        require(
+            _GAP.search(draft), f"{where} has no gap. Mark each gap with ___, or give keywords."
+        )
+    else:
+        listed = isinstance(draft, Sequence) and all(isinstance(word, str) for word in draft)
+        require(listed, f"{where} is neither a string nor a list of keywords.")
 
 
 def _pieces(draft: Draft) -> list[str]:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxdiff.types import Keys
+from jaxdiff.types import Count, Keys
 from jaxdiff.utils.randomness import uniform
 
 Time = Float[Array, "batch"]
@@ -20,9 +20,11 @@ def keep_probabilities(timesteps: int, final_rate: float) -> Float[Array, "times
     return jnp.asarray(np.cumprod(1 - np.linspace(0, final_rate, timesteps + 1)), jnp.float32)
 
 
-def strided_times(timesteps: int, steps: int) -> Int[Array, "steps"]:
-    """Evenly spaced from T down, never reaching 0."""
-    return jnp.asarray(timesteps - np.arange(steps) * timesteps // steps)
+def strided_time(timesteps: int, index: Int[Array, "..."], steps: Count) -> Int[Array, "..."]:
+    """T − ⌊i·T/N⌋, where step i of N begins. The product is taken in two parts, to fit 32 bits."""
+    high, low = jnp.divmod(index, 256)
+    quotient, remainder = jnp.divmod(high * timesteps, steps)
+    return timesteps - 256 * quotient - (256 * remainder + low * timesteps) // steps
 
 
 @dataclass(frozen=True)

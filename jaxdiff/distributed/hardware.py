@@ -13,6 +13,7 @@ import jax.numpy as jnp
 
 from jaxdiff.distributed import sharding
 from jaxdiff.errors import require
+from jaxdiff.utils.files import cache_folder
 
 log = logging.getLogger(__name__)
 
@@ -93,3 +94,9 @@ def peak_memory() -> int:
 
     bytes_a_unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_a_unit
+
+
+def use_compilation_cache() -> None:
+    """Gives JAX a folder in which compiled programs outlast the process, unless it has one."""
+    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))

@@ -12,23 +12,23 @@ from jaxtyping import Array, Bool, Float
 from jaxdiff.data.encoding import pad_rows
 from jaxdiff.distributed import sharding
 from jaxdiff.errors import require
+from jaxdiff.inference.engine import Engine
 from jaxdiff.inference.generation import Request, padded_width
 from jaxdiff.inference.likelihood import Pair, in_batches
 from jaxdiff.inference.model_spec import ModelSpec
-from jaxdiff.model import Model
 from jaxdiff.ops import vocabulary_head
 from jaxdiff.types import Params, Tokens
 from jaxdiff.utils import token_rows
 
 
-def reads_any_text(model: Model) -> bool:
+def reads_any_text(model: Engine) -> bool:
     """Whether it is a stock decoder, or an `arm` that was trained on plain text."""
     is_plain_arm = model.settings.method_name == "arm" and not model.settings.data.source
     return model.is_language_model or is_plain_arm
 
 
 def log_likelihoods(
-    model: Model, pairs: Sequence[tuple[str, str]], batch_size: int | None
+    model: Engine, pairs: Sequence[tuple[str, str]], batch_size: int | None
 ) -> list[tuple[float, bool]]:
     """log p(continuation | context), and whether each of its tokens is the likeliest.
 
@@ -43,7 +43,7 @@ def log_likelihoods(
     return _scored(model, rows, batch_size)
 
 
-def rolling(model: Model, texts: Sequence[str], batch_size: int | None) -> list[float]:
+def rolling(model: Engine, texts: Sequence[str], batch_size: int | None) -> list[float]:
     """log p(text), in windows as long as the model reads, each after as much as fits before it."""
     opening = _opening(model, has_context=False)
     size = _positions(model) - len(opening) + 1
@@ -59,7 +59,7 @@ def rolling(model: Model, texts: Sequence[str], batch_size: int | None) -> list[
 
 
 def generate(
-    model: Model,
+    model: Engine,
     contexts: Sequence[str],
     seed: int | None,
     batch_size: int | None,
@@ -100,7 +100,7 @@ def score_batch(
     )
 
 
-def _scored(model: Model, pairs: Sequence[Pair], batch_size: int | None) -> list[Any]:
+def _scored(model: Engine, pairs: Sequence[Pair], batch_size: int | None) -> list[Any]:
     """A context that does not fit loses its beginning."""
     longest = _positions(model) + 1  # The last token is not read.
     for _, continuation in pairs:
@@ -124,13 +124,13 @@ def _scored(model: Model, pairs: Sequence[Pair], batch_size: int | None) -> list
     return list(in_batches(score, cut, batch_size, mesh))
 
 
-def _opening(model: Model, has_context: bool) -> list[int]:
+def _opening(model: Engine, has_context: bool) -> list[int]:
     task = model.metadata.task
     if task.stock and has_context and not model.tokenizer.adds_start:
         return []
     return list(task.opening or [task.decoder_start])
 
 
-def _positions(model: Model) -> int:
+def _positions(model: Engine) -> int:
     task = model.metadata.task
     return task.stock.positions if task.stock else task.room + len(task.opening or [0])

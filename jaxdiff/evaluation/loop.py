@@ -5,6 +5,7 @@ import functools
 import itertools
 import logging
 import math
+import os
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxdiff.config import flatten
+from jaxdiff.data import in_memory
 from jaxdiff.data.corpus import held_out_rows
 from jaxdiff.data.examples import Reading, Row, read_rows
 from jaxdiff.data.infilling import GAP
@@ -20,7 +22,8 @@ from jaxdiff.errors import require
 from jaxdiff.evaluation import fluency, infilling, overlap, perplexity
 from jaxdiff.evaluation.bootstrap import Score, as_results
 from jaxdiff.evaluation.judge import Judge
-from jaxdiff.model import Job, Model, Prediction
+from jaxdiff.inference.engine import Engine
+from jaxdiff.inference.jobs import Job, Prediction
 from jaxdiff.report.page import write_report
 from jaxdiff.settings import DataSettings, EvalSettings
 from jaxdiff.storage.ownership import HELD_OUT, METRICS, UNSCORED, VALIDATION, Claimed
@@ -54,6 +57,14 @@ class Evaluation(NamedTuple):
     rows: list[dict[str, Any]]
 
 
+class _Outputs(NamedTuple):
+    questions: list[Question]
+    predictions: list[Prediction]
+    counts: Counter[str]
+    lost: list[str]  # of each source, to its maximum length
+    cuts: list[str]  # the remarks on that
+
+
 def eval_set(
     data: DataSettings,
     scoring: EvalSettings,
@@ -66,7 +77,6 @@ def eval_set(
     `trained` keeps the held-out rows in its workdir, since its training file may have changed
     since.
     """
-    limit = scoring.max_examples
     location = location or data.test or data.eval
     if location:
         rows: Iterable[Row] = read_rows(location, Reading.of(data))
@@ -78,18 +88,23 @@ def eval_set(
         rows = read_rows(str(trained / HELD_OUT), Reading(data.source and "source", "target"))
     else:
         rows = held_out_rows(data)
+    return _set_of(location or HELD_OUT_OF + data.train, rows, data, scoring)
+
+
+def _set_of(name: str, rows: Iterable[Row], data: DataSettings, scoring: EvalSettings) -> EvalSet:
+    limit = scoring.max_examples
     if data.source and (scoring.group_by_source or scoring.glge):
         rows = _grouped(rows, limit, ignore_case=scoring.glge)
     usable = (row for row in rows if data.source or row.has_target)
     examples = list(itertools.islice(usable, limit or None))
-    require(examples, f"{location or data.train} has no rows to score.")
+    require(examples, f"{name.removeprefix(HELD_OUT_OF)} has no rows to score.")
     if len(examples) == limit:
         log.info(
             "Only the first %d rows are scored; --config.eval.max_examples=0 takes them all.", limit
         )
     needs_judge = scoring.judge and not data.source and hosts.is_writer()
     judge = Judge(scoring.judge) if needs_judge else None
-    return EvalSet(location or HELD_OUT_OF + data.train, examples, judge)
+    return EvalSet(name, examples, judge)
 
 
 def _grouped(rows: Iterable[Row], limit: int, ignore_case: bool) -> Iterable[Row]:
@@ -106,7 +121,7 @@ def _grouped(rows: Iterable[Row], limit: int, ignore_case: bool) -> Iterable[Row
 
 
 def evaluate(
-    model: Model,
+    model: Engine,
     data: EvalSet,
     folder: Claimed,
     seed: int | None,
@@ -118,62 +133,100 @@ def evaluate(
     predictions.jsonl comes before results.json, so that a scorer's failure does not cost the text.
     Every host generates, and only the first one scores: the others return None.
     """
-    settings = model.settings
-    counts = Counter[str]()
-    questions = list(_questions(model, data.rows))
-    jobs = [question.job for question in questions]
-    predictions = list(
-        model.predict(jobs, counts, seed, batch_size, options, show_progress=True, total=len(jobs))
-    )
-    records = list(map(_record, questions, predictions))
+    outputs = _generate(model, data, seed, batch_size, options)
+    records = list(map(_record, outputs.questions, outputs.predictions, outputs.lost))
     if hosts.is_writer():
         _write_predictions(folder, records)
-    replays = [
-        replay.frames for replay in model.replays(jobs[: settings.eval.replays], seed, options)
-    ]
-    likelihood = as_results(perplexity.score(model, data.rows))
+    jobs = [question.job for question in outputs.questions[: model.settings.eval.replays]]
+    replays = [replay.frames for replay in model.replays(jobs, seed, options)]
+    run = model.folder or folder
+    results = _results(model, data, outputs, seed, options)
     if not hosts.is_writer():
         return None
-
-    run = model.folder or folder
-    texts = [prediction.text for prediction in predictions]
-    training = read_log(run / METRICS)
-    validation = read_log(run / VALIDATION)
-    so_far = [line for line in training if line["step"] <= model.step]
-    scores = _scores(model, data, questions, texts)
-    merged = {key: scores.get(key, {}) | likelihood[key] for key in ("scorers", "intervals")}
-    results = (
-        scores
-        | likelihood
-        | merged
-        | {
-            "examples": len(data.rows),
-            "empty": sum(not text.strip() for text in texts),
-            "tokens_per_pass": tokens_per_pass(predictions),
-            **counts,
-            **({"diverged": True} if has_diverged(so_far, model.tokenizer.vocabulary.size) else {}),
-            "data": data.name,
-            "method": settings.method_name,
-            "step": model.step,
-            "weights": model.fingerprint,
-            "seed": settings.seed if seed is None else seed,
-            "sample": dataclasses.asdict(model.options(options)),
-        }
-    )
     write_json(folder / "results.json", results)
     (folder / UNSCORED).unlink()
-    values = dict(flatten(settings.to_dict()))
+    values = dict(flatten(model.settings.to_dict()))
+    logs = read_log(run / METRICS), read_log(run / VALIDATION)
+    cuts = {"In training": model.metadata.cuts, "In these rows": outputs.cuts}
     write_report(
         folder / "report.html",
         run.absolute().name,
         results,
         records,
         replays,
-        (training, validation),
+        logs,
         values,
+        cuts,
     )
     model.results = results
     return Evaluation(results, records)
+
+
+def scores_of(
+    model: Engine, rows: Any, seed: int | None, batch_size: int | None, options: Mapping[str, Any]
+) -> dict[str, Any]:
+    """What results.json would hold, for all of some rows in memory or in a file."""
+    settings = model.settings
+    scoring = dataclasses.replace(settings.eval, max_examples=0)
+    # The saved encoding and format are those of the run's own files.
+    reading = Reading(settings.data.source, settings.data.target)
+    if isinstance(rows, str | os.PathLike):
+        name = os.fspath(rows)
+        found = read_rows(name, reading)
+    else:
+        name = "data"
+        read = functools.partial(in_memory.row_of, reading)
+        found = in_memory.each(in_memory.records(rows, name), "Row", read)
+    data = _set_of(name, found, settings.data, scoring)
+    return _results(model, data, _generate(model, data, seed, batch_size, options), seed, options)
+
+
+def _generate(
+    model: Engine,
+    data: EvalSet,
+    seed: int | None,
+    batch_size: int | None,
+    options: Mapping[str, Any],
+) -> _Outputs:
+    counts = Counter[str]()
+    questions = list(_questions(model, data.rows))
+    jobs = [question.job for question in questions]
+    predictions = list(
+        model.predict(jobs, counts, seed, batch_size, options, show_progress=True, total=len(jobs))
+    )
+    encoder = model.encoder()
+    sources = [job.source for job in jobs]
+    lost = encoder.lost(sources) if counts["truncated_sources"] else [""] * len(jobs)
+    return _Outputs(questions, predictions, counts, lost, encoder.cuts())
+
+
+def _results(
+    model: Engine, data: EvalSet, outputs: _Outputs, seed: int | None, options: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Every host computes the likelihood. Only the first goes on, and the others get nothing."""
+    settings = model.settings
+    likelihood = as_results(perplexity.score(model, data.rows))
+    if not hosts.is_writer():
+        return {}
+    texts = [prediction.text for prediction in outputs.predictions]
+    training = read_log(model.folder / METRICS) if model.folder else []
+    so_far = [line for line in training if line["step"] <= model.step]
+    scores = _scores(model, data, outputs.questions, texts)
+    merged = {key: scores.get(key, {}) | likelihood[key] for key in ("scorers", "intervals")}
+    facts = {
+        "examples": len(data.rows),
+        "empty": sum(not text.strip() for text in texts),
+        "tokens_per_pass": tokens_per_pass(outputs.predictions),
+        **outputs.counts,
+        **({"diverged": True} if has_diverged(so_far, model.tokenizer.vocabulary.size) else {}),
+        "data": data.name,
+        "method": settings.method_name,
+        "step": model.step,
+        "weights": model.fingerprint,
+        "seed": settings.seed if seed is None else seed,
+        "sample": dataclasses.asdict(model.options(options)),
+    }
+    return scores | likelihood | merged | facts
 
 
 def tokens_per_pass(predictions: Sequence[Prediction]) -> float:
@@ -191,7 +244,7 @@ def has_diverged(lines: Sequence[Mapping[str, float]], vocabulary: int) -> bool:
     return final > 3 * max(initial, math.log(vocabulary))
 
 
-def _questions(model: Model, rows: Sequence[Row]) -> Iterator[Question]:
+def _questions(model: Engine, rows: Sequence[Row]) -> Iterator[Question]:
     """One for each row, and under `eval.infill` its two drafts before that."""
     settings = model.settings
     infills = settings.eval.infill and settings.method.needs.infills and not settings.data.source
@@ -206,11 +259,12 @@ def _questions(model: Model, rows: Sequence[Row]) -> Iterator[Question]:
         yield Question(Job(row.source), row if settings.data.source else Row("", ("",)))
 
 
-def _record(question: Question, prediction: Prediction) -> dict[str, Any]:
+def _record(question: Question, prediction: Prediction, lost: str) -> dict[str, Any]:
     references = question.row.references
     draft = question.job.draft
     return {
         "source": question.row.source,
+        **({"cut": lost} if lost else {}),
         **({} if draft is None else {"draft": draft}),
         "reference": references[0],
         **({"references": references} if len(references) > 1 else {}),
@@ -230,7 +284,7 @@ def _write_predictions(folder: Claimed, records: Iterable[dict[str, Any]]) -> No
 
 
 def _scores(
-    model: Model, data: EvalSet, questions: Sequence[Question], texts: Sequence[str]
+    model: Engine, data: EvalSet, questions: Sequence[Question], texts: Sequence[str]
 ) -> dict[str, Any]:
     scoring = model.settings.eval
     references = [row.references for row in data.rows]
@@ -261,7 +315,7 @@ def nll_under(judge: Judge | None, texts: Sequence[str]) -> Score:
 
 
 def _fluency(
-    model: Model, judge: Judge | None, samples: Sequence[str], real: Sequence[str]
+    model: Engine, judge: Judge | None, samples: Sequence[str], real: Sequence[str]
 ) -> dict[str, Score]:
     # Real text as the model would have to write it: within its maximum length, and lower-cased if
     # its tokenizer does that.

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 from jaxdiff.data.examples import Row
 from jaxdiff.evaluation.bootstrap import Score, estimate
+from jaxdiff.inference.engine import Engine
 from jaxdiff.inference.likelihood import Likelihood, perplexity, perplexity_name
-from jaxdiff.model import Model
 from jaxdiff.types import HasLikelihood
 
 _DRAWS = 2  # The interval over the rows covers their noise too.
 
 
-def score(model: Model, rows: Sequence[Row]) -> dict[str, Score]:
+def score(model: Engine, rows: Sequence[Row]) -> dict[str, Score]:
     """Of the rows' first references, cut or split as in training. Some methods have none."""
     method = model.settings.method
     if not isinstance(method, HasLikelihood):

@@ -19,6 +19,7 @@ Denoiser = Callable[[torch.Tensor], torch.Tensor]
 Predict = Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
 
 _WITHOUT_CONFIDENCE = {"threshold": 1.0, "patience": 0, "lookahead": 0}
+_UNSHAPED = {"temperature": 1.0, "top_k": 0, "top_p": 1.0}
 _OF_THE_CANVAS = {"steps", "candidates", "merge_repeats", *_WITHOUT_CONFIDENCE}
 
 
@@ -49,11 +50,16 @@ def generate(
             raise ValueError(f"sampler=verified takes none of {', '.join(sorted(_OF_THE_CANVAS))}.")
         if settings["sample"]["sampler"] == "verified":
             resets = resets | {"sampler": "confidence"}
+    shaping = {name: options.get(name, settings["sample"][name]) for name in _UNSHAPED}
+    if options.get("greedy"):
+        resets = resets | _UNSHAPED
+    elif "temperature" in options or shaping != _UNSHAPED:
+        resets = resets | {"greedy": False}
     options = settings["sample"] | resets | options
     source = input_ids if inputs is None else inputs
     if source is None:
         raise ValueError("This sampler needs input_ids.")
-    _check(options, method, own, settings["verifies"])
+    _check(options, method, settings["verifies"])
     if not getattr(config, "is_causal", True):
         require_version(
             "transformers>=5.2",
@@ -94,19 +100,19 @@ def generate(
     )
 
 
-def _check(
-    options: dict[str, Any], method: str, without_confidence: dict[str, Any], verifies: bool
-) -> None:
+def _check(options: dict[str, Any], method: str, verifies: bool) -> None:
     samplers = ["ddim", "paper", "confidence"] if method == "two_step" else ["paper", "confidence"]
     samplers += ["verified"] * verifies
-    own = {name: options[name] for name in without_confidence}
-    suits_sampler = options["sampler"] in ("confidence", "verified") or own == without_confidence
+    own = {name: options[name] for name in _WITHOUT_CONFIDENCE}
+    suits_sampler = options["sampler"] in ("confidence", "verified") or own == _WITHOUT_CONFIDENCE
     candidates = options["candidates"]
+    lengths = options["min_length"] or options["max_length"]
     rules = {
         "steps must be at least 1, and at most 100,000.": 1 <= options["steps"] <= 100_000,
         "candidates must be at most 256.": candidates <= 256,
         f"sampler must be {' or '.join(samplers)}.": options["sampler"] in samplers,
         "candidates must be 1, or 3 or more.": candidates == 1 or candidates >= 3,
+        "min_length and max_length need jaxdiff: here, set them to 0.": not lengths,
         "threshold must be at most 1.": own["threshold"] <= 1,
         f"{', '.join(own)} must not be negative.": min(own.values()) >= 0,
         f"{', '.join(own)} apply only with sampler=confidence.": suits_sampler,
@@ -124,12 +130,11 @@ def _left_to_right(
         opening.insert(0, config.decoder_start_token_id)
     ids = torch.tensor([opening] * len(keys[0]))
     forbidden = [config.pad_token_id, config.bos_token_id, config.jaxdiff["mask_token_id"]]
-    drawing = {"temperature": 1.0, "top_k": 0, "top_p": 1.0} | options
     generator = torch.Generator().manual_seed(int(keys[0][0]))
     for _ in range(config.jaxdiff["room"] + 1):
         logits = denoise(ids)[:, -1].cpu()
         logits[:, forbidden] = -torch.inf
-        chosen = logits.argmax(-1) if options["greedy"] else _draw(logits, drawing, generator)
+        chosen = logits.argmax(-1) if options["greedy"] else _draw(logits, options, generator)
         ids = torch.cat([ids, chosen[:, None]], dim=1)
         if (ids[:, len(opening) :] == config.eos_token_id).any(1).all():
             break
@@ -148,12 +153,13 @@ def _two_step(
     keep = np.cumprod(1 - np.linspace(0, method["final_mask_rate"], total + 1)).astype(np.float32)
     guess = torch.full((len(keys[0]), width), mask)
 
-    def predict(ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def predict(ids: torch.Tensor, keys: Keys = keys) -> tuple[torch.Tensor, torch.Tensor]:
         ids = ids if blank is None else ids.masked_fill(ids == blank, mask)
         logits = denoise(_prepend(config.eos_token_id, ids[:, :-1]) if method["shifted"] else ids)
         logits[..., mask] = -torch.inf
         scores = logits.log_softmax(-1)
-        chosen = (scores if options["greedy"] else scores + _gumbel(keys, scores)).argmax(-1)
+        ranked = scores if options["greedy"] else _reshaped(scores, options) + _gumbel(keys, scores)
+        chosen = ranked.argmax(-1)
         return chosen.cpu(), scores.gather(-1, chosen[..., None])[..., 0].cpu()
 
     if options["sampler"] == "confidence":
@@ -162,7 +168,7 @@ def _two_step(
         for step in range(steps):
             draws = _uniform(_fold(keys, max(step - 1, 0)), width)
             hidden = draws >= keep[total - step * total // steps]
-            guess = predict(guess.masked_fill(hidden, mask))[0]
+            guess = predict(guess.masked_fill(hidden, mask), _fold(keys, step))[0]
     rows = guess.tolist()
     if blank is not None or options["merge_repeats"]:
         rows = [[token for token, _ in itertools.groupby(row)] for row in rows]
@@ -277,14 +283,21 @@ def _prepend(token: int, ids: torch.Tensor) -> torch.Tensor:
 def _draw(
     logits: torch.Tensor, options: dict[str, Any], generator: torch.Generator
 ) -> torch.Tensor:
-    scores, tokens = (logits / options["temperature"]).sort(descending=True)
-    shares = scores[:, : options["top_k"] or None].softmax(-1)
-    shares *= shares.cumsum(-1) - shares < options["top_p"]
-    return tokens.gather(1, torch.multinomial(shares, 1, generator=generator))[:, 0]
+    return torch.multinomial(_reshaped(logits, options).softmax(-1), 1, generator=generator)[:, 0]
+
+
+def _reshaped(logits: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
+    """At the temperature, and cut to `top_k` and then to `top_p`."""
+    logits = logits / options["temperature"]
+    descending = logits.sort(descending=True).values[..., : options["top_k"] or None]
+    shares = descending.softmax(-1)
+    outside = shares.cumsum(-1) - shares >= options["top_p"]
+    lowest_kept = descending.masked_fill(outside, torch.inf).amin(-1, keepdim=True)
+    return logits.masked_fill(logits < lowest_kept, -torch.inf)
 
 
 def _gumbel(keys: Keys, scores: torch.Tensor) -> torch.Tensor:
-    """The same noise at every pass, so that a drawn text can settle."""
+    """The same keys give the same noise at every pass, so that a drawn text can settle."""
     generators = (torch.Generator().manual_seed(int(key)) for key in keys[0])
     waits = [torch.empty(scores.shape[1:]).exponential_(generator=each) for each in generators]
     return -torch.stack(waits).log().to(scores)

@@ -1,25 +1,40 @@
 """Runs a sampler over a stream of requests, in batches of like length, and answers in order."""
 
-import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import dataclasses
+import itertools
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, Int, Key
 
 from jaxdiff.data.encoding import chunks, pad_rows
 from jaxdiff.distributed import sharding
 from jaxdiff.inference.model_spec import ModelSpec
+from jaxdiff.inference.programs import (
+    Program,
+    Rows,
+    Shared,
+    begin,
+    program_for,
+    sample_batch,
+    take_pass,
+)
 from jaxdiff.networks import as_matrices, for_sampling
-from jaxdiff.sampling import driver
-from jaxdiff.types import Params, Prompt, Words
+from jaxdiff.sampling.confidence import UnmaskingOptions
+from jaxdiff.sampling.numbers import is_steerable
+from jaxdiff.sampling.rules import Rules
+from jaxdiff.types import Params, Prompt
 from jaxdiff.utils.integers import round_up
-from jaxdiff.utils.randomness import root_key, row_keys
+from jaxdiff.utils.randomness import root_key
 
 _BATCHES_SORTED_TOGETHER = 32
+_LEAST_ROOM = 64  # Below it a smaller cache saves nothing that is worth a compilation.
+# Programs that threads started together could each hold some devices, and wait for the others.
+_ONE_AT_A_TIME = threading.Lock()
 
 
 class Request(NamedTuple):
@@ -41,55 +56,20 @@ class Answer(NamedTuple):
     drafts: list[list[int]]  # before each step, if they were recorded
 
 
+class Step(NamedTuple):
+    """A request's tokens after a pass."""
+
+    ids: list[int]
+    settled: int  # how many of the first will stay as they are
+    is_last: bool
+
+
 def arranged(model_spec: ModelSpec, params: Params, options: Any, mesh: Mesh) -> Params:
     """The weights as the sampler reads them. It is worth keeping them from call to call."""
     int8 = getattr(options, "quantize", "") == "int8"
     if not (int8 or sharding.on_cpu(mesh)):
         return params
     return params | as_matrices(model_spec.network_spec, model_spec.runtime, params, int8)
-
-
-@functools.partial(jax.jit, static_argnames=("model_spec", "options", "mesh", "record"))
-def sample_batch(
-    model_spec: ModelSpec,
-    options: Any,
-    mesh: Mesh,
-    record: bool,
-    params: Params,
-    prompt: Prompt,
-    key: Key[Array, ""],
-    numbers: Int[Array, "batch"],
-    words: Words | None = None,
-) -> driver.Sampled:
-    """Samples a batch, and gives the drafts too under `record`.
-
-    A row's key comes from `key` and its entry in `numbers`, and so not from its place in the batch.
-    """
-
-    word_ends, *kinds = words or [None]
-
-    def sample(
-        shared: tuple[Params, Array, Any], rows: tuple[Prompt, Array, Any]
-    ) -> driver.Sampled:
-        params, key, kinds = shared
-        prompt, numbers, word_ends = rows
-        keywords = {"words": Words(word_ends, *kinds)} if kinds else {}
-        sampler = model_spec.method.sampler(
-            model_spec.task, model_spec.network(params), prompt, options, **keywords
-        )
-        return driver.sample(sampler, row_keys(key, numbers), record)
-
-    # A GPU would otherwise round float32 matmuls to TF32, and so not give a CPU's text.
-    precision = "highest" if model_spec.runtime.dtype == "float32" else None
-    with jax.default_matmul_precision(precision):
-        shared = for_sampling(model_spec.network_spec, model_spec.runtime, params), key, kinds
-        rows = prompt, numbers, word_ends
-        output, passes, drafts = sharding.on_each_device(mesh, sample, shared, rows)
-    output, passes = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), (output, passes))
-    # The drafts' steps come first.
-    drafts = jax.tree.map(lambda x: jax.lax.collapse(x.swapaxes(0, 1), 1, 3), drafts)
-    sampled = driver.Sampled(output, passes, drafts)
-    return jax.lax.with_sharding_constraint(sampled, sharding.replicated(mesh))
 
 
 def padded_width(length: int, limit: int) -> int:
@@ -118,6 +98,9 @@ class Generator:
     max_source_len: int
     record: bool = False
     token_kinds: Callable[[], tuple[np.ndarray, ...]] | None = None  # all of a Words but its `ends`
+    sequences: int = 1  # answers to each request
+    sorts: bool = True  # If not, it reads no further ahead than one batch.
+    warm_rows: Collection[int] = ()  # sizes of a batch that have been compiled for
 
     def __call__(
         self, requests: Iterable[Request], on_batch: Callable[[int], Any] = lambda _: None
@@ -127,29 +110,63 @@ class Generator:
         `on_batch` gets the size of each batch as it ends, which may be long before its answers are
         in order.
         """
+        most_rows = max(1, self.batch_size // self.sequences)
+        together = most_rows * _BATCHES_SORTED_TOGETHER if self.sorts else most_rows
         rows = 0
-        for group in chunks(enumerate(requests), self.batch_size * _BATCHES_SORTED_TOGETHER):
-            # A few requests get a smaller batch; a last batch is filled up, to save a compilation.
-            rows = rows or min(self.batch_size, 1 << (len(group) - 1).bit_length())
-            answers: dict[int, Answer] = {}
+        for group in chunks(enumerate(requests), together):
+            # A last batch is filled up, to save a compilation.
+            rows = rows or self._rows_for(len(group), most_rows)
+            answers: dict[int, list[Answer]] = {}
             longest_first = sorted(
                 group, key=lambda item: (-len(item[1].source), -len(item[1].given))
             )
             for batch in chunks(longest_first, rows):
-                answers |= self._answer(batch, round_up(rows, self.mesh.size))
+                answers |= self._answer(batch, rows)
                 on_batch(len(batch))
-            yield from (answers[number] for number, _ in group)
+            for number, _ in group:
+                yield from answers[number]
 
-    def _answer(self, batch: list[tuple[int, Request]], rows: int) -> dict[int, Answer]:
-        fillers = [batch[-1]] * (rows - len(batch))
-        numbers, requests = zip(*batch, *fillers, strict=True)
-        inputs = self._prompt(requests), np.array(numbers)
-        prompt, placed_numbers = sharding.place(inputs, sharding.by_rows(self.mesh))
-        key = root_key(self.seed, "sample")
-        static = self.model_spec, self.options, self.mesh, self.record
-        words = self._words(requests)
-        sampled = sample_batch(*static, self.params, prompt, key, placed_numbers, words)
-        ((ids, lengths), unfinished), passes, drafts = sharding.to_host(sampled)
+    def steps(self, request: Request) -> Iterator[Step]:
+        """The last is what a call gives its first request. A pass runs when it is asked for."""
+        program, shared, rows = self._streamed(request)
+        with _ONE_AT_A_TIME:
+            memory, state = jax.block_until_ready(begin(program, shared, rows))
+        for index in itertools.count():
+            with _ONE_AT_A_TIME:
+                state, progress = take_pass(program, shared, rows, memory, state, np.int32(index))
+                text, settled, output, goes_on = jax.tree.map(lambda x: np.asarray(x)[0], progress)
+            ids, length = text if goes_on else output.tokens
+            yield Step(ids[0, : length[0]].tolist(), int(settled[0]), is_last=not goes_on)
+            if not goes_on:
+                return
+
+    def compile(self, width: int, rows: int, streams: bool) -> None:
+        """For sources that are padded to `width`. It samples nothing."""
+        request = Request([self.model_spec.task.vocabulary.pad] * width)
+        sample_batch.lower(*self._arguments([(0, request)], rows)).compile()
+        if streams:
+            with _ONE_AT_A_TIME:
+                arguments = self._streamed(request)
+                begun = jax.block_until_ready(begin(*arguments))
+            take_pass.lower(*arguments, *begun, np.int32(0)).compile()
+
+    def widths(self, longest: int) -> list[int]:
+        """Those to which sources of up to `longest` tokens are padded."""
+        lengths = range(1, min(longest, self.max_source_len) + 1)
+        return sorted({padded_width(length, self.max_source_len) for length in lengths})
+
+    def _rows_for(self, count: int, most_rows: int) -> int:
+        """A few requests get a smaller batch, and if there is one a size that is compiled."""
+        warm = sorted(rows for rows in self.warm_rows if rows <= most_rows)
+        if warm and count <= most_rows:
+            return next((rows for rows in warm if rows >= count), warm[-1])
+        return min(most_rows, 1 << (count - 1).bit_length())
+
+    def _answer(self, batch: list[tuple[int, Request]], rows: int) -> dict[int, list[Answer]]:
+        arguments = self._arguments(batch, rows)
+        with _ONE_AT_A_TIME:
+            sampled = sharding.to_host(sample_batch(*arguments))
+        ((ids, lengths), unfinished), passes, drafts = sampled
 
         def answer(row: int) -> Answer:
             steps = zip(drafts.ids[:, row], drafts.length[:, row], strict=True) if drafts else ()
@@ -160,25 +177,66 @@ class Generator:
                 [draft[:length].tolist() for draft, length in steps],
             )
 
-        return {number: answer(row) for row, number in enumerate(numbers)}
+        answers = chunks(map(answer, range(len(ids))), self.sequences)
+        return {number: own for (number, _), own in zip(batch, answers, strict=False)}
 
-    def _prompt(self, requests: Sequence[Request]) -> Prompt:
-        room = self.model_spec.task.room
-        pad = self.model_spec.task.vocabulary.pad
-        sources, given, gaps, expected, _ = zip(*requests, strict=True)
-        open_gaps = self._flags(gaps)
+    def _streamed(self, request: Request) -> tuple[Program, Shared, Rows]:
+        """With the weights converted once, and not at every pass."""
+        program, shared, rows = self._arguments([(0, request)], 1)
+        spec = self.model_spec
+        params = for_sampling(spec.network_spec, spec.runtime, shared.params)
+        return program, shared._replace(params=params), rows
+
+    def _arguments(
+        self, batch: list[tuple[int, Request]], rows: int
+    ) -> tuple[Program, Shared, Rows]:
+        fillers = [batch[-1]] * (round_up(rows, self.mesh.size) - len(batch))
+        row_numbers, requests = zip(*batch, *fillers, strict=True)
+        spec = self._narrowed(requests)
+        options = self.options
+        if isinstance(options, UnmaskingOptions) and not all(each.open_gaps for each in requests):
+            # Any minimum keeps the end token out of a draft's gaps.
+            options = dataclasses.replace(options, min_length=options.min_length or 1)
+        program, numbers = program_for(spec, options, self.mesh, self.sequences, self.record)
+
+        room = spec.task.room
+        pad = spec.task.vocabulary.pad
+        sources, given, gaps, expected, word_ends = zip(*requests, strict=True)
         width = padded_width(max(map(len, sources)), self.max_source_len)
         counts: Any = np.array(expected, np.float32)
-        return Prompt(pad_rows(sources, width, pad), pad_rows(given, room, pad), open_gaps, counts)
+        prompt = Prompt(
+            pad_rows(sources, width, pad), pad_rows(given, room, pad), _flags(gaps, room), counts
+        )
+        kinds = self._kinds_for(word_ends)
+        own = prompt, np.array(row_numbers, np.int32), kinds and _flags(word_ends, room)
+        whole = numbers, kinds
+        key = root_key(self.seed, "sample")
+        shared = Shared(self.params, key, *sharding.place(whole, sharding.replicated(self.mesh)))
+        return program, shared, Rows(*sharding.place(own, sharding.by_rows(self.mesh)))
 
-    def _words(self, requests: Sequence[Request]) -> Words | None:
-        word_ends = [request.word_ends for request in requests]
+    def _narrowed(self, requests: Sequence[Request]) -> ModelSpec:
+        """A cache costs by its slots, so a limit on the length shrinks its room."""
+        options = self.options
+        if not (isinstance(options, Rules) and is_steerable(self.model_spec.method)):
+            return self.model_spec
+        task = self.model_spec.task
+        prefix = max(len(request.given) for request in requests)
+        new_tokens = options.max_new_tokens, getattr(options, "steps", 0)
+        limits = [
+            task.room,
+            options.max_length,
+            *(count and prefix + count for count in new_tokens),
+        ]
+        room = padded_width(max(_LEAST_ROOM, min(filter(None, limits))), task.room)
+        return dataclasses.replace(self.model_spec, task=dataclasses.replace(task, room=room))
+
+    def _kinds_for(self, word_ends: Sequence[Sequence[int]]) -> tuple[np.ndarray, ...] | None:
         is_needed = any(word_ends) or getattr(self.options, "penalises_repeats", False)
         if not (is_needed and self.token_kinds and self.model_spec.method.needs.keeps_words):
             return None
-        ends = sharding.place(self._flags(word_ends), sharding.by_rows(self.mesh))
-        return Words(ends, *sharding.place(self.token_kinds(), sharding.replicated(self.mesh)))
+        return self.token_kinds()
 
-    def _flags(self, gaps: Sequence[Sequence[int]]) -> Any:
-        """From each row's numbers of gaps to a flag for every gap."""
-        return np.stack([np.isin(np.arange(self.model_spec.task.room + 1), row) for row in gaps])
+
+def _flags(gaps: Sequence[Sequence[int]], room: int) -> Any:
+    """From each row's numbers of gaps to a flag for every gap."""
+    return np.stack([np.isin(np.arange(room + 1), row) for row in gaps])

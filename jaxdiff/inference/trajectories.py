@@ -25,6 +25,18 @@ class Frame(NamedTuple):
     pieces: list[Piece]
 
 
+class Replay(NamedTuple):
+    """A text, and the drafts that led to it. A notebook shows them, with a slider."""
+
+    text: str
+    frames: list[Frame]
+
+    def _repr_html_(self) -> str:
+        from jaxdiff.report.page import embedded_replay  # Its plots are slow to import.
+
+        return embedded_replay(self.frames)
+
+
 def frames(tokenizer: Tokenizer, drafts: Sequence[list[int]], output: list[int]) -> list[Frame]:
     """The drafts that differ from the one before, thinned out if many, and last the output."""
     changed = [

@@ -16,8 +16,9 @@ from jaxdiff.methods.registry import register_method
 from jaxdiff.ops.vocabulary_head import cross_entropy, forbid
 from jaxdiff.sampling import beam_search, drafts, driver, left_to_right
 from jaxdiff.sampling.drafts import DraftOptions, Guessing
+from jaxdiff.sampling.numbers import steerable
 from jaxdiff.sampling.rules import Rules
-from jaxdiff.sampling.token_choice import TokenChoice
+from jaxdiff.sampling.token_choice import UNSHAPED, TokenChoice, asks_to_draw
 from jaxdiff.types import (
     Batch,
     Estimate,
@@ -67,15 +68,16 @@ class ArmOptions(TokenChoice, Rules, DraftOptions):
 
     @classmethod
     def giving_way(cls, own: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-        """Beams rule out `verified`, they or `greedy` drawing, and one limit the other."""
+        """Beams rule out `verified` and drawing, and one limit the other."""
         changes: dict[str, Any] = {}
+        follows_one_text = (
+            "beams" in given or given.get("sampler") == "verified" or asks_to_draw(given)
+        )
         if given.get("beams", 1) > 1:
-            changes = {"sampler": "plain"}
-        elif own["beams"] > 1 and ("beams" in given or given.get("sampler") == "verified"):
+            changes = {"sampler": "plain", **UNSHAPED}
+        elif own["beams"] > 1 and follows_one_text:
             changes = {"beams": 1, "length_penalty": 1.0, "early_stopping": False}
             changes["sampler"] = "verified"
-        if given.get("beams", 1) > 1 or given.get("greedy"):
-            changes |= {"temperature": 1.0, "top_k": 0, "top_p": 1.0}
         if given.keys() & {"max_length", "max_new_tokens"}:
             changes |= {"max_length": 0, "max_new_tokens": 0}
         return changes
@@ -138,6 +140,7 @@ def path_losses(
     return jax.lax.map(score, jnp.stack([own, gold.ids]))
 
 
+@steerable
 def sampler(_: "Arm", task: Task, net: Network, prompt: Prompt, options: ArmOptions) -> Sampler:
     """One token a pass, several if drafts are verified, or beam search."""
     return decoding_sampler(task, net, prompt, options, guessing=None)
@@ -148,7 +151,7 @@ def decoding_sampler(
 ) -> Sampler:
     """`sampler`, for a network that may have learned to guess ahead."""
     decoding = left_to_right.start(
-        task, net, prompt.source, task.opening, options, options.steps, copies=options.beams
+        task, net, prompt, task.opening, options, options.steps, copies=options.beams
     )
     if options.beams > 1:
         search = beam_search.Search(options.beams, options.length_penalty, options.early_stopping)

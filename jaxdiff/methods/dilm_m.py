@@ -19,6 +19,7 @@ from jaxdiff.methods.registry import register_method
 from jaxdiff.ops.vocabulary_head import log_normalizer
 from jaxdiff.sampling import confident_insertion, insertion
 from jaxdiff.sampling.insertion import GapHead, Proposal
+from jaxdiff.sampling.numbers import steerable
 from jaxdiff.settings import only_with
 from jaxdiff.types import (
     Batch,
@@ -162,6 +163,7 @@ def _summed_normalizers(
     return (counts * log_normalizer(hidden, head)).sum(axis=1)
 
 
+@steerable
 def sampler(
     method: "DilmM",
     task: Task,

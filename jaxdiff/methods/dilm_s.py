@@ -26,6 +26,7 @@ from jaxdiff.ops.skipping import project_where
 from jaxdiff.ops.vocabulary_head import log_normalizer
 from jaxdiff.sampling import confident_insertion, insertion, thinning
 from jaxdiff.sampling.insertion import GapHead, Proposal
+from jaxdiff.sampling.numbers import steerable
 from jaxdiff.settings import only_with
 from jaxdiff.types import (
     Batch,
@@ -148,6 +149,7 @@ def likelihood(method: "DilmS", task: Task, net: Network, batch: Batch) -> Estim
     return estimate
 
 
+@steerable
 def sampler(
     method: "DilmS",
     task: Task,

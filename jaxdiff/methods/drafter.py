@@ -18,6 +18,7 @@ from jaxdiff.methods import arm
 from jaxdiff.methods.registry import register_method
 from jaxdiff.sampling import left_to_right
 from jaxdiff.sampling.drafts import Guessing
+from jaxdiff.sampling.numbers import steerable
 from jaxdiff.types import Batch, Keys, Loss, Needs, Network, Prompt, Sampler, Task, Tokens
 from jaxdiff.utils import token_rows
 
@@ -52,6 +53,7 @@ def loss(
     return Loss(total, jnp.ones(len(total)), {}, {})
 
 
+@steerable
 def sampler(
     method: "Drafter", task: Task, net: Network, prompt: Prompt, options: DrafterOptions
 ) -> Sampler:

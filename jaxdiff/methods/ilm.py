@@ -15,6 +15,7 @@ from jaxdiff.errors import require
 from jaxdiff.methods.registry import register_method
 from jaxdiff.sampling import insertion
 from jaxdiff.sampling.insertion import GapHead, Proposal
+from jaxdiff.sampling.numbers import limited, steerable
 from jaxdiff.types import (
     Batch,
     Deletion,
@@ -76,6 +77,7 @@ def loss(
     return Loss(token_loss + stop_loss, jnp.ones_like(token_loss), terms, {})
 
 
+@steerable
 def sampler(
     method: "Ilm",
     task: Task,
@@ -88,7 +90,7 @@ def sampler(
     memory = net.encode(prompt.source)
     head = GapHead.of(task, net.head(), words)
     return Sampler(
-        steps=task.step_limit(options.steps),
+        steps=limited(task.room + 1, options.steps),
         init=lambda: State(insertion.start(prompt, words), jnp.zeros(len(prompt.expected), bool)),
         step=functools.partial(step, method, task, net, memory, head, options, prompt.expected),
         finish=finish,

@@ -19,19 +19,21 @@ from jaxdiff.errors import require
 from jaxdiff.methods.registry import register_method
 from jaxdiff.ops.skipping import decode_rows
 from jaxdiff.ops.vocabulary_head import cross_entropy, forbid
-from jaxdiff.sampling import by_blocks, confidence, drafts, exposure_bias, left_to_right, mbr
+from jaxdiff.sampling import by_blocks, confidence, drafts, exposure_bias, forms, left_to_right, mbr
+from jaxdiff.sampling.forms import FormHead
+from jaxdiff.sampling.numbers import limited, steerable
 from jaxdiff.sampling.token_choice import TokenChoice
 from jaxdiff.types import (
     Batch,
     Canvas,
     Estimate,
-    Head,
     Hidden,
     Keys,
     Loss,
     Memory,
     Needs,
     Network,
+    Output,
     Places,
     Prompt,
     Sampler,
@@ -171,6 +173,7 @@ def path_losses(
     return jax.lax.map(score, jnp.stack([own, gold]))
 
 
+@steerable
 def sampler(
     method: "Mdm", task: Task, net: Network, prompt: Prompt, options: MdmOptions
 ) -> Sampler:
@@ -181,39 +184,46 @@ def sampler(
     vocabulary = task.vocabulary
     mask = vocabulary.mask_id
     if options.sampler == "verified":
-        decoding = left_to_right.start(task, net, prompt.source, opening=[vocabulary.bos])
+        decoding = left_to_right.start(task, net, prompt, [vocabulary.bos], options.as_rules(1))
         guessing = drafts.Guessing(mask, drafts.UNTRAINED_MASKS, is_trained=False)
         return drafts.sampler(decoding, options, options, guessing)
-    memory = mbr.repeat_rows(net.encode(prompt.source), options.candidates)
-    head = forbid(net.head(), [mask, vocabulary.bos])
-    rows = len(prompt.source.ids) * options.candidates
+    memory, prompt = mbr.repeat_rows((net.encode(prompt.source), prompt), options.candidates)
+    size = blocks.size_within(task, method.block_size)
+    filler = vocabulary.eos if method.shifted else vocabulary.pad
+    form = forms.form(
+        task, prompt, options, round_up(task.room + 1, size), starts=False, filler=filler
+    )
+    head = FormHead.of(forbid(net.head(), [mask, vocabulary.bos]), form, vocabulary)
+
+    def read_output(ids: Canvas) -> Output:
+        return forms.within_limit(form, token_rows.read_output(ids, vocabulary), vocabulary.pad)
+
     if method.block_size:
-        size = blocks.size_within(task, method.block_size)
         read_block = functools.partial(blocks.read_one, task, net, memory, size, method.shifted)
-        passes = min(options.steps, size)
+        passes = limited(size, options.steps)
         process = by_blocks.Process(task, size, passes, read_block, head, options, options)
-        return by_blocks.sampler(process, rows, functools.partial(net.start_cache, memory))
-    masks = jnp.full((rows, task.room + 1), mask, jnp.int32)
+        start_cache = functools.partial(net.start_cache, memory)
+        return by_blocks.sampler(process, form.given, read_output, start_cache)
     read = functools.partial(denoise, method, task, net, memory)
-    read_output = functools.partial(token_rows.read_output, vocabulary=vocabulary)
     if options.sampler == "confidence":
         predict = functools.partial(confidence.predict_with, read, head, options)
         unmasking = confidence.Unmasking(options, options.steps, vocabulary, predict, revises=False)
-        return confidence.sampler(unmasking, masks, read_output)
+        return confidence.sampler(unmasking, form.given, read_output)
     return Sampler(
         steps=options.steps,
-        init=lambda: masks,
+        init=lambda: form.given,
         step=functools.partial(reveal, read, head, options, mask),
         finish=read_output,
-        done=lambda canvas: (canvas != mask).all(axis=1),
+        done=lambda ids: (ids != mask).all(axis=1),
         draft=token_rows.whole,
         candidates=options.candidates,
+        so_far=lambda ids: forms.so_far(read_output, ids, ids != mask, mask),
     )
 
 
 def reveal(
     read: Callable[[Canvas, Bool[Array, "batch"]], Hidden],
-    head: Head,
+    head: FormHead,
     options: MdmOptions,
     mask: int,
     canvas: Canvas,
@@ -224,7 +234,10 @@ def reveal(
     chance = 1 / (options.steps - index)
     revealed = (canvas == mask) & (uniform(fold(keys, "reveal"), canvas.shape[1]) < chance)
     hidden = read(canvas, revealed.any(axis=1))
-    tokens = options.choose_where(fold(keys, "token"), revealed, hidden, head)
+    tokens = head.apply(
+        revealed,
+        lambda places, head: options.choose_where(fold(keys, "token"), places, hidden, head),
+    )
     return jnp.where(revealed, tokens, canvas)
 
 

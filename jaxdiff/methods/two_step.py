@@ -14,7 +14,9 @@ from jaxdiff.methods.registry import register_method
 from jaxdiff.ops.ctc import ctc_loss
 from jaxdiff.ops.skipping import argmax_where, decode_rows
 from jaxdiff.ops.vocabulary_head import cross_entropy, forbid
-from jaxdiff.sampling import confidence, ddim, drafts, exposure_bias, left_to_right, mbr
+from jaxdiff.sampling import confidence, ddim, drafts, exposure_bias, forms, left_to_right, mbr
+from jaxdiff.sampling.forms import Form, FormHead
+from jaxdiff.sampling.numbers import steerable
 from jaxdiff.sampling.token_choice import TokenChoice
 from jaxdiff.settings import only_with
 from jaxdiff.types import (
@@ -39,22 +41,24 @@ from jaxdiff.utils import token_rows
 from jaxdiff.utils.randomness import fold, uniform
 
 
-@dataclass(frozen=True)
-class TwoStepOptions(confidence.UnmaskingOptions):
+@dataclass(frozen=True, kw_only=True)
+class TwoStepOptions(TokenChoice, confidence.UnmaskingOptions):
     """The config's `sample` section. `ddim` and `paper` name one sampler."""
 
     samplers: ClassVar[tuple[str, ...]] = ("ddim", "paper", "confidence", "verified")
 
     steps: int = 200
     merge_repeats: bool = False
+    # Naming the paper's sampler also chooses its argmax, unless a draw is asked for.
     greedy: bool = only_with(True, sampler=("confidence", "verified"))
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        TokenChoice.__post_init__(self)
+        confidence.UnmaskingOptions.__post_init__(self)
         require(self.steps >= 1, "steps must be at least 1.")
         require(
-            self.greedy or self.sampler in ("confidence", "verified"),
-            "greedy can be false only with sampler=confidence or sampler=verified.",
+            not (self.merge_repeats and self.min_length),
+            "merge_repeats shortens a text, so it takes max_length but not min_length.",
         )
 
 
@@ -186,6 +190,7 @@ def path_losses(
     return jax.lax.map(score, jnp.stack([own, gold.ids]))
 
 
+@steerable
 def sampler(
     method: "TwoStep", task: Task, net: Network, prompt: Prompt, options: TwoStepOptions
 ) -> Sampler:
@@ -196,40 +201,48 @@ def sampler(
     vocabulary = task.vocabulary
     if options.sampler == "verified":
         opening = task.decoder_start, vocabulary.bos
-        decoding = left_to_right.start(task, net, prompt.source, opening)
+        decoding = left_to_right.start(task, net, prompt, opening, options.as_rules(2))
         count = method.draft_masks or drafts.UNTRAINED_MASKS
         guessing = drafts.Guessing(vocabulary.mask_id, count, is_trained=method.draft_masks > 0)
-        return drafts.sampler(decoding, TokenChoice(greedy=options.greedy), options, guessing)
-    memory = mbr.repeat_rows(net.encode(prompt.source), options.candidates)
-    head = forbid(net.head(), [vocabulary.mask_id])
-    shape = len(prompt.source.ids) * options.candidates, task.room + 2
-    masks = jnp.full(shape, vocabulary.mask_id, jnp.int32)
-    finish = functools.partial(read_output, vocabulary, options.merge_repeats)
+        return drafts.sampler(decoding, options, options, guessing)
+    memory, prompt = mbr.repeat_rows((net.encode(prompt.source), prompt), options.candidates)
+    mask = vocabulary.mask_id
+    form = forms.form(
+        task, prompt, options, task.room + 2, starts=True, filler=filler(method, task)
+    )
+    head = FormHead.of(forbid(net.head(), [mask]), form, vocabulary)
+    finish = functools.partial(read_output, vocabulary, options.merge_repeats, form)
 
     def read(guess: Canvas, rows: Bool[Array, "batch"] | None = None) -> Hidden:
         return denoise(method, task, net, memory, masked(guess, jnp.array(True), vocabulary), rows)
 
     if options.sampler == "confidence":
-        choice = TokenChoice(greedy=options.greedy)
-        predict = functools.partial(confidence.predict_with, read, head, choice)
+        predict = functools.partial(confidence.predict_with, read, head, options)
         unmasking = confidence.Unmasking(options, options.steps, vocabulary, predict, revises=True)
-        return confidence.sampler(unmasking, masks, finish)
+        return confidence.sampler(unmasking, form.given, finish)
     keep_probability = schedules.keep_probabilities(method.timesteps, method.final_mask_rate)
-    return ddim.sampler(
-        read, head, masks, keep_probability, finish, options.steps, options.candidates
-    )
+    process = ddim.Process(read, head, options, form.given, mask, keep_probability, options.steps)
+    return ddim.sampler(process, finish, options.candidates)
 
 
-def read_output(vocabulary: Vocabulary, merge_repeats: bool, guess: Canvas) -> Output:
+def filler(method: "TwoStep", task: Task) -> int | None:
+    """What follows `</s>`. Under CTC, no place is known to lie after it."""
+    if method.objective == "ctc":
+        return None
+    return task.vocabulary.eos if method.shifted else task.vocabulary.pad
+
+
+def read_output(vocabulary: Vocabulary, merge_repeats: bool, form: Form, guess: Canvas) -> Output:
     """CTC merges repeats and drops blanks. Otherwise the text ends at the first `</s>`."""
     is_ctc = vocabulary.blank is not None
     keep = token_rows.is_text(guess, vocabulary)
     if is_ctc or merge_repeats:
-        keep &= ~token_rows.repeats(guess)
+        keep &= ~token_rows.repeats(guess) | (form.given != vocabulary.mask_id)
     if not is_ctc:
         keep &= token_rows.before_end(guess, vocabulary)
     tokens = token_rows.compact(guess, keep, vocabulary.pad)
-    return Output(tokens, unfinished=~token_rows.has_end(guess, vocabulary))
+    output = Output(tokens, unfinished=~token_rows.has_end(guess, vocabulary))
+    return forms.within_limit(form, output, vocabulary.pad)
 
 
 @register_method("two_step")

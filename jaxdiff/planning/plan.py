@@ -18,8 +18,9 @@ from jaxdiff import networks
 from jaxdiff.distributed import sharding
 from jaxdiff.errors import require_choice
 from jaxdiff.inference import costs
-from jaxdiff.inference.generation import arranged, sample_batch
+from jaxdiff.inference.generation import arranged
 from jaxdiff.inference.model_spec import ModelSpec, choose_runtime
+from jaxdiff.inference.programs import Rows, Shared, program_for, sample_batch
 from jaxdiff.planning import programs
 from jaxdiff.planning.cards import CARDS, Card, absent_devices
 from jaxdiff.settings import Settings
@@ -139,10 +140,10 @@ def _sample(
     prompt = Prompt(_tokens(mesh, rows, source), _tokens(mesh, rows, room), open_gaps, expected)
     arrange = functools.partial(arranged, model_spec, options=options, mesh=mesh)
     weights = jax.eval_shape(arrange, networks.param_shapes(model_spec.network_spec))
-    shared = weights, jax.eval_shape(jax.random.key, 0)
-    params, key = jax.tree.map(lambda x: x.update(sharding=sharding.replicated(mesh)), shared)
-    static = model_spec, options, mesh, False
-    lowered = sample_batch.lower(*static, params, prompt, key, _rows(mesh, (rows,), jnp.int32))
+    program, numbers = program_for(model_spec, options, mesh)
+    shared = Shared(weights, *jax.eval_shape(lambda: (jax.random.key(0), numbers)))
+    shared = jax.tree.map(lambda x: x.update(sharding=sharding.replicated(mesh)), shared)
+    lowered = sample_batch.lower(program, shared, Rows(prompt, _rows(mesh, (rows,), jnp.int32)))
     compiled = lowered.compile()
 
     flops = own_rows * costs.sampling_flops(model_spec, options, source, room)

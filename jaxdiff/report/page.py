@@ -1,5 +1,6 @@
 """report.html: one file that needs nothing else."""
 
+import html
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,11 +17,14 @@ _MOST_POINTS = 1000
 
 def render(path: Path, template: str, **values: Any) -> None:
     """Writes one of this package's templates to `path`, with the values escaped for HTML."""
-    loader = jinja2.PackageLoader("jaxdiff.report")
-    environment = jinja2.Environment(
-        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined
-    )
-    write_text(path, environment.get_template(template).render(**values))
+    write_text(path, _filled(template, **values))
+
+
+def embedded_replay(frames: Sequence[Any]) -> str:
+    """For a notebook. In a frame of its own, it leaves the notebook's styles alone."""
+    page = html.escape(_filled("replay.html", title="Replay", replays=[frames]))
+    style = "width: 100%; height: 11rem; border: 0; background: white"
+    return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{page}"></iframe>'
 
 
 def write_report(
@@ -31,8 +35,12 @@ def write_report(
     replays: Sequence[Sequence[Any]],
     logs: tuple[Lines, Lines],
     settings: Mapping[str, Any],
+    cuts: Mapping[str, Sequence[str]],
 ) -> None:
-    """`replays` belong to the first rows. `logs` are those of training and of validation."""
+    """`replays` belong to the first rows. `logs` are those of training and of validation.
+
+    `cuts` has the remarks on lengths, by the rows that they are of.
+    """
     training, validation = logs
     plots = {
         "Loss": {"training": _curve(training, "loss"), "validation": _curve(validation, "loss")},
@@ -53,8 +61,17 @@ def write_report(
         "predictions": len(rows),
         "replays": replays,
         "settings": settings,
+        "cuts": cuts,
     }
     render(path, "report.html", title=name, plots=drawn, **values)
+
+
+def _filled(template: str, **values: Any) -> str:
+    loader = jinja2.PackageLoader("jaxdiff.report")
+    environment = jinja2.Environment(
+        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    return environment.get_template(template).render(**values)
 
 
 def _curve(lines: Lines, name: str) -> list[Point]:

@@ -1,6 +1,7 @@
 """Beam search, with the scoring and stopping rules of Hugging Face's `generate`.
 
-An ended text of n tokens, counting `<s>` and `</s>`, scores log p(text) / n^length_penalty.
+An ended text of n tokens, counting `<s>` and `</s>`, scores log p(text) / n^length_penalty. A
+prefix counts in neither.
 """
 
 import functools
@@ -50,6 +51,7 @@ def sampler(decoding: Decoding, search: Search) -> Sampler:
         finish=lambda state: left_to_right.read_output(of_the_best, state.ended.ids[:, 0]),
         done=lambda state: state.done,
         draft=functools.partial(best_so_far, of_the_best),
+        so_far=lambda state: (best_so_far(of_the_best, state), jnp.zeros_like(of_the_best.end)),
     )
 
 
@@ -71,6 +73,7 @@ def step(decoding: Decoding, search: Search, state: State, index: Int[Array, ""]
     log_probabilities = jax.nn.log_softmax(logits(hidden[:, None], decoding.head))
     places = jnp.full((len(rows), 1), place)
     log_probabilities = left_to_right.ruled(decoding, rows, places, log_probabilities)
+    log_probabilities = _with_prefix(decoding, places, log_probabilities[:, 0])
     extended = state.alive.scores[..., None] + log_probabilities.reshape(batch, beams, -1)
 
     # Each beam can end once by each end token, so these candidates leave enough that go on.
@@ -81,7 +84,8 @@ def step(decoding: Decoding, search: Search, state: State, index: Int[Array, ""]
     ids = ids.at[:, :, place].set(token)
 
     ends = jnp.isin(token, decoding.ends) | (place == decoding.end[::beams, None] - 1)
-    scale = place.astype(jnp.float32) ** search.length_penalty
+    prefix_length = decoding.fixed.length[::beams, None] - decoding.given
+    scale = jnp.maximum(place - prefix_length, 1.0) ** search.length_penalty
     is_admitted = ends & (jnp.arange(candidates) < beams) & ~state.done[:, None]
     newly_ended = Beams(ids, jnp.where(is_admitted, scores / scale, -jnp.inf))
     all_ended = jax.tree.map(lambda *both: jnp.concatenate(both, axis=1), state.ended, newly_ended)
@@ -90,7 +94,7 @@ def step(decoding: Decoding, search: Search, state: State, index: Int[Array, ""]
 
     cache_rows = beams * jnp.arange(batch)[:, None] + jnp.take_along_axis(parent, order, axis=1)
     cache = jax.tree.map(lambda x: x[cache_rows.ravel()], cache)
-    cannot_improve = alive.scores[:, 0] / scale <= ended.scores[:, -1]
+    cannot_improve = alive.scores[:, 0] / scale[:, 0] <= ended.scores[:, -1]
     has_enough = search.early_stopping & (ended.scores[:, -1] > -jnp.inf)
     return State(alive, ended, cache, state.done | cannot_improve | has_enough)
 
@@ -105,3 +109,12 @@ def best_so_far(decoding: Decoding, state: State) -> Tokens:
     """For replays."""
     ids = jnp.where(state.done[:, None], state.ended.ids[:, 0], state.alive.ids[:, 0])
     return left_to_right.read_output(decoding, ids).tokens
+
+
+def _with_prefix(
+    decoding: Decoding, places: Int[Array, "rows 1"], scores: Float[Array, "rows vocabulary"]
+) -> Float[Array, "rows vocabulary"]:
+    """Where the prefix has a token, that is certain."""
+    token = left_to_right.or_fixed(decoding, places, jnp.full_like(places, -1))
+    certain = jnp.where(jnp.arange(scores.shape[1]) == token, 0.0, -jnp.inf)
+    return jnp.where(token >= 0, certain, scores)

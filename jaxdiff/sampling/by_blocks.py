@@ -13,8 +13,21 @@ from jaxtyping import Array, Bool, Int
 
 from jaxdiff.ops.attention import write_rows
 from jaxdiff.sampling.confidence import Scores, UnmaskingOptions, ranking_noise
+from jaxdiff.sampling.forms import FormHead, so_far
 from jaxdiff.sampling.token_choice import TokenChoice
-from jaxdiff.types import Cache, Canvas, Head, Hidden, Keys, Places, Sampler, Task, Tokens
+from jaxdiff.types import (
+    Cache,
+    Canvas,
+    Count,
+    Head,
+    Hidden,
+    Keys,
+    Output,
+    Places,
+    Sampler,
+    Task,
+    Tokens,
+)
 from jaxdiff.utils import token_rows
 from jaxdiff.utils.integers import ceil_divide
 from jaxdiff.utils.randomness import fold, uniform
@@ -27,15 +40,15 @@ class Process(NamedTuple):
 
     task: Task
     size: int  # of a block
-    passes: int  # the most that a block takes
+    passes: Count  # the most that a block takes
     read: Callable[[Canvas, Counts, Cache], tuple[Hidden, Cache]]  # a block of each row
-    head: Head
+    head: FormHead
     choice: TokenChoice
     options: UnmaskingOptions
 
 
 class State(NamedTuple):
-    """The canvas is a whole number of blocks, and masked from each row's `block` on."""
+    """The canvas is a whole number of blocks, and filled up to each row's `block`."""
 
     canvas: Canvas
     block: Counts
@@ -44,26 +57,32 @@ class State(NamedTuple):
     cache: Cache
 
 
-def sampler(process: Process, rows: int, start_cache: Callable[[int], Cache]) -> Sampler:
-    """`start_cache` gives an empty cache with so many slots."""
-    task = process.task
-    blocks = ceil_divide(task.room + 1, process.size)
+def sampler(
+    process: Process,
+    given: Canvas,
+    read_output: Callable[[Canvas], Output],
+    start_cache: Callable[[int], Cache],
+) -> Sampler:
+    """Fills the masks of `given`. `start_cache` gives an empty cache with so many slots."""
+    mask = process.task.vocabulary.mask_id
+    rows, width = given.shape
 
     def init() -> State:
-        canvas = jnp.full((rows, blocks * process.size), task.vocabulary.mask_id, jnp.int32)
         zeros = jnp.zeros(rows, jnp.int32)
-        return State(canvas, zeros, zeros, zeros > 0, start_cache(canvas.shape[1] + 1))
+        return State(given, zeros, zeros, zeros > 0, start_cache(width + 1))
+
+    def read(canvas: Canvas) -> Output:
+        return read_output(canvas[:, : process.task.room + 1])
 
     return Sampler(
-        steps=blocks * process.passes,
+        steps=width // process.size * process.passes,
         init=init,
         step=functools.partial(step, process),
-        finish=lambda state: token_rows.read_output(
-            state.canvas[:, : task.room + 1], task.vocabulary
-        ),
+        finish=lambda state: read(state.canvas),
         done=lambda state: state.done,
         draft=functools.partial(draft, process),
         candidates=process.options.candidates,
+        so_far=lambda state: so_far(read, state.canvas, state.canvas != mask, mask),
     )
 
 
@@ -77,16 +96,20 @@ def step(process: Process, state: State, _: Int[Array, ""], keys: Keys) -> State
     count = ceil_divide(wanted.sum(axis=1), passes - state.taken)
     hidden, cache = read(state.canvas, state.block, state.cache)
 
+    def with_confidence(places: Places, head: Head) -> tuple[Canvas, Scores]:
+        return choice.choose_with_confidence(fold(keys, "token"), places, hidden, head)
+
+    def tokens_alone(places: Places, head: Head) -> Canvas:
+        return choice.choose_where(fold(keys, "token"), places, hidden, head)
+
     if options.sampler == "confidence":
-        tokens, confidence = choice.choose_with_confidence(
-            fold(keys, "token"), wanted, hidden, head
-        )
+        tokens, confidence = head.at(places).apply(wanted, with_confidence)
         noise = ranking_noise(fold(keys, "order"), size, options.candidates)
         is_sure = jnp.minimum(confidence, 0) > jnp.log(options.threshold)
         revealed = best_places(confidence + noise, wanted, count) | (wanted & is_sure)
     else:
         revealed = best_places(uniform(fold(keys, "order"), size), wanted, count)
-        tokens = choice.choose_where(fold(keys, "token"), revealed, hidden, head)
+        tokens = head.at(places).apply(revealed, tokens_alone)
     block = jnp.where(revealed, tokens, block)
 
     is_whole = ~to_fill(task, block, places).any(axis=1)

@@ -15,10 +15,13 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxdiff.errors import require, require_choice
 from jaxdiff.sampling.drafts import DraftOptions
+from jaxdiff.sampling.forms import FormHead, so_far
+from jaxdiff.sampling.numbers import is_on, limited, with_numbers
 from jaxdiff.sampling.options import SamplerOptions
+from jaxdiff.sampling.rules import Rules
 from jaxdiff.sampling.token_choice import TokenChoice
 from jaxdiff.settings import only_with
-from jaxdiff.types import Canvas, Head, Hidden, Keys, Output, Places, Sampler, Vocabulary
+from jaxdiff.types import Canvas, Hidden, Keys, Output, Places, Sampler, Vocabulary
 from jaxdiff.utils import token_rows
 from jaxdiff.utils.integers import ceil_divide
 from jaxdiff.utils.randomness import fold, uniform
@@ -48,11 +51,18 @@ class UnmaskingOptions(SamplerOptions, DraftOptions):
     patience: int = only_with(0, sampler="confidence")
     lookahead: int = only_with(0, sampler="confidence")
     candidates: int = 1
+    min_length: int = 0
+    max_length: int = 0
 
     def __post_init__(self) -> None:
         SamplerOptions.__post_init__(self)
         require_choice("sampler", self.sampler, self.samplers)
         self.check_drafts(self.sampler)
+        require(self.min_length >= 0, "min_length must not be negative.")
+        require(
+            self.max_length == 0 or self.max_length >= max(3, self.min_length),
+            "max_length counts the start and end tokens, and must be at least 3 and min_length.",
+        )
         require(0 <= self.threshold <= 1, "threshold must be from 0 to 1.")
         require(
             min(self.patience, self.lookahead) >= 0, "patience and lookahead must not be negative."
@@ -74,6 +84,15 @@ class UnmaskingOptions(SamplerOptions, DraftOptions):
         if given.get("sampler") == "verified":
             require(not asked, f"sampler=verified has no canvas, and so takes no {asked}.")
         return {"sampler": "confidence"} if asked and own["sampler"] == "verified" else {}
+
+    def as_rules(self, opening: int) -> Rules:
+        """The lengths, for a decoder that is given so many tokens before the text."""
+        lengths = {
+            name: jnp.maximum(length + opening - 2, 0)
+            for name in ("min_length", "max_length")
+            if is_on(length := getattr(self, name))
+        }
+        return with_numbers(Rules(), lengths)
 
 
 class Unmasking(NamedTuple):
@@ -99,27 +118,29 @@ class State(NamedTuple):
 
 
 def sampler(
-    unmasking: Unmasking, masks: Canvas, read_output: Callable[[Canvas], Output]
+    unmasking: Unmasking, given: Canvas, read_output: Callable[[Canvas], Output]
 ) -> Sampler:
-    """Starts from the canvas `masks`. `read_output` turns the last guess into text."""
+    """Fills the masks of `given`. `read_output` turns the last guess into text."""
+    mask = unmasking.vocabulary.mask_id
     return Sampler(
         steps=unmasking.num_steps,
-        init=functools.partial(init, masks),
+        init=functools.partial(init, given, mask),
         step=functools.partial(step, unmasking),
         finish=functools.partial(finish, unmasking, read_output),
         done=lambda state: state.done,
         draft=lambda state: token_rows.whole(shown(state, unmasking.vocabulary)),
         candidates=unmasking.options.candidates,
+        so_far=lambda state: so_far(read_output, state.guess, state.committed, mask),
     )
 
 
-def init(masks: Canvas) -> State:
-    """Nothing is kept yet. The keys are replaced in the first pass."""
-    rows = len(masks)
+def init(given: Canvas, mask: int) -> State:
+    """What is given is committed. The keys are replaced in the first pass."""
+    rows = len(given)
     return State(
-        guess=masks,
-        kept=jnp.zeros(masks.shape, bool),
-        committed=jnp.zeros(masks.shape, bool),
+        guess=given,
+        kept=given != mask,
+        committed=given != mask,
         unchanged=jnp.zeros(rows, jnp.int32),
         done=jnp.zeros(rows, bool),
         changing=jnp.zeros(rows, bool),
@@ -156,7 +177,7 @@ def step(unmasking: Unmasking, state: State, index: Int[Array, ""], keys: Keys) 
 
     unchanged = jnp.where(is_same.all(axis=1), state.unchanged + 1, 0)
     is_fixed_point = (unchanged > 0) & keeps_all & (kept == state.kept).all(axis=1)
-    is_out_of_patience = unchanged >= (options.patience or num_steps)
+    is_out_of_patience = unchanged >= limited(num_steps, options.patience)
     done = state.done | committed.all(axis=1) | is_fixed_point | is_out_of_patience
 
     is_or_was_text = is_text | text_places(state.guess, vocabulary)
@@ -173,7 +194,7 @@ def finish(unmasking: Unmasking, read_output: Callable[[Canvas], Output], state:
 
 def predict_with(
     read: Callable[[Canvas, Bool[Array, "batch"]], Hidden],
-    head: Head,
+    head: FormHead,
     choice: TokenChoice,
     canvas: Canvas,
     wanted: Places,
@@ -181,7 +202,9 @@ def predict_with(
 ) -> tuple[Canvas, Scores]:
     """A `Predict` once its first three arguments are given. `read` is a pass over some rows."""
     hidden = read(canvas, wanted.any(axis=1))
-    return choice.choose_with_confidence(keys, wanted, hidden, head)
+    return head.apply(
+        wanted, lambda places, head: choice.choose_with_confidence(keys, places, hidden, head)
+    )
 
 
 def shown(state: State, vocabulary: Vocabulary) -> Canvas:
@@ -207,10 +230,8 @@ def most_confident(scores: Scores, is_text: Places, count: Counts) -> Places:
 
 def lookahead_places(confirmed: Places, lookahead: int) -> Places:
     """The prefix that a pass read and predicted again, and `lookahead` more places, if any."""
-    if not lookahead:
-        return jnp.zeros_like(confirmed)
     settled = jnp.cumprod(confirmed, axis=1).sum(axis=1, keepdims=True)
-    return jnp.arange(confirmed.shape[1]) < settled + lookahead
+    return (jnp.arange(confirmed.shape[1]) < settled + lookahead) & (lookahead > 0)
 
 
 def without_early_padding(

@@ -21,6 +21,7 @@ from jaxdiff.ops import vocabulary_head
 from jaxdiff.ops.skipping import can_skip, map_where
 from jaxdiff.sampling import insertion
 from jaxdiff.sampling.insertion import GapHead, Proposal
+from jaxdiff.sampling.numbers import limited
 from jaxdiff.sampling.token_choice import TokenChoice
 from jaxdiff.settings import only_with
 from jaxdiff.types import Hidden, Keys, Output, Prompt, Sampler, Task
@@ -93,7 +94,7 @@ def sampler(process: Process) -> Sampler:
     """A row stops once it lacks under half a token, or no gap lacks `min_count`."""
     text = insertion.start(process.prompt, process.head.words)
     return Sampler(
-        steps=min(process.options.steps, process.task.room + 1),
+        steps=limited(process.task.room + 1, process.options.steps),
         init=lambda: State(text, process.start, jnp.zeros(len(process.start), bool)),
         step=functools.partial(step, process),
         finish=finish,

@@ -1,52 +1,56 @@
 """The sampler of Asada and Miwa (2025), after DDIM (Song et al., 2021).
 
 At each of N evenly spaced times t it masks its guess afresh, keeping a token with probability ᾱ_t,
-and takes the network's argmax as the next guess.
+and takes the network's prediction as the next guess. In the paper that is the argmax.
 """
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxdiff.diffusion import noising, schedules
-from jaxdiff.ops.skipping import argmax_where
-from jaxdiff.types import Canvas, Head, Hidden, Keys, Output, Sampler
+from jaxdiff.sampling.forms import FormHead
+from jaxdiff.sampling.token_choice import TokenChoice
+from jaxdiff.types import Canvas, Head, Hidden, Keys, Output, Places, Sampler
 from jaxdiff.utils import token_rows
+from jaxdiff.utils.randomness import fold
 
 
-def sampler(
-    read: Callable[[Canvas], Hidden],
-    head: Head,
-    masks: Canvas,
-    keep_probability: Float[Array, "timesteps+1"],
-    read_output: Callable[[Canvas], Output],
-    num_steps: int,
-    candidates: int,
-) -> Sampler:
-    """Starts from the canvas `masks`. `keep_probability` is ᾱ_t, and `read` is a pass."""
-    times = schedules.strided_times(len(keep_probability) - 1, num_steps)
-    keep_next = jnp.append(keep_probability[times[1:]], 1.0)
+class Process(NamedTuple):
+    """What stays the same from step to step."""
+
+    read: Callable[[Canvas], Hidden]  # a pass
+    head: FormHead
+    choice: TokenChoice
+    given: Canvas  # to start from, with a `mask` at each place to fill
+    mask: int
+    keep_probability: Float[Array, "timesteps+1"]  # ᾱ_t
+    num_steps: int
+
+
+def sampler(process: Process, read_output: Callable[[Canvas], Output], candidates: int) -> Sampler:
+    """Any token may change until the last step."""
     return Sampler(
-        steps=num_steps,
-        init=lambda: masks,
-        step=functools.partial(step, read, head, masks, keep_next),
+        steps=process.num_steps,
+        init=lambda: process.given,
+        step=functools.partial(step, process),
         finish=read_output,
         draft=token_rows.whole,
         candidates=candidates,
     )
 
 
-def step(
-    read: Callable[[Canvas], Hidden],
-    head: Head,
-    masks: Canvas,
-    keep_next: Float[Array, "steps"],
-    canvas: Canvas,
-    index: Int[Array, ""],
-    keys: Keys,
-) -> Canvas:
+def step(process: Process, canvas: Canvas, index: Int[Array, ""], keys: Keys) -> Canvas:
     """It draws the next step's mask first, so as not to predict tokens that would be hidden."""
-    kept = noising.survivors(keys, keep_next[index], canvas.shape[1])
-    return jnp.where(kept, argmax_where(kept, read(canvas), head), masks)
+    read, head, choice, given, mask, keep_probability, num_steps = process
+    next_time = schedules.strided_time(len(keep_probability) - 1, index + 1, num_steps)
+    kept = noising.survivors(keys, keep_probability[next_time], canvas.shape[1]) & (given == mask)
+    hidden = read(canvas)
+
+    def choose(wanted: Places, head: Head) -> Canvas:
+        return choice.choose_where(fold(keys, "token"), wanted, hidden, head)
+
+    return jnp.where(kept, head.apply(kept, choose), given)

@@ -128,7 +128,7 @@ def draft(
     length: Lengths,
     guesses: Logits,
 ) -> tuple[Int[Array, "batch window"], Float[Array, "batch"]]:
-    """Drafts a place at a time, each after the drafts before it. The opening is its own draft.
+    """Drafts a place at a time, each after the drafts before it. What is fixed is its own draft.
 
     With them comes the number that are expected to be accepted, Σ_i Π_{j≤i} chance_j. Drafting
     stops once no row can reach `least_promise`.
@@ -153,11 +153,10 @@ def draft(
             proposals.append(lookup.propose(text, start + place))
         if table is not None:
             proposals.append(phrases.propose(table, text[:, start:], place))
-        given = jnp.take_along_axis(ids, place[:, None], axis=1)[:, 0]
         token, chance = likeliest_of(proposals)
-        token = jnp.where(place < decoding.given, given, token)
-        odds *= jnp.where(place < decoding.given, 1.0, chance)
-        text = write_rows(text, token[:, None], start + place, axis=1)
+        token = left_to_right.or_fixed(decoding, place[:, None], token[:, None])
+        odds *= jnp.where(place < decoding.fixed.length, 1.0, chance)
+        text = write_rows(text, token, start + place, axis=1)
         return _Drafted(ahead + 1, text, odds, promise + odds)
 
     none = _Drafted(jnp.int32(0), text, jnp.ones(len(ids)), jnp.zeros(len(ids)))

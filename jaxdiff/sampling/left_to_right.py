@@ -13,9 +13,22 @@ from jaxtyping import Array, Bool, Int
 
 from jaxdiff.ops import vocabulary_head
 from jaxdiff.sampling import mbr, rules
+from jaxdiff.sampling.numbers import is_on, limited
 from jaxdiff.sampling.rules import Logits, Places, Rules
 from jaxdiff.sampling.token_choice import TokenChoice
-from jaxdiff.types import Cache, Head, Keys, Memory, Network, Output, Sampler, Task, Tokens
+from jaxdiff.types import (
+    Cache,
+    Count,
+    Head,
+    Keys,
+    Memory,
+    Network,
+    Output,
+    Prompt,
+    Sampler,
+    Task,
+    Tokens,
+)
 from jaxdiff.utils import token_rows
 
 Ids = Int[Array, "batch length"]
@@ -32,6 +45,7 @@ class Decoding(NamedTuple):
     rules: Rules
     source: Tokens  # what was encoded
     opening: Int[Array, "batch given"]  # the tokens that are given, and not predicted
+    fixed: Tokens  # the opening, and then the prefix with which the text must begin
     num_steps: int  # the most tokens that any row writes
     end: Lengths  # the first place that a row may not fill
 
@@ -76,29 +90,30 @@ def split_opening(task: Task, source: Tokens, opening: Sequence[int]) -> tuple[T
 def start(
     task: Task,
     net: Network,
-    source: Tokens,
+    prompt: Prompt,
     opening: Sequence[int],
     rules: Rules = Rules(),  # noqa: B008 (frozen)
-    steps: int = 0,
+    steps: Count = 0,
     copies: int = 1,
 ) -> Decoding:
-    """Encodes the source, for `copies` rows each. `steps` limits the tokens written, unless 0."""
+    """Encodes the source, for `copies` rows each. `steps` limits the new tokens, unless 0."""
     vocabulary = task.vocabulary
-    source, given = split_opening(task, source, opening)
-    memory, source, given = mbr.repeat_rows((net.encode(source), source, given), copies)
+    source, given = split_opening(task, prompt.source, opening)
+    rows = net.encode(source), source, given, prompt.given
+    memory, source, given, prefix = mbr.repeat_rows(rows, copies)
     forbidden = [token for token in vocabulary.control if token != vocabulary.eos]
     head = vocabulary_head.forbid(net.head(), task.stock.forbidden if task.stock else forbidden)
 
     num_given = given.shape[1]
-    most_places = num_given + task.step_limit(steps)
-    if rules.max_new_tokens:  # Only the decoder's first token is not new.
-        most_places = min(most_places, 1 + rules.max_new_tokens)
-    longest = rules.max_length or jnp.iinfo(jnp.int32).max
-    if task.stock:
-        longest = min(longest, task.stock.positions)
-    num_steps = max(1, min(most_places, longest) - num_given)
-    end = jnp.clip(longest - counted(task, source), num_given + 1, num_given + num_steps)
-    return Decoding(task, net, memory, head, rules, source, given, num_steps, end)
+    fixed = Tokens(jnp.concatenate([given, prefix.ids], axis=1), num_given + prefix.length)
+    positions = task.stock.positions if task.stock else jnp.iinfo(jnp.int32).max
+    num_steps = max(1, min(task.room + 1, positions - num_given))
+    # Of the opening, only the decoder's first token is not new.
+    new_tokens = limited(num_given - 1 + limited(num_steps, steps), rules.max_new_tokens)
+    longest = limited(positions, rules.max_length) - counted(task, source)
+    end = jnp.minimum(1 + prefix.length + new_tokens, longest)
+    end = jnp.clip(end, num_given + 1, num_given + num_steps)
+    return Decoding(task, net, memory, head, rules, source, given, fixed, num_steps, end)
 
 
 def sampler(decoding: Decoding, choice: TokenChoice) -> Sampler:
@@ -109,6 +124,10 @@ def sampler(decoding: Decoding, choice: TokenChoice) -> Sampler:
         step=functools.partial(step, decoding, choice),
         finish=lambda state: read_output(decoding, state.ids),
         done=lambda state: has_stopped(decoding, state.ids, state.length),
+        so_far=lambda state: (
+            read_output(decoding, state.ids).tokens,
+            settled_tokens(decoding, state.ids, state.length),
+        ),
     )
 
 
@@ -131,7 +150,15 @@ def step(
         token = choice.pick(keys, ruled(decoding, state.ids, state.length[:, None], logits)[:, 0])
     else:
         token = choice.choose(keys, hidden, decoding.head)
+    token = or_fixed(decoding, state.length[:, None], token[:, None])[:, 0]
     return State(state.ids.at[:, place].set(token), state.length + 1, cache)
+
+
+def or_fixed(decoding: Decoding, places: Places, tokens: Places) -> Places:
+    """`tokens`, except at those of their `places` that the opening and the prefix take."""
+    ids, length = decoding.fixed
+    own = jnp.take_along_axis(ids, places, axis=1, mode="clip")
+    return jnp.where(places < length[:, None], own, tokens)
 
 
 def first_ids(decoding: Decoding, spare: int = 0) -> Ids:
@@ -169,11 +196,11 @@ def ruled(decoding: Decoding, ids: Ids, places: Places, logits: Logits) -> Logit
     end_token = task.vocabulary.eos
     text = after_source(decoding.source, ids) if task.continues_source else ids
     in_text = places + text.shape[1] - ids.shape[1]
-    if (penalty := decoding.rules.repetition_penalty) != 1:
+    if is_on(penalty := decoding.rules.repetition_penalty, off=1):
         logits = rules.with_penalty(logits, text, in_text, penalty)
     if size := decoding.rules.no_repeat_ngram_size:
         logits = rules.without_repeats(logits, text, in_text, size)
-    if min_length := decoding.rules.min_length:
+    if is_on(min_length := decoding.rules.min_length):
         lengths = counted(task, decoding.source)[:, None] + places
         logits = rules.without_early_end(logits, lengths, min_length, decoding.ends)
     if decoding.forces_end:
@@ -191,6 +218,12 @@ def has_stopped(decoding: Decoding, ids: Ids, length: Lengths) -> Bool[Array, "b
     """Whether a row's first `length` tokens hold the end token, or fill it."""
     is_end = written(decoding, ids, length) & jnp.isin(ids, decoding.ends)
     return is_end.any(axis=1) | (length >= decoding.end)
+
+
+def settled_tokens(decoding: Decoding, ids: Ids, length: Lengths) -> Lengths:
+    """How many tokens of text each row's first `length` places hold."""
+    settled = jnp.where(written(decoding, ids, length), ids, decoding.task.vocabulary.pad)
+    return read_output(decoding, settled).tokens.length
 
 
 def read_output(decoding: Decoding, ids: Ids) -> Output:

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxdiff.errors import require
+from jaxdiff.sampling.numbers import is_on
 
 Logits = Float[Array, "batch places vocabulary"]
 Places = Int[Array, "batch places"]
@@ -33,7 +34,8 @@ class Rules:
     @property
     def changes_logits(self) -> bool:
         """The others only say where a text stops."""
-        return bool(self.min_length or self.no_repeat_ngram_size or self.repetition_penalty != 1)
+        penalises = is_on(self.repetition_penalty, off=1)
+        return penalises or is_on(self.min_length) or bool(self.no_repeat_ngram_size)
 
 
 def without_early_end(

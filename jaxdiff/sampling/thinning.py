@@ -17,6 +17,7 @@ from jaxdiff.diffusion.gaps import GapStates
 from jaxdiff.ops.skipping import only_if
 from jaxdiff.sampling import insertion
 from jaxdiff.sampling.insertion import GapHead, JointChoice, Proposal
+from jaxdiff.sampling.numbers import limited
 from jaxdiff.types import Keys, Output, Prompt, Sampler, Task, Tokens
 from jaxdiff.utils.randomness import fold, uniform
 
@@ -47,15 +48,15 @@ class State(NamedTuple):
     text: insertion.State
     noise: PerRow  # σ̄ at that time; 0 once the row has stopped
     bound: PerRow  # on Δ̂ there; 0 for the empty text, whose first jump is always accepted
+    hazards: Hazards  # of the empty text
 
 
 def sampler(process: Process, max_steps: int) -> Sampler:
     """An output of n tokens takes at most 2n + 1 passes, after the empty text has been surveyed."""
-    hazards = _survey(process)
     return Sampler(
-        steps=min(max_steps, 2 * process.task.room + 2),
+        steps=limited(2 * process.task.room + 2, max_steps),
         init=functools.partial(init, process),
-        step=functools.partial(step, process, hazards),
+        step=functools.partial(step, process),
         finish=finish,
         done=lambda state: state.noise == 0,
     )
@@ -64,16 +65,15 @@ def sampler(process: Process, max_steps: int) -> Sampler:
 def init(process: Process) -> State:
     """Nothing bounds a draft's Δ̂, so its first pass only measures it."""
     bound = jnp.where(process.prompt.given.length > 0, jnp.inf, 0.0)
-    return State(insertion.start(process.prompt, process.head.words), process.start, bound)
+    text = insertion.start(process.prompt, process.head.words)
+    return State(text, process.start, bound, _survey(process))
 
 
-def step(
-    process: Process, hazards: Hazards, state: State, index: Int[Array, ""], keys: Keys
-) -> State:
+def step(process: Process, state: State, index: Int[Array, ""], keys: Keys) -> State:
     """Reads the text at the proposed time, perhaps inserts a token, and proposes the next time."""
     given = process.prompt.given.length
     is_draft = given > 0
-    first_noise = first_jump(uniform(fold(keys, "first")), hazards, process.start)
+    first_noise = first_jump(uniform(fold(keys, "first")), state.hazards, process.start)
     noise = jnp.where((index == 0) & ~is_draft, first_noise, state.noise)
 
     # A proposal is accepted if Δ̂ reaches this. Each token added earns two more passes.
@@ -95,7 +95,7 @@ def step(
     missing = jnp.where(was_empty, noise + 2 * jnp.sqrt(noise), missing)
     ratio, bound = next_proposal(uniform(fold(keys, "time")), missing + _HEADROOM * inserted)
     goes_on = (noise > 0) & (inserted | ~is_last_chance) & (text.pending == 0)
-    return State(text, jnp.where(goes_on, noise * ratio, 0.0), bound)
+    return State(text, jnp.where(goes_on, noise * ratio, 0.0), bound, state.hazards)
 
 
 def finish(state: State) -> Output:

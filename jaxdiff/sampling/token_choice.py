@@ -1,6 +1,8 @@
 """How a token is drawn from its logits."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,9 +10,17 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxdiff.errors import require
 from jaxdiff.ops import skipping, vocabulary_head
+from jaxdiff.sampling.numbers import is_on
 from jaxdiff.sampling.options import SamplerOptions
 from jaxdiff.types import Head, Hidden, Keys
 from jaxdiff.utils.randomness import categorical
+
+UNSHAPED = {"temperature": 1.0, "top_k": 0, "top_p": 1.0}
+
+
+def asks_to_draw(given: Mapping[str, Any]) -> bool:
+    """Whether these options would mean nothing to a greedy choice."""
+    return "temperature" in given or given.get("top_k", 0) > 0 or given.get("top_p", 1) < 1
 
 
 @dataclass(frozen=True)
@@ -38,7 +48,7 @@ class TokenChoice(SamplerOptions):
     @property
     def reshapes(self) -> bool:
         """Whether a temperature or a cut-off changes the model's distribution."""
-        return (self.temperature, self.top_k, self.top_p) != (1.0, 0, 1.0)
+        return any(getattr(self, name) != value for name, value in UNSHAPED.items())
 
     def draw(self, keys: Keys, logits: Float[Array, "batch vocabulary"]) -> Int[Array, "batch"]:
         """A token from softmax(logits/temperature), cut to `top_k` and then to `top_p`.
@@ -50,7 +60,7 @@ class TokenChoice(SamplerOptions):
         if 0 < self.top_k < logits.shape[-1]:
             lowest_kept = jax.lax.top_k(logits, self.top_k)[0][:, -1:]
             logits = jnp.where(logits >= lowest_kept, logits, -jnp.inf)
-        if self.top_p < 1:
+        if is_on(self.top_p, off=1):
             descending = -jnp.sort(-logits)
             probabilities = jax.nn.softmax(descending)
             inside = jnp.cumsum(probabilities, axis=-1) - probabilities < self.top_p

@@ -60,11 +60,15 @@ def sampler(decoding: Decoding, choice: TokenChoice, drafting: Drafting) -> Samp
         done=functools.partial(is_done, decoding),
         draft=functools.partial(with_drafts, decoding, drafting.window),
         same_keys=True,
+        so_far=lambda state: (
+            with_drafts(decoding, drafting.window, state),
+            left_to_right.settled_tokens(decoding, state.ids, state.length),
+        ),
     )
 
 
 def init(decoding: Decoding, drafting: Drafting) -> State:
-    """The rest of the opening is drafted, and always accepted, which saves a pass."""
+    """The rest of the opening and the prefix are drafted, and always accepted."""
     ids = left_to_right.first_ids(decoding, spare=drafting.window + 1)
     length = jnp.ones_like(decoding.end)
     cache = decoding.net.start_cache(decoding.memory, cache_slots(decoding, drafting))
@@ -165,13 +169,14 @@ def choose(
     """The token for each place. Past a row's first wrong draft it may mean nothing."""
 
     def at(column: Int[Array, ""]) -> Int[Array, "batch"]:
-        index = places[:, column] - decoding.given
+        place = places[:, column]
+        index = place - decoding.given
         # This is the key that the driver gives step `index` of plain decoding.
         token = choice.pick(jax.vmap(jax.random.fold_in)(keys, index), logits[:, column])
-        return jnp.where(index < 0, drafts[:, column], token)
+        return left_to_right.or_fixed(decoding, place[:, None], token[:, None])[:, 0]
 
     if choice.greedy:
-        return jnp.where(places < decoding.given, drafts, vocabulary_head.likeliest(logits))
+        return left_to_right.or_fixed(decoding, places, vocabulary_head.likeliest(logits))
     return skipping.choose_while_equal(at, drafts)
 
 

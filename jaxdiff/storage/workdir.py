@@ -34,6 +34,8 @@ _MAY_CHANGE = (
     "data.test",
     "data.encoding",
     "data.format",
+    "data.source_budget",
+    "data.target_budget",
     "mesh.",
     "model.kernels",
     "train.rematerialize",
@@ -55,6 +57,7 @@ class ModelMetadata(NamedTuple):
     network_spec: networks.NetworkSpec
     task: Task
     data_digest: str
+    cuts: tuple[str, ...] = ()  # what the maximum lengths took from the training rows, in words
 
 
 def summary(metadata: ModelMetadata) -> dict[str, Any]:
@@ -66,6 +69,7 @@ def summary(metadata: ModelMetadata) -> dict[str, Any]:
         "network": networks.spec_to_json(metadata.network_spec),
         "targets": {"longest": metadata.task.longest_target, "mean": metadata.task.mean_target},
         "data_digest": metadata.data_digest,
+        "cuts": metadata.cuts,
         "strips_text": metadata.tokenizer.strips,
         "conventions": named and dataclasses.asdict(named),
         "stock": stock and dataclasses.asdict(stock),
@@ -149,7 +153,8 @@ def describe(folder: Path, model: Mapping[str, Any], saved: Mapping[str, Any]) -
         stock=stock,
         phrases=phrases.pack(read_json(folder / PHRASES) if (folder / PHRASES).exists() else []),
     )
-    return ModelMetadata(settings, tokenizer, spec, task, model["data_digest"])
+    cuts = tuple(model.get("cuts", ()))
+    return ModelMetadata(settings, tokenizer, spec, task, model["data_digest"], cuts)
 
 
 def check_version(model: Mapping[str, Any], newest: int) -> None:

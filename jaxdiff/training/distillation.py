@@ -15,7 +15,8 @@ from jaxdiff.data import corpus, examples
 from jaxdiff.data.examples import Reading, Row
 from jaxdiff.distributed import hosts
 from jaxdiff.errors import require
-from jaxdiff.model import Job, Model, describe, load
+from jaxdiff.inference.jobs import Job
+from jaxdiff.model import Model, describe, load
 from jaxdiff.settings import DataSettings, Settings
 from jaxdiff.storage.workdir import ModelMetadata
 from jaxdiff.utils.files import atomic, json_line

@@ -62,7 +62,7 @@ def planned_vocabulary(settings: Settings) -> Vocabulary:
     return Vocabulary(learned + len(roles), **ids)
 
 
-def new_network_spec(settings: Settings, vocabulary: Vocabulary) -> NetworkSpec:
+def new_network_spec(settings: Settings, vocabulary: Vocabulary, warns: bool = True) -> NetworkSpec:
     """The network of `model.pretrained`, or else `model.network` at the config's sizes."""
     model = settings.model
     needs = settings.method.needs
@@ -78,7 +78,8 @@ def new_network_spec(settings: Settings, vocabulary: Vocabulary) -> NetworkSpec:
         # Only the config is fetched, so a model that will not do is refused before its weights are.
         with hub.opened(model.pretrained, hub.CONFIG_FILES) as folder:
             spec = _adapted(folder, request)
-            _warn_of_another_form(folder, model.pretrained, settings.method)
+            if warns:
+                _warn_of_another_form(folder, model.pretrained, settings.method)
     check_model_keys(model, spec)
     require(
         not (spec.is_masked_lm and model.causal_decoder),

@@ -5,6 +5,8 @@ import dataclasses
 import logging
 import math
 import time
+from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,10 +16,11 @@ import jax
 from jaxdiff import networks
 from jaxdiff.data.batches import Batcher
 from jaxdiff.data.corpus import Corpus, training_corpus
-from jaxdiff.data.encoding import remarks
+from jaxdiff.data.tokenizer import Tokenizer
 from jaxdiff.distributed import hosts, sharding
-from jaxdiff.errors import Stopped, require
-from jaxdiff.model import Job, Model
+from jaxdiff.errors import Stopped, printable, require
+from jaxdiff.inference.engine import Engine
+from jaxdiff.inference.jobs import Job
 from jaxdiff.networks import averaging
 from jaxdiff.ops import tuned
 from jaxdiff.sampling import phrases
@@ -37,6 +40,8 @@ from jaxdiff.utils.progress import progress_bar
 log = logging.getLogger(__name__)
 
 _LONG_RUN_HOURS = 2
+_TIMED_STEPS = range(2, 6)  # Those before them wait for the compiler.
+_TOKENS_SHOWN = 60  # at each end of a long text
 _TOKENS_FOR_PHRASES = 1_000_000
 
 
@@ -84,6 +89,7 @@ def train(settings: Settings, path: Path) -> None:
             start, state, notes = 0, begin(step, settings.model.pretrained, folder, checkpoints), {}
         with contextlib.closing(MetricWriter(folder, start, notes.get("metrics"))) as writer:
             if start < settings.train.steps:
+                _show_a_row(metadata.tokenizer, corpus)
                 _warn_if_long(step, corpus, settings.train.steps - start)
                 for outdated in RESULTS:
                     (folder / outdated).unlink(missing_ok=True)
@@ -124,7 +130,7 @@ def prepare(
     )
     size = sum(shape.size for shape in networks.param_shapes(spec).values())
     summary = f"{len(corpus):,} training rows, {size / 1e6:.1f}M parameters."
-    log.info(" ".join([summary, *remarks(corpus.counts)]))
+    log.info(" ".join([summary, *corpus.remarks]))
 
     task = Task(
         vocabulary=tokenizer.vocabulary,
@@ -140,7 +146,7 @@ def prepare(
     # A pretrained model chooses the network, and the saved settings are to name that one.
     model = dataclasses.replace(settings.model, network=spec.kind)
     settings = dataclasses.replace(settings, model=model)
-    return ModelMetadata(settings, tokenizer, spec, task, corpus.digest), corpus
+    return ModelMetadata(settings, tokenizer, spec, task, corpus.digest, tuple(corpus.cuts)), corpus
 
 
 def common_phrases(corpus: Corpus, vocabulary: Vocabulary) -> bytes:
@@ -200,6 +206,7 @@ def run_steps(run: Run, state: State, start: int) -> None:
     train = run.step.train
     take_step = run.step.jitted
     began = time.monotonic()
+    times: deque[float] = deque(maxlen=len(_TIMED_STEPS) + 1)
     unread: Report | None = None
     with progress_bar("Training", train.steps, start) as bar, preemption.deferred() as signal:
         for number in range(start + 1, train.steps + 1):
@@ -212,6 +219,9 @@ def run_steps(run: Run, state: State, start: int) -> None:
                 record(run, number - 1, unread, bar)
                 stopping = stopping or bool(unread.stop)
             unread = report
+            times.append(time.monotonic())
+            if number == start + _TIMED_STEPS.stop:
+                _tell_the_time(times, train.steps - number)
 
             is_due = number % train.checkpoint_every == 0 or number == train.steps
             if is_due or stopping:
@@ -252,7 +262,7 @@ def save(run: Run, number: int, state: State, validates: bool) -> None:
     run.writer.validated(number, run.validator(params))
     run.checkpoints.save(number, state, notes, run.writer.validation)
 
-    model = Model(run.metadata, params, number)
+    model = Engine(run.metadata, params, number)
     shown = run.validator.examples[: model.settings.eval.replays]
     replays = model.replays([Job(source) for source, _ in shown], seed=None, options={})
     samples = [
@@ -260,6 +270,25 @@ def save(run: Run, number: int, state: State, validates: bool) -> None:
         for (source, target), replay in zip(shown, replays, strict=True)
     ]
     run.writer.sampled(number, samples)
+
+
+def _show_a_row(tokenizer: Tokenizer, corpus: Corpus) -> None:
+    log.info("The first row, as the network will see it:")
+    for side, column in (("source", corpus.source), ("target", corpus.target)):
+        if ids := column[0].tolist():
+            is_long = len(ids) > 2 * _TOKENS_SHOWN
+            parts = [ids[:_TOKENS_SHOWN], ids[-_TOKENS_SHOWN:]] if is_long else [ids]
+            text = " […] ".join(map(tokenizer.decode, parts))
+            log.info("  %s, %d tokens: %s", side, len(ids), printable(text))
+
+
+def _tell_the_time(times: Sequence[float], steps: int) -> None:
+    """`times` are those at which the last few steps ended."""
+    minutes = (times[-1] - times[0]) / (len(times) - 1) * steps / 60
+    log.info(
+        "At this pace training will take about %s more, besides validation and scoring.",
+        f"{minutes / 60:,.1f} hours" if minutes > 90 else f"{minutes:.1f} minutes",
+    )
 
 
 def _warn_if_long(step: TrainStep, corpus: Corpus, steps: int) -> None:

@@ -12,20 +12,23 @@ from ml_collections import ConfigDict
 
 from jaxdiff import config as configs
 from jaxdiff.config import files, resolution
+from jaxdiff.data.in_memory import Data
 from jaxdiff.distributed import hardware
 from jaxdiff.evaluation.loop import Evaluation, eval_set, evaluate
 from jaxdiff.model import Model, load
 from jaxdiff.networks import NETWORKS
 from jaxdiff.networks.llama import LlamaSpec
 from jaxdiff.networks.t5 import T5Spec
-from jaxdiff.settings import Settings
+from jaxdiff.settings import BUDGETS, Settings
 from jaxdiff.storage.checkpoint import saved_steps
 from jaxdiff.storage.ownership import Owner
 from jaxdiff.storage.workdir import HELD_OUT_OF, exclusive, saved_settings
-from jaxdiff.training import distillation
+from jaxdiff.training import distillation, lengths
 from jaxdiff.training.initialization import refuse_overruled_keys, stored_spec
 from jaxdiff.training.loop import train
+from jaxdiff.training.rows_in_memory import with_rows
 from jaxdiff.utils.files import local_path
+from jaxdiff.utils.progress import reporting
 
 log = logging.getLogger(__name__)
 
@@ -36,14 +39,22 @@ def fit(
     config: PathLike | ConfigDict,
     workdir: PathLike | None = None,
     overrides: Mapping[str, Any] | None = None,
+    *,
+    train: Data | None = None,
+    eval: Data | None = None,
 ) -> Model:
     """Trains, or resumes, and then scores, as the command line does.
 
-    `config` is a config or `FILE.py:WORDS`, and `overrides` maps keys such as `train.steps` to
-    values.
+    `config` is a config or `"FILE.py:WORDS"`, and `overrides` is like `{"train.steps": 200}`.
+    `train` and `eval` stand for `data.train` and `data.eval`: pairs, mappings or for plain text
+    strings, in a list, a pandas or Polars frame or a `datasets.Dataset`. The same rows resume a
+    run. It reports on the logger `jaxdiff` at INFO, unless that has been given a level.
     """
     hardware.check_not_on_cpu_by_mistake()
-    return train_and_score(*settle(config, workdir, overrides or {}))[0]
+    hardware.use_compilation_cache()
+    splits = {name: rows for name, rows in (("train", train), ("eval", eval)) if rows is not None}
+    with reporting():
+        return train_and_score(*settle(config, workdir, overrides or {}, splits=splits))[0]
 
 
 def settle(
@@ -51,6 +62,7 @@ def settle(
     workdir: PathLike | None,
     overrides: Mapping[str, Any],
     needs_data: bool = True,
+    splits: Mapping[str, Data] | None = None,
 ) -> tuple[Settings, Path]:
     """A run's settings and its folder. A shipped config gives way to what the run began with."""
     if isinstance(config, ConfigDict):
@@ -66,6 +78,7 @@ def settle(
     if base and configs.make_method(written).needs.drafts_only:
         distillation.inherit(written, base)
     saved = saved_settings(folder) if saved_steps(folder) else None
+    overrides = with_rows(written, overrides, splits or {})
     if is_preset and saved and _is_same_preset(saved, written):
         _tell_differences(saved, written, overrides, folder)
         written = configs.thaw(dataclasses.replace(saved, preset=written.preset))
@@ -79,6 +92,9 @@ def settle(
         written.method.draft_masks = 0
     settings = resolution.resolve(written, overrides, saved, needs_data)
     refuse_overruled_keys(settings, overrides, saved)
+    keys = resolution.open_lengths(written, overrides)
+    if keys and needs_data and not (saved or settings.method.needs.drafts_only):
+        settings = lengths.fitted(settings, keys)
     return settings, folder
 
 
@@ -122,6 +138,8 @@ def _tell_differences(
 ) -> None:
     today = dict(configs.flatten(preset))
     unremarkable = {*overrides, "preset", "data.tokenizer"}
+    for length, budget in BUDGETS.items():
+        unremarkable |= {f"data.{budget}"} | (set() if preset.data[length] else {f"data.{length}"})
     kept = [
         f"{key}={value}"
         for key, value in configs.flatten(saved.to_dict())

@@ -9,6 +9,8 @@ _ANY_OTHER = 10**18
 _LIMITS = {
     "data.max_source_len": 131_072,
     "data.max_target_len": 131_072,
+    "data.source_budget": 131_072,
+    "data.target_budget": 131_072,
     "data.vocabulary_size": 4_000_000,
     "model.layers": 512,
     "model.width": 32_768,
@@ -35,6 +37,7 @@ _LIMITS = {
     "sample.max_length": 1_000_000_000,
     "sample.max_new_tokens": 1_000_000_000,
     "sample.no_repeat_ngram_size": 256,
+    "num_return_sequences": 1_024,
     "draws": 65_536,
     "num_samples": 1_000_000_000,
     "--repeats": 10_000,

@@ -1,7 +1,9 @@
 """Progress bars that suit a terminal and a log file."""
 
+import contextlib
 import logging
 import sys
+from collections.abc import Iterator
 
 from tqdm import tqdm
 
@@ -21,3 +23,18 @@ def progress_bar(
         disable=quiet,
         leave=leave,
     )
+
+
+@contextlib.contextmanager
+def reporting() -> Iterator[None]:
+    """Shows jaxdiff's INFO messages and bars meanwhile, unless its logger has a level set."""
+    log = logging.getLogger("jaxdiff")
+    with contextlib.ExitStack() as stack:
+        if log.level == logging.NOTSET:
+            log.setLevel(logging.INFO)
+            stack.callback(log.setLevel, logging.NOTSET)
+        if not log.hasHandlers():
+            handler = logging.StreamHandler()
+            log.addHandler(handler)
+            stack.callback(log.removeHandler, handler)
+        yield

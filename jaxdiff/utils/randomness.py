@@ -28,6 +28,12 @@ def fold(keys: Keys, label: str | ArrayLike) -> Keys:
     return jax.vmap(jax.random.fold_in, (0, None))(keys, _number(label))
 
 
+def varied(keys: Keys, purpose: str, count: int) -> Key[Array, "batch*count"]:
+    """`count` keys in turn for each row. The first is its own, and so gives what it would alone."""
+    others = [fold(fold(keys, purpose), number) for number in range(1, count)]
+    return jnp.stack([keys, *others], axis=1).ravel() if others else keys
+
+
 def uniform(keys: Keys, *shape: int) -> Float[Array, "batch ..."]:
     """A longer last axis extends the draws of a shorter one."""
     return jax.vmap(lambda key: jax.random.uniform(key, shape))(keys)

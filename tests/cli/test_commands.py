@@ -238,7 +238,7 @@ def test_bart_takes_plain_text_too():
         ("--mode=eval --model=RUN --config=configs/xsum.py", "--config does not apply"),
         ("--mode=eval --model=nowhere", "no model at nowhere"),
         ("--mode=eval --model=.", "not a jaxdiff workdir"),
-        ("--mode=eval --model=RUN --top_k=3", "top_k does not apply to two_step"),
+        ("--mode=eval --model=RUN --beams=3", "beams does not apply to two_step"),
         ("--mode=eval --model=RUN --steps=0", "steps must be at least 1"),
         ("--mode=eval --model=RUN --steps=1e30", "steps must be at most 100,000"),
         ("--mode=eval --model=RUN --steps=1000000000", "steps must be at most 100,000"),
@@ -445,8 +445,8 @@ def test_a_folder_with_other_files_of_the_same_names_is_left_alone(run, capsys):
 def test_python_mistakes(run):
     model = jaxdiff.load(run)
     for texts, message in (
-        ("red", "a list of sources"),
-        ([7], "Source 1 is neither"),
+        (7, "must be rows"),
+        ([7], "Source 1: it is neither"),
         ([{"a": "b"}], "no column"),
     ):
         with pytest.raises(jaxdiff.UserError, match=message):

@@ -298,6 +298,7 @@ def test_the_export_format_keeps_its_names(root):
         "data_digest",
         "strips_text",
         "conventions",
+        "cuts",
         "stock",
         "step",
         "settings",

@@ -9,8 +9,8 @@ from helpers import PAIRS, read_lines, tiny_config, write_pairs
 from stock_models import SOURCES
 
 import jaxdiff
+from jaxdiff.inference.jobs import Job
 from jaxdiff.main import main
-from jaxdiff.model import Job
 
 
 def train_drafter(base, sources, folder, *flags):

@@ -35,7 +35,9 @@ def always(ids):
 def test_the_schedule_has_the_papers_values():
     keep = schedules.keep_probabilities(1000, 0.005)
     assert (keep[0], keep[1000], keep[1:].mean()) == pytest.approx((1, 0.08154, 0.5451), rel=2e-4)
-    assert schedules.strided_times(1000, 3).tolist() == [1000, 667, 334]
+    for timesteps, steps in ((1000, 3), (1000, 1700), (1_000_000, 99_991)):
+        times = schedules.strided_time(timesteps, jnp.arange(steps), steps)
+        assert times.tolist() == [timesteps - i * timesteps // steps for i in range(steps)]
 
 
 @pytest.mark.parametrize("objective", OBJECTIVES)

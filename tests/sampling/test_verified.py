@@ -57,7 +57,7 @@ def network(name):
 
 def start(name, rules):
     opening = TASK.decoder_start, VOCABULARY.bos
-    return left_to_right.start(TASK, network(name), SOURCE, opening, rules)
+    return left_to_right.start(TASK, network(name), PROMPT, opening, rules)
 
 
 @pytest.mark.parametrize(
@@ -132,7 +132,7 @@ def test_a_diffusion_model_with_its_own_guesses_writes_its_left_to_right_text(me
 
     @jax.jit
     def plain():
-        decoding = left_to_right.start(TASK, net, SOURCE, opening)
+        decoding = left_to_right.start(TASK, net, PROMPT, opening)
         return driver.run(left_to_right.sampler(decoding, TokenChoice()), keys_for(ROWS))
 
     options = {"sampler": "verified", "drafts": "own", "greedy": False}

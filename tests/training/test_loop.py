@@ -314,6 +314,7 @@ def test_the_format_keeps_its_names(finished):
         "data_digest",
         "strips_text",
         "conventions",
+        "cuts",
         "stock",
     }
     sizes = {

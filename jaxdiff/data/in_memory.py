@@ -1,0 +1,126 @@
+"""Rows that a Python program holds: strings, pairs or mappings, in a list or a data frame."""
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from jaxdiff.data.columns import cell
+from jaxdiff.data.examples import Reading, Row
+from jaxdiff.data.templates import Template
+from jaxdiff.errors import UserError, require
+from jaxdiff.utils.files import cache_folder, json_line
+from jaxdiff.utils.limits import MAX_ROW_CHARACTERS
+
+T = TypeVar("T")
+
+Record = str | tuple[str, Any] | Mapping[str, Any]
+Data = Iterable[Record] | Any  # or a data frame
+
+_TEXT = Template("text")
+
+
+def is_one(data: Any) -> bool:
+    """Whether it is one string, or one row by its columns, in place of many."""
+    return isinstance(data, str | Mapping)
+
+
+def records(data: Any, name: str) -> Iterable[Any]:
+    """A data frame iterates over its columns, where its rows are meant."""
+    require(
+        not isinstance(data, Mapping) and (isinstance(data, Iterable) or hasattr(data, "columns")),
+        f"{name} must be rows: a list, a data frame or a Dataset, and not a {type(data).__name__}."
+        + " Choose one split, or make a data frame of the columns." * isinstance(data, Mapping),
+    )
+    if not hasattr(data, "columns"):
+        return data
+    if hasattr(data, "notna"):  # pandas, which has several values for a missing one
+        return data.astype(object).where(data.notna(), None).to_dict("records")
+    import pyarrow
+
+    return pyarrow.table(data).to_pylist()
+
+
+def each(data: Data, name: str, read: Callable[[Any], T]) -> Iterator[T]:
+    """`read` of every record, whose number any error then gives."""
+    rows = records([data] if is_one(data) else data, f"{name}s")
+
+    def numbered(number: int, record: Any) -> T:
+        try:
+            return read(record)
+        except UserError as error:
+            raise UserError(f"{name} {number}: {error}") from error
+
+    return (numbered(number, record) for number, record in enumerate(rows, 1))
+
+
+def text_of(text: Any) -> str:
+    """Refuses what is no string, or cannot be encoded."""
+    require(isinstance(text, str), f"a string is needed, and not a {type(text).__name__}.")
+    return _TEXT.text({"text": text})
+
+
+def source_of(template: str, record: Record) -> str:
+    """A string, or a pair's first, is the source with its template filled in already."""
+    if isinstance(record, Mapping):
+        return Template(template).text(record)
+    return text_of(record) if isinstance(record, str) else _TEXT.text({"text": _pair(record)[0]})
+
+
+def row_of(reading: Reading, record: Record) -> Row:
+    """A source with its references. Where no source is read, a string is the target."""
+    if isinstance(record, Mapping):
+        references = Template(reading.target).alternatives(record)
+    elif isinstance(record, str):
+        require(not reading.source, "this model needs a source with each target, as in a pair.")
+        references = (text_of(record),)
+    else:
+        require(reading.source, "this model takes no source, so give it strings and not pairs.")
+        references = _TEXT.alternatives({"text": _pair(record)[1]})
+    source = reading.source and source_of(reading.source, record)
+    require(
+        len(source) + sum(map(len, references)) <= MAX_ROW_CHARACTERS,
+        f"a row may have at most {MAX_ROW_CHARACTERS:,} characters.",
+    )
+    return Row(source, references)
+
+
+def kept_in_cache(data: Iterable[Record], reading: Reading, split: str) -> str:
+    """A file of the columns that are read, named by its content so that the same rows resume."""
+    templates = [Template(text) for text in (reading.source, reading.target) if text]
+    columns = [column for template in templates for column in template.columns]
+
+    def line(record: Record) -> str:
+        if not isinstance(record, Mapping):
+            values = [record] if isinstance(record, str) else list(_pair(record))
+            values = values if reading.target else values[:1]
+            require(
+                len(values) == len(columns),
+                f"it must fill the columns that data.source and data.target name: {columns}.",
+            )
+            record = dict(zip(columns, values, strict=True))
+        return json_line({column: cell(record, column) for column in columns})
+
+    folder = cache_folder() / "rows"
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as staging:
+        copy = Path(staging, "rows")
+        with copy.open("w", encoding="utf-8", newline="") as file:
+            file.writelines(each(data, f"{split}, row", line))
+        require(copy.stat().st_size, f"{split} has no rows.")
+        with copy.open("rb") as written:
+            digest = hashlib.file_digest(written, "sha256").hexdigest()[:24]
+        kept = folder / f"{split}-{digest}.jsonl"
+        if not kept.exists():  # A newer file would be tokenized again.
+            os.replace(copy, kept)
+    return str(kept)
+
+
+def _pair(record: Any) -> tuple[Any, Any]:
+    require(
+        isinstance(record, tuple | list) and len(record) == 2,
+        "it is neither a string, a pair nor a mapping of columns.",
+    )
+    return record[0], record[1]

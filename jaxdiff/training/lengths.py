@@ -1,0 +1,65 @@
+"""Maximum lengths that suit the training rows."""
+
+import dataclasses
+import itertools
+import logging
+import math
+from collections.abc import Collection
+from typing import Any
+
+from jaxdiff.data import corpus
+from jaxdiff.data.encoding import Encoder, holding_most
+from jaxdiff.diffusion.gaps import slotted_length
+from jaxdiff.networks import NetworkSpec
+from jaxdiff.settings import DataSettings, Settings
+from jaxdiff.storage import workdir
+from jaxdiff.training import initialization
+from jaxdiff.utils.integers import round_up
+
+log = logging.getLogger(__name__)
+
+_ROWS = 50_000
+_CHARACTERS = 20_000_000
+_HEADROOM = 1.25  # for the rows that the model meets later
+_STEP = 8
+
+
+def fitted(settings: Settings, keys: Collection[str]) -> Settings:
+    """Lowers these lengths, which stand at their budgets, to what the rows and the network need."""
+    tokenizer = initialization.new_tokenizer(settings)
+    shortest = dataclasses.replace(settings.data, max_source_len=3, max_target_len=3)
+    spec = initialization.new_network_spec(
+        dataclasses.replace(settings, data=shortest), tokenizer.vocabulary, warns=False
+    )
+    encoder = Encoder(settings.data, tokenizer, workdir.framing_of(spec, None, tokenizer))
+    first = itertools.islice(corpus.training_examples(settings.data), _ROWS)
+    for rows in itertools.islice(corpus.sized_chunks(first, _CHARACTERS // 10), 10):
+        encoder.pairs(rows)
+    lengths: dict[str, Any] = {
+        key: min(getattr(settings.data, key), _with_headroom(holding_most(encoder.lengths[key])))
+        for key in keys
+        if encoder.lengths[key]
+    }
+    data = dataclasses.replace(settings.data, **lengths)
+    while settings.model.pretrained and (key := _too_long(settings, data, spec, lengths)):
+        lengths[key] -= 1
+        data = dataclasses.replace(data, **lengths)
+    chosen = " and ".join(f"data.{key}={length}" for key, length in lengths.items())
+    if chosen:
+        log.info("From the training rows: %s.", chosen)
+    return dataclasses.replace(settings, data=data)
+
+
+def _with_headroom(length: int) -> int:
+    return round_up(math.ceil(_HEADROOM * length), _STEP)
+
+
+def _too_long(
+    settings: Settings, data: DataSettings, spec: NetworkSpec, lengths: dict[str, int]
+) -> str | None:
+    """The longest of the `lengths` that take more positions than the network has."""
+    if settings.method.needs.gap_slots:
+        data = dataclasses.replace(data, max_target_len=slotted_length(data.room))
+    exceeded = [keys for keys, (used, limit) in spec.length_limits(data).items() if used > limit]
+    at_fault = [key for key in lengths if key in " ".join(exceeded) and lengths[key] > _STEP]
+    return max(at_fault, key=lengths.__getitem__, default=None)
