@@ -181,18 +181,19 @@ class Model(Engine):
         return loop.scores_of(self, data, seed, batch_size, options)
 
     def warm_up(
-        self, rows: int = 1, *, longest: int = 1024, stream: bool = False, **options: Any
+        self, batch_size: int = 1, *, longest: int = 1024, stream: bool = False, **options: Any
     ) -> None:
-        """Compiles ahead, for calls with so many `rows`, and sources of up to `longest` tokens.
+        """Compiles ahead, for batches of this size and sources of up to `longest` tokens.
 
         Afterwards no seed, prefix, source length, temperature, threshold or number of steps
-        compiles anything, nor does a list of up to the batch size. Give any other `options` that
-        the calls will have, such as `top_k`, `top_p` or `num_return_sequences`. `stream=True` also
-        compiles for `stream`.
+        compiles anything, and short lists are answered in such batches. Give any other `options`
+        that the calls will have, such as `top_k`, `top_p`, `min_length` or `num_return_sequences`.
+        Naming `sampler` and `greedy` saves compiling the others. `stream=True` also compiles for
+        `stream`.
         """
         steering, options = self.steering(options, "num_return_sequences")
         sequences = steering.get("num_return_sequences", 1)
-        warm_up(self, rows, convert("longest", longest, int), stream, options, sequences)
+        warm_up(self, batch_size, convert("longest", longest, int), stream, options, sequences)
 
     def export(self, folder: str | os.PathLike[str], *, push_to_hub: str | None = None) -> None:
         """Writes a Hugging Face folder, and uploads it if `push_to_hub` is a USER/NAME."""

@@ -29,8 +29,9 @@ def is_one(data: Any) -> bool:
 
 def records(data: Any, name: str) -> Iterable[Any]:
     """A data frame iterates over its columns, where its rows are meant."""
+    has_rows = isinstance(data, Iterable) or hasattr(data, "__getitem__")
     require(
-        not isinstance(data, Mapping) and (isinstance(data, Iterable) or hasattr(data, "columns")),
+        has_rows and not isinstance(data, Mapping),
         f"{name} must be rows: a list, a data frame or a Dataset, and not a {type(data).__name__}."
         + " Choose one split, or make a data frame of the columns." * isinstance(data, Mapping),
     )

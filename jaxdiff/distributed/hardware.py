@@ -97,6 +97,11 @@ def peak_memory() -> int:
 
 
 def use_compilation_cache() -> None:
-    """Gives JAX a folder in which compiled programs outlast the process, unless it has one."""
+    """Gives JAX a folder in which compiled programs outlast the process, unless it has one.
+
+    Several processes get none: only the first would find its programs there.
+    """
+    if jax.distributed.is_initialized():
+        return
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))

@@ -25,7 +25,6 @@ from jaxdiff.inference.programs import (
 )
 from jaxdiff.networks import as_matrices, for_sampling
 from jaxdiff.sampling.confidence import UnmaskingOptions
-from jaxdiff.sampling.numbers import is_steerable
 from jaxdiff.sampling.rules import Rules
 from jaxdiff.types import Params, Prompt
 from jaxdiff.utils.integers import round_up
@@ -33,6 +32,7 @@ from jaxdiff.utils.randomness import root_key
 
 _BATCHES_SORTED_TOGETHER = 32
 _LEAST_ROOM = 64  # Below it a smaller cache saves nothing that is worth a compilation.
+_LONGEST_WARM_PREFIX = 32
 # Programs that threads started together could each hold some devices, and wait for the others.
 _ONE_AT_A_TIME = threading.Lock()
 
@@ -142,13 +142,17 @@ class Generator:
 
     def compile(self, width: int, rows: int, streams: bool) -> None:
         """For sources that are padded to `width`. It samples nothing."""
-        request = Request([self.model_spec.task.vocabulary.pad] * width)
-        sample_batch.lower(*self._arguments([(0, request)], rows)).compile()
-        if streams:
-            with _ONE_AT_A_TIME:
-                arguments = self._streamed(request)
-                begun = jax.block_until_ready(begin(*arguments))
-            take_pass.lower(*arguments, *begun, np.int32(0)).compile()
+        task = self.model_spec.task
+        pad = task.vocabulary.pad
+        # A prefix may take a stock model to a larger cache.
+        for prefix in (0, min(_LONGEST_WARM_PREFIX, task.room)) if task.stock else (0,):
+            request = Request([pad] * width, [pad] * prefix)
+            sample_batch.lower(*self._arguments([(0, request)], rows)).compile()
+            if streams:
+                with _ONE_AT_A_TIME:
+                    arguments = self._streamed(request)
+                    begun = jax.block_until_ready(begin(*arguments))
+                take_pass.lower(*arguments, *begun, np.int32(0)).compile()
 
     def widths(self, longest: int) -> list[int]:
         """Those to which sources of up to `longest` tokens are padded."""
@@ -215,19 +219,18 @@ class Generator:
         return program, shared, Rows(*sharding.place(own, sharding.by_rows(self.mesh)))
 
     def _narrowed(self, requests: Sequence[Request]) -> ModelSpec:
-        """A cache costs by its slots, so a limit on the length shrinks its room."""
+        """A stock model has room for thousands of tokens, and a cache costs by its slots."""
         options = self.options
-        if not (isinstance(options, Rules) and is_steerable(self.model_spec.method)):
-            return self.model_spec
         task = self.model_spec.task
+        if not (task.stock and isinstance(options, Rules)):
+            return self.model_spec
         prefix = max(len(request.given) for request in requests)
-        new_tokens = options.max_new_tokens, getattr(options, "steps", 0)
-        limits = [
+        limits = (
             task.room,
             options.max_length,
-            *(count and prefix + count for count in new_tokens),
-        ]
-        room = padded_width(max(_LEAST_ROOM, min(filter(None, limits))), task.room)
+            options.max_new_tokens and options.max_new_tokens + prefix,
+        )
+        room = padded_width(max(_LEAST_ROOM, prefix, min(filter(None, limits))), task.room)
         return dataclasses.replace(self.model_spec, task=dataclasses.replace(task, room=room))
 
     def _kinds_for(self, word_ends: Sequence[Sequence[int]]) -> tuple[np.ndarray, ...] | None:

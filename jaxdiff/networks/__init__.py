@@ -113,10 +113,23 @@ def as_matrices(spec: NetworkSpec, runtime: Runtime, params: Params, int8: bool)
     return matrices | {_QUANTIZED_HEAD: matrix(network.head().table)} if int8 else matrices
 
 
+class _SameKey(nnx.RngStream):
+    """Enough for shapes. Deriving a key for each weight would take most of the time to load."""
+
+    def __call__(self) -> Array:
+        return self.key.get_value()
+
+
 @functools.lru_cache(maxsize=32)
 def _skeleton(spec: NetworkSpec, runtime: Runtime) -> tuple[Any, list[tuple[Any, Any]]]:
     """The graph, and its variables without values. Tracing every initialiser is slow."""
-    graph, state = nnx.split(nnx.eval_shape(lambda: _build(spec, runtime, nnx.Rngs(0))))
+
+    def build() -> Decoder:
+        rngs = nnx.Rngs()
+        rngs.default = _SameKey(0, tag="default")
+        return _build(spec, runtime, rngs)
+
+    graph, state = nnx.split(nnx.eval_shape(build))
     return graph, list(nnx.to_flat_state(state))
 
 
