@@ -257,6 +257,10 @@ class Model(Engine):
     def _to_score(self, holds_source: bool, record: Any) -> tuple[str | None, str]:
         """A source, or None for none, and a target."""
         reading = Reading.of(self.settings.data)
+        require(
+            holds_source or is_one(record),
+            f"beside sources, a target is a string or a mapping, not a {type(record).__name__}.",
+        )
         if not holds_source or (self.is_language_model and isinstance(record, str)):
             reading = reading._replace(source="")
         require(not (reading.source and isinstance(record, str)), "This model needs sources.")

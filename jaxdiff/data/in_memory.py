@@ -78,8 +78,9 @@ def row_of(reading: Reading, record: Record) -> Row:
         require(not reading.source, "this model needs a source with each target, as in a pair.")
         references = (text_of(record),)
     else:
+        _, target = _pair(record)
         require(reading.source, "this model takes no source, so give it strings and not pairs.")
-        references = _TEXT.alternatives({"text": _pair(record)[1]})
+        references = _TEXT.alternatives({"text": target})
     source = reading.source and source_of(reading.source, record)
     require(
         len(source) + sum(map(len, references)) <= MAX_ROW_CHARACTERS,

@@ -125,7 +125,7 @@ def _skeleton(spec: NetworkSpec, runtime: Runtime) -> tuple[Any, list[tuple[Any,
     """The graph, and its variables without values. Tracing every initialiser is slow."""
 
     def build() -> Decoder:
-        rngs = nnx.Rngs()
+        rngs: Any = nnx.Rngs()  # Its streams are attributes that its type does not list.
         rngs.default = _SameKey(0, tag="default")
         return _build(spec, runtime, rngs)
 

@@ -106,7 +106,9 @@ def _loop(
     Drafts need a number of steps that is known when compiling. A GPU waits for the host only to ask
     whether to go on.
     """
-    record: Callable[[Any], Any] = draft or (lambda _: None)
+
+    def record(state: Any) -> Tokens | None:
+        return draft(state) if draft else None
 
     def take_step(carry: _Carry) -> _Carry:
         taken, state, passes, records = carry

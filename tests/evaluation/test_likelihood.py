@@ -73,9 +73,11 @@ def test_what_cannot_be_scored_is_refused(trained):
     model = trained("arm")
     for arguments, options, message in [
         ((["red"],), {}, "needs sources"),
-        (("red", ["red"]), {}, "list of targets"),
+        (("red", ["red"] * 2), {}, "1 targets but 2 sources"),
         ((["red"] * 2, ["red"]), {}, "2 targets but 1 sources"),
-        (([None], ["red"]), {}, "Target 1 is not a string"),
+        (([None], ["red"]), {}, "Target 1: .* a string or a mapping, not a NoneType"),
+        (([("red", "RED")], ["red"]), {}, "Target 1: beside sources.* not a tuple"),
+        (([None],), {}, "Target 1: it is neither a string, a pair nor a mapping"),
         ((["red", "red " * 7], ["red"] * 2), {}, "Target 2 has 7 tokens, and there is room for 6"),
         ((["red"], ["red"]), {"draws": 3}, "even"),
     ]:

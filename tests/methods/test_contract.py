@@ -69,6 +69,7 @@ CHANGED_OPTIONS = {
 OF_SPEED = ("window", "drafts", "quantize", "early_stopping")
 # What an option needs before it applies.
 PRECONDITIONS = {"length_penalty": {"beams": 3, "length_penalty": 0.0}}
+PRECONDITIONS |= {"temperature": {"greedy": False}}
 PRECONDITIONS |= {
     option: {"sampler": "confidence"}
     for option in ("threshold", "lookahead", "repeat_penalty", "neighbour_penalty")
