@@ -41,7 +41,7 @@ gpu-wheels:
 gpu-check:
 ifeq ($(wildcard .venv/installed),)
 	rm -rf build/site && mkdir -p build/site
-	cp -r jaxdiff benchmarks build/site && cp -r configs build/site/jaxdiff
+	cp -r jaxdiff benchmarks build/site
 	for wheel in $(wildcard wheels/*.whl); do $(PYTHON) -m zipfile -e $$wheel build/site; done
 	cd build/site && PYTHONPATH=$$PWD $(PYTHON) -m benchmarks.gpu_check $(PARTS) $(if $(REHEARSE),--rehearse) --output ../../runs/gpu-check
 else

@@ -35,6 +35,8 @@ class DataSettings:
     train: str = ""
     eval: str = ""
     test: str = ""
+    teacher: str = ""
+    curriculum: str = ""
     source: str = "{source}"
     target: str = "{target}"
     encoding: str = "utf-8"
@@ -70,6 +72,7 @@ class ModelSettings:
     encode_source_once: bool = False
     neighbour_embeddings: bool = False
     source_positions: bool = False
+    shallow_source: bool = False
     causal_decoder: bool = True  # unless the method needs otherwise
     dropout: float = 0.1
     attention_dropout: float = 0.1
@@ -79,7 +82,7 @@ class ModelSettings:
 
 # The keys of `model` that shape a network from scratch. A pretrained one brings its own.
 SIZE_KEYS = ("layers", "width", "heads")
-FEATURE_KEYS = ("encode_source_once", "neighbour_embeddings", "source_positions")
+FEATURE_KEYS = ("encode_source_once", "neighbour_embeddings", "source_positions", "shallow_source")
 
 
 @dataclass(frozen=True)
@@ -94,8 +97,10 @@ class TrainSettings:
     """The batches, the optimiser, and what is logged and saved."""
 
     steps: int = 10_000
+    curriculum_steps: int = 0
     batch_size: int = 512
     microbatch_size: int = 0
+    noised_copies: int = 1
     length_buckets: int = 4
     optimizer: str = "adamw"
     learning_rate: float = 5e-5

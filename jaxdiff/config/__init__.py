@@ -6,7 +6,7 @@ Nothing past this package and the config files sees a ConfigDict.
 import dataclasses
 import math
 import numbers
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -53,17 +53,23 @@ def defaults(method_name: str) -> ConfigDict:
     return thaw(settings)
 
 
-def from_words(words: str, method: str) -> tuple[ConfigDict, bool]:
+def from_words(words: str, method: str, others: Sequence[str] = ()) -> tuple[ConfigDict, bool]:
     """For config files: the defaults, and whether `words` ask for `small`.
 
-    They are for the method that `words` name, or else for `method`.
+    They are for the method that `words` name, or else for `method`. `others` are further words
+    that the file understands.
     """
-    given = [word.strip() for word in words.split(",") if word.strip()]
+    given = split_words(words)
     for word in given:
-        require_choice("A word after the colon in --config", word, [*METHODS, "small"])
+        require_choice("A word after the colon in --config", word, [*METHODS, "small", *others])
     methods = [word for word in given if word in METHODS] or [method]
     require(len(methods) == 1, f"--config names several methods: {', '.join(methods)}.")
     return defaults(methods[0]), "small" in given
+
+
+def split_words(words: str) -> list[str]:
+    """Returns the words after the colon in `FILE.py:WORDS`."""
+    return [word.strip() for word in words.split(",") if word.strip()]
 
 
 def limit_lengths(config: ConfigDict, source: int, target: int) -> None:

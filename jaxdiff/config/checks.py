@@ -10,7 +10,7 @@ from jaxdiff.data.tokenizer import LEARNED
 from jaxdiff.errors import UserError, require, require_choice
 from jaxdiff.networks import NETWORKS
 from jaxdiff.sampling.confidence import UnmaskingOptions
-from jaxdiff.sampling.drafts import is_verified
+from jaxdiff.sampling.drafts import settles_from_the_left
 from jaxdiff.settings import BUDGETS, SIZE_KEYS, DataSettings, ModelSettings, Settings
 from jaxdiff.utils.limits import check_limit
 
@@ -19,6 +19,7 @@ _POSITIVE = (
     "train.batch_size",
     "train.learning_rate",
     "train.length_buckets",
+    "train.noised_copies",
     "train.log_every",
     "train.checkpoint_every",
     "train.keep_checkpoints",
@@ -50,6 +51,10 @@ def check(settings: Settings) -> None:
     for key, choices in _CHOICES.items():
         require_choice(key, values[key], choices)
     _check_data(settings.data)
+    require(
+        not settings.data.curriculum or settings.train.curriculum_steps,
+        "Say for how many steps data.curriculum is read, with train.curriculum_steps.",
+    )
     causal = settings.method.needs.causal
     require(
         causal in (None, settings.model.causal_decoder),
@@ -64,9 +69,10 @@ def check(settings: Settings) -> None:
 def check_sampler(settings: Settings, options: Any) -> None:
     """Refuses a sampler that the model cannot run."""
     require(
-        settings.verifies or not is_verified(options),
-        "sampler=verified needs a model that reads from left to right: arm, or two_step or mdm "
-        "with method.shifted=true, model.causal_decoder=true and a cross-entropy objective.",
+        settings.verifies or not settles_from_the_left(options),
+        "sampler=verified needs a model that reads from left to right, and so does jacobi: arm, or "
+        "two_step or mdm with method.shifted=true, model.causal_decoder=true and a "
+        "cross-entropy objective.",
     )
     if isinstance(options, UnmaskingOptions) and options.min_length:
         require(
@@ -112,6 +118,15 @@ def idle_keys(settings: Settings) -> dict[str, str]:
         idle["method.draft_masks"] = "with model.causal_decoder=True"
     if settings.method.needs.drafts_only:
         idle["data.test"] = "to a model with a text of its own, which a drafter has not"
+        idle["data.teacher"] = "to a model with a text of its own, which a drafter has not"
+        idle["data.curriculum"] = "to a model that learns from targets, which a drafter does not"
+    if not settings.data.curriculum:
+        idle["train.curriculum_steps"] = "with a data.curriculum"
+    if not settings.data.source:
+        idle["data.teacher"] = "to a model with a data.source"
+        idle["train.noised_copies"] = "to a model with a data.source, whose encoding they share"
+    if settings.method.needs.causal:
+        idle["train.noised_copies"] = "to a method that adds noise"
     if not settings.train.lora_rank:
         idle["train.frozen_dtype"] = "with train.lora_rank above 0"
     data = settings.data

@@ -83,12 +83,15 @@ def changed(settings: Settings, overrides: Overrides) -> Settings:
 def override_by_user(config: ConfigDict, overrides: Overrides) -> None:
     """An override also clears the settings of the config's own that would defeat it.
 
-    Its test set would be scored in place of a new data.eval, its greedy choice would refuse a
-    temperature, and its sizes would refuse a pretrained model.
+    Its test set would be scored in place of a new data.eval, its generated curriculum would be of
+    another task than a new data.train, its greedy choice would refuse a temperature, and its sizes
+    would refuse a pretrained model.
     """
     cleared = dict(flatten(_giving_way(config, overrides), "sample."))
     if "data.eval" in overrides:
         cleared["data.test"] = ""
+    if "data.train" in overrides and config.data.curriculum.startswith("task:"):
+        cleared["data.curriculum"] = ""
     reshapes = overrides.keys() & {"sample.temperature", "sample.top_k", "sample.top_p"}
     if reshapes and "greedy" in config.sample:
         cleared["sample.greedy"] = False
@@ -109,12 +112,15 @@ def _giving_way(config: ConfigDict, overrides: Overrides) -> dict[str, Any]:
 
 
 def _leave_verified(config: ConfigDict, overrides: Overrides) -> None:
-    """A preset's `verified` gives way to edits that only the other sampler can honour."""
+    """A preset's `verified` or `jacobi` gives way to edits that only `confidence` can honour."""
     sample = config.sample
     method = make_method(config)
     verifies = method.needs.verifies and config.model.causal_decoder
     if not verifies and "draft_masks" in config.method and "method.draft_masks" not in overrides:
         config.method.draft_masks = 0
+    if sample.get("sampler") == "jacobi" and not verifies and "sample.sampler" not in overrides:
+        log.info("The sampler is confidence, since jacobi cannot run with these settings.")
+        sample.update(sampler="confidence", tolerance=0.0)
     if sample.get("sampler") != "verified" or "sample.sampler" in overrides:
         return
     default = method.options()
@@ -133,12 +139,23 @@ def _derive_values(config: ConfigDict, needs_data: bool, keeps_greedy: bool) -> 
     for split in ("train", "eval", "test"):
         if needs_data and data[split]:
             data[split] = locations.settled(data[split], split)
-    holds_targets = not make_method(config).needs.drafts_only
+    if needs_data and data.curriculum:
+        data.curriculum = locations.settled(data.curriculum, "train")
+    holds_targets = not (make_method(config).needs.drafts_only or data.teacher)
     reading = examples.Reading.of(data)
     if holds_targets and data.source == "{source}" and examples.is_plain_text(data.train, reading):
         data.source = ""
         if not keeps_greedy:
             _draw_samples(config)
+    require(
+        not data.teacher or data.eval or not examples.is_plain_text(data.train, reading),
+        f"{data.train} holds sources alone, so no row of it can score the student. "
+        "Give --config.data.eval a file of sources and targets.",
+    )
+    require(
+        not data.curriculum or data.eval,
+        "data.curriculum needs a data.eval: it could hold the rows that data.train holds out.",
+    )
     if config.train.lora_rank and not config.model.pretrained:
         # No error, since a preset may have set it.
         log.warning("There is no model.pretrained to adapt, so train.lora_rank is set to 0.")
@@ -179,6 +196,8 @@ def _draw_samples(config: ConfigDict) -> None:
         in set(config.sample) - _of_other_samplers(config, config.sample.get("sampler")).keys()
     ):
         config.sample.greedy = False
+        if "tolerance" in config.sample:
+            config.sample.tolerance = 0.0
 
 
 def _of_other_samplers(config: ConfigDict, sampler: str | None) -> dict[str, Any]:

@@ -67,3 +67,16 @@ class Batcher:
             return tokens
 
         return Batch(*map(read, (self.corpus.source, self.corpus.target), self.widths))
+
+
+@dataclass(frozen=True)
+class Curriculum:
+    """Gives batches of easier rows for the first `steps`, and then those of the task itself."""
+
+    easier: Batcher
+    steps: int
+    task: Batcher
+
+    def __call__(self, step: int) -> Batch:
+        """Each kind has widths of its own, so short rows cost less."""
+        return self.easier(step) if step < self.steps else self.task(step - self.steps)

@@ -111,17 +111,17 @@ def held_out_rows(data: DataSettings) -> list[Row]:
     ]
 
 
-def learned_backend(data: DataSettings) -> tokenizers.Tokenizer:
+def learned_backend(data: DataSettings, kind: str, size: int) -> tokenizers.Tokenizer:
     """A tokenizer learned from the first training examples, once, and cached."""
 
     def build(folder: Path) -> None:
         first = itertools.islice(training_examples(data), _ROWS_FOR_TOKENIZER)
         rows = next(sized_chunks(first, _CHARACTERS_FOR_TOKENIZER), [])
         texts = [text for row in rows for text in row]
-        backend = learn_backend(data.tokenizer, texts, data.vocabulary_size)
+        backend = learn_backend(kind, texts, size)
         write_text(folder / "tokenizer.json", backend.to_str())
 
-    settings = Reading.of(data), not data.eval, data.tokenizer, data.vocabulary_size
+    settings = Reading.of(data), not data.eval, kind, size
     return read_backend(cached(["tokenizer", locations.version(data.train), settings], build))
 
 
@@ -143,6 +143,13 @@ def training_corpus(
     if tokenizer.chat:
         key.append(dataclasses.asdict(tokenizer.chat))
     return Corpus(cached(key, build))
+
+
+def curriculum_corpus(data: DataSettings, tokenizer: Tokenizer, framing: Framing) -> Corpus | None:
+    """Returns the rows of data.curriculum, read and encoded as those of data.train are, if any."""
+    if not data.curriculum:
+        return None
+    return training_corpus(dataclasses.replace(data, train=data.curriculum), tokenizer, framing)
 
 
 def cached(key: Any, build: Callable[[Path], None]) -> Path:

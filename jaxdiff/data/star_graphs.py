@@ -48,4 +48,6 @@ LEVELS = {
     "star_easy": Level(chains=3, fewest_nodes=5, most_nodes=5, after_centre=4, labels=20),
     "star_medium": Level(chains=3, fewest_nodes=3, most_nodes=6, after_centre=2, labels=20),
     "star_hard": Level(chains=5, fewest_nodes=6, most_nodes=12, after_centre=5, labels=56),
+    # Not the paper's: small graphs with the hard level's labels, as its curriculum.
+    "star_short": Level(chains=2, fewest_nodes=3, most_nodes=6, after_centre=2, labels=56),
 }

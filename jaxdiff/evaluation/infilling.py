@@ -14,6 +14,7 @@ import numpy as np
 from jaxdiff.data.infilling import GAP
 from jaxdiff.data.tokenizer import Tokenizer
 from jaxdiff.evaluation.bootstrap import Score, estimate
+from jaxdiff.evaluation.repetition import doubled_words
 
 LONGEST_SPAN = 5  # words
 KEYWORDS = 4
@@ -85,9 +86,7 @@ def score_keywords(
     return {
         "keywords_nll": fluency(texts),
         "keywords_kept": estimate("% of texts with every keyword whole and in order", kept),
-        "keywords_doubled": estimate(
-            "% of texts with a word twice running", [100 * doubles_a_word(text) for text in texts]
-        ),
+        "keywords_doubled": doubled_words(texts),
         "keywords_words": estimate("words a text", [len(text.split()) for text in texts]),
     }
 
@@ -97,8 +96,3 @@ def holds_in_order(text: str, keywords: Sequence[str]) -> bool:
     words = iter(text.split())
     patterns = (re.compile(re.escape(keyword) + r"\W*") for keyword in keywords)
     return all(any(map(pattern.fullmatch, words)) for pattern in patterns)
-
-
-def doubles_a_word(text: str) -> bool:
-    """In any case. Punctuation that stands alone counts as a word."""
-    return any(first == second for first, second in itertools.pairwise(text.lower().split()))

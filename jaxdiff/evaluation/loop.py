@@ -20,8 +20,9 @@ from jaxdiff.data.infilling import GAP
 from jaxdiff.distributed import hosts
 from jaxdiff.errors import require
 from jaxdiff.evaluation import fluency, infilling, overlap, perplexity
-from jaxdiff.evaluation.bootstrap import Score, as_results
+from jaxdiff.evaluation.bootstrap import Score, as_results, estimate
 from jaxdiff.evaluation.judge import Judge
+from jaxdiff.evaluation.repetition import doubled_words
 from jaxdiff.inference.engine import Engine
 from jaxdiff.inference.jobs import Job, Prediction
 from jaxdiff.report.page import write_report
@@ -191,9 +192,10 @@ def _generate(
     counts = Counter[str]()
     questions = list(_questions(model, data.rows))
     jobs = [question.job for question in questions]
-    predictions = list(
-        model.predict(jobs, counts, seed, batch_size, options, show_progress=True, total=len(jobs))
+    written = model.predict(
+        jobs, counts, seed, batch_size, options, timed=True, show_progress=True, total=len(jobs)
     )
+    predictions = list(written)
     encoder = model.encoder()
     sources = [job.source for job in jobs]
     lost = encoder.lost(sources) if counts["truncated_sources"] else [""] * len(jobs)
@@ -212,11 +214,21 @@ def _results(
     training = read_log(model.folder / METRICS) if model.folder else []
     so_far = [line for line in training if line["step"] <= model.step]
     scores = _scores(model, data, outputs.questions, texts)
-    merged = {key: scores.get(key, {}) | likelihood[key] for key in ("scorers", "intervals")}
+    passes = [prediction.passes for prediction in outputs.predictions]
+    of_the_sampler = as_results(
+        {
+            "doubled_words": doubled_words(texts),
+            "passes": estimate("mean passes of the decoder for a text", passes),
+        }
+    )
+    merged = {
+        key: scores[key] | likelihood[key] | of_the_sampler[key] for key in ("scorers", "intervals")
+    }
     facts = {
         "examples": len(data.rows),
         "empty": sum(not text.strip() for text in texts),
         "tokens_per_pass": tokens_per_pass(outputs.predictions),
+        "seconds_per_text": statistics.mean(each.seconds for each in outputs.predictions),
         **outputs.counts,
         **({"diverged": True} if has_diverged(so_far, model.tokenizer.vocabulary.size) else {}),
         "data": data.name,
@@ -226,7 +238,7 @@ def _results(
         "seed": settings.seed if seed is None else seed,
         "sample": dataclasses.asdict(model.options(options)),
     }
-    return scores | likelihood | merged | facts
+    return scores | likelihood | of_the_sampler | merged | facts
 
 
 def tokens_per_pass(predictions: Sequence[Prediction]) -> float:

@@ -106,9 +106,9 @@ def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:
     data = settings["data"]
     model = settings["model"]
     scoring = settings["eval"]
-    data["train"] = _file_name(data["train"])
+    data |= {key: _file_name(data[key]) for key in ("train", "curriculum")}
     data |= {split: "" for split in ("eval", "test") if is_file(data[split])}
-    for section, key in ((data, "tokenizer"), (model, "pretrained")):
+    for section, key in ((data, "tokenizer"), (data, "teacher"), (model, "pretrained")):
         section[key] = _model_name(section[key])
     if hub.is_local(scoring["judge"]):
         scoring["judge"] = EvalSettings.judge

@@ -25,7 +25,7 @@ from jaxdiff.inference.likelihood import DRAWS, Pair, Scorer
 from jaxdiff.inference.model_spec import ModelSpec, choose_runtime
 from jaxdiff.inference.trajectories import Replay, frames, verified_frames
 from jaxdiff.networks import lora
-from jaxdiff.sampling.drafts import is_verified
+from jaxdiff.sampling.drafts import is_verified, settles_from_the_left
 from jaxdiff.sampling.token_choice import TokenChoice
 from jaxdiff.settings import Settings
 from jaxdiff.storage.workdir import ModelMetadata
@@ -93,8 +93,8 @@ class Engine:
         return steering, {name: value for name, value in given.items() if name not in steering}
 
     def for_drafts(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        """`verified` has no canvas to hold a draft, and so gives way unless it is asked for."""
-        gives_way = has_sized_gaps(self.settings) and is_verified(self.settings.sample)
+        """`verified` and `jacobi` fill no gaps, and so give way unless they are asked for."""
+        gives_way = has_sized_gaps(self.settings) and settles_from_the_left(self.settings.sample)
         return {"sampler": "confidence", **options} if gives_way else dict(options)
 
     @property
@@ -167,6 +167,7 @@ class Engine:
         *,
         sequences: Any = 1,
         sorts: bool = True,
+        timed: bool = False,
         show_progress: bool = False,
         total: int | None = None,
     ) -> Iterator[Prediction]:
@@ -175,7 +176,7 @@ class Engine:
         What was cut or left unfinished is logged and added to `counts`.
         """
         generator = self.generator(seed, batch_size, options, sequences)
-        generator = dataclasses.replace(generator, sorts=sorts)
+        generator = dataclasses.replace(generator, sorts=sorts, timed=timed)
         return self._predictions(generator, jobs, counts, show_progress, total)
 
     def updates(self, job: Job, seed: int | None, options: Mapping[str, Any]) -> Iterator[Update]:
@@ -196,7 +197,7 @@ class Engine:
         generator = dataclasses.replace(generator, record=True, warm_rows=())
         jobs, echoed = itertools.tee(jobs)
         answers = generator(self._requests(generator, jobs, self.encoder()))
-        for (ids, _, passes, drafts), job in zip(answers, echoed, strict=True):
+        for (ids, _, passes, drafts, _), job in zip(answers, echoed, strict=True):
             if is_verified(generator.options):
                 shown = verified_frames(self.tokenizer, drafts[:passes], ids)
             else:
@@ -253,7 +254,7 @@ class Engine:
         if isinstance(own, TokenChoice) and "greedy" not in changes:
             changes = {"temperature": own.temperature, **changes}
         options = self.options(changes)
-        follows_one_text = getattr(options, "sampler", "") in ("plain", "verified")
+        follows_one_text = getattr(options, "sampler", "") in ("plain", "verified", "jacobi")
         require(
             getattr(options, "beams", 1) == 1 and not (follows_one_text and options.greedy),
             "Beam search and greedy decoding give one text. num_return_sequences draws its texts, "

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import threading
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -54,6 +55,7 @@ class Answer(NamedTuple):
     unfinished: bool
     passes: int
     drafts: list[list[int]]  # before each step, if they were recorded
+    seconds: float  # its share of its batch's time
 
 
 class Step(NamedTuple):
@@ -101,6 +103,7 @@ class Generator:
     sequences: int = 1  # answers to each request
     sorts: bool = True  # If not, it reads no further ahead than one batch.
     warm_rows: Collection[int] = ()  # sizes of a batch that have been compiled for
+    timed: bool = False  # If so, compiling is kept out of the answers' seconds.
 
     def __call__(
         self, requests: Iterable[Request], on_batch: Callable[[int], Any] = lambda _: None
@@ -168,8 +171,12 @@ class Generator:
 
     def _answer(self, batch: list[tuple[int, Request]], rows: int) -> dict[int, list[Answer]]:
         arguments = self._arguments(batch, rows)
+        if self.timed:
+            sample_batch.lower(*arguments).compile()
         with _ONE_AT_A_TIME:
+            began = time.perf_counter()
             sampled = sharding.to_host(sample_batch(*arguments))
+            seconds = (time.perf_counter() - began) / (len(batch) * self.sequences)
         ((ids, lengths), unfinished), passes, drafts = sampled
 
         def answer(row: int) -> Answer:
@@ -179,6 +186,7 @@ class Generator:
                 bool(unfinished[row]),
                 int(passes[row]),
                 [draft[:length].tolist() for draft, length in steps],
+                seconds,
             )
 
         answers = chunks(map(answer, range(len(ids))), self.sequences)

@@ -11,7 +11,7 @@ from jaxdiff.data.tokenizer import Tokenizer
 from jaxdiff.errors import require
 from jaxdiff.inference.generation import Answer, Request, Step
 from jaxdiff.sampling.confidence import UnmaskingOptions
-from jaxdiff.sampling.drafts import is_verified
+from jaxdiff.sampling.drafts import settles_from_the_left
 from jaxdiff.sampling.numbers import is_steerable
 from jaxdiff.settings import Settings
 from jaxdiff.types import Task
@@ -33,6 +33,7 @@ class Prediction(NamedTuple):
     unfinished: bool  # the sampler ran out of steps, or reached the maximum length
     passes: int  # of the network
     tokens: int  # that were written, with the end token if there was one
+    seconds: float = 0.0  # its share of its batch's time
 
 
 class Update(str):
@@ -67,7 +68,8 @@ class Translator:
     def prediction(self, job: Job, answer: Answer) -> Prediction:
         """With the text as the user is to get it."""
         tokens = len(answer.ids) + (not answer.unfinished)
-        return Prediction(self.text(job, answer.ids), answer.unfinished, answer.passes, tokens)
+        text = self.text(job, answer.ids)
+        return Prediction(text, answer.unfinished, answer.passes, tokens, answer.seconds)
 
     def update(self, job: Job, step: Step) -> Update:
         """A character of which only some bytes are settled is not."""
@@ -152,7 +154,9 @@ class Translator:
             "tokens gives, as in tokens=3 or --tokens=2,3.",
         )
         require(
-            not (is_verified(self.options) or getattr(self.options, "merge_repeats", False)),
+            not (
+                settles_from_the_left(self.options) or getattr(self.options, "merge_repeats", False)
+            ),
             "Gaps of given lengths need sampler=confidence or paper, without merge_repeats.",
         )
         counts = [convert("tokens", x, int) for x in (tokens if _is_a_list(tokens) else [tokens])]

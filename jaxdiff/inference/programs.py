@@ -13,10 +13,11 @@ from jaxtyping import Array, Int, Key
 from jaxdiff.distributed import sharding
 from jaxdiff.inference.model_spec import ModelSpec
 from jaxdiff.networks import for_sampling
-from jaxdiff.sampling import driver, mbr
+from jaxdiff.sampling import driver
 from jaxdiff.sampling.numbers import is_steerable, split, with_numbers
 from jaxdiff.types import Keys, Memory, Params, Prompt, Sampler, Tokens, Words
 from jaxdiff.utils.randomness import row_keys, varied
+from jaxdiff.utils.token_rows import repeat_rows
 
 
 @dataclass(frozen=True)
@@ -126,12 +127,12 @@ def _sampler(
     def encode_once(source: Tokens) -> Memory:
         nonlocal memory
         if memory is None:
-            memory = mbr.repeat_rows(encode(jax.tree.map(lambda x: x[::count], source)), count)
+            memory = repeat_rows(encode(jax.tree.map(lambda x: x[::count], source)), count)
         return memory
 
     if is_steerable(spec.method):
         net.encode = encode_once
-    prompt, word_ends = mbr.repeat_rows((rows.prompt, rows.word_ends), count)
+    prompt, word_ends = repeat_rows((rows.prompt, rows.word_ends), count)
     words = {"words": Words(word_ends, *shared.token_kinds)} if shared.token_kinds else {}
     options = with_numbers(program.options, shared.numbers) if shared.numbers else program.options
     sampler = spec.method.sampler(spec.task, net, prompt, options, **words)

@@ -19,7 +19,7 @@ from jaxdiff.errors import require
 from jaxdiff.methods.registry import register_method
 from jaxdiff.ops.skipping import decode_rows
 from jaxdiff.ops.vocabulary_head import cross_entropy, forbid
-from jaxdiff.sampling import by_blocks, confidence, drafts, exposure_bias, forms, left_to_right, mbr
+from jaxdiff.sampling import by_blocks, confidence, drafts, exposure_bias, forms, left_to_right
 from jaxdiff.sampling.forms import FormHead
 from jaxdiff.sampling.numbers import limited, steerable
 from jaxdiff.sampling.token_choice import TokenChoice
@@ -187,7 +187,7 @@ def sampler(
         decoding = left_to_right.start(task, net, prompt, [vocabulary.bos], options.as_rules(1))
         guessing = drafts.Guessing(mask, drafts.UNTRAINED_MASKS, is_trained=False)
         return drafts.sampler(decoding, options, options, guessing)
-    memory, prompt = mbr.repeat_rows((net.encode(prompt.source), prompt), options.candidates)
+    memory, prompt = token_rows.repeat_rows((net.encode(prompt.source), prompt), options.candidates)
     size = blocks.size_within(task, method.block_size)
     filler = vocabulary.eos if method.shifted else vocabulary.pad
     form = forms.form(

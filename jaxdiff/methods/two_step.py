@@ -1,8 +1,9 @@
 """Two-step mask diffusion (Asada and Miwa, 2025), on the canvas `<s> y </s> <pad>…`."""
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +15,10 @@ from jaxdiff.methods.registry import register_method
 from jaxdiff.ops.ctc import ctc_loss
 from jaxdiff.ops.skipping import argmax_where, decode_rows
 from jaxdiff.ops.vocabulary_head import cross_entropy, forbid
-from jaxdiff.sampling import confidence, ddim, drafts, exposure_bias, forms, left_to_right, mbr
+from jaxdiff.sampling import confidence, ddim, drafts, exposure_bias, forms, jacobi, left_to_right
 from jaxdiff.sampling.forms import Form, FormHead
 from jaxdiff.sampling.numbers import steerable
-from jaxdiff.sampling.token_choice import TokenChoice
+from jaxdiff.sampling.token_choice import TokenChoice, asks_to_draw
 from jaxdiff.settings import only_with
 from jaxdiff.types import (
     Batch,
@@ -45,12 +46,17 @@ from jaxdiff.utils.randomness import fold, uniform
 class TwoStepOptions(TokenChoice, confidence.UnmaskingOptions):
     """The config's `sample` section. `ddim` and `paper` name one sampler."""
 
-    samplers: ClassVar[tuple[str, ...]] = ("ddim", "paper", "confidence", "verified")
+    samplers: ClassVar[tuple[str, ...]] = ("ddim", "paper", "confidence", "jacobi", "verified")
+    of_the_canvas: ClassVar[tuple[str, ...]] = (
+        *confidence.UnmaskingOptions.of_the_canvas,
+        "tolerance",
+    )
 
     steps: int = 200
     merge_repeats: bool = False
     # Naming the paper's sampler also chooses its argmax, unless a draw is asked for.
-    greedy: bool = only_with(True, sampler=("confidence", "verified"))
+    greedy: bool = only_with(True, sampler=("confidence", "jacobi", "verified"))
+    tolerance: float = only_with(0.0, sampler="jacobi")
 
     def __post_init__(self) -> None:
         TokenChoice.__post_init__(self)
@@ -60,6 +66,26 @@ class TwoStepOptions(TokenChoice, confidence.UnmaskingOptions):
             not (self.merge_repeats and self.min_length),
             "merge_repeats shortens a text, so it takes max_length but not min_length.",
         )
+        require(self.tolerance >= 0, "tolerance must not be negative.")
+        require(
+            not self.tolerance or (self.sampler == "jacobi" and self.greedy),
+            "tolerance applies only with sampler=jacobi and greedy tokens.",
+        )
+        require(
+            self.sampler != "jacobi" or self.candidates == 1,
+            "sampler=jacobi follows one text, and so takes no candidates.",
+        )
+
+    @classmethod
+    def giving_way(cls, own: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+        """An option that one sampler alone has chooses that sampler. A draw has no tolerance."""
+        changes = super().giving_way(own, given)
+        if given.get("tolerance"):
+            return changes | {"sampler": "jacobi"}
+        if own["sampler"] == "jacobi" and given.keys() & {"threshold", "patience", "candidates"}:
+            changes["sampler"] = "confidence"
+        draws = asks_to_draw(given) or not given.get("greedy", True)
+        return changes | {"tolerance": 0.0} if draws else changes
 
 
 def gold_canvas(method: "TwoStep", target: Tokens, vocabulary: Vocabulary) -> Tokens:
@@ -194,7 +220,7 @@ def path_losses(
 def sampler(
     method: "TwoStep", task: Task, net: Network, prompt: Prompt, options: TwoStepOptions
 ) -> Sampler:
-    """The paper's sampler, or that by confidence. Both may revise any token.
+    """The paper's sampler, that by confidence, or Jacobi's. All three write on the canvas.
 
     Under `verified` the network writes from left to right, and its denoising drafts.
     """
@@ -205,7 +231,7 @@ def sampler(
         count = method.draft_masks or drafts.UNTRAINED_MASKS
         guessing = drafts.Guessing(vocabulary.mask_id, count, is_trained=method.draft_masks > 0)
         return drafts.sampler(decoding, options, options, guessing)
-    memory, prompt = mbr.repeat_rows((net.encode(prompt.source), prompt), options.candidates)
+    memory, prompt = token_rows.repeat_rows((net.encode(prompt.source), prompt), options.candidates)
     mask = vocabulary.mask_id
     form = forms.form(
         task, prompt, options, task.room + 2, starts=True, filler=filler(method, task)
@@ -216,6 +242,18 @@ def sampler(
     def read(guess: Canvas, rows: Bool[Array, "batch"] | None = None) -> Hidden:
         return denoise(method, task, net, memory, masked(guess, jnp.array(True), vocabulary), rows)
 
+    if options.sampler == "jacobi":
+        settling = jacobi.Process(
+            read=read,
+            head=head,
+            choice=options,
+            vocabulary=vocabulary,
+            given=form.given,
+            num_steps=options.steps,
+            lookahead=options.lookahead,
+            tolerance=options.tolerance,
+        )
+        return jacobi.sampler(settling, finish)
     if options.sampler == "confidence":
         predict = functools.partial(confidence.predict_with, read, head, options)
         unmasking = confidence.Unmasking(options, options.steps, vocabulary, predict, revises=True)

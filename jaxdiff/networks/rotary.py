@@ -57,6 +57,7 @@ class RotarySpec(NetworkSpec):
     neighbours: bool
     source_positions: int  # rows of a learned position table for the source; 0 for none
     lora_rank: int = 0
+    shallow_source: bool = False  # whether the source goes through no layer, and is only read
 
     layer_stacks: ClassVar = ("layers",)
     head_weights: ClassVar = ("logits_bias",)
@@ -64,12 +65,14 @@ class RotarySpec(NetworkSpec):
     @classmethod
     def from_scratch(cls, request: NetworkRequest) -> Self:
         model = request.model
+        is_source_apart = model.encode_source_once or model.causal_decoder or model.shallow_source
         return cls(
             **request.common_fields,
             layers=model.layers,
-            source_sees_target=not (model.encode_source_once or model.causal_decoder),
+            source_sees_target=not is_source_apart,
             neighbours=model.neighbour_embeddings,
             source_positions=request.data.max_source_len if model.source_positions else 0,
+            shallow_source=model.shallow_source,
         )
 
     def build(self, runtime: Runtime, rngs: nnx.Rngs) -> "Rotary":
@@ -84,6 +87,7 @@ class RotarySpec(NetworkSpec):
             "encode_source_once": not self.source_sees_target,
             "neighbour_embeddings": self.neighbours,
             "source_positions": bool(self.source_positions),
+            "shallow_source": self.shallow_source,
         }
 
     def length_limits(self, data: DataSettings) -> dict[str, tuple[int, int]]:
@@ -97,7 +101,11 @@ class RotarySpec(NetworkSpec):
         return min(self.width, 128)
 
     def forward_flops(self, source: float, target: float) -> float:
-        return prefix_lm.forward_flops(self.width, self.layers, self.vocabulary, source, target)
+        sizes = self.width, self.layers, self.vocabulary
+        if not self.shallow_source:
+            return prefix_lm.forward_flops(*sizes, source, target)
+        keys_and_attention = 4 * self.width * self.layers * source * (self.width + target)
+        return prefix_lm.forward_flops(*sizes, 0, target) + keys_and_attention
 
 
 class RotaryMemory(NamedTuple):
@@ -148,6 +156,12 @@ class Block(nnx.Module):
         self.up = linear(spec.width, 4 * spec.width, runtime, rngs)
         self.down = linear(4 * spec.width, spec.width, runtime, rngs, output_scale)
 
+    def context(self, normed: Hidden, positions: Positions) -> KeysValues:
+        """Returns the keys and values by which these states are attended to."""
+        keys = split_heads(self.key(normed), self.heads)
+        values = split_heads(self.value(normed), self.heads)
+        return KeysValues(rotate(keys, positions), values)
+
     def __call__(
         self,
         x: Hidden,
@@ -162,12 +176,10 @@ class Block(nnx.Module):
         attended to.
         """
         normed = self.attention_norm(x, condition)
-        keys = split_heads(self.key(normed), self.heads)
-        values = split_heads(self.value(normed), self.heads)
         if past is None:
-            context = KeysValues(rotate(keys, layout.key_positions), values)
+            context = self.context(normed, layout.key_positions)
         else:
-            context = past.write(KeysValues(rotate(keys, layout.positions), values), layout.slot)
+            context = past.write(self.context(normed, layout.positions), layout.slot)
 
         skipped = x.shape[1] - layout.positions.shape[1]
         queries = rotate(split_heads(self.query(normed[:, skipped:]), self.heads), layout.positions)
@@ -240,7 +252,10 @@ class Rotary(Decoder):
         layout = prefix_lm.source_layout(source, visible)
         contexts = []
         for block in self.layers:
-            x, context = self.runtime.run_layer(block, x, layout, None, drop)
+            if self.spec.shallow_source:
+                context = block.context(block.attention_norm(x, None), layout.positions)
+            else:
+                x, context = self.runtime.run_layer(block, x, layout, None, drop)
             contexts.append(context)
         return RotaryMemory(source, None, contexts)
 

@@ -13,19 +13,8 @@ from jaxdiff.report.page import render
 from jaxdiff.report.plots import Point, line_plot
 from jaxdiff.utils.files import read_json
 
-# What results from before these options were made with.
-_LATER_OPTIONS = {
-    "sampler": "paper",
-    "threshold": 1.0,
-    "patience": 0,
-    "lookahead": 0,
-    "candidates": 1,
-    "greedy": True,
-    "greedy_gap": False,
-    "min_count": 0.0,
-    "repeat_penalty": 0.0,
-    "neighbour_penalty": 0.0,
-}
+# What a sampler costs, by its key in results.json, with the name of its axis.
+COSTS = {"passes": "passes taken, on average", "seconds_per_text": "seconds for a text"}
 
 
 class Entry(NamedTuple):
@@ -33,7 +22,6 @@ class Entry(NamedTuple):
 
     folder: str
     series: str  # shared by the evaluations that differ only in their steps
-    steps: int
     results: dict[str, Any]
 
 
@@ -42,38 +30,29 @@ def compare(runs: Sequence[str], output: Path) -> None:
     require(
         output.suffix.lower() in (".html", ".htm"), f"--output must be an .html file, not {output}."
     )
-    entries = [entry for run in runs for entry in _entries(Path(run).expanduser())]
+    entries = [entry for run in runs for entry in read_entries(Path(run).expanduser())]
     scored = (name for *_, results in entries for name in results["scorers"] if name in results)
-    names = list(dict.fromkeys(scored))
-    header = ["folder", "method", "steps", "examples", *names]
+    scores = [name for name in dict.fromkeys(scored) if name not in COSTS]
+    header = ["folder", "method", "sampler", "steps", "examples", *COSTS, *scores]
     rows = [
         [
             folder,
             results["method"],
-            str(steps or "any"),
+            sampler_name(results),
+            str(results["sample"]["steps"] or "any"),
             str(results["examples"]),
-            *(_cell(results, n) for n in names),
+            *(_cell(results, name) for name in [*COSTS, *scores]),
         ]
-        for folder, _, steps, results in entries
+        for folder, _, results in entries
     ]
-    data = sorted({f"{results['examples']:,} rows of {results['data']}" for *_, results in entries})
-    remarks = []
-    if len(data) > 1:
-        remarks.append(f"These were not scored on the same data: {'; '.join(data)}.")
-    for name in names:
-        scorers = {results["scorers"][name] for *_, results in entries if name in results}
-        if len(scorers) > 1:
-            remarks.append(f"{name} comes from different scorers: {'; '.join(sorted(scorers))}.")
-    plots = [_plot(entries, name) for name in names if not name.startswith("real_")]
-    render(
-        output,
-        "comparison.html",
-        title="Comparison",
-        header=header,
-        rows=rows,
-        remarks=remarks,
-        plots=plots,
-    )
+    remarks = _remarks(entries, scores)
+    plots = {
+        axis: [plot(entries, name, cost) for name in scores if not name.startswith("real_")]
+        for cost, axis in COSTS.items()
+        if any(cost in entry.results for entry in entries)
+    }
+    values = {"header": header, "rows": rows, "remarks": remarks, "plots": plots}
+    render(output, "comparison.html", title="Comparison", **values)
 
     table = Table(*header, box=None, pad_edge=False)
     for row in rows:
@@ -83,7 +62,8 @@ def compare(runs: Sequence[str], output: Path) -> None:
     Console(width=10_000).print(table, *(Text("\n" + printable(remark)) for remark in remarks))
 
 
-def _entries(run: Path) -> list[Entry]:
+def read_entries(run: Path) -> list[Entry]:
+    """Returns the evaluations in `run` and in the folders directly within it."""
     paths = [*run.glob("results.json"), *sorted(run.glob("*/results.json"))]
     require(
         paths,
@@ -94,7 +74,7 @@ def _entries(run: Path) -> list[Entry]:
     for path in paths:
         try:
             results = read_json(path)
-            options = sorted((_LATER_OPTIONS | results["sample"] | {"steps": 0}).items())
+            options = sorted((results["sample"] | {"steps": 0}).items())
             kind = repr([options, *(results[key] for key in ("method", "step", "data", "seed"))])
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(
@@ -105,26 +85,55 @@ def _entries(run: Path) -> list[Entry]:
             label = str(path.parent)
         else:
             label = labels.setdefault(kind, str(path.parent if labels else run))
-        entries.append(Entry(str(path.parent), label, results["sample"]["steps"], results))
-    return sorted(entries, key=lambda entry: (entry.series, entry.steps))
+        entries.append(Entry(str(path.parent), f"{label}: {sampler_name(results)}", results))
+    return sorted(entries, key=lambda entry: (entry.series, entry.results["sample"]["steps"]))
+
+
+def sampler_name(results: dict[str, Any]) -> str:
+    """Returns the sampler that made the results. A method with only one has its paper's."""
+    sample = results["sample"]
+    name = sample.get("sampler", "paper")
+    if sample.get("beams", 1) > 1:
+        name = f"{sample['beams']} beams"
+    return f"{name} (left to right)" if _is_left_to_right(results) else name
+
+
+def plot(entries: Sequence[Entry], score: str, cost: str, **layout: Any) -> str:
+    """Returns an SVG of a score against a cost. Left to right is also a level line, to read off."""
+    series: dict[str, list[Point]] = {}
+    levels = set()
+    for _, label, results in entries:
+        if score in results and cost in results:
+            interval = results.get("intervals", {}).get(score)
+            series.setdefault(label, []).append(Point(results[cost], results[score], interval))
+            if _is_left_to_right(results):
+                levels.add(label)
+    return line_plot(score, COSTS[cost], series, levels, **layout)
+
+
+def _is_left_to_right(results: dict[str, Any]) -> bool:
+    return results["method"] == "arm" or results["sample"].get("sampler") in ("plain", "verified")
+
+
+def _remarks(entries: Sequence[Entry], scores: Sequence[str]) -> list[str]:
+    """Says what makes the entries unlike."""
+    remarks = []
+    data = sorted({f"{results['examples']:,} rows of {results['data']}" for *_, results in entries})
+    if len(data) > 1:
+        remarks.append(f"These were not scored on the same data: {'; '.join(data)}.")
+    for name in scores:
+        scorers = {results["scorers"][name] for *_, results in entries if name in results}
+        if len(scorers) > 1:
+            remarks.append(f"{name} comes from different scorers: {'; '.join(sorted(scorers))}.")
+    unplotted = [folder for folder, _, results in entries if "passes" not in results]
+    if unplotted:
+        remarks.append(f"To be plotted, these must be scored again: {', '.join(unplotted)}.")
+    return remarks
 
 
 def _cell(results: dict[str, Any], name: str) -> str:
-    interval = results.get("intervals", {}).get(name)
     if name not in results:
         return ""
-    value = f"{results[name]:.2f}"
-    brackets = " [{:.2f}, {:.2f}]".format(*interval) if interval else ""
-    return value + brackets
-
-
-def _plot(entries: list[Entry], name: str) -> str:
-    """A sampler that takes as many steps as it needs is a level line."""
-    counts = [entry.steps for entry in entries if entry.steps] or [1]
-    series: dict[str, list[Point]] = {}
-    for _, label, steps, results in entries:
-        if name in results:
-            places = [steps] if steps else [min(counts), max(counts)]
-            interval = results.get("intervals", {}).get(name)
-            series.setdefault(label, []).extend(Point(x, results[name], interval) for x in places)
-    return line_plot(name, "sampling steps", series, doubling=True)
+    value = f"{results[name]:.3g}" if name == "seconds_per_text" else f"{results[name]:.2f}"
+    interval = results.get("intervals", {}).get(name)
+    return value + (" [{:.2f}, {:.2f}]".format(*interval) if interval else "")

@@ -1,12 +1,11 @@
 """Line plots as inline SVG."""
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import matplotlib
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullLocator
 
 # Labels are users' text, so a dollar sign is not mathematics. The salt makes the same data give
 # the same file.
@@ -30,16 +29,16 @@ def line_plot(
     title: str,
     x_name: str,
     series: Mapping[str, Sequence[Point]],
-    doubling: bool = False,
+    levels: Collection[str] = (),
     size: tuple[float, float] = (4.6, 2.9),
 ) -> str:
-    """`doubling` puts x on a logarithmic scale, with a tick at each value."""
+    """Returns an SVG. The series named in `levels` also get a dotted line at their best y."""
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         figure = Figure(size)
         figure.subplots_adjust(left=0.13, right=0.97, bottom=0.16, top=0.9)
         axes = figure.subplots()
         lines = []
-        for points in series.values():
+        for label, points in series.items():
             lines += axes.plot(
                 [p.x for p in points],
                 [p.y for p in points],
@@ -55,11 +54,9 @@ def line_plot(
                         color=lines[-1].get_color(),
                         alpha=0.5,
                     )
-        if doubling:
-            ticks = sorted({point.x for points in series.values() for point in points})
-            axes.set_xscale("log")
-            axes.set_xticks(ticks, map(str, ticks))
-            axes.xaxis.set_minor_locator(NullLocator())
+            if label in levels:
+                best = max(point.y for point in points)
+                axes.axhline(best, color=lines[-1].get_color(), linestyle=":", linewidth=1)
         axes.set(title=title, xlabel=x_name)
         axes.spines[["top", "right"]].set_visible(False)
         axes.legend(lines, list(series), frameon=False)

@@ -49,7 +49,7 @@ class UnmaskingOptions(SamplerOptions, DraftOptions):
     sampler: str = "paper"
     threshold: float = only_with(1.0, sampler="confidence")
     patience: int = only_with(0, sampler="confidence")
-    lookahead: int = only_with(0, sampler="confidence")
+    lookahead: int = only_with(0, sampler=("confidence", "jacobi"))
     candidates: int = 1
     min_length: int = 0
     max_length: int = 0
@@ -72,9 +72,12 @@ class UnmaskingOptions(SamplerOptions, DraftOptions):
             "candidates must be 1, or 3 or more: two always tie.",
         )
         require(
-            self.sampler in ("confidence", "verified")
-            or (self.threshold, self.patience, self.lookahead) == (1, 0, 0),
-            "threshold, patience and lookahead apply only with sampler=confidence.",
+            self.sampler in ("confidence", "verified") or (self.threshold, self.patience) == (1, 0),
+            "threshold and patience apply only with sampler=confidence.",
+        )
+        require(
+            self.sampler in ("confidence", "jacobi", "verified") or not self.lookahead,
+            "lookahead applies only with sampler=confidence or jacobi.",
         )
 
     @classmethod

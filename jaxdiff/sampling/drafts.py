@@ -55,6 +55,12 @@ def is_verified(options: object) -> bool:
     return isinstance(options, DraftOptions) and getattr(options, "sampler", "") == "verified"
 
 
+def settles_from_the_left(options: object) -> bool:
+    """Whether they choose `verified` or `jacobi`, which need a causal network and fill no gaps."""
+    sampler = getattr(options, "sampler", "")
+    return isinstance(options, DraftOptions) and sampler in ("verified", "jacobi")
+
+
 @dataclass(frozen=True)
 class Guessing:
     """How a network guesses ahead."""

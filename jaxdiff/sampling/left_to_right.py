@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from jaxdiff.ops import vocabulary_head
-from jaxdiff.sampling import mbr, rules
+from jaxdiff.sampling import rules
 from jaxdiff.sampling.numbers import is_on, limited
 from jaxdiff.sampling.rules import Logits, Places, Rules
 from jaxdiff.sampling.token_choice import TokenChoice
@@ -100,7 +100,7 @@ def start(
     vocabulary = task.vocabulary
     source, given = split_opening(task, prompt.source, opening)
     rows = net.encode(source), source, given, prompt.given
-    memory, source, given, prefix = mbr.repeat_rows(rows, copies)
+    memory, source, given, prefix = token_rows.repeat_rows(rows, copies)
     forbidden = [token for token in vocabulary.control if token != vocabulary.eos]
     head = vocabulary_head.forbid(net.head(), task.stock.forbidden if task.stock else forbidden)
 

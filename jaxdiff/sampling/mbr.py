@@ -4,13 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from jaxdiff.types import Memory, Tokens
+from jaxdiff.types import Tokens
 from jaxdiff.utils import token_rows
-
-
-def repeat_rows(memory: Memory, count: int) -> Memory:
-    """A source is encoded once, for all of its candidates or beams."""
-    return jax.tree.map(lambda x: jnp.repeat(x, count, axis=0), memory)
 
 
 def choose(outputs: Tokens, candidates: int) -> Int[Array, "batch"]:

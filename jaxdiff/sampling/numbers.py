@@ -20,7 +20,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 _NUMBERS = {
     *("steps", "temperature", "threshold", "patience", "lookahead", "max_length", "max_new_tokens"),
     *("length_penalty", "min_count", "grid_power", "rate_multiplier"),
-    *("repeat_penalty", "neighbour_penalty"),
+    *("repeat_penalty", "neighbour_penalty", "tolerance"),
 }
 # With the value that turns each off. Their work is then left out of the program.
 _OPTIONAL = {"top_p": 1, "min_length": 0, "repetition_penalty": 1}

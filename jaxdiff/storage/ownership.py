@@ -16,13 +16,14 @@ from jaxdiff.utils.files import is_stream, partial_name, read_json
 Claimed = NewType("Claimed", Path)
 
 HELD_OUT = "held_out.jsonl"
+TEACHER_OUTPUTS = "teacher_outputs.jsonl"
 PHRASES = "phrases.json"
 METRICS = "metrics.jsonl"
 VALIDATION = "validation.jsonl"
 RESULTS = ("results.json", "predictions.jsonl", "report.html")
 WORKDIR_FILES = (
     *("model.json", "config.json", "tokenizer.json", "checkpoints"),
-    *(METRICS, VALIDATION, HELD_OUT, PHRASES),
+    *(METRICS, VALIDATION, HELD_OUT, TEACHER_OUTPUTS, PHRASES),
 )
 EXPORT_FILES = (
     *("README.md", "config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"),
@@ -45,7 +46,8 @@ class Owner:
         cls, settings: Settings, model: Path | None = None, inputs: Iterable[str | None] = ()
     ) -> "Owner":
         """For a command with these settings, and on the trained `model` in that folder if any."""
-        data = [settings.data.train, settings.data.eval, settings.data.test, *filter(None, inputs)]
+        own = settings.data
+        data = [own.train, own.eval, own.test, own.curriculum, *filter(None, inputs)]
         reads = [path for location in data for path in locations.everything_read(location)]
         models = (settings.model.pretrained, settings.data.tokenizer, settings.eval.judge)
         for name in filter(None, models):

@@ -32,6 +32,7 @@ _MAY_CHANGE = (
     "data.train",
     "data.eval",
     "data.test",
+    "data.curriculum",
     "data.encoding",
     "data.format",
     "data.source_budget",

@@ -4,29 +4,24 @@ import dataclasses
 import heapq
 import itertools
 import logging
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from ml_collections import ConfigDict
 
 from jaxdiff import config as configs
-from jaxdiff.data import corpus, examples
-from jaxdiff.data.examples import Reading, Row
+from jaxdiff.data import examples
 from jaxdiff.distributed import hosts
 from jaxdiff.errors import require
-from jaxdiff.inference.jobs import Job
-from jaxdiff.model import Model, describe, load
+from jaxdiff.model import describe, load
 from jaxdiff.settings import DataSettings, Settings
 from jaxdiff.storage.workdir import ModelMetadata
-from jaxdiff.utils.files import atomic, json_line
+from jaxdiff.training import teacher
 from jaxdiff.utils.integers import ceil_divide
 
 log = logging.getLogger(__name__)
 
 _INHERITED = ("source", "target", "max_source_len", "max_target_len", "window")
 _MOST_HELD_OUT = 200
-_BATCH_SIZE = 32
+_GREEDY = {"greedy": True, "beams": 1, "sampler": "plain"}
 
 
 def base_of(name: str) -> ModelMetadata:
@@ -65,11 +60,12 @@ def rows_of(settings: Settings) -> DataSettings:
     wanted = settings.method.sources  # type: ignore[attr-defined]
     # By their hashes, so that they are spread over the file.
     chosen = heapq.nsmallest(
-        wanted + _MOST_HELD_OUT, _with_sources(data.train, data), key=examples.identity
+        wanted + _MOST_HELD_OUT, teacher.sources_of(data.train, data), key=examples.identity
     )
     sources = list(dict.fromkeys(row.source for row in chosen))
     if data.eval:
-        first = itertools.islice(_with_sources(data.eval, data), settings.eval.max_examples or None)
+        rows = teacher.sources_of(data.eval, data)
+        first = itertools.islice(rows, settings.eval.max_examples or None)
         held_out = [row.source for row in first]
     else:
         count = min(_MOST_HELD_OUT, ceil_divide(len(sources), 20))
@@ -81,7 +77,8 @@ def rows_of(settings: Settings) -> DataSettings:
     base.metadata = base.metadata._replace(task=task)
     base.settings = dataclasses.replace(base.settings, data=data, sample=settings.sample)
     return DataSettings(
-        train=str(_own_outputs(base, sources[:wanted])), eval=str(_own_outputs(base, held_out))
+        train=str(teacher.outputs_file(base, sources[:wanted], _GREEDY)),
+        eval=str(teacher.outputs_file(base, held_out, _GREEDY)),
     )
 
 
@@ -94,28 +91,3 @@ def _check_lengths(data: DataSettings, name: str) -> None:
         lengths = {f"data.{key}": (getattr(data, key), stock.positions) for key in keys}
     for key, (length, limit) in lengths.items():
         require(length <= limit, f"{key} must be at most {limit}, the positions of {name}.")
-
-
-def _with_sources(location: str, data: DataSettings) -> Iterator[Row]:
-    rows = examples.read_rows(location, Reading.of(data)._replace(target=""))
-    return (row for row in rows if row.source.strip())
-
-
-def _own_outputs(base: Model, sources: Sequence[str]) -> Path:
-    """A file in the cache, of each source with the model's greedy text for it."""
-    options = {"greedy": True, "beams": 1, "sampler": "plain"}
-
-    def build(folder: Path) -> None:
-        log.info("The model writes its own outputs for %s sources.", f"{len(sources):,}")
-        jobs = map(Job, sources)
-        predictions = base.predict(
-            jobs, Counter(), None, _BATCH_SIZE, options, show_progress=True, total=len(sources)
-        )
-        with atomic(folder / "rows.jsonl") as file:
-            for source, prediction in zip(sources, predictions, strict=True):
-                file.write(json_line({"source": source, "target": prediction.text}))
-
-    data = dataclasses.asdict(base.settings.data)
-    reading = [data[key] for key in _INHERITED]
-    key = [base.fingerprint, repr(base.metadata.task.stock), repr(base.options(options)), reading]
-    return corpus.cached(["own outputs", key, sources], build) / "rows.jsonl"

@@ -27,8 +27,8 @@ from jaxdiff.utils.randomness import root_key
 log = logging.getLogger(__name__)
 
 
-def new_tokenizer(settings: Settings) -> Tokenizer:
-    """The pretrained model's, one that is learned from the data, or one that is named."""
+def new_tokenizer(settings: Settings, rows: DataSettings | None = None) -> Tokenizer:
+    """The pretrained model's, one that is named, or one that is learned from `rows` or the data."""
     data = settings.data
     if settings.method.needs.drafts_only:
         return distillation.base_of(settings.model.pretrained).tokenizer
@@ -37,7 +37,7 @@ def new_tokenizer(settings: Settings) -> Tokenizer:
         backend = _pretrained_backend(settings.model.pretrained, data.tokenizer)
         named = _conventions(settings.model.pretrained)
     elif data.tokenizer in LEARNED:
-        backend = corpus.learned_backend(data)
+        backend = corpus.learned_backend(rows or data, data.tokenizer, data.vocabulary_size)
     else:
         backend = _named_backend(data.tokenizer)
     return Tokenizer(backend, settings.method.needs.extra_tokens, conventions=named)

@@ -13,7 +13,7 @@ from jaxdiff.diffusion.gaps import slotted_length
 from jaxdiff.networks import NetworkSpec
 from jaxdiff.settings import DataSettings, Settings
 from jaxdiff.storage import workdir
-from jaxdiff.training import initialization
+from jaxdiff.training import initialization, teacher
 from jaxdiff.utils.integers import round_up
 
 log = logging.getLogger(__name__)
@@ -26,13 +26,14 @@ _STEP = 8
 
 def fitted(settings: Settings, keys: Collection[str]) -> Settings:
     """Lowers these lengths, which stand at their budgets, to what the rows and the network need."""
-    tokenizer = initialization.new_tokenizer(settings)
+    read = teacher.training_rows(settings) if settings.data.teacher else settings.data
+    tokenizer = initialization.new_tokenizer(settings, read)
     shortest = dataclasses.replace(settings.data, max_source_len=3, max_target_len=3)
     spec = initialization.new_network_spec(
         dataclasses.replace(settings, data=shortest), tokenizer.vocabulary, warns=False
     )
     encoder = Encoder(settings.data, tokenizer, workdir.framing_of(spec, None, tokenizer))
-    first = itertools.islice(corpus.training_examples(settings.data), _ROWS)
+    first = itertools.islice(corpus.training_examples(read), _ROWS)
     for rows in itertools.islice(corpus.sized_chunks(first, _CHARACTERS // 10), 10):
         encoder.pairs(rows)
     lengths: dict[str, Any] = {

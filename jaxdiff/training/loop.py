@@ -14,8 +14,8 @@ from typing import Any
 import jax
 
 from jaxdiff import networks
-from jaxdiff.data.batches import Batcher
-from jaxdiff.data.corpus import Corpus, training_corpus
+from jaxdiff.data.batches import Batcher, Curriculum
+from jaxdiff.data.corpus import Corpus, curriculum_corpus, training_corpus
 from jaxdiff.data.tokenizer import Tokenizer
 from jaxdiff.distributed import hosts, sharding
 from jaxdiff.errors import Stopped, printable, require
@@ -29,7 +29,7 @@ from jaxdiff.storage import weights, workdir
 from jaxdiff.storage.checkpoint import Checkpoints, saved_steps
 from jaxdiff.storage.ownership import RESULTS, Owner
 from jaxdiff.storage.workdir import ModelMetadata
-from jaxdiff.training import distillation, initialization, preemption
+from jaxdiff.training import distillation, initialization, preemption, teacher
 from jaxdiff.training.metric_writer import MetricWriter
 from jaxdiff.training.optimizer import rate_at
 from jaxdiff.training.step import Report, State, TrainStep, training_mesh
@@ -51,7 +51,7 @@ class Run:
 
     metadata: ModelMetadata
     step: TrainStep
-    batcher: Batcher
+    batcher: Batcher | Curriculum
     validator: Validator | None
     checkpoints: Checkpoints
     writer: MetricWriter
@@ -65,22 +65,28 @@ def train(settings: Settings, path: Path) -> None:
         hosts.share(folder),
         f"The hosts do not share {folder}. Put --workdir on a file system that all mount.",
     )
-    rows = distillation.rows_of(settings)
+    rows = training_rows(settings, folder)
+    held_out = settings.data if settings.data.teacher else rows
     metadata, corpus = prepare(settings, folder, rows)
     must_match = settings.seed, settings.train, settings.method, metadata.network_spec
     require(
-        hosts.agree((corpus.digest, saved_steps(folder), must_match)),
+        hosts.agree((metadata.data_digest, saved_steps(folder), must_match)),
         "The hosts differ in their settings or their training data.",
     )
 
     step = TrainStep.of(settings, metadata.task, metadata.network_spec, mesh)
-    batcher = step.batcher(corpus)
-    step = step.fitted(batcher)
+    step = step.fitted(step.batcher(corpus))
+    batcher: Batcher | Curriculum = step.batcher(corpus)
+    if easier := curriculum_corpus(settings.data, metadata.tokenizer, metadata.task.framing):
+        steps = settings.train.curriculum_steps
+        batcher = Curriculum(step.batcher(easier), steps, step.batcher(corpus))
     validator = None
     if row_count(settings.train):
-        validator = Validator(step, settings.data, metadata.tokenizer, rows)
+        validator = Validator(step, settings.data, metadata.tokenizer, held_out)
     if hosts.is_writer():
-        workdir.write_metadata(folder, metadata, rows)
+        workdir.write_metadata(folder, metadata, held_out)
+        if settings.data.teacher:
+            teacher.keep(rows, folder)
 
     with Checkpoints(folder, settings.train.keep_checkpoints) as checkpoints:
         if any(saved_steps(folder)):
@@ -97,10 +103,21 @@ def train(settings: Settings, path: Path) -> None:
                 run_steps(run, state, start)
 
 
+def training_rows(settings: Settings, folder: Path) -> DataSettings:
+    """Returns where the rows are read: in data.train, unless a model writes their targets."""
+    if not settings.data.teacher:
+        return distillation.rows_of(settings)
+    if not saved_steps(folder):
+        return teacher.training_rows(settings)
+    workdir.check_resumable(folder, workdir.saved_settings(folder), settings)
+    return teacher.training_rows(settings, resumed=folder)
+
+
 def prepare(
     settings: Settings, folder: Path, rows: DataSettings | None = None
 ) -> tuple[ModelMetadata, Corpus]:
     """The tokenizer and the network that the run in `folder` began with, or else new ones."""
+    rows = rows or training_rows(settings, folder)
     saved = workdir.read_metadata(folder) if saved_steps(folder) else None
     if saved:
         workdir.check_resumable(folder, saved.settings, settings)
@@ -113,7 +130,7 @@ def prepare(
         spec = saved.network_spec
         initialization.check_model_keys(settings.model, spec)
     else:
-        tokenizer = initialization.new_tokenizer(settings)
+        tokenizer = initialization.new_tokenizer(settings, rows)
         spec = initialization.new_network_spec(settings, tokenizer.vocabulary)
 
     base = None
@@ -121,11 +138,13 @@ def prepare(
         base = distillation.base_of(settings.model.pretrained).task
     stock = base.stock if base else None
     framing = workdir.framing_of(spec, stock, tokenizer)
-    rows = rows or distillation.rows_of(settings)
     corpus = training_corpus(settings.data, tokenizer, framing, rows)
+    easier = curriculum_corpus(settings.data, tokenizer, framing)
+    digest = corpus.digest + (easier.digest if easier else "")
+    named = "data.train or data.curriculum" if easier else "data.train"
     require(
-        not saved or saved.data_digest == corpus.digest,
-        f"data.train has other rows than the run in {folder} began with. Put it back, or "
+        not saved or saved.data_digest == digest,
+        f"{named} has other rows than the run in {folder} began with. Put it back, or "
         "choose a new --workdir.",
     )
     size = sum(shape.size for shape in networks.param_shapes(spec).values())
@@ -146,7 +165,7 @@ def prepare(
     # A pretrained model chooses the network, and the saved settings are to name that one.
     model = dataclasses.replace(settings.model, network=spec.kind)
     settings = dataclasses.replace(settings, model=model)
-    return ModelMetadata(settings, tokenizer, spec, task, corpus.digest, tuple(corpus.cuts)), corpus
+    return ModelMetadata(settings, tokenizer, spec, task, digest, tuple(corpus.cuts)), corpus
 
 
 def common_phrases(corpus: Corpus, vocabulary: Vocabulary) -> bytes:

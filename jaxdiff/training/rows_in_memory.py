@@ -19,7 +19,8 @@ def with_rows(
 ) -> dict[str, Any]:
     """`overrides`, with the location of each of `splits`, which may be one already."""
     changes = dict(overrides)
-    needs_targets = not make_method(config).needs.drafts_only
+    is_drafter = make_method(config).needs.drafts_only
+    has_teacher = bool(overrides.get("data.teacher", config.data.teacher))
     if "train" in splits:  # A data set that the config names is of another task.
         for split in ("eval", "test"):
             if split not in splits and not locations.is_file(config.data[split]):
@@ -33,6 +34,9 @@ def with_rows(
         records = iter(in_memory.records(data, split))
         first = list(itertools.islice(records, 1))
         source = changes.get("data.source", config.data.source)
+        # With no rows to score on, some training rows are held out, and need their targets.
+        has_eval = "eval" in splits or changes.get("data.eval", config.data.eval)
+        needs_targets = not (is_drafter or (has_teacher and has_eval and split == "train"))
         if split == "train" and first and not isinstance(first[0], Mapping):
             if isinstance(first[0], str) and needs_targets:
                 changes.setdefault("data.source", "")

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -23,6 +23,7 @@ from jaxdiff.inference.model_spec import ModelSpec, choose_runtime
 from jaxdiff.networks import NetworkSpec, averaging, lora
 from jaxdiff.ops import tuned
 from jaxdiff.settings import Settings, TrainSettings
+from jaxdiff.training import noised_copies
 from jaxdiff.training.microbatches import LengthBucketer, Rows, choose_widths, padded_total
 from jaxdiff.training.optimizer import make_optimizer, rate_at
 from jaxdiff.types import Batch, Keys, Loss, Method, Network, Params, Task
@@ -33,6 +34,7 @@ Metrics = dict[str, dict[str, Float[Array, ""]]]  # "means" and "counts", by nam
 
 _NOT_COMPILED_IN = (
     "steps",
+    "curriculum_steps",
     "learning_rate",
     "warmup_fraction",
     "final_rate_fraction",
@@ -153,7 +155,7 @@ class TrainStep:
         return Clock(np.int32(index), np.float32(progress), rate_at(self.train, index))
 
     def inputs(
-        self, batcher: Batcher, index: int, stop: bool = False
+        self, batcher: Callable[[int], Batch], index: int, stop: bool = False
     ) -> tuple[Batch, Clock, Array]:
         """What `jitted` takes after the state. `stop` is this host's wish, which all will learn."""
         flags = sharding.place(np.full(self.mesh.size, stop), sharding.by_rows(self.mesh))
@@ -167,8 +169,9 @@ class TrainStep:
         if max_widths == 1:
             return self
         bucketer, saved = self._surveyed(self.bucketer, batcher, max_widths)
-        # With slots, a target can have more padding than its source.
-        if self.model_spec.method.needs.gap_slots and batcher.widths[0]:
+        # With slots, a target can have more padding than its source. Its copies differ in length.
+        has_one_length = self.train.noised_copies == 1
+        if self.model_spec.method.needs.gap_slots and batcher.widths[0] and has_one_length:
             by_target = dataclasses.replace(self.bucketer, by_target=True)
             by_target, saved_by_target = self._surveyed(by_target, batcher, max_widths)
             bucketer = by_target if saved_by_target > saved else bucketer
@@ -237,9 +240,11 @@ def train_step(
     return new_state, Report({"means": averages, "counts": sums.counts}, stop.any())
 
 
-def summed_loss(method: Method, net: Network, task: Task, rows: Rows, progress: Array) -> Loss:
+def summed_loss(
+    method: Method, net: Network, task: Task, rows: Rows, progress: Array, copies: int = 1
+) -> Loss:
     """Each part of the method's loss, summed over the real rows."""
-    loss = method.loss(task, net, rows.batch, rows.keys, progress)
+    loss = noised_copies.loss(method, task, net, rows.batch, rows.keys, progress, copies)
     return jax.tree.map(lambda x: jnp.where(rows.real, x, 0.0).sum(), loss)
 
 
@@ -270,7 +275,7 @@ def _summed_gradient(
     def objective(trained: Params) -> tuple[Array, Loss]:
         shards = networks.for_sampling(spec.network_spec, spec.runtime, params | trained)
         net = spec.network({name: sharding.gathered(x, split[name]) for name, x in shards.items()})
-        sums = summed_loss(spec.method, net, task, rows, progress)
+        sums = summed_loss(spec.method, net, task, rows, progress, step.train.noised_copies)
         return sums.total, sums
 
     return jax.grad(objective, has_aux=True)(step.trainable(params))

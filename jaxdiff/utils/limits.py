@@ -24,6 +24,7 @@ _LIMITS = {
     "train.steps": 1_000_000_000,
     "train.batch_size": 65_536,
     "train.length_buckets": 256,
+    "train.noised_copies": 256,
     "train.lora_rank": 4_096,
     "eval.batch_size": 65_536,
     "eval.replays": 10_000,

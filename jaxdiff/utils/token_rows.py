@@ -1,10 +1,14 @@
 """Operations on rows of tokens in a buffer of fixed width."""
 
+from typing import TypeVar
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, Shaped
 
 from jaxdiff.types import Output, Prompt, Task, Tokens, Vocabulary
+
+T = TypeVar("T")
 
 
 def in_use(tokens: Tokens) -> Bool[Array, "batch length"]:
@@ -20,6 +24,11 @@ def whole(ids: Int[Array, "batch length"]) -> Tokens:
 def trim(tokens: Tokens, width: int) -> Tokens:
     """Drops the columns past `width`. The lengths stay, so every row must fit."""
     return Tokens(tokens.ids[:, :width], tokens.length)
+
+
+def repeat_rows(tree: T, count: int) -> T:
+    """Returns the arrays of `tree` with each row `count` times in turn."""
+    return jax.tree.map(lambda x: jnp.repeat(x, count, axis=0), tree)
 
 
 def prepend(token: int, tokens: Tokens) -> Tokens:

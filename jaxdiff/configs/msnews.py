@@ -1,11 +1,12 @@
 """News headlines, from the GLGE benchmark (Liu et al., 2021)."""
 
-from jaxdiff.configs._bart import fine_tuning
 from ml_collections import ConfigDict
+
+from jaxdiff.configs._bart import paper_task
 
 
 def get_config(words: str = "") -> ConfigDict:
-    config, small = fine_tuning(words, steps=20_000, canvas=48)
+    config, small = paper_task(words, steps=20_000, canvas=48)
     config.data.update(train="data/msnews/train.src", eval="data/msnews/dev.src")
     if small:
         config.data.max_target_len = 24

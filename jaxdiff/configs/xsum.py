@@ -1,11 +1,12 @@
 """One-sentence summaries of BBC articles (Narayan et al., 2018)."""
 
-from jaxdiff.configs._bart import fine_tuning
 from ml_collections import ConfigDict
+
+from jaxdiff.configs._bart import paper_task
 
 
 def get_config(words: str = "") -> ConfigDict:
-    config, small = fine_tuning(words, steps=80_000, canvas=64)
+    config, small = paper_task(words, steps=80_000, canvas=64)
     config.data.update(train="hf:EdinburghNLP/xsum:train", eval="hf:EdinburghNLP/xsum:validation")
     config.data.update(source="{document}", target="{summary}")
     if small:

@@ -1,12 +1,13 @@
 """Questions from an answer and its passage, on SQuAD v1.1 (Rajpurkar et al., 2016)."""
 
-from jaxdiff.configs._bart import fine_tuning
-from jaxdiff.configs._masked_lm import suit_masked_lm
 from ml_collections import ConfigDict
+
+from jaxdiff.configs._bart import is_paper, paper_task
+from jaxdiff.configs._masked_lm import suit_masked_lm
 
 
 def get_config(words: str = "") -> ConfigDict:
-    config, small = fine_tuning(words, steps=10_000, canvas=48, questions=True)
+    config, small = paper_task(words, steps=10_000, canvas=48, questions=True)
     config.data.update(train="hf:rajpurkar/squad:train", eval="hf:rajpurkar/squad:validation")
     config.data.update(source="{answer} [SEP] {context}", target="{question}")
     config.data.window.update(column="context", around="answer")
@@ -14,10 +15,8 @@ def get_config(words: str = "") -> ConfigDict:
         config.data.update(max_source_len=56, max_target_len=24)
         config.data.window.words = 20
         config.train.update(steps=200, length_buckets=1, checkpoint_every=100)
-        if "objective" in config.method:
-            # The paper's noise, which teaches it to write in few passes as well.
-            config.method.update(final_mask_rate=0.005, replace_probability=0.1)
-            config.method.draft_masks = 2
+        if is_paper(words):
+            config.train.update(steps=600, checkpoint_every=200, keep_checkpoints=3)
     else:
         config.train.length_buckets = 5  # The passages vary widely in length.
     if "gap_slots" in config.method:

@@ -1,9 +1,9 @@
 """Plain text in, and out a model that fills `___` and writes around keywords. Set data.train."""
 
-from jaxdiff.configs._masked_lm import suit_masked_lm
 from ml_collections import ConfigDict
 
 from jaxdiff.config import from_words, make_method
+from jaxdiff.configs._masked_lm import suit_masked_lm
 
 
 def get_config(words: str = "") -> ConfigDict:

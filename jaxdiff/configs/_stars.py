@@ -1,8 +1,8 @@
 """Patel et al.'s settings for star graphs, and a preset for two CPU cores."""
 
-from jaxdiff.configs._rotary import from_scratch
 from ml_collections import ConfigDict
 
+from jaxdiff.configs._rotary import from_scratch
 from jaxdiff.data.star_graphs import LEVELS
 
 

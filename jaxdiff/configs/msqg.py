@@ -1,11 +1,12 @@
 """Search queries from a passage, from the GLGE benchmark (Liu et al., 2021)."""
 
-from jaxdiff.configs._bart import fine_tuning
 from ml_collections import ConfigDict
+
+from jaxdiff.configs._bart import paper_task
 
 
 def get_config(words: str = "") -> ConfigDict:
-    config, small = fine_tuning(words, steps=10_000, canvas=32, questions=True)
+    config, small = paper_task(words, steps=10_000, canvas=32, questions=True)
     config.data.update(train="data/msqg/train.src", eval="data/msqg/dev.src")
     if small:
         config.data.max_target_len = 24

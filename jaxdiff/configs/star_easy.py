@@ -1,7 +1,8 @@
 """Paths in star graphs of 3 chains of 5 nodes, which start at the centre."""
 
-from jaxdiff.configs._stars import star_graphs
 from ml_collections import ConfigDict
+
+from jaxdiff.configs._stars import star_graphs
 
 
 def get_config(words: str = "") -> ConfigDict:

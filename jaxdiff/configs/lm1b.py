@@ -1,7 +1,8 @@
 """Short news sentences from the One Billion Word Benchmark (Chelba et al., 2013)."""
 
-from jaxdiff.configs._rotary import language_model
 from ml_collections import ConfigDict
+
+from jaxdiff.configs._rotary import language_model
 
 
 def get_config(words: str = "") -> ConfigDict:

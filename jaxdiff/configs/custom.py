@@ -6,11 +6,11 @@ The methods that suit BART's causal decoder fine-tune it; the others train a rot
 its tokenizer from scratch. The maximum lengths come from the training rows, up to the budgets here.
 """
 
-from jaxdiff.configs import custom_bart
-from jaxdiff.configs._rotary import from_scratch, shrink_for_text
 from ml_collections import ConfigDict
 
 from jaxdiff.config import from_words
+from jaxdiff.configs import custom_bart
+from jaxdiff.configs._rotary import from_scratch, shrink_for_text
 
 
 def get_config(words: str = "") -> ConfigDict:

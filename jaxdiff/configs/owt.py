@@ -1,7 +1,8 @@
 """Web pages from OpenWebText (Gokaslan and Cohen, 2019), split at the model's length."""
 
-from jaxdiff.configs._rotary import language_model
 from ml_collections import ConfigDict
+
+from jaxdiff.configs._rotary import language_model
 
 
 def get_config(words: str = "") -> ConfigDict:

@@ -3,8 +3,9 @@
 It stops early, so that settings show.
 """
 
-from jaxdiff.configs import quickstart
 from ml_collections import ConfigDict
+
+from jaxdiff.configs import quickstart
 
 
 def get_config(words: str = "") -> ConfigDict:

@@ -1,0 +1,137 @@
+"""Jacobi decoding on the canvas, against a plain left-to-right loop and scripted networks."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import Stub, empty_prompt, keys_for, random_stub, rows_of, sample, tokens_of
+
+from jaxdiff import UserError
+from jaxdiff.config import change_options
+from jaxdiff.methods.two_step import TwoStep, TwoStepOptions
+from jaxdiff.sampling import driver
+from jaxdiff.types import Task, Vocabulary
+from jaxdiff.utils import token_rows
+
+PAD, BOS, EOS, MASK, A, B, C, D = range(8)
+TASK = Task(Vocabulary(9, PAD, BOS, EOS, MASK), 10, 10, 3.0)
+METHOD = TwoStep("cross_entropy", shifted=True)
+
+
+def run(net, prompt=None, rows=1, **options):
+    chosen = TwoStepOptions(sampler="jacobi", **options)
+    sampler = METHOD.sampler(TASK, net, prompt or empty_prompt(rows, TASK.room), chosen)
+    output, passes, _ = jax.jit(lambda keys: driver.sample(sampler, keys))(keys_for(rows))
+    return rows_of(output.tokens)[0], int(passes[0]), bool(output.unfinished[0])
+
+
+def logits_after(net, prefix):
+    ids = jnp.array([[EOS, *prefix]])
+    logits = np.array(net.function(token_rows.whole(ids), None)[0, -1, :9])
+    logits[MASK] = -np.inf
+    return logits
+
+
+def scripted(at_masks, after_text):
+    """Each place has a list of tokens, best first and a nat apart, by what stands before it."""
+
+    def table(script):
+        logits = np.full((12, 10), -20.0)
+        for place, ranked in enumerate([[BOS], *script, *[[EOS]] * (11 - len(script))]):
+            logits[place, ranked] = -np.arange(len(ranked))
+        return logits
+
+    return Stub(
+        lambda tokens, _: jnp.where(
+            (tokens.ids == MASK)[..., None], table(at_masks), table(after_text)
+        ),
+        9,
+    )
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_with_no_tolerance_it_writes_the_left_to_right_text(seed):
+    net, text = random_stub(9, seed), [BOS]
+    while len(text) < 12 and EOS not in text:
+        text.append(int(logits_after(net, text).argmax()))
+    expected = tuple(token for token in text if token > MASK)
+    assert run(net, lookahead=3)[0] == expected
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_every_token_is_within_the_tolerance_of_the_best_after_its_own_prefix(seed):
+    net = random_stub(9, seed)
+    options = TwoStepOptions(sampler="jacobi", lookahead=3, tolerance=1.5)
+    sampler = METHOD.sampler(TASK, net, empty_prompt(1, TASK.room), options)
+    step, state = jax.jit(sampler.step), sampler.init()
+    for index in range(12):
+        state = step(state, index, keys_for(1))
+    text = state.canvas[0, : state.settled[0]].tolist()
+    assert sampler.done(state)[0]
+    for place in range(1, len(text)):
+        logits = logits_after(net, text[:place])
+        assert logits[text[place]] > logits.max() - 1.5
+
+
+def test_right_guesses_save_passes():
+    script = [[A], [B], [C], [D], [A], [B], [C]]
+    net = scripted(script, script)
+    assert run(net, lookahead=0) == ((A, B, C, D, A, B, C), 8, False)
+    assert run(net, lookahead=3) == ((A, B, C, D, A, B, C), 3, False)
+
+
+def test_a_guess_stands_if_it_is_nearly_the_best():
+    net = scripted([[A], [C], [D]], [[A], [B, C], [D]])
+    assert run(net, lookahead=3, tolerance=0.9) == ((A, B, D), 3, False)
+    assert run(net, lookahead=3, tolerance=1.1) == ((A, C, D), 2, False)
+
+
+def test_a_guessed_end_does_not_cut_the_text_short():
+    net = scripted([[A]], [[A], [B, EOS], [C]])
+    assert run(net, lookahead=3, tolerance=5.0)[0] == (A, B, C)
+
+
+def test_a_repeat_is_written_only_by_a_pass_that_has_read_its_first_token():
+    stutters = scripted([[A], [A], [B], [C]], [[A], [B], [C]])
+    assert run(stutters, lookahead=3, steps=1) == ((A, B, C), 1, True)
+    assert run(stutters, lookahead=3) == ((A, B, C), 2, False)
+    zeros = [[B], [A], [A], [A]]
+    assert run(scripted(zeros, zeros), lookahead=3)[0] == (B, A, A, A)
+
+
+def test_a_prefix_and_the_lengths_hold():
+    script = [[A], [B], [C], [EOS, D], [EOS, A]]
+    net = scripted(script, script)
+    prompt = empty_prompt(1, TASK.room)._replace(given=tokens_of([[D, D]], TASK.room))
+    assert run(net, prompt, lookahead=3)[0] == (D, D, C)
+    assert run(net, lookahead=3, min_length=7)[0] == (A, B, C, D, A)
+    assert run(net, lookahead=3, max_length=4)[::2] == ((A, B), True)
+
+
+def test_draws_follow_the_left_to_right_distribution():
+    chances = np.full((9, 10), 1e-9)
+    chances[EOS, BOS] = chances[C, EOS] = chances[B, C] = 1
+    chances[BOS, [A, B]] = 0.7, 0.3
+    chances[A, [B, C]] = 0.5, 0.5
+    chances[MASK, [A, B, C, EOS]] = 0.25
+    net = Stub(lambda tokens, _: jnp.log(chances)[tokens.ids], 9)
+    options = {"sampler": "jacobi", "lookahead": 2, "greedy": False}
+    texts = rows_of(sample(METHOD, TASK, net, 2000, **options).tokens)
+    shares = [texts.count(text) / 2000 for text in [(A, B, C), (A, C), (B, C)]]
+    np.testing.assert_allclose(shares, [0.35, 0.35, 0.3], atol=0.035)
+
+
+def test_its_options_give_way_to_those_that_are_asked_for():
+    own = TwoStepOptions(sampler="jacobi", lookahead=3, tolerance=1.0)
+
+    def changed(**given):
+        options = change_options(own, given, "two_step")
+        return options.sampler, options.lookahead, options.tolerance, options.greedy
+
+    assert changed(steps=4) == ("jacobi", 3, 1.0, True)
+    assert changed(temperature=0.7) == ("jacobi", 3, 0.0, False)
+    assert changed(threshold=0.9) == ("confidence", 3, 0.0, True)
+    assert changed(sampler="ddim") == ("ddim", 0, 0.0, True)
+    assert changed(sampler="verified") == ("verified", 0, 0.0, True)
+    with pytest.raises(UserError, match="tolerance applies only"):
+        changed(sampler="ddim", tolerance=1.0)
