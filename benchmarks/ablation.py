@@ -1,67 +1,58 @@
-"""Asada and Miwa's ablation on a generated task, with two settings that their paper leaves open.
+"""Asada and Miwa's Table 3 on SQuAD, at one small budget.
 
 Finished runs in --output are not trained again.
 """
 
 import argparse
-import statistics
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import jaxdiff
 from jaxdiff.cli.process import tune_process
-from jaxdiff.config.files import load_file
-from jaxdiff.evaluation.loop import eval_set
+from jaxdiff.utils.files import read_json
 
-_CE: dict[str, object] = {"method.objective": "cross_entropy"}
-VARIANTS: dict[str, dict[str, object]] = {
-    "ctc": {},
-    "ctc-no-two-step-loss": {"method.own_prediction": "never"},
-    "ctc-no-schedule": {"method.own_prediction": "always"},
-    "ctc-bidirectional": {"model.causal_decoder": False},
-    "ctc-fresh-mask": {"method.second_mask": "fresh"},
-    "cross-entropy": _CE,
-    "cross-entropy-no-two-step-loss": _CE | {"method.own_prediction": "never"},
-    "cross-entropy-no-schedule": _CE | {"method.own_prediction": "always"},
+CONFIG = "configs/squad.py:paper,small"
+# A few minutes of one core for each run: few steps, and few words around the answer.
+BUDGET: dict[str, Any] = {
+    "train.steps": 100,
+    "train.validation_examples": 0,
+    "data.window.words": 10,
+    "data.max_source_len": 32,
+    "data.max_target_len": 20,
+    "sample.steps": 4,
+    "eval.max_examples": 500,
+    "eval.replays": 0,
+    "eval.meteor": False,
 }
-CONFIG = "configs/ablation.py"
+_PARTS = {"": "linear", "-no-two-step-loss": "never", "-no-schedule": "always"}
+VARIANTS: dict[str, dict[str, Any]] = {
+    objective + name: {"method.objective": objective, "method.own_prediction": p_k}
+    for objective in ("ctc", "cross_entropy")
+    for name, p_k in _PARTS.items()
+}
 
 
-def exact_match(model: jaxdiff.Model, steps: int) -> float:
-    rows = eval_set(model.settings.data, model.settings.eval).rows
-    texts = model.generate([row.source for row in rows], steps=steps)
-    return 100 * statistics.mean(
-        text in row.references for text, row in zip(texts, rows, strict=True)
-    )
-
-
-def trained(folder: Path, changes: dict[str, object]) -> jaxdiff.Model:
-    if (folder / "results.json").exists():
-        return jaxdiff.load(folder)
-    return jaxdiff.fit(CONFIG, folder, changes)
+def results_of(folder: Path, changes: dict[str, Any]) -> dict[str, Any]:
+    if not (folder / "results.json").exists():
+        jaxdiff.fit(CONFIG, folder, changes)
+    return read_json(folder / "results.json")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.ablation", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=VARIANTS, default=list(VARIANTS))
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument(
-        "--steps", nargs="+", type=int, default=[1, load_file(CONFIG)[0].sample.steps]
-    )
-    parser.add_argument("--output", default="runs/ablation")
+    add = parser.add_argument
+    add("--only", nargs="+", choices=VARIANTS, default=list(VARIANTS))
+    add("--set", nargs="+", default=[], metavar="KEY=VALUE", help="such as data.train=FILE")
+    add("--output", default="runs/ablation")
     args = parser.parse_args(argv)
-    print("| Variant |", *(f"Exact match at {steps} |" for steps in args.steps))
-    print("|---" * (1 + len(args.steps)) + "|")
+    changes = BUDGET | dict(setting.split("=", 1) for setting in args.set)
+    print("| Variant | ROUGE-L | BLEU-4 | A doubled word, % |\n|---|---|---|---|")
     for name in args.only:
-        models = [
-            trained(Path(args.output, f"{name}-{seed}"), VARIANTS[name] | {"seed": seed})
-            for seed in args.seeds
-        ]
-        scores = [[exact_match(model, steps) for model in models] for steps in args.steps]
-        cells = (
-            f"{statistics.mean(row):.1f} ({', '.join(f'{x:.1f}' for x in row)}) |" for row in scores
-        )
-        print(f"| {name} |", *cells, flush=True)
+        results = results_of(Path(args.output, name), changes | VARIANTS[name])
+        rouge = "{:.1f} [{:.1f}, {:.1f}]".format(results["rougeL"], *results["intervals"]["rougeL"])
+        others = f"{results['bleu4']:.1f} | {results['doubled_words']:.1f}"
+        print(f"| {name} | {rouge} | {others} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -41,7 +41,8 @@ CASES = [
     Case("xsum.py"),
     Case("xsum.py", 8),
     Case("xsum.py", 8, fsdp=8),
-    Case("squad.py:small"),  # for sampler=verified
+    Case("squad.py:small"),  # for sampler=jacobi
+    Case("squad.py:arm,small"),  # for sampler=verified
     *(Case(f"{name}.py:{method}") for name in ("lm1b", "owt", "star_hard") for method in _METHODS),
     *(Case(f"{name}.py") for name in (*_OTHERS, "quickstart", "ablation")),
 ]

@@ -11,16 +11,12 @@ SIZE=${SMALL:+,small}
 
 jaxdiff() { "$PYTHON" -m jaxdiff.main "$@"; }
 
-# glge DATASET METHOD RUN [FLAG...]: Asada and Miwa's splits, and their settings where a config departs from them.
+# glge DATASET METHOD RUN [FLAG...]: Asada and Miwa's recipe, on their splits.
 glge() {
-  local data=$GLGE/$1 theirs=(--config.data.max_target_len=128 --config.model.attention_dropout=0.1)
+  local data=$GLGE/$1 grouped=false
   if [[ $1 == squad || $1 == msqg ]]; then
-    theirs+=(--config.eval.glge=true)
+    grouped=true
   fi
-  if [[ $2 == two_step ]]; then
-    theirs+=(--config.method.{own_prediction=linear,shifted=false,final_mask_rate=0.005,replace_probability=0.1})
-    theirs+=(--config.sample.sampler=ddim ${SMALL:+--config.sample.steps=20})
-  fi
-  jaxdiff --config="configs/$1.py:$2$SIZE" --workdir="$RUNS/$3" "${theirs[@]}" \
+  jaxdiff --config="configs/$1.py:$2,paper$SIZE" --workdir="$RUNS/$3" --config.eval.glge=$grouped \
     --config.data.train="$data/train.src" --config.data.eval="$data/dev.src" --config.data.test="$data/test.src" "${@:4}"
 }

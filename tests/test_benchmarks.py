@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 import stock_models
 from helpers import tiny_config, write_pairs
-from jaxdiff.configs import squad
 
 import jaxdiff
 from benchmarks import ablation, engines, gpu_check, ours, passes, peer
 from benchmarks.run import Check
 from benchmarks.workload import LM1B, SQUAD_CANVAS, Workload, squad_rows
+from jaxdiff.configs import squad
 from jaxdiff.training.runs import settle
 
 WORK = Workload(False, "tiny", 1, *squad_rows(None))
@@ -70,15 +70,16 @@ def test_scripted_insertion_grows_texts_of_lm1bs_lengths():
 def test_the_table_of_passes_has_the_runs_own_score(tmp_path, capsys):
     config = tiny_config("two_step", write_pairs(tmp_path / "pairs.jsonl"), sample__steps=2)
     score = jaxdiff.fit(config, tmp_path / "run").results["rougeL"]
-    flags = ["--passes", "2", "--batch_size=16", "--timed=1", f"--output={tmp_path}/plot.svg"]
+    flags = ["--passes", "1", "2", f"--output={tmp_path}/plot.svg"]
     passes.main(["--series", "tiny", str(tmp_path / "run"), *flags])
-    assert f"| tiny | 2 | {score:.1f} [" in capsys.readouterr().out
+    assert f"| tiny | 2 | 2.0 | {score:.1f} [" in capsys.readouterr().out
     assert ">tiny<" in (tmp_path / "plot.svg").read_text()
 
 
 def test_the_ablations_variants_all_differ(tmp_path):
     configs = {
-        settle(ablation.CONFIG, tmp_path, changes)[0] for changes in ablation.VARIANTS.values()
+        settle(ablation.CONFIG, tmp_path, ablation.BUDGET | changes)[0]
+        for changes in ablation.VARIANTS.values()
     }
     assert len(configs) == len(ablation.VARIANTS)
 

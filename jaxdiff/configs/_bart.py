@@ -81,6 +81,8 @@ def _as_published(config: ConfigDict, small: bool) -> None:
         config.method.name in ("two_step", "arm"),
         "The word paper goes with two_step, or with its baseline arm.",
     )
+    if config.method.name == "two_step":
+        config.sample.sampler = "ddim"
     if not small:
         config.data.max_target_len = PAPER_CANVAS
         config.model.attention_dropout = 0.1

@@ -12,4 +12,7 @@ def get_config(words: str = "") -> ConfigDict:
     if small:
         config.data.update(max_source_len=256, max_target_len=48)
         config.train.update(steps=125, length_buckets=1, checkpoint_every=63)
+    if config.method.get("draft_masks"):  # A step then reads the canvas four times.
+        config.data.max_target_len = 40
+        config.train.update(steps=100, checkpoint_every=50)
     return config

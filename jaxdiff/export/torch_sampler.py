@@ -20,7 +20,7 @@ Predict = Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
 
 _WITHOUT_CONFIDENCE = {"threshold": 1.0, "patience": 0, "lookahead": 0}
 _UNSHAPED = {"temperature": 1.0, "top_k": 0, "top_p": 1.0}
-_OF_THE_CANVAS = {"steps", "candidates", "merge_repeats", *_WITHOUT_CONFIDENCE}
+_OF_THE_CANVAS = {"steps", "candidates", "merge_repeats", "tolerance", *_WITHOUT_CONFIDENCE}
 
 
 @torch.no_grad()
@@ -43,19 +43,7 @@ def generate(
             f"not {', '.join(unknown)}."
         )
     method = settings["method"]["name"]
-    own = _WITHOUT_CONFIDENCE | ({"greedy": True} if method == "two_step" else {})
-    resets: dict[str, Any] = own if options.get("sampler") in ("ddim", "paper") else {}
-    if options.keys() & _OF_THE_CANVAS:
-        if options.get("sampler") == "verified":
-            raise ValueError(f"sampler=verified takes none of {', '.join(sorted(_OF_THE_CANVAS))}.")
-        if settings["sample"]["sampler"] == "verified":
-            resets = resets | {"sampler": "confidence"}
-    shaping = {name: options.get(name, settings["sample"][name]) for name in _UNSHAPED}
-    if options.get("greedy"):
-        resets = resets | _UNSHAPED
-    elif "temperature" in options or shaping != _UNSHAPED:
-        resets = resets | {"greedy": False}
-    options = settings["sample"] | resets | options
+    options = _resolved(settings["sample"], options, method)
     source = input_ids if inputs is None else inputs
     if source is None:
         raise ValueError("This sampler needs input_ids.")
@@ -100,18 +88,52 @@ def generate(
     )
 
 
+def _resolved(saved: dict[str, Any], given: dict[str, Any], method: str) -> dict[str, Any]:
+    """The `saved` options with the `given` ones, less those that would defeat them."""
+    resets: dict[str, Any] = {}
+    if given.get("sampler") in ("ddim", "paper"):
+        resets = _WITHOUT_CONFIDENCE | ({"greedy": True} if method == "two_step" else {})
+    if given.keys() & _OF_THE_CANVAS:
+        if given.get("sampler") == "verified":
+            raise ValueError(f"sampler=verified takes none of {', '.join(sorted(_OF_THE_CANVAS))}.")
+        if saved["sampler"] == "verified":
+            resets["sampler"] = "confidence"
+    if saved["sampler"] == "jacobi" and given.keys() & {"threshold", "patience", "candidates"}:
+        resets["sampler"] = "confidence"
+    if given.get("tolerance"):
+        resets["sampler"] = "jacobi"
+    shaping = {name: given.get(name, saved[name]) for name in _UNSHAPED}
+    if given.get("greedy"):
+        resets |= _UNSHAPED
+    elif "temperature" in given or shaping != _UNSHAPED:
+        resets["greedy"] = False
+    options = saved | resets | given
+    if options["sampler"] == "jacobi":
+        options = options | {"threshold": 1.0, "patience": 0} | given
+    if options["sampler"] != "jacobi" or not options["greedy"]:
+        options["tolerance"] = given.get("tolerance", 0.0)
+    return options
+
+
 def _check(options: dict[str, Any], method: str, verifies: bool) -> None:
     samplers = ["ddim", "paper", "confidence"] if method == "two_step" else ["paper", "confidence"]
-    samplers += ["verified"] * verifies
+    if verifies:
+        samplers += ["verified", "jacobi"] if method == "two_step" else ["verified"]
+    is_jacobi = options["sampler"] == "jacobi"
     own = {name: options[name] for name in _WITHOUT_CONFIDENCE}
     suits_sampler = options["sampler"] in ("confidence", "verified") or own == _WITHOUT_CONFIDENCE
+    suits_sampler |= is_jacobi and (own["threshold"], own["patience"]) == (1, 0)
     candidates = options["candidates"]
+    tolerance = options["tolerance"]
     lengths = options["min_length"] or options["max_length"]
     rules = {
         "steps must be at least 1, and at most 100,000.": 1 <= options["steps"] <= 100_000,
         "candidates must be at most 256.": candidates <= 256,
         f"sampler must be {' or '.join(samplers)}.": options["sampler"] in samplers,
         "candidates must be 1, or 3 or more.": candidates == 1 or candidates >= 3,
+        "sampler=jacobi takes no candidates.": candidates == 1 or not is_jacobi,
+        "tolerance must not be negative.": tolerance >= 0,
+        "tolerance needs greedy jacobi.": not tolerance or (is_jacobi and options["greedy"]),
         "min_length and max_length need jaxdiff: here, set them to 0.": not lengths,
         "threshold must be at most 1.": own["threshold"] <= 1,
         f"{', '.join(own)} must not be negative.": min(own.values()) >= 0,
@@ -153,22 +175,28 @@ def _two_step(
     keep = np.cumprod(1 - np.linspace(0, method["final_mask_rate"], total + 1)).astype(np.float32)
     guess = torch.full((len(keys[0]), width), mask)
 
-    def predict(ids: torch.Tensor, keys: Keys = keys) -> tuple[torch.Tensor, torch.Tensor]:
+    def choose(ids: torch.Tensor, keys: Keys = keys) -> tuple[torch.Tensor, torch.Tensor]:
+        """A token for each place, and the log-probabilities of all."""
         ids = ids if blank is None else ids.masked_fill(ids == blank, mask)
         logits = denoise(_prepend(config.eos_token_id, ids[:, :-1]) if method["shifted"] else ids)
         logits[..., mask] = -torch.inf
         scores = logits.log_softmax(-1)
         ranked = scores if options["greedy"] else _reshaped(scores, options) + _gumbel(keys, scores)
-        chosen = ranked.argmax(-1)
-        return chosen.cpu(), scores.gather(-1, chosen[..., None])[..., 0].cpu()
+        return ranked.argmax(-1).cpu(), scores
 
-    if options["sampler"] == "confidence":
+    def predict(ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        chosen, scores = choose(ids)
+        return chosen, _scores_of(chosen, scores)
+
+    if options["sampler"] == "jacobi":
+        guess = _jacobi(config, options, choose, guess)
+    elif options["sampler"] == "confidence":
         guess = _by_confidence(config, options, predict, guess, keys, revises=True)
     else:
         for step in range(steps):
             draws = _uniform(_fold(keys, max(step - 1, 0)), width)
             hidden = draws >= keep[total - step * total // steps]
-            guess = predict(guess.masked_fill(hidden, mask), _fold(keys, step))[0]
+            guess = choose(guess.masked_fill(hidden, mask), _fold(keys, step))[0]
     rows = guess.tolist()
     if blank is not None or options["merge_repeats"]:
         rows = [[token for token, _ in itertools.groupby(row)] for row in rows]
@@ -202,6 +230,45 @@ def _mdm(config: Any, options: dict[str, Any], denoise: Denoiser, keys: Keys) ->
             if revealed.any():
                 ids = torch.where(revealed, predict(ids)[0], ids)
     return _until_end(ids.tolist(), config)
+
+
+def _jacobi(
+    config: Any, options: dict[str, Any], choose: Predict, blank: torch.Tensor
+) -> torch.Tensor:
+    """`choose` gives the log-probabilities of all tokens."""
+    mask = config.jaxdiff["mask_token_id"]
+    control = torch.tensor([config.pad_token_id, config.bos_token_id, config.eos_token_id])
+    width = blank.shape[1]
+    texts = [[config.bos_token_id] for _ in blank]
+    guesses: list[list[int]] = [[] for _ in blank]
+
+    def canvas(most_guesses: int, filler: int) -> torch.Tensor:
+        rows = (text + own[:most_guesses] for text, own in zip(texts, guesses, strict=True))
+        return torch.tensor([row + [filler] * (width - len(row)) for row in rows])
+
+    for step in range(options["steps"]):
+        ends = [config.eos_token_id in text or len(text) == width for text in texts]
+        if all(ends):
+            break
+        shown = canvas(options["lookahead"], mask)
+        chosen, scores = choose(shown)
+        shortfall = _scores_of(chosen, scores) - _scores_of(shown, scores)
+        is_close = (shortfall < options["tolerance"]) & ~torch.isin(shown, control)
+        stands = ((shown == chosen) | (is_close & options["greedy"])).tolist()
+        is_last = step == options["steps"] - 1
+        for row in (row for row, has_ended in enumerate(ends) if not has_ended):
+            text = texts[row]
+            reach = width if is_last else len(text) + 2 * options["lookahead"] + 2
+            while len(text) < width and stands[row][len(text)]:
+                text.append(int(shown[row, len(text)]))
+            new = [token for token, _ in itertools.groupby(chosen[row, len(text) : reach].tolist())]
+            text += new[:1]
+            guesses[row] = new[1:]
+    return canvas(width, config.pad_token_id)
+
+
+def _scores_of(tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+    return scores.gather(-1, tokens[..., None].to(scores.device))[..., 0].cpu()
 
 
 def _by_confidence(

@@ -153,10 +153,9 @@ class Translator:
             f"A gap of unknown length needs an insertion model. {name} fills gaps whose lengths "
             "tokens gives, as in tokens=3 or --tokens=2,3.",
         )
+        merges = getattr(self.options, "merge_repeats", False)
         require(
-            not (
-                settles_from_the_left(self.options) or getattr(self.options, "merge_repeats", False)
-            ),
+            not (settles_from_the_left(self.options) or merges),
             "Gaps of given lengths need sampler=confidence or paper, without merge_repeats.",
         )
         counts = [convert("tokens", x, int) for x in (tokens if _is_a_list(tokens) else [tokens])]

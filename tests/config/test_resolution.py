@@ -68,7 +68,6 @@ def test_a_run_that_began_with_an_idle_key_resumes_with_it():
     assert resolution.resolve(config, {"method.sigma_min": 2}, saved) == saved
 
 
-@pytest.mark.parametrize("name", ["squad", "custom"])
 @pytest.mark.parametrize(
     ("overrides", "sampler"),
     [
@@ -80,8 +79,8 @@ def test_a_run_that_began_with_an_idle_key_resumes_with_it():
         ({"model.causal_decoder": False}, "confidence"),
     ],
 )
-def test_a_small_preset_verifies_unless_it_is_asked_for_a_canvas(name, overrides, sampler):
-    config, _ = load_file(f"configs/{name}.py:small")
+def test_a_small_preset_verifies_unless_it_is_asked_for_a_canvas(overrides, sampler):
+    config, _ = load_file("configs/custom.py:small")
     settings = resolution.resolve(config, overrides, needs_data=False)
     assert settings.sample.sampler == sampler
     assert configs.change_options(settings.sample, {"steps": 4}, "two_step").sampler != "verified"
@@ -89,6 +88,33 @@ def test_a_small_preset_verifies_unless_it_is_asked_for_a_canvas(name, overrides
 
 @pytest.mark.parametrize("edit", [{"steps": 200}, {"lookahead": 0}, {"steps": 8}])
 def test_a_config_file_that_edits_a_small_presets_canvas_gets_the_confidence_sampler(edit):
-    config, _ = load_file("configs/squad.py:small")
+    config, _ = load_file("configs/custom.py:small")
     config.sample.update(edit)
     assert resolution.resolve(config, {}, needs_data=False).sample.sampler == "confidence"
+
+
+@pytest.mark.parametrize("name", ["xsum", "msnews", "squad", "msqg"])
+def test_the_papers_tasks_run_its_loss_on_the_canvas_and_paper_keeps_its_recipe(name):
+    def resolved(words, **overrides):
+        return resolution.resolve(
+            load_file(f"configs/{name}.py:{words}")[0], overrides, None, False
+        )
+
+    small = resolved("small")
+    assert (small.method.own_prediction, small.sample.sampler) == ("linear", "jacobi")
+    assert resolved("small", **{"sample.sampler": "verified"}).sample.sampler == "verified"
+    assert resolved("small", **{"method.objective": "ctc"}).sample.sampler == "confidence"
+
+    published = {"objective": "ctc", "own_prediction": "linear", "shifted": False}
+    published |= {"final_mask_rate": 0.005, "replace_probability": 0.1, "draft_masks": 0}
+    for words in ("paper", "paper,small"):
+        paper = resolved(words)
+        assert published.items() <= paper.to_dict()["method"].items()
+        assert (paper.sample.sampler, paper.model.causal_decoder) == ("ddim", True)
+    assert (resolved("paper").data.max_target_len, resolved("paper").sample.steps) == (128, 200)
+
+
+@pytest.mark.parametrize("config", ["squad.py:paper,mdm", "custom.py:paper", "star_easy.py:paper"])
+def test_paper_is_refused_where_it_would_mean_nothing(config):
+    with pytest.raises(UserError, match="paper"):
+        load_file(f"configs/{config}")

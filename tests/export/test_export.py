@@ -170,6 +170,18 @@ def test_an_export_that_verifies_keeps_its_phrases_and_its_text_in_pytorch(root,
     assert pytorch_texts(tmp_path, True, steps=3) == model.generate(SOURCES, steps=3)
 
 
+def test_jacobi_writes_the_same_in_pytorch(root, tmp_path):
+    model, rng = jaxdiff.load(root / "verified"), np.random.default_rng(0)
+    model.params = {  # shaken, so that guesses are often nearly right
+        key: x + rng.normal(0, 0.05, x.shape).astype(np.float32) for key, x in model.params.items()
+    }
+    model.export(tmp_path)
+    cases = [{"tolerance": x, "steps": n, "lookahead": 2} for x, n in ((0.1, 9), (3, 9), (0.1, 1))]
+    expected = [model.generate(SOURCES, **options) for options in cases]
+    assert [pytorch_texts(tmp_path, True, **options) for options in cases] == expected
+    assert expected[1] != expected[0] != expected[2]
+
+
 def test_the_pytorch_sampler_refuses_a_transformers_that_would_make_its_decoder_causal(
     root, monkeypatch
 ):

@@ -27,9 +27,11 @@ from tensorboard.plugin_util import markdown_to_safe_html
 from tensorboard.util.tensor_util import make_ndarray
 
 from jaxdiff.data.tokenizer import Tokenizer, learn_backend
+from jaxdiff.evaluation.repetition import doubled_words
 from jaxdiff.inference.trajectories import frames, verified_frames
 from jaxdiff.main import main
 from jaxdiff.methods import METHODS
+from jaxdiff.report import comparison
 from jaxdiff.types import Aligned, Task, Vocabulary
 
 HOSTILE = "</script><script>document.title='taken'</script>"
@@ -166,39 +168,48 @@ def test_the_terminal_replays_from_masks_to_the_prediction(run, tmp_path, capsys
     assert "\x1b" not in output
 
 
-def test_a_comparison_lists_each_evaluation_and_says_where_the_data_differs(run, tmp_path, capsys):
+def test_a_comparison_names_each_sampler_and_says_where_the_data_differs(run, tmp_path, capsys):
     results, first = json.loads((run / "results.json").read_text()), tmp_path / "$a$ <b>[red]"
-    for folder, steps, changes in (
-        (first, 8, {}),
-        (first / "steps-2", 2, {"rougeL": 12.5}),
-        (tmp_path / "z", 0, {"examples": 3}),
+    for folder, sample, changes in (
+        (first, {"steps": 8, "sampler": "confidence"}, {"passes": 2.5}),
+        (first / "steps-2", {"steps": 2, "sampler": "confidence"}, {"passes": 2, "rougeL": 12.5}),
+        (tmp_path / "z", {"steps": 0, "sampler": "plain"}, {"passes": 7, "examples": 3}),
     ):
         folder.mkdir()
-        (folder / "results.json").write_text(
-            json.dumps(results | changes | {"sample": {"steps": steps}})
-        )
-    assert (
-        main(
-            [
-                "--mode=compare",
-                "--runs",
-                str(first),
-                str(tmp_path / "z"),
-                f"--output={tmp_path}/all.html",
-            ]
-        )
-        == 0
-    )
+        (folder / "results.json").write_text(json.dumps(results | changes | {"sample": sample}))
+    folders = str(first), str(tmp_path / "z")
+    assert main(["--mode=compare", "--runs", *folders, f"--output={tmp_path}/all.html"]) == 0
     lines, page = capsys.readouterr().out.splitlines(), (tmp_path / "all.html").read_text()
-    assert [line.split("two_step")[1].split()[0] for line in lines[1:4]] == ["2", "8", "any"]
-    assert ("12.50" in lines[1], str(first) in lines[2], "not scored on the same data" in page) == (
-        True,
-    ) * 3
-    assert (page.count("<svg"), "<b>[red]" in page, page.count("$a$ &lt;b&gt;[red]")) == (
-        7,
-        False,
-        2 + 7,
-    )
+    cells = [re.split(r"\s{2,}", line)[2:6] for line in lines[1:4]]
+    assert [(sampler, steps, passes) for sampler, steps, _, passes in cells] == [
+        ("confidence", "2", "2.00"),
+        ("confidence", "8", "2.50"),
+        ("plain (left to right)", "any", "7.00"),
+    ]
+    assert "12.50" in lines[1]
+    assert "not scored on the same data" in page
+    assert "<b>[red]" not in page
+    plots = 2 * 8  # each score, against the passes and against the time
+    assert page.count("<svg") == page.count("$a$ &lt;b&gt;[red]: confidence") == plots
+
+
+def test_a_comparison_plots_the_passes_that_were_taken(monkeypatch):
+    monkeypatch.setattr(comparison, "line_plot", lambda *arguments: arguments[2:])
+    entries = [
+        comparison.Entry("", name, {"method": "two_step", "sample": sample, "passes": 2, "chrf": 9})
+        for name, sample in (("a", {"steps": 8}), ("b", {"steps": 2, "sampler": "verified"}))
+    ]
+    series, levels = comparison.plot(entries, "chrf", "passes")
+    assert ([points[0][:2] for points in series.values()], levels) == ([(2, 9), (2, 9)], {"b"})
+
+
+def test_results_hold_the_mean_passes_and_the_share_of_doubled_words(run):
+    results = json.loads((run / "results.json").read_text())
+    rows = [json.loads(line) for line in (run / "predictions.jsonl").read_text().splitlines()]
+    assert results["passes"] == sum(row["passes"] for row in rows) / len(rows)
+    assert results["doubled_words"] == doubled_words([row["prediction"] for row in rows]).value
+    texts = ["The the end", "it ended ended.", "a , , b", "that, then that", "10 1.0", ""]
+    assert doubled_words(texts).value == 50
 
 
 def test_a_replay_of_verified_decoding_shows_what_became_of_each_draft():

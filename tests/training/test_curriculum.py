@@ -20,10 +20,8 @@ def test_the_first_steps_read_the_curriculum_and_a_run_resumes_within_it(tmp_pat
         "train__keep_checkpoints": 2,
     }
     config = tiny_config("arm", data, train__checkpoint_every=5, **changes)
-    model = jaxdiff.fit(config, tmp_path / "whole")
-
-    model.tokenizer.backend.save(str(tmp_path / "tokenizer.json"))
-    alone = tiny_config("arm", short, data__tokenizer=str(tmp_path / "tokenizer.json"))
+    jaxdiff.fit(config, tmp_path / "whole")
+    alone = tiny_config("arm", short, data__tokenizer=str(tmp_path / "whole"))
     jaxdiff.fit(alone, tmp_path / "alone")
     losses, of_short_rows = (
         [line["loss"] for line in read_lines(tmp_path / name / "metrics.jsonl")]
