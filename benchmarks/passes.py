@@ -11,9 +11,9 @@ from pathlib import Path
 import jaxdiff
 from jaxdiff.cli.process import tune_process
 from jaxdiff.evaluation.loop import eval_set, evaluate
-from jaxdiff.report.comparison import Entry, plot
+from jaxdiff.report.comparison import Entry, plot, read_results
 from jaxdiff.storage.ownership import Owner
-from jaxdiff.utils.files import read_json, write_text
+from jaxdiff.utils.files import write_text
 
 
 def measure(args: argparse.Namespace, label: str, workdir: str, *settings: str) -> Iterator[Entry]:
@@ -30,7 +30,7 @@ def measure(args: argparse.Namespace, label: str, workdir: str, *settings: str) 
         folder = Path(workdir, "-".join([f"step{model.step}", rows, *settings, f"passes{passes}"]))
         if not (folder / "results.json").exists():
             evaluate(model, data, Owner().results(folder), None, args.batch_size, options)
-        yield Entry(str(folder), label, read_json(folder / "results.json"))
+        yield Entry(str(folder), label, read_results(folder))
 
 
 def table(entries: Sequence[Entry]) -> str:

@@ -27,7 +27,7 @@ from jaxdiff.inference.engine import Engine
 from jaxdiff.inference.jobs import Job, Prediction
 from jaxdiff.report.page import write_report
 from jaxdiff.settings import DataSettings, EvalSettings
-from jaxdiff.storage.ownership import HELD_OUT, METRICS, UNSCORED, VALIDATION, Claimed
+from jaxdiff.storage.ownership import HELD_OUT, METRICS, TIMING, UNSCORED, VALIDATION, Claimed
 from jaxdiff.storage.workdir import HELD_OUT_OF
 from jaxdiff.utils.files import atomic, json_line, read_log, write_json
 
@@ -144,6 +144,8 @@ def evaluate(
     results = _results(model, data, outputs, seed, options)
     if not hosts.is_writer():
         return None
+    seconds = statistics.mean(prediction.seconds for prediction in outputs.predictions)
+    write_json(folder / TIMING, {"seconds_per_text": seconds})
     write_json(folder / "results.json", results)
     (folder / UNSCORED).unlink()
     values = dict(flatten(model.settings.to_dict()))
@@ -228,7 +230,6 @@ def _results(
         "examples": len(data.rows),
         "empty": sum(not text.strip() for text in texts),
         "tokens_per_pass": tokens_per_pass(outputs.predictions),
-        "seconds_per_text": statistics.mean(each.seconds for each in outputs.predictions),
         **outputs.counts,
         **({"diverged": True} if has_diverged(so_far, model.tokenizer.vocabulary.size) else {}),
         "data": data.name,

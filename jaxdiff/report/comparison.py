@@ -11,9 +11,10 @@ from rich.text import Text
 from jaxdiff.errors import UserError, first_line, printable, require
 from jaxdiff.report.page import render
 from jaxdiff.report.plots import Point, line_plot
+from jaxdiff.storage.ownership import TIMING
 from jaxdiff.utils.files import read_json
 
-# What a sampler costs, by its key in results.json, with the name of its axis.
+# What a sampler costs, by its key in the results, with the name of its axis.
 COSTS = {"passes": "passes taken, on average", "seconds_per_text": "seconds for a text"}
 
 
@@ -73,7 +74,7 @@ def read_entries(run: Path) -> list[Entry]:
     labels: dict[str, str] = {}
     for path in paths:
         try:
-            results = read_json(path)
+            results = read_results(path.parent)
             options = sorted((results["sample"] | {"steps": 0}).items())
             kind = repr([options, *(results[key] for key in ("method", "step", "data", "seed"))])
         except (ValueError, KeyError, TypeError) as error:
@@ -87,6 +88,12 @@ def read_entries(run: Path) -> list[Entry]:
             label = labels.setdefault(kind, str(path.parent if labels else run))
         entries.append(Entry(str(path.parent), f"{label}: {sampler_name(results)}", results))
     return sorted(entries, key=lambda entry: (entry.series, entry.results["sample"]["steps"]))
+
+
+def read_results(folder: Path) -> dict[str, Any]:
+    """Returns an evaluation's scores, with its time if that was kept."""
+    timing = read_json(folder / TIMING) if (folder / TIMING).exists() else {}
+    return read_json(folder / "results.json") | timing
 
 
 def sampler_name(results: dict[str, Any]) -> str:

@@ -43,8 +43,7 @@ def show_results(results: Mapping[str, Any], rows: Sequence[Mapping[str, Any]]) 
             say(f"{name:>18}: {results[name]:6.2f}  ({scorer})")
         else:
             say(f"{name:>18}: {scorer}")
-    for name in ("tokens_per_pass", "seconds_per_text"):
-        print(f"{name:>18}: {results[name]:6.2f}")
+    print(f"{'tokens_per_pass':>18}: {results['tokens_per_pass']:6.2f}")
     if results["empty"]:
         print(f"{results['empty']:,} outputs are empty.")
     if results.get("diverged"):

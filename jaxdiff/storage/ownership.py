@@ -20,7 +20,8 @@ TEACHER_OUTPUTS = "teacher_outputs.jsonl"
 PHRASES = "phrases.json"
 METRICS = "metrics.jsonl"
 VALIDATION = "validation.jsonl"
-RESULTS = ("results.json", "predictions.jsonl", "report.html")
+TIMING = "timing.json"  # apart from results.json, which is the same each time
+RESULTS = ("results.json", "predictions.jsonl", "report.html", TIMING)
 WORKDIR_FILES = (
     *("model.json", "config.json", "tokenizer.json", "checkpoints"),
     *(METRICS, VALIDATION, HELD_OUT, TEACHER_OUTPUTS, PHRASES),

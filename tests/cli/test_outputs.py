@@ -147,7 +147,12 @@ def test_results_may_be_replaced_even_after_a_scorer_failed(monkeypatch):
         patch.setattr("jaxdiff.evaluation.overlap.score", None)
         assert main(["--mode=eval", "--model=run", "--output=scored"]) == 1
     assert [main(["--mode=eval", "--model=run", "--output=scored"]) for _ in range(2)] == [0, 0]
-    assert sorted(os.listdir("scored")) == ["predictions.jsonl", "report.html", "results.json"]
+    assert sorted(os.listdir("scored")) == [
+        "predictions.jsonl",
+        "report.html",
+        "results.json",
+        "timing.json",
+    ]
 
 
 def test_scores_name_their_weights(data):

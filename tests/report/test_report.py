@@ -177,6 +177,7 @@ def test_a_comparison_names_each_sampler_and_says_where_the_data_differs(run, tm
     ):
         folder.mkdir()
         (folder / "results.json").write_text(json.dumps(results | changes | {"sample": sample}))
+        (folder / "timing.json").write_text((run / "timing.json").read_text())
     folders = str(first), str(tmp_path / "z")
     assert main(["--mode=compare", "--runs", *folders, f"--output={tmp_path}/all.html"]) == 0
     lines, page = capsys.readouterr().out.splitlines(), (tmp_path / "all.html").read_text()

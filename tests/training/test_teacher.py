@@ -22,12 +22,12 @@ def teacher(tmp_path_factory):
     return folder / "run"
 
 
-def student(data, teacher, **changes):
-    return tiny_config("mdm", data, data__teacher=str(teacher), sample__greedy=True, **changes)
+def student(data, teacher, method="mdm", **changes):
+    return tiny_config(method, data, data__teacher=str(teacher), sample__greedy=True, **changes)
 
 
 def test_a_student_learns_the_teachers_answers_and_is_scored_on_the_references(teacher, tmp_path):
-    config = student(write_pairs(tmp_path / "pairs.jsonl"), teacher, train__steps=60)
+    config = student(write_pairs(tmp_path / "pairs.jsonl"), teacher, "arm", train__steps=60)
     model = jaxdiff.fit(config, tmp_path / "run")
     taught = {x["source"]: x["target"] for x in read_lines(tmp_path / "run/teacher_outputs.jsonl")}
     answers = jaxdiff.load(teacher).generate(SOURCES, greedy=True)
