@@ -108,6 +108,10 @@ def training(
     )
 
 
+def processor(_: Workload) -> dict[str, Any]:
+    return {"amx": hardware.has_amx()}
+
+
 def xsum_profile(work: Workload, trace: str) -> dict[str, Any]:
     """The step of configs/xsum.py on rows of XSum's lengths.
 
@@ -212,6 +216,7 @@ def _bart(
     work: Workload, method: str, changes: Changes, name: str = "squad"
 ) -> tuple[Settings, ModelSpec]:
     config = load_file(f"configs/{name}.py:{method}")[0]
+    config.model.dtype = "bfloat16" if work.gpu else "float32"  # as the peers have it
     sizes = work.bart
     if work.weights != "pretrained":
         config.model.update(

@@ -126,7 +126,9 @@ def training(work: Workload, batch_size: int, compiled: bool = False) -> dict[st
     return {"seconds": seconds, "peak_memory": _peak_memory(work)}
 
 
-def like_for_like_training(work: Workload, batches: Rows, microbatch: int) -> dict[str, Any]:
+def like_for_like_training(
+    work: Workload, batches: Rows, microbatch: int, bfloat16: bool = False
+) -> dict[str, Any]:
     """The same loss with jaxdiff's savings.
 
     They are the shipped canvas, no attention dropout, microbatches of rows sorted by length and
@@ -187,7 +189,7 @@ def like_for_like_training(work: Workload, batches: Rows, microbatch: int) -> di
     def step(rows: list[int]) -> None:
         rows = sorted(rows, key=lambda row: len(work.sources[row]))
         for start in range(0, len(rows), microbatch):
-            with torch.autocast("cuda", torch.bfloat16, enabled=work.gpu):
+            with torch.autocast(model.device.type, torch.bfloat16, enabled=work.gpu or bfloat16):
                 loss = summed_loss(rows[start : start + microbatch]) / len(rows)
             loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item()

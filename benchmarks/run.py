@@ -5,6 +5,7 @@ It exits with 1 if one is missed.
 
 import argparse
 import concurrent.futures
+import functools
 import importlib
 import json
 import multiprocessing
@@ -146,17 +147,20 @@ class Bench:
         )
 
     def like_for_like(self) -> Iterator[Check]:
-        """Against PyTorch doing the same work on the same batches, at its best microbatch size."""
-        ours = self.measure("ours.training", 16, {})
-        peers = [
-            self.measure("peer.like_for_like_training", ours["batches"], microbatch=size)
-            for size in (2, 4, 8)
-        ]
-        yield Check(
-            "Training speed-up, like for like",
-            min(peer["seconds"] for peer in peers) / ours["seconds"],
-            1.2,
-        )
+        """Against PyTorch doing the same work on the same batches, at its best microbatch size.
+
+        Where our default rounds the products to bfloat16, both sides are also timed so.
+        """
+        rounds = not self.work.gpu and self.measure("ours.processor")["amx"]
+        for bfloat16 in (False, True) if rounds else (False,):
+            ours = self.measure("ours.training", 16, {"model.dtype": "auto"} if bfloat16 else {})
+            peer = functools.partial(self.measure, "peer.like_for_like_training", ours["batches"])
+            peers = [peer(microbatch=size, bfloat16=bfloat16) for size in (2, 4, 8)]
+            yield Check(
+                f"Training speed-up, like for like{', in bfloat16' * bfloat16}",
+                min(peer["seconds"] for peer in peers) / ours["seconds"],
+                1.2,
+            )
 
     def insertion(self) -> Iterator[Check]:
         for name in ("training", "sampling"):

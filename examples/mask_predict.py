@@ -7,9 +7,9 @@ import functools
 from dataclasses import dataclass
 
 import jax.numpy as jnp
-from jaxdiff.configs import quickstart
 
 from jaxdiff import research
+from jaxdiff.configs import quickstart
 
 
 @dataclass(frozen=True)

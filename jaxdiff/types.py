@@ -230,6 +230,7 @@ class Head:
     dtype: str = field(default="float32", metadata={"static": True})  # of the products
     kernel: bool = field(default=False, metadata={"static": True})  # fused, on a GPU
     matrix: Matrix | None = None  # the table as a sampler reads it, which may be in int8
+    rounded: bool = field(default=False, metadata={"static": True})  # by `ops.rounded`
 
     @property
     def is_int8(self) -> bool:

@@ -12,12 +12,12 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxdiff.configs import quickstart
 
 import jaxdiff
 import jaxdiff.config
 import jaxdiff.main
 from jaxdiff import research
+from jaxdiff.configs import quickstart
 
 TINY = {
     **{"data.train": "pairs.jsonl", "data.eval": "pairs.jsonl", "data.tokenizer": "words"},

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxdiff.configs import quickstart
 
 from jaxdiff import research
+from jaxdiff.configs import quickstart
 
 
 @research.register_network("one_layer")

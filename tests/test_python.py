@@ -17,11 +17,11 @@ import polars as pl
 import pytest
 import stock_models
 from helpers import PAIRS, read_lines, tiny_config, write_pairs
-from jaxdiff.configs import custom
 from local_hub import LocalHub
 
 import jaxdiff
 from jaxdiff import UserError
+from jaxdiff.configs import custom
 from jaxdiff.distributed import hardware
 from jaxdiff.main import main
 from jaxdiff.training.runs import settle

@@ -72,6 +72,12 @@ def check_not_on_cpu_by_mistake() -> None:
         log.warning("Running on the CPU: JAX for GPUs is installed, but found none. %s", advice)
 
 
+def has_amx() -> bool:
+    """Whether the processor has Intel's bfloat16 matrix unit. Only Linux is asked."""
+    description = Path("/proc/cpuinfo")
+    return description.exists() and "amx_bf16" in description.read_text()
+
+
 def peak_flops() -> tuple[float, str]:
     """Of all the devices together, and where the figure comes from."""
     if peak := makers_flops(jax.devices()[0].device_kind):

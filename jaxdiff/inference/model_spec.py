@@ -9,7 +9,7 @@ from jaxdiff.distributed import sharding
 from jaxdiff.networks import NetworkSpec
 from jaxdiff.networks.gating import Gated
 from jaxdiff.networks.layers import Runtime
-from jaxdiff.ops import kernel_choice
+from jaxdiff.ops import kernel_choice, tuned
 from jaxdiff.settings import ModelSettings
 from jaxdiff.types import Method, Network, Params, Task
 
@@ -57,4 +57,5 @@ def choose_runtime(
         head_kernel="head" in fused,
         cudnn="attention" in fused,
         rematerialize=rematerialize,
+        rounded=training and model.dtype == "auto" and tuned.rounds(network_spec.width, mesh),
     )

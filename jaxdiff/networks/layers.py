@@ -10,7 +10,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jaxdiff.networks import rope
-from jaxdiff.ops import projection
+from jaxdiff.ops import projection, rounded
 from jaxdiff.ops.attention import Heads
 from jaxdiff.ops.tuned import unfused
 from jaxdiff.types import Head, Matrix, Positions
@@ -30,6 +30,7 @@ class Runtime:
     head_kernel: bool = False
     cudnn: bool = False
     rematerialize: bool = False
+    rounded: bool = False  # whether a float32 network's large products go through `ops.rounded`
 
     def run_layer(self, layer: Callable[..., T], *arguments: Any, **options: Any) -> T:
         """Calls the layer, and under `rematerialize` calls it again in the backward pass."""
@@ -41,7 +42,7 @@ class Runtime:
 
     def head(self, table: Array, bias: Array) -> Head:
         """A vocabulary projection in this type, and with these kernels."""
-        return Head(table, bias, self.dtype, self.head_kernel)
+        return Head(table, bias, self.dtype, self.head_kernel, rounded=self.rounded)
 
 
 class Linear(nnx.Linear):
@@ -79,7 +80,20 @@ def linear(
     """A layer that can take an adapter. Its outputs start with `scale` times its inputs' spread."""
     init = jax.nn.initializers.normal(scale * inputs**-0.5)
     dtype = jnp.dtype(runtime.dtype)
-    return Linear(inputs, outputs, use_bias=bias, dtype=dtype, kernel_init=init, rngs=rngs)
+    product = _rounded_product if runtime.rounded else jax.lax.dot_general
+    return Linear(
+        inputs,
+        outputs,
+        use_bias=bias,
+        dtype=dtype,
+        kernel_init=init,
+        dot_general=product,
+        rngs=rngs,
+    )
+
+
+def _rounded_product(inputs: Array, kernel: Array, *_: Any, **__: Any) -> Array:
+    return rounded.matmul(inputs, kernel)
 
 
 def layer_norm(

@@ -1,4 +1,4 @@
-"""Forms and sizes that were chosen for one processor. None of them changes a result."""
+"""Forms and sizes that were chosen for one processor. They change only how a result is rounded."""
 
 from collections.abc import Callable
 
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
-from jaxdiff.distributed import sharding
+from jaxdiff.distributed import hardware, sharding
 
 CPU_CORE_FLOPS = 5e10  # what a training step sustains on one recent x86 core, roughly
 
@@ -61,6 +61,11 @@ def affords_masks(rows: int) -> bool:
 def busy_positions() -> int:
     """About how many positions at a time keep one device's matmuls busy."""
     return 128 if sharding.on_cpu() else 1024
+
+
+def rounds(width: int, mesh: Mesh | None) -> bool:
+    """Whether training gains from `ops.rounded`: on a CPU with AMX, unless products are small."""
+    return sharding.on_cpu(mesh) and width >= 512 and hardware.has_amx()
 
 
 def default_microbatch_size(mesh: Mesh) -> int:

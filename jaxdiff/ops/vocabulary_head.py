@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxdiff.ops import head_kernels, projection
+from jaxdiff.ops import head_kernels, projection, rounded
 from jaxdiff.types import Head, Hidden, Matrix
 from jaxdiff.utils.integers import ceil_divide, round_up
 
@@ -25,6 +25,8 @@ def logits(hidden: Float[Array, "*rows width"], head: Head) -> Float[Array, "*ro
     """The plain projection, for a few positions."""
     if head.matrix is not None:
         return projection.project(hidden, head.matrix) + head.bias
+    if head.rounded:
+        return rounded.matmul(hidden, head.table, transposed=True) + head.bias
     if hidden[..., 0].size <= _FEW_POSITIONS:  # A CPU repacks the right operand for each matmul.
         return jnp.moveaxis(_matmul("vd,...d->v...", head.table, hidden, head), 0, -1) + head.bias
     return _matmul("...d,vd->...v", hidden, head.table, head) + head.bias
@@ -132,6 +134,12 @@ def _matmul(pattern: str, left: Array, right: Array, head: Head) -> Array:
     )
 
 
+def _weighted_rows(weights: Float[Array, "batch length vocabulary"], head: Head) -> Hidden:
+    if head.rounded:
+        return rounded.matmul(weights, head.table)
+    return _matmul("...v,vd->...d", weights, head.table, head)
+
+
 def _fold_chunks(visit: Callable[[Any, Array, Head], Any], carry: Any, head: Head) -> Any:
     size = head.bias.size
     count = ceil_divide(size, CHUNK)
@@ -164,7 +172,7 @@ def _normalizer_and_gradient(
         new_top = jnp.maximum(top, scores.max(axis=-1, keepdims=True))
         weights = jnp.exp(scores - new_top)
         decay = jnp.exp(top - new_top)
-        gradient = gradient * decay + _matmul("...v,vd->...d", weights, part.table, head)
+        gradient = gradient * decay + _weighted_rows(weights, part)
         mass = mass * decay + weights.sum(axis=-1, keepdims=True)
         return new_top, mass, gradient
 
@@ -201,7 +209,7 @@ def _backward(
         of_hidden, of_head = gradients
         if head.kernel:
             weights = head_kernels.scaled_softmax(hidden, part, normalizer, cotangent)
-            of_hidden += _matmul("blv,vd->bld", weights, part.table, head)
+            of_hidden += _weighted_rows(weights, part)
         else:
             weights = jnp.exp(logits(hidden, part) - normalizer[..., None]) * cotangent[..., None]
         table = _matmul("blv,bld->vd", weights, hidden, head)

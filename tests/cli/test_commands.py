@@ -10,13 +10,13 @@ import jax
 import pytest
 from helpers import METHOD_NAMES, PAIRS, config_file, read_lines, tiny_settings, write_pairs
 from huggingface_hub.utils import disable_progress_bars
-from jaxdiff.configs import NAMES
 
 import jaxdiff
 from jaxdiff import config as configs
 from jaxdiff.cli import commands
 from jaxdiff.config import resolution
 from jaxdiff.config.files import load_file
+from jaxdiff.configs import NAMES
 from jaxdiff.data.examples import Row
 from jaxdiff.inference import generation
 from jaxdiff.main import main

@@ -20,10 +20,10 @@ from helpers import (
 )
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
-from jaxdiff.configs import NAMES
 
 from jaxdiff import UserError, networks
 from jaxdiff.config.files import load_file
+from jaxdiff.configs import NAMES
 from jaxdiff.distributed import sharding
 from jaxdiff.methods import METHODS
 from jaxdiff.ops import head_kernels, kernel_choice, parity, vocabulary_head
