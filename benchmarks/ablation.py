@@ -15,7 +15,7 @@ from jaxdiff.utils.files import read_json
 CONFIG = "configs/squad.py:paper,small"
 # A few minutes of one core for each run: few steps, and few words around the answer.
 BUDGET: dict[str, Any] = {
-    "train.steps": 100,
+    "train.steps": 80,
     "train.validation_examples": 0,
     "data.window.words": 10,
     "data.max_source_len": 32,

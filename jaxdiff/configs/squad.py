@@ -16,7 +16,7 @@ def get_config(words: str = "") -> ConfigDict:
         config.data.window.words = 20
         config.train.update(steps=300, length_buckets=1, checkpoint_every=100)
         if is_paper(words):
-            config.train.update(steps=900, checkpoint_every=300, keep_checkpoints=3)
+            config.train.update(steps=600, checkpoint_every=200, keep_checkpoints=3)
     else:
         config.train.length_buckets = 5  # The passages vary widely in length.
     if "gap_slots" in config.method:

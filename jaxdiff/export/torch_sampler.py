@@ -20,6 +20,7 @@ Predict = Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
 
 _WITHOUT_CONFIDENCE = {"threshold": 1.0, "patience": 0, "lookahead": 0}
 _UNSHAPED = {"temperature": 1.0, "top_k": 0, "top_p": 1.0}
+_BRANCHES = _BRANCH_LENGTH = 3  # as in jaxdiff.sampling.jacobi
 _OF_THE_CANVAS = {"steps", "candidates", "merge_repeats", "tolerance", *_WITHOUT_CONFIDENCE}
 
 
@@ -237,7 +238,8 @@ def _jacobi(
 ) -> torch.Tensor:
     """`choose` gives the log-probabilities of all tokens."""
     mask = config.jaxdiff["mask_token_id"]
-    control = torch.tensor([config.pad_token_id, config.bos_token_id, config.eos_token_id])
+    eos = config.eos_token_id
+    control = torch.tensor([config.pad_token_id, config.bos_token_id, eos])
     width = blank.shape[1]
     texts = [[config.bos_token_id] for _ in blank]
     guesses: list[list[int]] = [[] for _ in blank]
@@ -247,7 +249,7 @@ def _jacobi(
         return torch.tensor([row + [filler] * (width - len(row)) for row in rows])
 
     for step in range(options["steps"]):
-        ends = [config.eos_token_id in text or len(text) == width for text in texts]
+        ends = [eos in text or len(text) == width for text in texts]
         if all(ends):
             break
         shown = canvas(options["lookahead"], mask)
@@ -256,12 +258,28 @@ def _jacobi(
         is_close = (shortfall < options["tolerance"]) & ~torch.isin(shown, control)
         stands = ((shown == chosen) | (is_close & options["greedy"])).tolist()
         is_last = step == options["steps"] - 1
+        reach = [width if is_last else len(text) + 2 * options["lookahead"] + 2 for text in texts]
+        branches = []
         for row in (row for row, has_ended in enumerate(ends) if not has_ended):
             text = texts[row]
-            reach = width if is_last else len(text) + 2 * options["lookahead"] + 2
+            settled = len(text)
             while len(text) < width and stands[row][len(text)]:
                 text.append(int(shown[row, len(text)]))
-            new = [token for token, _ in itertools.groupby(chosen[row, len(text) : reach].tolist())]
+            was_refused = len(text) < width and shown[row, len(text)] != mask
+            if was_refused and len(text) - settled < _BRANCHES:
+                branches.append((row, slice(len(text) + 1, len(text) + 1 + _BRANCH_LENGTH)))
+        if branches:  # `transformers` takes no tree of tokens, so they need a pass of their own.
+            from_masks, their_scores = choose(canvas(0, mask))
+            for branch in branches:
+                chosen[branch], scores[branch] = from_masks[branch], their_scores[branch]
+        for row in (row for row, has_ended in enumerate(ends) if not has_ended):
+            text = texts[row]
+            new = chosen[row, len(text) : reach[row]].tolist()
+            if is_last and eos in new[:-1] and eos not in [*text, new[0]]:
+                end = new.index(eos)
+                of_text = scores[row, len(text) + end].cpu().index_fill(0, control, -torch.inf)
+                new[end : end + 2] = int(of_text.argmax()), eos
+            new = [token for token, _ in itertools.groupby(new)]
             text += new[:1]
             guesses[row] = new[1:]
     return canvas(width, config.pad_token_id)

@@ -244,7 +244,9 @@ def sampler(
 
     if options.sampler == "jacobi":
         settling = jacobi.Process(
-            read=read,
+            net=mask_groups.reading_windows(net),
+            memory=memory,
+            opening=task.decoder_start,
             head=head,
             choice=options,
             vocabulary=vocabulary,

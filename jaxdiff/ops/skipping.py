@@ -6,7 +6,7 @@ nothing is skipped.
 
 import functools
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -53,10 +53,17 @@ def decode_rows(
     inputs = memory, tokens, time, dropout
     if wanted is None:
         return net.decode(*inputs)
-    if not can_skip():
-        return jax.lax.stop_gradient(net.decode(*inputs))
+    return read_rows(wanted, net.decode, inputs, tokens.ids.shape[1])
 
-    batch, length = tokens.ids.shape
+
+def read_rows(
+    wanted: Bool[Array, "batch"], read: Callable[..., Hidden], inputs: tuple[Any, ...], length: int
+) -> Hidden:
+    """`read(*inputs)` in the wanted rows, of `length` positions each, without a gradient."""
+    if not can_skip():
+        return jax.lax.stop_gradient(read(*inputs))
+
+    batch = len(wanted)
     at_a_time = min(batch, ceil_divide(tuned.busy_positions(), length))
     takes_all = at_a_time == batch
     order = _wanted_first(wanted)
@@ -67,7 +74,7 @@ def decode_rows(
     @functools.partial(jax.jit, inline=True)  # so that asking for its shape traces it once
     def decode(turn: Int[Array, ""]) -> Float[Array, "rows length width"]:
         picked = inputs if takes_all else jax.tree.map(lambda x: x[rows_of(turn)], inputs)
-        return jax.lax.stop_gradient(net.decode(*picked))
+        return jax.lax.stop_gradient(read(*picked))
 
     def fill_in(turn: Int[Array, ""], hidden: Hidden) -> Hidden:
         new = decode(jnp.asarray(turn, jnp.int32))

@@ -4,6 +4,9 @@ Tokens that are guessed in one pass do not see each other, and may not agree. So
 until a later pass has read it after its final prefix and found it likely enough. This is Jacobi
 decoding (Santilli et al., 2023), with masks past the guesses, and with the approximate acceptance
 of Stern et al. (2018).
+
+All that follows a refused guess was predicted from it. So a pass also reads, beside the canvas, a
+branch of masks from each guess's place on, which has the next guesses if that one is refused.
 """
 
 import functools
@@ -11,20 +14,41 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Int
 
+from jaxdiff.ops.skipping import argmax_where, read_rows
 from jaxdiff.ops.vocabulary_head import logits_at
 from jaxdiff.sampling.forms import FormHead, so_far
 from jaxdiff.sampling.numbers import limited
 from jaxdiff.sampling.token_choice import TokenChoice
-from jaxdiff.types import Canvas, Count, Head, Hidden, Keys, Output, Places, Sampler, Vocabulary
+from jaxdiff.types import (
+    Canvas,
+    Count,
+    Head,
+    Hidden,
+    Keys,
+    Memory,
+    Output,
+    Places,
+    Sampler,
+    Vocabulary,
+    WindowNetwork,
+)
 from jaxdiff.utils import token_rows
+
+BRANCHES = 3  # for so many of the first guesses
+BRANCH_LENGTH = 3
+# For each mask of the branches: the guess at which its branch starts, and its depth there.
+_BRANCH, _DEPTH = np.divmod(np.arange(BRANCHES * BRANCH_LENGTH), BRANCH_LENGTH)
 
 
 class Process(NamedTuple):
     """What stays the same from pass to pass."""
 
-    read: Callable[[Canvas, Bool[Array, "batch"]], Hidden]  # a pass over some rows
+    net: WindowNetwork
+    memory: Memory
+    opening: int  # the token from which the first place is predicted
     head: FormHead
     choice: TokenChoice
     vocabulary: Vocabulary
@@ -67,28 +91,72 @@ def step(process: Process, state: JacobiState, index: Int[Array, ""], keys: Keys
     mask = process.vocabulary.mask_id
     running = ~is_done(process, state)
     guesses = shown(process, state)
-    hidden = process.read(guesses, running)
+    width = guesses.shape[1]
+    position = jnp.arange(width)
+    hidden, places = read(process, guesses, state.settled, running)
 
     # Only the last pass needs tokens further on than the next one could read.
     is_last = index == process.num_steps - 1
-    in_reach = _first(state, 2 * process.lookahead + 2) | is_last
-    wanted = in_reach & ~_first(state, 0) & running[:, None]
+    ahead = places - state.settled[:, None]
+    wanted = (ahead >= 0) & ((ahead < 2 * process.lookahead + 2) | is_last) & running[:, None]
 
-    def choose(places: Places, head: Head) -> Canvas:
-        return process.choice.choose_where(keys, places, hidden, head)
+    def choose(some: Places, head: Head) -> Canvas:
+        return process.choice.choose_where(keys, some, hidden, head)
 
-    chosen = jnp.where(wanted, process.head.apply(wanted, choose), mask)
-    chosen = jnp.where(process.given == mask, chosen, process.given)
+    chosen = jnp.where(wanted, process.head.at(places).apply(wanted, choose), mask)
+    given = jnp.take_along_axis(process.given, places, axis=1)
+    chosen = jnp.where(given == mask, chosen, given)
 
-    accepted = _leading(_first(state, 0) | stands(process, hidden, guesses, chosen))
-    position = jnp.arange(guesses.shape[1])
-    canvas = jnp.where(position < accepted[:, None], guesses, chosen)
-    settled = jnp.minimum(accepted + 1, len(position))
+    is_kept = _first(state, 0) | stands(process, hidden[:, :width], guesses, chosen[:, :width])
+    accepted = _leading(is_kept)
+    slots = best_informed(guesses != mask, state.settled, accepted)
+    predicted = jnp.take_along_axis(chosen, slots, axis=1)
+    canvas = jnp.where(position < accepted[:, None], guesses, predicted)
+    settled = jnp.minimum(accepted + 1, width)
+
+    states = jnp.take_along_axis(hidden, slots[..., None], axis=1)
+    canvas = with_closing_token(process, canvas, settled, states, running & is_last)
     canvas = without_guessed_repeats(canvas, settled, mask)
     return JacobiState(
         jnp.where(running[:, None], canvas, state.canvas),
         jnp.where(running, settled, state.settled),
     )
+
+
+def read(
+    process: Process, guesses: Canvas, settled: Int[Array, "batch"], rows: Bool[Array, "batch"]
+) -> tuple[Hidden, Int[Array, "batch slots"]]:
+    """Returns the states of the canvas and then of the branches, and the place that each predicts.
+
+    The state for place i reads the token at i − 1. A branch sees the canvas before its guess, and
+    its own masks, just as if the canvas had masks from that guess on.
+    """
+    batch, width = guesses.shape
+    position = jnp.broadcast_to(jnp.arange(width), (batch, width))
+    last_seen = jnp.concatenate([position, settled[:, None] + _BRANCH], axis=1)  # on the canvas
+    branch = np.concatenate([np.full(width, -1), _BRANCH])
+    depth = np.concatenate([np.zeros(width, int), _DEPTH + 1])
+    sees_canvas = (depth == 0) & (last_seen[:, None, :] <= last_seen[:, :, None])
+    sees_its_branch = (branch == branch[:, None]) & (depth > 0) & (depth <= depth[:, None])
+    places = jnp.minimum(last_seen + depth, width - 1)
+
+    ids = jnp.full(places.shape, process.vocabulary.mask_id)
+    ids = ids.at[:, 0].set(process.opening).at[:, 1:width].set(guesses[:, :-1])
+    inputs = process.memory, ids, places, sees_canvas | sees_its_branch
+    return read_rows(rows, lambda *part: process.net(*part)[0], inputs, len(depth)), places
+
+
+def best_informed(
+    is_filled: Places, settled: Int[Array, "batch"], accepted: Int[Array, "batch"]
+) -> Int[Array, "batch length"]:
+    """Returns the state of `read` that is to predict each place: after a refusal, its branch's."""
+    width = is_filled.shape[1]
+    position = jnp.arange(width)
+    depth = position - accepted[:, None] - 1
+    branch = (accepted - settled)[:, None]
+    was_refused = (is_filled & (depth == -1)).any(axis=1, keepdims=True)
+    in_branch = was_refused & (branch < BRANCHES) & (depth >= 0) & (depth < BRANCH_LENGTH)
+    return jnp.where(in_branch, width + branch * BRANCH_LENGTH + depth, position)
 
 
 def stands(process: Process, hidden: Hidden, guesses: Canvas, chosen: Canvas) -> Places:
@@ -106,6 +174,28 @@ def stands(process: Process, hidden: Hidden, guesses: Canvas, chosen: Canvas) ->
     # A text ends only where the network itself would end it.
     is_close &= token_rows.is_text(guesses, vocabulary)
     return is_guess & ((guesses == chosen) | is_close)
+
+
+def with_closing_token(
+    process: Process,
+    canvas: Canvas,
+    settled: Int[Array, "batch"],
+    hidden: Hidden,
+    rows: Bool[Array, "batch"],
+) -> Canvas:
+    """In `rows`, moves a guessed `</s>` one place on, and gives its place the likeliest text token.
+
+    `</s>` fills the canvas, so its probability is that of having ended by then. It therefore beats
+    a text's last token, such as a full stop, whose own is spread over several places.
+    """
+    vocabulary = process.vocabulary
+    position = jnp.arange(canvas.shape[1])
+    end = _leading(canvas != vocabulary.eos)[:, None]
+    is_free = process.given == vocabulary.mask_id
+    closes = (position == end) & (end >= settled[:, None]) & is_free & rows[:, None]
+    closes &= position < len(position) - 1
+    canvas = jnp.where(closes, argmax_where(closes, hidden, process.head.text_only), canvas)
+    return jnp.where(jnp.roll(closes, 1, axis=1), vocabulary.eos, canvas)
 
 
 def without_guessed_repeats(canvas: Canvas, settled: Int[Array, "batch"], mask: int) -> Canvas:

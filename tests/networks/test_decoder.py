@@ -1,5 +1,6 @@
 """The one network call: a window at each row's own position, against a pass over the whole row."""
 
+import dataclasses
 import functools
 
 import jax
@@ -29,6 +30,7 @@ ROTARY = RotarySpec(
     neighbours=True,
     source_positions=8,
 )
+SHALLOW = dataclasses.replace(ROTARY, shallow_source=True)
 SOURCES = [[3, 4, 5], [6]]
 CASES = {
     "bart": (BartSpec(12, 16, 2, 32, 1, 2, 8, causal=True), SOURCES),
@@ -36,6 +38,7 @@ CASES = {
     "qwen3": (Qwen3Spec(12, 16, 4, 2, 8, 24, 2, 16), SOURCES),
     "t5": (T5Spec(12, 16, 2, 4, 24, 1, 2), SOURCES),
     "rotary": (ROTARY, SOURCES),
+    "rotary with a shallow source": (SHALLOW, SOURCES),
     "rotary without a source": (ROTARY, [[], []]),
 }
 IDS = np.array([[2, 0, 7, 8, 9, 5], [2, 0, 4, 4, 11, 3]])
@@ -108,3 +111,16 @@ def test_a_source_that_sees_the_target_takes_a_mask_for_each_query_too():
         return net.decode(memory, tokens), net(memory, tokens.ids, np.arange(4)[None], mask)[0]
 
     np.testing.assert_allclose(*both(random_params(spec)), atol=1e-5)
+
+
+def test_a_shallow_source_is_read_by_distance_from_its_end_whatever_its_padding():
+    params = jax.tree.map(jnp.asarray, random_params(SHALLOW))
+    net = networks.bind(SHALLOW, Runtime(), params)
+    sources = [[3, 4, 5], [7, 8, 9, 3, 4, 5]]
+    values = net.encode(tokens_of(sources, 8)).layers[1].values
+    np.testing.assert_allclose(values[0, :, 1:3], values[1, :, 4:6], atol=1e-6)
+
+    def read(width):
+        return net.decode(net.encode(tokens_of(sources, width)), token_rows.whole(IDS))
+
+    np.testing.assert_allclose(read(6), read(8), atol=1e-5)

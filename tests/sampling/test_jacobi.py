@@ -1,5 +1,7 @@
 """Jacobi decoding on the canvas, against a plain left-to-right loop and scripted networks."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,12 +12,29 @@ from jaxdiff import UserError
 from jaxdiff.config import change_options
 from jaxdiff.methods.two_step import TwoStep, TwoStepOptions
 from jaxdiff.sampling import driver
+from jaxdiff.sampling.jacobi import JacobiState
 from jaxdiff.types import Task, Vocabulary
 from jaxdiff.utils import token_rows
 
 PAD, BOS, EOS, MASK, A, B, C, D = range(8)
 TASK = Task(Vocabulary(9, PAD, BOS, EOS, MASK), 10, 10, 3.0)
 METHOD = TwoStep("cross_entropy", shifted=True)
+
+
+class Windowed(Stub):
+    """Reads each token in a row of its own, which holds what it sees, each at its position."""
+
+    def __call__(self, memory, ids, positions, mask, cache=None, *, dropout=None):
+        def of_token(ids, positions, own, sees):
+            row = jnp.zeros(12, int).at[jnp.where(sees, positions, 12)].set(ids, mode="drop")
+            return self.function(token_rows.whole(row[None]), None)[0, own]
+
+        of_row = jax.vmap(of_token, (None, None, 0, 0))
+        return jax.vmap(of_row)(ids, positions, positions, mask), None
+
+
+def random_net(seed):
+    return Windowed(random_stub(9, seed).function, 9)
 
 
 def run(net, prompt=None, rows=1, **options):
@@ -41,7 +60,7 @@ def scripted(at_masks, after_text):
             logits[place, ranked] = -np.arange(len(ranked))
         return logits
 
-    return Stub(
+    return Windowed(
         lambda tokens, _: jnp.where(
             (tokens.ids == MASK)[..., None], table(at_masks), table(after_text)
         ),
@@ -51,7 +70,7 @@ def scripted(at_masks, after_text):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_with_no_tolerance_it_writes_the_left_to_right_text(seed):
-    net, text = random_stub(9, seed), [BOS]
+    net, text = random_net(seed), [BOS]
     while len(text) < 12 and EOS not in text:
         text.append(int(logits_after(net, text).argmax()))
     expected = tuple(token for token in text if token > MASK)
@@ -60,7 +79,7 @@ def test_with_no_tolerance_it_writes_the_left_to_right_text(seed):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_every_token_is_within_the_tolerance_of_the_best_after_its_own_prefix(seed):
-    net = random_stub(9, seed)
+    net = random_net(seed)
     options = TwoStepOptions(sampler="jacobi", lookahead=3, tolerance=1.5)
     sampler = METHOD.sampler(TASK, net, empty_prompt(1, TASK.room), options)
     step, state = jax.jit(sampler.step), sampler.init()
@@ -92,11 +111,36 @@ def test_a_guessed_end_does_not_cut_the_text_short():
 
 
 def test_a_repeat_is_written_only_by_a_pass_that_has_read_its_first_token():
-    stutters = scripted([[A], [A], [B], [C]], [[A], [B], [C]])
+    stutters = scripted([[A], [A], [B], [C], [EOS, C]], [[A], [B], [C]])
     assert run(stutters, lookahead=3, steps=1) == ((A, B, C), 1, True)
     assert run(stutters, lookahead=3) == ((A, B, C), 2, False)
     zeros = [[B], [A], [A], [A]]
     assert run(scripted(zeros, zeros), lookahead=3)[0] == (B, A, A, A)
+
+
+def test_when_the_passes_run_out_a_guessed_end_gives_way_to_one_more_token():
+    net = scripted([[A], [B], [EOS, D], [C]], [[A], [B], [C]])
+    assert run(net, lookahead=3, steps=1) == ((A, B, D), 1, True)
+    assert run(net, lookahead=3, steps=1, max_length=4)[0] == (A, B)
+
+
+@pytest.mark.parametrize("refused", range(3))
+def test_after_a_refusal_the_guesses_are_those_of_masks_from_its_place_on(refused):
+    net = random_net(1)
+    text = [BOS]
+    while len(text) < refused + 2:
+        text.append(int(logits_after(net, text).argmax()))
+    *right, correction = text
+    wrong = A if correction != A else B
+    canvas = jnp.array([[*right, wrong, *[C] * (11 - len(right))]])
+    options = TwoStepOptions(sampler="jacobi", lookahead=3)
+    sampler = METHOD.sampler(TASK, net, empty_prompt(1, TASK.room), options)
+    state = jax.jit(sampler.step)(JacobiState(canvas, jnp.array([1])), 0, keys_for(1))
+
+    guesses = [int(logits_after(net, right + [MASK] * n).argmax()) for n in (1, 2, 3)]
+    expected = right + [token for token, _ in itertools.groupby([correction, *guesses])]
+    assert state.settled[0] == len(text)
+    assert state.canvas[0, : len(expected)].tolist() == expected
 
 
 def test_a_prefix_and_the_lengths_hold():
@@ -114,7 +158,7 @@ def test_draws_follow_the_left_to_right_distribution():
     chances[BOS, [A, B]] = 0.7, 0.3
     chances[A, [B, C]] = 0.5, 0.5
     chances[MASK, [A, B, C, EOS]] = 0.25
-    net = Stub(lambda tokens, _: jnp.log(chances)[tokens.ids], 9)
+    net = Windowed(lambda tokens, _: jnp.log(chances)[tokens.ids], 9)
     options = {"sampler": "jacobi", "lookahead": 2, "greedy": False}
     texts = rows_of(sample(METHOD, TASK, net, 2000, **options).tokens)
     shares = [texts.count(text) / 2000 for text in [(A, B, C), (A, C), (B, C)]]
