@@ -7,7 +7,7 @@ from jaxdiff.configs._stars import star_graphs
 
 
 def get_config(words: str = "") -> ConfigDict:
-    config = star_graphs(words, "star_hard", small_steps=5500, sigmas=(5.0, 50.0))
+    config = star_graphs(words, "star_hard", small_steps=7500, sigmas=(5.0, 50.0))
     if "small" in split_words(words):
         _for_minutes(config)
     return config
@@ -17,9 +17,7 @@ def _for_minutes(config: ConfigDict) -> None:
     """What lets a network of three layers learn to look up an edge among forty."""
     # Among so many edges a first look-up is too faint to be found. Among six it is soon learned.
     config.data.curriculum = "task:star_short:train"
-    config.train.curriculum_steps = 1000
-    # A state holds a token and both of its neighbours, which blur at a width of 64.
-    config.model.update(width=128, heads=4)
+    config.train.curriculum_steps = 1700
     # The source is five times as long as the path, so it gets as little of the work as can be.
     config.model.shallow_source = True
     if make_method(config).needs.causal:

@@ -66,13 +66,12 @@ class RotarySpec(NetworkSpec):
     def from_scratch(cls, request: NetworkRequest) -> Self:
         model = request.model
         is_source_apart = model.encode_source_once or model.causal_decoder or model.shallow_source
-        has_positions = model.source_positions or model.shallow_source
         return cls(
             **request.common_fields,
             layers=model.layers,
             source_sees_target=not is_source_apart,
             neighbours=model.neighbour_embeddings,
-            source_positions=request.data.max_source_len if has_positions else 0,
+            source_positions=request.data.max_source_len if model.source_positions else 0,
             shallow_source=model.shallow_source,
         )
 
@@ -216,8 +215,6 @@ class Rotary(Decoder):
             self.right = Neighbour(spec, rngs)
         if spec.source_positions:
             self.source_positions = embedding(spec.source_positions, spec.width, rngs)
-            if spec.shallow_source:  # A position that a curriculum never reached adds no noise.
-                self.source_positions.embedding[...] *= 0.1
         if spec.timed:
             self.time_in = linear(TIME_FEATURES, spec.condition_width, runtime, rngs)
             self.time_out = linear(spec.condition_width, spec.condition_width, runtime, rngs)
@@ -247,8 +244,6 @@ class Rotary(Decoder):
     def encode(self, source: Tokens, dropout: Keys | None = None) -> RotaryMemory:
         visible = Prefix(source.length)
         x = self._embed(source.ids, source.ids, 0, visible, look_right=True)
-        if self.spec.shallow_source:
-            return RotaryMemory(source, None, self._shallow_contexts(x, source.length))
         if self.spec.source_positions:
             x += self.source_positions(jnp.arange(source.ids.shape[1])) * self.spec.width**0.5
         if self.spec.source_sees_target:
@@ -257,7 +252,10 @@ class Rotary(Decoder):
         layout = prefix_lm.source_layout(source, visible)
         contexts = []
         for block in self.layers:
-            x, context = self.runtime.run_layer(block, x, layout, None, drop)
+            if self.spec.shallow_source:
+                context = block.context(block.attention_norm(x, None), layout.positions)
+            else:
+                x, context = self.runtime.run_layer(block, x, layout, None, drop)
             contexts.append(context)
         return RotaryMemory(source, None, contexts)
 
@@ -306,17 +304,6 @@ class Rotary(Decoder):
 
     def cache_slots(self, memory: RotaryMemory, cache: RotaryCache) -> int:
         return cache.ids.shape[1]
-
-    def _shallow_contexts(self, x: Hidden, length: Int[Array, "batch"]) -> list[KeysValues]:
-        """Each layer's keys and values, straight from the source's embeddings.
-
-        No layer tells a token how near the end it is, so its learned position counts from there.
-        All keys are rotated as the last one is, since distance would blur a match of tokens.
-        """
-        last = length[:, None] - 1
-        from_the_end = jnp.maximum(last - jnp.arange(x.shape[1]), 0)
-        x += self.source_positions(from_the_end) * self.spec.width**0.5
-        return [block.context(block.attention_norm(x, None), last) for block in self.layers]
 
     def _with_source(
         self, source: Hidden, target: Hidden, layout: Layout, condition: Condition, drop: Dropout

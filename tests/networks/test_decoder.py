@@ -113,14 +113,11 @@ def test_a_source_that_sees_the_target_takes_a_mask_for_each_query_too():
     np.testing.assert_allclose(*both(random_params(spec)), atol=1e-5)
 
 
-def test_a_shallow_source_is_read_by_distance_from_its_end_whatever_its_padding():
-    params = jax.tree.map(jnp.asarray, random_params(SHALLOW))
-    net = networks.bind(SHALLOW, Runtime(), params)
-    sources = [[3, 4, 5], [7, 8, 9, 3, 4, 5]]
-    values = net.encode(tokens_of(sources, 8)).layers[1].values
-    np.testing.assert_allclose(values[0, :, 1:3], values[1, :, 4:6], atol=1e-6)
+def test_in_a_shallow_source_a_token_reaches_only_its_neighbours():
+    def moved(spec):
+        net = networks.bind(spec, Runtime(), jax.tree.map(jnp.asarray, random_params(spec)))
+        one, other = net.encode(tokens_of([[3, 4, 5, 6], [9, 4, 5, 6]], 4)).layers[1].values
+        return (np.abs(one - other).max(axis=(0, 2)) > 1e-5).tolist()
 
-    def read(width):
-        return net.decode(net.encode(tokens_of(sources, width)), token_rows.whole(IDS))
-
-    np.testing.assert_allclose(read(6), read(8), atol=1e-5)
+    assert moved(SHALLOW) == [True, True, False, False]
+    assert moved(ROTARY) == [True] * 4
