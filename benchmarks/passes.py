@@ -22,14 +22,14 @@ def measure(args: argparse.Namespace, label: str, workdir: str, *settings: str) 
     scoring = dataclasses.replace(
         model.settings.eval, max_examples=args.examples, replays=0, meteor=False
     )
-    network = dataclasses.replace(model.settings.model, dtype=args.dtype)
+    given = dict(setting.split("=", 1) for setting in settings)
+    network = dataclasses.replace(model.settings.model, dtype=given.pop("dtype", "auto"))
     model.settings = dataclasses.replace(model.settings, eval=scoring, model=network)
     data = eval_set(model.settings.data, scoring, args.input, trained=model.folder)
     for passes in args.passes if model.settings.sample.steps else [0]:
-        options = {"steps": passes, **dict(setting.split("=", 1) for setting in settings)}
+        options = {"steps": passes, **given}
         rows = f"{Path(data.name).stem}{len(data.rows)}"
-        parts = f"step{model.step}", rows, args.dtype, *settings, f"passes{passes}"
-        folder = Path(workdir, "-".join(parts))
+        folder = Path(workdir, "-".join([f"step{model.step}", rows, *settings, f"passes{passes}"]))
         if not (folder / "results.json").exists():
             evaluate(model, data, Owner().results(folder), None, args.batch_size, options)
         yield Entry(str(folder), label, read_results(folder))
@@ -64,12 +64,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         action="append",
         required=True,
         metavar="WORD",
-        help="LABEL WORKDIR [OPTION=VALUE...]",
+        help="LABEL WORKDIR [OPTION=VALUE...], with the sampler's options or dtype",
     )
     add("--passes", nargs="+", type=int, default=[1, 2, 4, 6, 8, 16])
     add("--input", help="the rows to score (default: each run's evaluation data)")
     add("--examples", type=int, default=500, help="how many of the first rows")
-    add("--dtype", choices=["auto", "float32", "bfloat16"], default="auto")
     add("--batch_size", type=int, default=16)
     add("--output", default="passes.svg", help="the plot")
     args = parser.parse_args(argv)

@@ -15,8 +15,10 @@ def get_config(words: str = "") -> ConfigDict:
         config.data.update(max_source_len=56, max_target_len=24)
         config.data.window.words = 20
         config.train.update(steps=300, length_buckets=1, checkpoint_every=100)
-        if is_paper(words):
-            config.train.update(steps=600, checkpoint_every=200, keep_checkpoints=3)
+        if config.method.name == "arm":  # whose step takes half as long
+            config.train.steps = 600
+        elif is_paper(words):
+            config.train.update(steps=450, checkpoint_every=150, keep_checkpoints=3)
     else:
         config.train.length_buckets = 5  # The passages vary widely in length.
     if "gap_slots" in config.method:
