@@ -133,7 +133,9 @@ def _sampler(
     if is_steerable(spec.method):
         net.encode = encode_once
     prompt, word_ends = repeat_rows((rows.prompt, rows.word_ends), count)
-    words = {"words": Words(word_ends, *shared.token_kinds)} if shared.token_kinds else {}
+    words = {}
+    if shared.token_kinds and word_ends is not None:
+        words["words"] = Words(word_ends, *shared.token_kinds)
     options = with_numbers(program.options, shared.numbers) if shared.numbers else program.options
     sampler = spec.method.sampler(spec.task, net, prompt, options, **words)
     return sampler, varied(row_keys(shared.key, rows.numbers), "sequence", count), memory

@@ -297,7 +297,7 @@ def test_a_full_disk_gets_a_short_message(run, capsys):
 
 def test_running_out_of_memory_says_what_to_lower(run, capsys, monkeypatch):
     monkeypatch.setattr(
-        generation, "sample_batch", lambda *_: jax.numpy.ones(2**50).block_until_ready()
+        generation.sharding, "to_host", lambda *_: jax.numpy.ones(2**50).block_until_ready()
     )
     assert main(["--mode=eval", f"--model={run}", "--output=out"]) == 1
     assert "ran out of memory. For training, lower train.microbatch_size" in capsys.readouterr().err
@@ -360,7 +360,7 @@ def test_a_shipped_config_takes_a_workdirs_settings_and_then_the_overrides(begun
         train = settle("configs/squad.py:small", workdir, changes)[0].train
         return train.learning_rate, train.steps, train.lora_rank
 
-    assert (settled("new"), settled("old")) == ((1e-3, 200, 16), (8e-3, 1000, 0))
+    assert (settled("new"), settled("old")) == ((1e-3, 300, 16), (8e-3, 1000, 0))
     assert settled("old", **{"train.steps": 200}) == (8e-3, 200, 0)
 
 
@@ -459,7 +459,7 @@ def test_every_shipped_config_is_valid(name):
     for method in ["two_step", "arm", "mdm"] if on_bart else METHOD_NAMES:
         for words in (method, f"small,{method}"):
             config, _ = load_file(f"configs/{name}.py:{words}")
-            config.data.update(train="task:dates:train", eval="")
+            config.data.update(train="task:dates:train", eval="task:dates:validation")
             assert resolution.resolve(config, {}).method_name == method
 
 

@@ -58,6 +58,7 @@ CHANGED_OPTIONS = {
     "threshold": {"threshold": 0.3},
     "patience": {"patience": 1},
     "lookahead": {"lookahead": 4},
+    "tolerance": {"tolerance": 1.0},
     "candidates": {"candidates": 3},
     "min_length": {"min_length": 12},
     "max_length": {"max_length": 5},
@@ -270,7 +271,8 @@ def test_every_option_changes_the_output(name):
         )
 
     for option in (field.name for field in dataclasses.fields(METHODS[name]().options())):
-        if option in OF_SPEED or (name, option) == ("arm", "sampler"):
+        # `tolerance` needs a network that reads branches, which test_jacobi.py has.
+        if option in (*OF_SPEED, "tolerance") or (name, option) == ("arm", "sampler"):
             continue
         base = PRECONDITIONS.get(option, {})
         change = (
