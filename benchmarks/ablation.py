@@ -13,9 +13,9 @@ from jaxdiff.cli.process import tune_process
 from jaxdiff.utils.files import read_json
 
 CONFIG = "configs/squad.py:paper,small"
-# A few minutes of one core for each run: few steps, and few words around the answer.
+# Few words around the answer make a step cheap. After 80 steps CTC only matches a template.
 BUDGET: dict[str, Any] = {
-    "train.steps": 80,
+    "train.steps": 300,
     "train.validation_examples": 0,
     "data.window.words": 10,
     "data.max_source_len": 32,
