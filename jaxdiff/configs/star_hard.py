@@ -21,7 +21,7 @@ def _for_minutes(config: ConfigDict) -> None:
     # The source is five times as long as the path, so it gets as little of the work as can be.
     config.model.shallow_source = True
     if make_method(config).needs.causal:
-        config.train.batch_size = 32  # which takes about as long as the others' step
+        config.train.batch_size = 32
     else:
         config.train.update(batch_size=16, noised_copies=4)
     # A wide gap's count is a guess, so each pass makes the one insertion that is surest.

@@ -459,7 +459,8 @@ def test_every_shipped_config_is_valid(name):
     for method in ["two_step", "arm", "mdm"] if on_bart else METHOD_NAMES:
         for words in (method, f"small,{method}"):
             config, _ = load_file(f"configs/{name}.py:{words}")
-            config.data.update(train="task:dates:train", eval="task:dates:validation")
+            held_apart = "task:dates:validation" if config.data.curriculum else ""
+            config.data.update(train="task:dates:train", eval=held_apart)
             assert resolution.resolve(config, {}).method_name == method
 
 
