@@ -1,9 +1,12 @@
-"""Writes python.md from the tutorial and the docstrings: python docs/reference.py"""
+"""Writes python.md from the tutorial, the docstrings and the samplers: python docs/reference.py"""
 
+import dataclasses
 import inspect
 from pathlib import Path
 
 import jaxdiff
+from jaxdiff import samplers
+from jaxdiff.research import TokenChoice
 
 PAGE = Path(__file__).with_name("python.md")
 TUTORIAL = Path(__file__).parents[1] / "examples/tutorial.py"
@@ -11,14 +14,22 @@ OPENING = """\
 <!-- Made by docs/reference.py: edit that, the tutorial or the docstrings. -->
 # Python
 
-Titles for your own texts, from a table with the columns `text` and `title`.
-This is `examples/tutorial.py`:
+`examples/tutorial.py` learns titles from a table with the columns `text` and `title`:
 
 ```python
 {tutorial}```
+"""
+SAMPLERS = """\
+## Sampler objects
 
-[interface.md](interface.md#steering) says what each method can be asked for, and
-[configuration.md](configuration.md#sample) lists the samplers' options.
+`jaxdiff.samplers` has frozen dataclasses to pass as `sampler=`, as in `Confidence(steps=4)`.
+An object runs with the defaults below, and not with the model's settings. All take
+{shared}.
+[configuration.md](configuration.md#sample) explains the options.
+
+| Class | Further options |
+|---|---|
+{rows}
 """
 
 
@@ -34,16 +45,33 @@ def entry(name, thing):
     return f"### `{name}{inspect.Signature(parameters)}`\n\n{inspect.getdoc(thing)}\n"
 
 
+def listed(options):
+    return ", ".join(f"`{key}={value!r}`" for key, value in options.items())
+
+
+def sampler_table():
+    """Each built-in sampler's options, less those that it has from `TokenChoice` unchanged."""
+    shared = dataclasses.asdict(TokenChoice())
+    rows = []
+    for name in samplers.__all__:
+        options = getattr(samplers, name).defaults().items()
+        own = {key: x for key, x in options if (key, x) not in shared.items()}
+        rows.append(f"| `{name}` | {listed(own)} |")
+    return SAMPLERS.format(shared=listed(shared), rows="\n".join(rows))
+
+
 def page():
     """The text of python.md."""
-    methods = {
+    public = {f"jaxdiff.{name}": getattr(jaxdiff, name) for name in ("fit", "load", "Model")}
+    public |= {
         f"model.{name}": method
         for name, method in vars(jaxdiff.Model).items()
-        if not name.startswith("_")
+        if inspect.isfunction(method) and not name.startswith("_")
     }
-    public = {f"jaxdiff.{name}": getattr(jaxdiff, name) for name in ("fit", "load", "Model")}
-    entries = [entry(name, thing) for name, thing in (public | methods).items()]
-    return "\n".join([OPENING.format(tutorial=TUTORIAL.read_text()), "## Functions\n", *entries])
+    public["jaxdiff.Result"] = jaxdiff.Result
+    entries = [entry(name, thing) for name, thing in public.items()]
+    opening = OPENING.format(tutorial=TUTORIAL.read_text())
+    return "\n".join([opening, "## Functions\n", *entries, sampler_table()])
 
 
 if __name__ == "__main__":
