@@ -15,7 +15,7 @@ from jaxdiff.utils.files import read_json
 CONFIG = "configs/squad.py:paper,small"
 # Few words around the answer make a step cheap. After 80 steps CTC only matches a template.
 BUDGET: dict[str, Any] = {
-    "train.steps": 300,
+    "train.steps": 200,
     "train.validation_examples": 0,
     "data.window.words": 10,
     "data.max_source_len": 32,

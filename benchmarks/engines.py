@@ -15,7 +15,6 @@ import statistics
 import sys
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -63,7 +62,6 @@ def timed(work: Work, engines: dict[str, Callable[[list[str]], list[str]]]) -> d
 
 def jaxdiff_engines(work: Work, name: str, variants: Sequence[str]) -> dict[str, Result]:
     from jaxdiff.evaluation.loop import tokens_per_pass
-    from jaxdiff.inference.jobs import Job
 
     model = _load(name, work.max_source_len)
     named = {f"jaxdiff {variant}": variant for variant in variants}
@@ -73,8 +71,8 @@ def jaxdiff_engines(work: Work, name: str, variants: Sequence[str]) -> dict[str,
         predictions: list[Any] = []
 
         def write(batch: list[str], options: Any = options, kept: Any = predictions) -> list[str]:
-            kept += model.predict(map(Job, batch), Counter(), None, len(batch), options)
-            return [prediction.text for prediction in kept[-len(batch) :]]
+            kept += model.generate(batch, batch_size=len(batch), **options)
+            return list(map(str, kept[-len(batch) :]))
 
         result = timed(work, {label: write})[label]
         last_round = predictions[-len(result.texts) :]
@@ -143,27 +141,26 @@ def transformers_engines(work: Work, peers: Sequence[str]) -> dict[str, Result]:
 
 def prepare(args: argparse.Namespace, folder: str) -> Work:
     """Reads the sources, and writes the weights for the peers."""
-    from jaxdiff.data.encoding import chunks
+    from jaxdiff.data.encoding import chunks, padded_width
     from jaxdiff.data.examples import Reading, read_rows
-    from jaxdiff.inference.generation import padded_width
 
     model = _load(args.model, args.max_source_len)
-    data, task = model.settings.data, model.metadata.task
+    data, task = model.settings.data, model.engine.metadata.task
     reading = Reading.of(data)._replace(source=args.source or data.source, target="")
     rows = itertools.islice(read_rows(args.data, reading), args.skip, args.skip + args.rows)
     sources = [row.source for row in rows]
-    if window := model.encoder().window:  # The peers know of none.
+    if window := model.engine.encoder().window:  # The peers know of none.
         sources = [window.cut(source) or source for source in sources]
     batches = list(chunks(sources, args.batch_size))
 
     def shape(batch: list[str]) -> tuple[int, int]:
-        longest = max(map(len, model.encoder().sources(batch)))
+        longest = max(map(len, model.engine.encoder().sources(batch)))
         return len(batch), padded_width(longest, data.max_source_len)
 
     opening = task.opening
     if args.peers:
         _write_for_peers(model, Path(folder), opening[0], "ctranslate2" in args.peers)
-    rules = vars(model.settings.sample)
+    rules = model.settings.sample
     return Work(
         batches=batches,
         warm_up=list({shape(batch): batch for batch in batches}.values()),
@@ -171,7 +168,7 @@ def prepare(args: argparse.Namespace, folder: str) -> Work:
         folder=folder,
         max_source_len=data.max_source_len,
         opening=opening,
-        max_length=rules.get("max_length") or len(opening) + task.step_limit(0),
+        max_length=rules.get("max_length") or len(opening) + task.room + 1,
         min_length=rules.get("min_length", 0),
         no_repeat_ngram_size=rules.get("no_repeat_ngram_size", 0),
         forces_end=bool(task.stock and task.stock.forces_end),
@@ -183,8 +180,8 @@ def _write_for_peers(model: Any, folder: Path, start: int, converts: bool) -> No
     from jaxdiff.storage import stock
 
     exported = folder / "export"
-    if stock.is_stock(model.folder):
-        exported = model.folder
+    if stock.is_stock(model.engine.folder):
+        exported = model.engine.folder
     else:
         model.export(exported)
     for path in exported.iterdir():
@@ -210,7 +207,9 @@ def _load(name: str, max_source_len: int | None) -> Any:
     model = jaxdiff.load(name)
     if max_source_len:
         data = dataclasses.replace(model.settings.data, max_source_len=max_source_len)
-        model.settings = dataclasses.replace(model.settings, data=data)
+        return jaxdiff.Model(
+            model.engine.with_settings(dataclasses.replace(model.settings, data=data))
+        )
     return model
 
 

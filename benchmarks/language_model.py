@@ -12,7 +12,6 @@ import re
 import statistics
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -55,7 +54,6 @@ def timed(write: Callable[[str], str], sources: Sequence[str], repeats: int) -> 
 def ours(name: str, sources: Sequence[str], limit: int, repeats: int, variant: str) -> Result:
     import jaxdiff
     from jaxdiff.evaluation.loop import tokens_per_pass
-    from jaxdiff.inference.jobs import Job
 
     model = jaxdiff.load(name)
     options: dict[str, Any] = {"greedy": True, "max_new_tokens": limit}
@@ -63,8 +61,8 @@ def ours(name: str, sources: Sequence[str], limit: int, repeats: int, variant: s
     predictions: list[Any] = []
 
     def write(source: str) -> str:
-        predictions.extend(model.predict([Job(source)], Counter(), None, 1, options))
-        return predictions[-1].text
+        predictions.append(model.generate(source, **options))
+        return str(predictions[-1])
 
     result = timed(write, sources, repeats)
     return result._replace(tokens_per_pass=tokens_per_pass(predictions))
@@ -116,17 +114,17 @@ def parity(args: argparse.Namespace) -> None:
     from jaxdiff.ops.vocabulary_head import logits
 
     model = jaxdiff.load(args.model)
-    has_encoder = model.metadata.network_spec.has_encoder
+    has_encoder = model.engine.metadata.network_spec.has_encoder
     auto = transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
-    peer = auto.from_pretrained(model.folder, dtype=torch.float32)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(str(model.folder))
+    peer = auto.from_pretrained(model.engine.folder, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(str(model.engine.folder))
     sources = [*itertools.chain(*prompts(args.squad, args.skip, 10).values())]
     texts = model.generate(sources, greedy=True, max_new_tokens=40, batch_size=10)
     scores = model.score(texts, sources, batch_size=10)
 
     @jax.jit
     def our_logits(params: Any, source: Any, target: Any) -> Any:
-        net = model.model_spec.network(params)
+        net = model.engine.model_spec.network(params)
         return logits(net.decode(net.encode(source), target), net.head())[0]
 
     same = 0
@@ -141,7 +139,7 @@ def parity(args: argparse.Namespace) -> None:
         labels = [*model.tokenizer.encode([text])[0], tokenizer.eos_token_id]
         with torch.no_grad():
             if has_encoder:
-                read = [*model.metadata.task.opening, *labels[:-1]]
+                read = [*model.engine.metadata.task.opening, *labels[:-1]]
                 output = peer(torch.tensor([prompt]), decoder_input_ids=torch.tensor([read]))
             else:
                 prompt, read = prompt[:-1], [prompt[-1], *labels[:-1]]
@@ -179,8 +177,7 @@ def _passes_at(model: Any, token: int) -> Callable[[], Any]:
     import jax
     import jax.numpy as jnp
 
-    from jaxdiff.inference.generation import arranged
-    from jaxdiff.methods.mdm import Mdm, MdmOptions
+    from jaxdiff.methods.mdm import Mdm
     from jaxdiff.types import Task, Tokens
     from jaxdiff.utils.token_rows import blank_prompt
 
@@ -188,13 +185,13 @@ def _passes_at(model: Any, token: int) -> Callable[[], Any]:
     vocabulary = dataclasses.replace(vocabulary, mask=vocabulary.pad)
     task = Task(vocabulary, token + 3, token, token)
     method = Mdm(shifted=True, block_size=4)
-    options = MdmOptions(greedy=True)
-    params = arranged(model.model_spec, model.params, options, model.mesh)
+    options = method.options(greedy=True)
+    params = model.engine.model_spec.pack(model.params, model.engine.mesh)
 
     @jax.jit
     def run(params: Any, block: Any) -> Any:
         prompt = blank_prompt(task, Tokens(jnp.zeros((1, 0), int), jnp.zeros(1, int)))
-        sampler = method.sampler(task, model.model_spec.network(params), prompt, options)
+        sampler = method.sampler(task, model.engine.model_spec.network(params), prompt, options)
         first = sampler.init()._replace(block=block)
         keys = jax.random.split(jax.random.key(0), 1)
 

@@ -6,7 +6,7 @@ import itertools
 import re
 import types
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -34,9 +34,13 @@ from jaxdiff import config as configs
 from jaxdiff.cli.process import tune_process
 from jaxdiff.config.files import load_file
 from jaxdiff.data.batches import Batcher
+from jaxdiff.data.encoding import chunks
 from jaxdiff.distributed import hardware, sharding
-from jaxdiff.inference.generation import Generator, Request, arranged
 from jaxdiff.inference.model_spec import ModelSpec, choose_runtime
+from jaxdiff.inference.requests import Request
+from jaxdiff.inference.results import Answer
+from jaxdiff.inference.scheduler import Scheduler
+from jaxdiff.networks.composed import Composed
 from jaxdiff.sampling import insertion
 from jaxdiff.settings import Settings
 from jaxdiff.training import initialization, profiling
@@ -85,10 +89,10 @@ def verified(work: Workload, source: list[int], text: list[int]) -> dict[str, An
     settings, model_spec = _bart(work, "arm", {"sample.sampler": "verified"})
     scripted = _Dictated(**vars(model_spec), text=(BOS, *text, EOS))
     generator = _generator(settings, scripted, _weights(settings, model_spec), 1)
-    [answer] = generator([Request(source)])
+    [answer] = generator([source])
     assert answer.ids == text
     return {
-        "seconds": work.seconds(lambda: list(generator([Request(source)]))),
+        "seconds": work.seconds(lambda: list(generator([source]))),
         "tokens_per_pass": (len(text) + 1) / answer.passes,
     }
 
@@ -199,8 +203,8 @@ def scaling(work: Workload, rows: int) -> dict[str, Any]:
 
     def run() -> None:
         nonlocal peak
-        requests = map(Request, itertools.islice(itertools.cycle(sources), rows))
-        for number, _ in enumerate(generator(requests)):
+        groups = chunks(itertools.islice(itertools.cycle(sources), rows), 512)
+        for number, _ in enumerate(itertools.chain.from_iterable(map(generator, groups))):
             if number % 64 == 0:
                 peak = max(peak, sum(array.nbytes for array in jax.live_arrays()))
 
@@ -257,17 +261,22 @@ def _weights(settings: Settings, model_spec: ModelSpec) -> Params:
     return sharding.place(params, sharding.replicated(sharding.make_mesh()))
 
 
-def _generator(settings: Settings, model_spec: ModelSpec, params: Params, rows: int) -> Generator:
+def _generator(
+    settings: Settings, model_spec: ModelSpec, params: Params, rows: int
+) -> Callable[[Rows], Iterator[Answer]]:
     mesh = sharding.make_mesh()
-    params = arranged(model_spec, params, settings.sample, mesh)
-    return Generator(model_spec, params, mesh, settings.sample, 0, rows, PAPER_SOURCE)
+    scheduler = Scheduler(model_spec, model_spec.pack(params, mesh), mesh, rows, PAPER_SOURCE)
+    sampler = configs.sampler_for(settings, {}).sampler
+    return lambda sources: scheduler.run(
+        Request(source, sampler, number=number) for number, source in enumerate(sources)
+    )
 
 
 def _generation(
     settings: Settings, model_spec: ModelSpec, params: Params, sources: Rows
 ) -> Callable[[], list[int]]:
     generator = _generator(settings, model_spec, params, len(sources))
-    return lambda: [len(answer.ids) for answer in generator(map(Request, sources))]
+    return lambda: [len(answer.ids) for answer in generator(sources)]
 
 
 def _training(
@@ -363,8 +372,5 @@ class _Dictated(ModelSpec):
             tokens = jnp.take(jnp.array(self.text), positions, mode="clip")
             return 1e-3 * hidden + directions[tokens], cache
 
-        names = "encode", "decode", "scalar", "start_cache", "extend"
-        vars(call).update({name: getattr(net, name) for name in names})
         head = dataclasses.replace(net.head(), table=directions)
-        vars(call)["head"] = lambda: head
-        return call
+        return dataclasses.replace(Composed.of(net), call=call, head=lambda: head)

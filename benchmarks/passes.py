@@ -18,20 +18,25 @@ from jaxdiff.utils.files import write_text
 
 def measure(args: argparse.Namespace, label: str, workdir: str, *settings: str) -> Iterator[Entry]:
     """Yields an evaluation for each limit on the passes. Left to right has one, with no limit."""
-    model = jaxdiff.load(workdir)
+    model = jaxdiff.load(workdir).engine
     scoring = dataclasses.replace(
         model.settings.eval, max_examples=args.examples, replays=0, meteor=False
     )
     given = dict(setting.split("=", 1) for setting in settings)
     network = dataclasses.replace(model.settings.model, dtype=given.pop("dtype", "auto"))
-    model.settings = dataclasses.replace(model.settings, eval=scoring, model=network)
+    model = model.with_settings(dataclasses.replace(model.settings, eval=scoring, model=network))
     data = eval_set(model.settings.data, scoring, args.input, trained=model.folder)
     for passes in args.passes if model.settings.sample.steps else [0]:
         options = {"steps": passes, **given}
         rows = f"{Path(data.name).stem}{len(data.rows)}"
         folder = Path(workdir, "-".join([f"step{model.step}", rows, *settings, f"passes{passes}"]))
         if not (folder / "results.json").exists():
-            evaluate(model, data, Owner().results(folder), None, args.batch_size, options)
+            evaluate(
+                model,
+                data,
+                Owner().results(folder),
+                model.configure(None, args.batch_size, options),
+            )
         yield Entry(str(folder), label, read_results(folder))
 
 

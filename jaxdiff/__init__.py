@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 from jaxdiff.errors import UserError
 
 if TYPE_CHECKING:
+    from jaxdiff.inference.results import Result
     from jaxdiff.model import Model, load
     from jaxdiff.training.runs import fit
 
-__all__ = ["Model", "UserError", "fit", "load"]
+__all__ = ["Model", "Result", "UserError", "fit", "load"]
 
-_HOMES = {"Model": "model", "load": "model", "fit": "training.runs"}
+_HOMES = {"Model": "model", "load": "model", "fit": "training.runs", "Result": "inference.results"}
 
 
 def __getattr__(name: str) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 
 from jaxdiff.errors import UserError
 from jaxdiff.evaluation import continuations
-from jaxdiff.inference.likelihood import DRAWS
+from jaxdiff.inference.likelihood import DRAWS, scorer
 from jaxdiff.model import Model, load
 
 try:
@@ -40,7 +40,8 @@ class JaxdiffLM(LM):
     ) -> None:
         super().__init__()
         self.model = pretrained if isinstance(pretrained, Model) else load(pretrained, checkpoint)
-        self.model.options(options)  # A wrong one is refused before any task is run.
+        self._engine = self.model.engine
+        self._engine.configure(options=options)  # A wrong one is refused before any task is run.
         is_chosen = batch_size is not None and not str(batch_size).startswith("auto")
         self._run: dict[str, Any] = {"seed": seed, "batch_size": batch_size if is_chosen else None}
         self._draws = draws
@@ -49,8 +50,8 @@ class JaxdiffLM(LM):
     def loglikelihood(self, requests: Sequence[Instance]) -> list[tuple[float, bool]]:
         """log p(continuation | context), and whether greedy decoding would write it."""
         pairs = [request.args for request in requests]
-        if continuations.reads_any_text(self.model):
-            return continuations.log_likelihoods(self.model, pairs, self._run["batch_size"])
+        if continuations.reads_any_text(self._engine):
+            return continuations.log_likelihoods(self._engine, pairs, self._run["batch_size"])
         # These models score whole texts alone, and no one order of writing is theirs.
         if self.model.settings.data.source:
             answers = [continuation.removeprefix(" ") for _, continuation in pairs]
@@ -62,13 +63,13 @@ class JaxdiffLM(LM):
     def loglikelihood_rolling(self, requests: Sequence[Instance]) -> list[float]:
         """log p(text). One that is too long for the model is scored in pieces."""
         texts = [request.args[0] for request in requests]
-        if continuations.reads_any_text(self.model):
-            return continuations.rolling(self.model, texts, self._run["batch_size"])
+        if continuations.reads_any_text(self._engine):
+            return continuations.rolling(self._engine, texts, self._run["batch_size"])
         if self.model.settings.data.source:
             raise UserError("This model answers sources, and has no likelihood for a text alone.")
-        scorer = self.model.scorer(**self._run, draws=self._draws)
-        pieces = list(map(self.model.encoder().pieces, texts))
-        scores = scorer(([], piece) for of_a_text in pieces for piece in of_a_text)
+        score = scorer(self._engine, **self._run, draws=self._draws)
+        pieces = list(map(self._engine.encoder().pieces, texts))
+        scores = score(([], piece) for of_a_text in pieces for piece in of_a_text)
         return [-sum(next(scores).nll for _ in of_a_text) for of_a_text in pieces]
 
     def generate_until(self, requests: Sequence[Instance]) -> list[str]:
@@ -95,8 +96,8 @@ class JaxdiffLM(LM):
         options = self._options
         if hasattr(self.model.settings.sample, "max_new_tokens"):
             options = {"max_new_tokens": limit} | (options or {"greedy": True})
-        if self.model.is_language_model:
-            return continuations.generate(self.model, contexts, **self._run, options=options)
+        if self._engine.metadata.task.continues_source:
+            return continuations.generate(self._engine, contexts, **self._run, options=options)
         return self.model.generate(contexts, **self._run, **options)
 
 

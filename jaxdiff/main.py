@@ -69,7 +69,7 @@ def _parser() -> argparse.ArgumentParser:
         "--config",
         metavar="FILE[:WORDS]",
         help="a config file; the words are a method and small. "
-        "With --model, a file that registers its method or network",
+        "With --model, a file that registers its method, its network or a sampler",
     )
     add("--workdir", metavar="DIR", help="where the run is kept (default: runs/NAME)")
     add("--model", metavar="PATH", help="a workdir, an export, a stock model's folder or a Hub id")

@@ -7,7 +7,6 @@ import hashlib
 import itertools
 import logging
 import os
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,37 +14,62 @@ from typing import Any
 import numpy as np
 
 from jaxdiff import export
-from jaxdiff.config import convert, freeze, from_dict
 from jaxdiff.data import in_memory
 from jaxdiff.data.columns import cell
 from jaxdiff.data.encoding import chunks
 from jaxdiff.data.examples import Reading
 from jaxdiff.data.in_memory import Data, is_one
 from jaxdiff.data.infilling import Draft
+from jaxdiff.data.tokenizer import Tokenizer
 from jaxdiff.distributed import hardware, hosts, sharding
-from jaxdiff.errors import require
+from jaxdiff.errors import UserError, require
+from jaxdiff.inference import likelihood
 from jaxdiff.inference.engine import Engine
-from jaxdiff.inference.jobs import Job, Update
 from jaxdiff.inference.likelihood import DRAWS
-from jaxdiff.inference.trajectories import Replay
-from jaxdiff.inference.warming import warm_up
+from jaxdiff.inference.replays import Replay
+from jaxdiff.inference.requests import Job
+from jaxdiff.inference.results import Result
+from jaxdiff.settings import Settings
 from jaxdiff.storage import hub, stock, weights
+from jaxdiff.storage.migrate import are_of_these_weights
 from jaxdiff.storage.ownership import Owner
 from jaxdiff.storage.workdir import ModelMetadata, read_metadata
 from jaxdiff.types import Params
 from jaxdiff.utils.files import local_path, read_json
+from jaxdiff.utils.limits import check_limit
+from jaxdiff.utils.values import convert
 
 log = logging.getLogger(__name__)
 
 
-class Model(Engine):
+class Model:
     """Made by `jaxdiff.load` or `jaxdiff.fit`. Threads may share one.
 
     `results` holds the saved scores of its weights, as in `results.json`, or `None`. Many rows come
     as a list, a pandas or Polars frame or a `datasets.Dataset`; one string gives one result.
-    `options` are the sampler's, such as `steps`, `temperature` or `max_length`. They, `seed` and
-    `batch_size` default to the run's own.
+    `options` are the sampler's, such as `steps`, `temperature` or `max_length`; `sampler` is a name
+    or a sampler object. They, `seed` and `batch_size` default to the run's own.
     """
+
+    def __init__(self, engine: Engine, results: dict[str, Any] | None = None) -> None:
+        self.engine = engine
+        self.results = results
+
+    @property
+    def settings(self) -> Settings:
+        return self.engine.settings
+
+    @property
+    def params(self) -> Params:
+        return self.engine.params
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.engine.tokenizer
+
+    @property
+    def step(self) -> int:
+        return self.engine.step
 
     def generate(
         self,
@@ -54,25 +78,23 @@ class Model(Engine):
         num_samples: int | None = None,
         prefix: str | Sequence[str] | None = None,
         num_return_sequences: int | None = None,
-        lazy: bool | None = None,
+        lazy: bool = False,
         seed: int | None = None,
         batch_size: int | None = None,
         **options: Any,
     ) -> Any:
-        """A text for each of `texts`, in order, or `num_samples` if the model takes no source.
+        """Returns a `Result` for each of `texts`, or `num_samples` if the model takes no source.
 
         A source is a string, the first of a pair, or a mapping with the columns that training read.
         Every text begins with `prefix`, of which there may be one for each source. With
         `num_return_sequences`, each source gets a list of so many drawn texts. With `lazy=True` the
         result is an iterator, which reads and answers `batch_size` sources at a time.
         """
-        given = _given(prefix=prefix, num_return_sequences=num_return_sequences, lazy=lazy)
-        steering, options = self.steering(options | given, *given)
-        jobs = _with_prefixes(self.sources(texts, num_samples), steering.get("prefix", ""))
-        results = self._texts(jobs, seed, batch_size, options, steering)
-        if steering.get("lazy"):
-            return results
-        return _one_or_all(texts, results)
+        config = self.engine.configure(seed, batch_size, options, num_return_sequences)
+        jobs = _with_prefixes(sources_of(self.settings, texts, num_samples), prefix)
+        results = self.engine.generate(jobs, config, lazy=lazy)
+        grouped = results if num_return_sequences is None else chunks(results, config.sequences)
+        return grouped if lazy else _one_or_all(texts, grouped)
 
     def infill(
         self,
@@ -93,19 +115,20 @@ class Model(Engine):
         add. `mdm` and `two_step` need it, and add exactly so many: a number for each gap, or one to
         share out.
         """
-        given = _given(num_return_sequences=num_return_sequences)
-        steering, options = self.steering(options | given, *given)
+        sequences = num_return_sequences
+        config = self.engine.configure(seed, batch_size, options, sequences, fills_gaps=True)
         rows = list(in_memory.each(drafts, "Draft", lambda record: record))
         are_pairs = bool(self.settings.data.source) and sources is None
         if are_pairs:
             require(not any(isinstance(row, str) for row in rows), "This model needs sources.")
         num_samples = None if self.settings.data.source else len(rows)
-        texts = list(self.sources(rows if are_pairs else sources, num_samples))
+        texts = list(sources_of(self.settings, rows if are_pairs else sources, num_samples))
         require(len(texts) == len(rows), f"There are {len(rows)} drafts but {len(texts)} sources.")
         found = in_memory.each(rows, "Draft", functools.partial(_draft_of, are_pairs))
         jobs = (Job(text, draft, tokens) for text, draft in zip(texts, found, strict=True))
-        results = self._texts(jobs, seed, batch_size, self.for_drafts(options), steering)
-        return _one_or_all(drafts, results)
+        results = self.engine.generate(jobs, config)
+        grouped = results if sequences is None else chunks(results, config.sequences)
+        return _one_or_all(drafts, grouped)
 
     def stream(
         self,
@@ -114,13 +137,14 @@ class Model(Engine):
         prefix: str | None = None,
         seed: int | None = None,
         **options: Any,
-    ) -> Iterator[Update]:
+    ) -> Iterator[Result]:
         """Yields the text after each pass of the network. The last is what `generate` gives.
 
-        Each is a string with the attribute `settled`: the start of it that will stay as it is.
-        Leaving the loop stops the work.
+        Each is a `Result`, whose `settled` grows. Leaving the loop stops the work.
         """
-        return self.updates(*self._one_job(source, prefix, seed, options))
+        return self.engine.stream(
+            self._one_job(source, prefix), self.engine.configure(seed, 1, options)
+        )
 
     def replay(
         self,
@@ -130,9 +154,9 @@ class Model(Engine):
         seed: int | None = None,
         **options: Any,
     ) -> Replay:
-        """How one text comes about. Its `text` is the result, and a notebook shows its steps."""
-        job, seed, chosen = self._one_job(source, prefix, seed, options)
-        [replay] = self.replays([job], seed, chosen)
+        """Returns how one text comes about, with the result as `text`. A notebook shows it."""
+        config = self.engine.configure(seed, 1, options)
+        [replay] = self.engine.replays([self._one_job(source, prefix)], config)
         return replay
 
     def score(
@@ -144,25 +168,26 @@ class Model(Engine):
         seed: int | None = None,
         batch_size: int | None = None,
     ) -> Any:
-        """Each target's `nll` in nats, `tokens`, `standard_error` and whether it is `exact`.
+        """Returns each target's `nll` in nats, `tokens`, `standard_error`, and if it is `exact`.
 
         The end token counts. Under `mdm`, `dilm_s` and `dilm_m` it is an upper bound, estimated
         from so many `draws` of noise. A model that was trained on pairs needs `sources` too, unless
         each row is a pair or has the columns that training read.
         """
-        scorer = self.scorer(seed, batch_size, draws)
+        scorer = likelihood.scorer(self.engine, seed, batch_size, draws)
         read = functools.partial(self._to_score, sources is None)
         rows = list(in_memory.each(targets, "Target", read))
         if sources is not None:
             require(self.settings.data.source, "This model takes no sources.")
-            texts = list(self.sources(sources, None))
+            texts = list(sources_of(self.settings, sources, None))
             require(
                 len(texts) == len(rows), f"There are {len(rows)} targets but {len(texts)} sources."
             )
             rows = [(text, target) for text, (_, target) in zip(texts, rows, strict=True)]
-        encoder = self.encoder()
+        encoder = self.engine.encoder()
+        task = self.engine.metadata.task
         pairs = [
-            self.pair_to_score(f"Target {number}", source, target, encoder)
+            likelihood.encode_pair(task, encoder, f"Target {number}", source, target)
             for number, (source, target) in enumerate(rows, 1)
         ]
         for remark in encoder.remarks():
@@ -178,7 +203,7 @@ class Model(Engine):
         """
         from jaxdiff.evaluation import loop  # The scorers are slow to import.
 
-        return loop.scores_of(self, data, seed, batch_size, options)
+        return loop.scores_of(self.engine, data, self.engine.configure(seed, batch_size, options))
 
     def warm_up(
         self, batch_size: int = 1, *, longest: int = 1024, stream: bool = False, **options: Any
@@ -191,9 +216,16 @@ class Model(Engine):
         Naming `sampler` and `greedy` saves compiling the others. `stream=True` also compiles for
         `stream`.
         """
-        steering, options = self.steering(options, "num_return_sequences")
-        sequences = steering.get("num_return_sequences", 1)
-        warm_up(self, batch_size, convert("longest", longest, int), stream, options, sequences)
+        sequences = options.pop("num_return_sequences", None)
+        configure = functools.partial(self.engine.configure, None, batch_size, sequences=sequences)
+        configs = {configure(options).sampler: configure(options)}
+        # A temperature turns `greedy` off, and a number of steps may choose another sampler.
+        numbers = {key: configure(options).options.get(key) for key in ("temperature", "steps")}
+        for keys in (["temperature"], ["steps"], ["temperature", "steps"]):
+            with contextlib.suppress(UserError):  # No call could have these together either.
+                config = configure({key: numbers[key] for key in keys} | options)
+                configs[config.sampler] = config
+        self.engine.warm_up(list(configs.values()), convert("longest", longest, int), stream)
 
     def export(self, folder: str | os.PathLike[str], *, push_to_hub: str | None = None) -> None:
         """Writes a Hugging Face folder, and uploads it if `push_to_hub` is a USER/NAME."""
@@ -206,53 +238,28 @@ class Model(Engine):
             if self._is_the_export_in(path):
                 log.info("%s is this export already, and stays as it is.", path)
             else:
-                claimed = Owner.of(self.settings, self.folder).export(path)
-                export.write(claimed, self.metadata, self.params, self.step, self.results)
+                claimed = Owner.of(self.settings, self.engine.folder).export(path)
+                export.write(claimed, self.engine.metadata, self.params, self.step, self.results)
                 log.info("Wrote %s.", path)
             if push_to_hub:
                 log.info("Pushed to %s.", hub.push(path, export.FILES, push_to_hub))
 
     def _is_the_export_in(self, folder: Path) -> bool:
         """As when a push is tried again. Writing would put the only copy of the weights at risk."""
-        if not (self.folder and hub.is_export(folder) and self.folder.samefile(folder)):
+        own = self.engine.folder
+        if not (own and hub.is_export(folder) and own.samefile(folder)):
             return False
-        saved = freeze(from_dict(read_json(folder / export.MARKER)["settings"]))
-        return saved.sample == self.settings.sample
+        return export.read_metadata(folder).settings.sample == self.settings.sample
 
-    def _texts(
-        self,
-        jobs: Iterable[Job],
-        seed: int | None,
-        batch_size: int | None,
-        options: Mapping[str, Any],
-        steering: Mapping[str, Any],
-    ) -> Iterator[Any]:
-        """For each job a text, or a list of them if a number was asked for."""
-        count = convert("num_return_sequences", steering.get("num_return_sequences", 1), int)
-        predictions = self.predict(
-            jobs,
-            Counter(),
-            seed,
-            batch_size,
-            options,
-            sequences=count,
-            sorts=not steering.get("lazy"),
-        )
-        texts = (prediction.text for prediction in predictions)
-        return chunks(texts, count) if "num_return_sequences" in steering else texts
-
-    def _one_job(
-        self, source: Any, prefix: str | None, seed: int | None, options: Mapping[str, Any]
-    ) -> tuple[Job, int | None, dict[str, Any]]:
-        steering, options = self.steering({**options, **_given(prefix=prefix)}, "prefix")
+    def _one_job(self, source: Any, prefix: str | None) -> Job:
         require(source is None or is_one(source), "Give one source: a string, or a mapping.")
         require(
             (source is not None) == bool(self.settings.data.source),
             "This model needs a source." if source is None else "This model takes no source.",
         )
-        sources = self.sources(source, 1 if source is None else None)
-        [job] = _with_prefixes(sources, steering.get("prefix", ""))
-        return job, seed, options
+        sources = sources_of(self.settings, source, 1 if source is None else None)
+        [job] = _with_prefixes(sources, prefix)
+        return job
 
     def _to_score(self, holds_source: bool, record: Any) -> tuple[str | None, str]:
         """A source, or None for none, and a target."""
@@ -261,7 +268,9 @@ class Model(Engine):
             holds_source or is_one(record),
             f"beside sources, a target is a string or a mapping, not a {type(record).__name__}.",
         )
-        if not holds_source or (self.is_language_model and isinstance(record, str)):
+        if not holds_source or (
+            self.engine.metadata.task.continues_source and isinstance(record, str)
+        ):
             reading = reading._replace(source="")
         require(not (reading.source and isinstance(record, str)), "This model needs sources.")
         row = in_memory.row_of(reading, record)
@@ -269,8 +278,23 @@ class Model(Engine):
         return row.source if reading.source else None, row.references[0]
 
 
-def _given(**keywords: Any) -> dict[str, Any]:
-    return {name: value for name, value in keywords.items() if value is not None}
+def sources_of(settings: Settings, texts: Data | None, num_samples: int | None) -> Iterable[str]:
+    """Returns the source of each text to write. A model that takes none gets empty strings."""
+    if settings.data.source:
+        require(
+            texts is not None and num_samples is None,
+            "This model needs sources, and takes no num_samples.",
+        )
+        read = functools.partial(in_memory.source_of, settings.data.source)
+        return in_memory.each(texts, "Source", read)
+    require(
+        texts is None and num_samples is not None,
+        "This model takes no source: give it num_samples.",
+    )
+    count = convert("num_samples", num_samples, int)
+    require(count >= 0, "num_samples must not be negative.")
+    check_limit("num_samples", count)
+    return itertools.repeat("", count)
 
 
 def _one_or_all(asked: Any, results: Iterable[Any]) -> Any:
@@ -279,6 +303,7 @@ def _one_or_all(asked: Any, results: Iterable[Any]) -> Any:
 
 
 def _with_prefixes(sources: Iterable[str], prefix: Any) -> Iterator[Job]:
+    prefix = "" if prefix is None else prefix
     prefixes = list(in_memory.each(prefix, "Prefix", in_memory.text_of))
     if isinstance(prefix, str):
         return (Job(source, prefix=prefix) for source in sources)
@@ -329,16 +354,10 @@ def load(path: str | os.PathLike[str], checkpoint: str | int | None = None) -> M
         # Kernels are a way to run the weights, and no part of them.
         here = dataclasses.replace(settings.model, kernels="auto")
         metadata = metadata._replace(settings=dataclasses.replace(settings, model=here))
-    model = Model(metadata, params, step, folder)
-    model.fingerprint = _fingerprint(params)
-    # An export's scores are part of it. Those of format version 1 name their weights by the step
-    # alone.
-    if isinstance(results, dict) and results.get("step") == step:
-        is_of_these = (
-            hub.is_export(folder) or results.get("weights", model.fingerprint) == model.fingerprint
-        )
-        model.results = results if is_of_these else None
-    return model
+    engine = Engine.of(metadata, params, step, folder, _fingerprint(params))
+    if isinstance(results, dict) and not hub.is_export(folder):  # An export's are part of it.
+        results = results if are_of_these_weights(results, step, engine.fingerprint) else None
+    return Model(engine, results if isinstance(results, dict) else None)
 
 
 def describe(name: str) -> ModelMetadata:

@@ -1,4 +1,4 @@
-"""The pure, jittable parts, and the means to add a method or a network.
+"""The pure, jittable parts, and the means to add a method, a network or a sampler.
 
 docs/interface.md lists them, and docs/extending.md shows them in use.
 """
@@ -14,8 +14,10 @@ from jaxdiff.methods.registry import METHODS, register_method
 from jaxdiff.networks.base import Decoder, NetworkRequest, NetworkSpec, register_network
 from jaxdiff.networks.layers import Runtime, linear
 from jaxdiff.ops.vocabulary_head import cross_entropy, forbid
+from jaxdiff.sampling.base import SamplerSpec, register_sampler
+from jaxdiff.sampling.canvas import CanvasSampler
 from jaxdiff.sampling.driver import run as run_sampler
-from jaxdiff.sampling.token_choice import TokenChoice
+from jaxdiff.sampling.token_choice import TokenChoice, traced
 from jaxdiff.types import (
     Batch,
     Deletion,
@@ -38,6 +40,7 @@ from jaxdiff.utils.token_rows import blank_prompt, read_output, terminate
 __all__ = [
     "METHODS",
     "Batch",
+    "CanvasSampler",
     "Decoder",
     "Deletion",
     "Framing",
@@ -52,6 +55,7 @@ __all__ = [
     "Prompt",
     "Runtime",
     "Sampler",
+    "SamplerSpec",
     "Task",
     "TokenChoice",
     "Tokens",
@@ -67,10 +71,12 @@ __all__ = [
     "read_output",
     "register_method",
     "register_network",
+    "register_sampler",
     "replace_randomly",
     "row_keys",
     "run_sampler",
     "survivors",
     "terminate",
+    "traced",
     "uniform",
 ]

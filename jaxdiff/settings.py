@@ -12,10 +12,7 @@ from jaxdiff.types import Method
 
 
 def only_with(default: Any, **context: Any) -> Any:
-    """A field that has an effect only while other fields of its section have these values.
-
-    For `sampler`, a tuple names several.
-    """
+    """A field that has an effect only while other fields of its section have these values."""
     return dataclasses.field(default=default, metadata={"only_with": context})
 
 
@@ -147,16 +144,16 @@ class Settings:
     mesh: MeshSettings
     method: Method
     train: TrainSettings
-    sample: Any  # the method's options
+    sample: Any  # a FrozenConfigDict of flat options, from which `config.sampler_for` chooses
     eval: EvalSettings
 
     @property
     def verifies(self) -> bool:
         """Whether the model can run `sampler=verified`."""
-        return self.method.needs.verifies and self.model.causal_decoder
+        return getattr(self.method, "predicts_next_token", False) and self.model.causal_decoder
 
     def to_dict(self) -> dict[str, Any]:
         """As config.json holds them."""
-        values = dataclasses.asdict(self)
+        values = dataclasses.asdict(dataclasses.replace(self, sample=self.sample.to_dict()))
         values["method"]["name"] = values.pop("method_name")
         return values

@@ -14,6 +14,7 @@ Places = Bool[Array, "batch canvas"]
 Positions = Int[Array, "#batch length"]
 Mask = Bool[Array, "#batch #queries keys"]
 Count = int | Int[Array, "..."]  # an array if it is an argument of the compiled program
+Index = Int[Array, "..."]  # a step's number: one for all rows, or a column with one for each
 Params = dict[str, Array]  # a network's weights, by their dotted names
 # Trees of arrays with the batch axis first.
 Memory = Any  # a network's encoding of the source
@@ -115,9 +116,11 @@ class Task:
         """Whether rules take the source and the output for one text, as for a stock GPT-2."""
         return self.stock is not None and not self.stock.opening
 
-    def step_limit(self, steps: int) -> int:
-        """For a sampler that takes a step a token and one to stop. `steps` is a limit, or 0."""
-        return min(steps or self.room + 1, self.room + 1)
+    def room_after(self, source_length: int) -> int:
+        """Returns the most tokens of a target. In a stock decoder the source takes some."""
+        if self.stock and self.continues_source:
+            return min(self.room, self.stock.positions - source_length)
+        return self.room
 
 
 @dataclass(frozen=True)
@@ -130,12 +133,8 @@ class Needs:
     extra_tokens: tuple[str, ...] = ()  # "mask" and "blank"
     full_canvas: bool = False  # targets are padded to `Task.room`, and never trimmed
     infills: bool = False  # the sampler keeps a Prompt's given tokens
-    verifies: bool = False  # on a causal network, it has sampler=verified
-    # The model is another's, which stays as it is: only adapters train, and they act only at masks.
-    drafts_only: bool = False
     gap_slots: bool = False  # the network reads a mask in each gap, and so twice the positions
     closes_gaps: bool = False  # it learns from drafts, whose closed gaps have no slot
-    keeps_words: bool = False  # its sampler takes a `Words`, as the keyword `words`
     caches: bool = False  # it keeps keys and values, though the network is not causal
 
 
@@ -267,9 +266,12 @@ class Network(Protocol):
         """An empty cache with `length` slots."""
 
     def extend(
-        self, memory: Memory, cache: Cache, token: Int[Array, "batch"], position: Int[Array, ""]
+        self, memory: Memory, cache: Cache, token: Int[Array, "batch"], position: Index
     ) -> tuple[Float[Array, "batch width"], Cache]:
-        """One step from left to right: the state at `token`, and the cache that now holds it."""
+        """Returns the state at `token`, and the cache that now holds it.
+
+        Under `run_sampler` all rows share the position. A `Decoder` also takes one for each row.
+        """
 
 
 @runtime_checkable
@@ -290,20 +292,18 @@ class WindowNetwork(Network, Protocol):
 
 
 class Sampler(NamedTuple):
-    """A reverse process, for the driver to run.
+    """A reverse process on one batch of prompts, for the driver to run.
 
-    `step` takes the state, the step's index and that step's keys; `done` lets the driver skip the
-    rest. `draft` shows a state that `finish` would not, such as a canvas with its masks. With
-    several `candidates`, the state has that many rows in turn for each of the prompt's, and the
-    driver chooses among their outputs. With `same_keys`, every step gets the rows' own keys.
-    For a stream, `so_far` gives the text, and how many of its first tokens will stay as they are.
+    `SamplerSpec.bind` makes one, and documents its functions; `draft` is that class's `preview`.
+    With several `candidates`, the state has that many rows in turn for each prompt, and the driver
+    chooses among their outputs.
     """
 
     steps: Count
     init: Callable[[], Any]
-    step: Callable[[Any, Int[Array, ""], Keys], Any]
+    step: Callable[[Any, Index, Keys], Any]
     finish: Callable[[Any], Output]
-    done: Callable[[Any], Bool[Array, "batch"]] | None = None
+    done: Callable[[Any], Bool[Array, "batch"] | None] | None = None
     draft: Callable[[Any], Tokens] | None = None
     candidates: int = 1
     same_keys: bool = False
@@ -319,7 +319,7 @@ class Method(Protocol):
 
     @property
     def options(self) -> Callable[..., Any]:
-        """A frozen dataclass whose fields, `steps` among them, are the `sample` section."""
+        """Makes the `options` of `sampler` from the keys of the config's `sample` section."""
 
     @property
     def needs(self) -> Needs:
@@ -332,6 +332,31 @@ class Method(Protocol):
 
     def sampler(self, task: Task, net: Network, prompt: Prompt, options: Any) -> Sampler:
         """Encodes the prompt, and returns the steps that write its outputs."""
+
+
+class CanvasLayout(NamedTuple):
+    """How a masked diffusion method lays a text out."""
+
+    width: int
+    starts_with_bos: bool
+    filler: int | None  # what stands after `</s>`; None under CTC, where places are not tokens
+
+
+@runtime_checkable
+class CanvasMethod(Protocol):
+    """A method whose network fills the masks of a canvas."""
+
+    @property
+    def revises(self) -> bool:
+        """Whether the network has learned to correct the tokens that it reads."""
+
+    def canvas_layout(self, task: Task) -> CanvasLayout:
+        """Returns the layout of its canvas."""
+
+    def denoise(
+        self, task: Task, net: Network, memory: Memory, canvas: Canvas, rows: Array | None = None
+    ) -> Hidden:
+        """Returns the state that predicts each place, in the flagged `rows` or in all."""
 
 
 @runtime_checkable

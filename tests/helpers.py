@@ -29,6 +29,7 @@ from jaxdiff.utils.randomness import row_keys
 gc.set_threshold(100_000, 20, 100)
 
 EXAMPLE = Path(__file__).parents[1] / "examples/mask_predict.py"
+SAMPLER_EXAMPLE = EXAMPLE.with_name("margin.py")
 # Those that train a model of their own. Some tests register others.
 METHOD_NAMES = tuple(name for name in METHODS.built_in if name != "drafter")
 WORDS = ["red", "green", "blue", "black"]
@@ -134,6 +135,12 @@ def empty_prompt(rows, room):
     return Prompt(*nothing, jnp.zeros((rows, room + 1), bool).at[:, 0].set(True), jnp.zeros(rows))
 
 
+def to_the_end(sampler, keys):
+    """As `driver.run`, with each row's passes."""
+    loop = driver.advance(sampler, keys, driver.start(sampler, len(keys)))
+    return driver.progress(sampler, loop)
+
+
 def sample(method, task, net, rows=4, seed=0, prompt=None, jit=jax.jit, **options):
     def run(prompt, keys):
         return driver.run(method.sampler(task, net, prompt, method.options(**options)), keys)
@@ -164,10 +171,10 @@ class Stub:
         return jnp.zeros((len(memory), length), jnp.int32)
 
     def extend(self, memory, cache, token, position):
-        cache = cache.at[:, position].set(token)
-        return self.function(tokens_of([[]] * len(cache), 0)._replace(ids=cache), None)[
-            :, position
-        ], cache
+        rows = jnp.arange(len(cache))
+        cache = cache.at[rows, position].set(token)
+        hidden = self.function(tokens_of([[]] * len(cache), 0)._replace(ids=cache), None)
+        return hidden[rows, position], cache
 
 
 def random_stub(size, seed=0):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import stock_models
 from helpers import tiny_config, write_pairs
@@ -19,22 +20,30 @@ from jaxdiff.training.runs import settle
 WORK = Workload(False, "tiny", 1, *squad_rows(None))
 
 
-def test_both_sides_sample_and_train():
+def test_both_sides_sample_and_train_on_the_work_that_is_asked_for(monkeypatch):
+    outputs = []
+
+    def run_once(_, call, warm_up=None):
+        outputs.append(call())
+        return 1.0
+
+    monkeypatch.setattr(Workload, "seconds", run_once)
     sources = WORK.typical_sources(2)
     assert len(sources[0]) < 171 < len(sources[1])
-    assert (
-        ours.sampling(WORK, sources, [(0, 2)])["seconds"][0].keys()
-        == peer.sampling(WORK, sources, [2])["seconds"].keys()
-    )
-    assert (
-        ours.left_to_right(WORK, sources, [4]).keys()
-        == peer.left_to_right(WORK, sources, [4]).keys()
-    )
+    ours.sampling(WORK, sources, [(0, 2)])
+    peer.sampling(WORK, sources, [2])
+    assert [len(output) for output in outputs] == [2, 2]
+    outputs.clear()
+    ours.left_to_right(WORK, sources, [4])
+    peer.left_to_right(WORK, sources, [4])
+    assert outputs[0] == [4, 4]  # The peer checks its own length.
+
+    monkeypatch.undo()
     trained = ours.training(WORK, 2, {"train.length_buckets": 1})
-    assert trained.keys() > peer.training(WORK, 2).keys()
-    assert (
-        trained.keys() > peer.like_for_like_training(WORK, trained["batches"], microbatch=2).keys()
-    )
+    assert np.shape(trained["batches"]) == (1 + WORK.repeats, 2)
+    assert trained["tokens_per_second"] > 0 < trained["utilisation"]
+    assert peer.training(WORK, 2)["seconds"] > 0
+    assert peer.like_for_like_training(WORK, trained["batches"], microbatch=2)["seconds"] > 0
     assert squad.get_config().data.max_target_len == SQUAD_CANVAS
 
 

@@ -8,25 +8,28 @@ from argparse import Namespace
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
 
 from jaxdiff.cli.process import tune_process
 from jaxdiff.cli.writers import STANDARD_OUTPUT, Record, write_records
-from jaxdiff.config import convert, files, resolution
+from jaxdiff.config import files, resolution
 from jaxdiff.data import in_memory, locations
 from jaxdiff.data.examples import Reading, Row, is_plain_text, read_lines
 from jaxdiff.distributed import hardware, hosts, sharding
 from jaxdiff.errors import UserError, first_line, require
 from jaxdiff.evaluation import perplexity
 from jaxdiff.evaluation.loop import Evaluation, eval_set, evaluate
-from jaxdiff.inference.jobs import Job
+from jaxdiff.inference import likelihood
 from jaxdiff.inference.likelihood import DRAWS, Likelihood
+from jaxdiff.inference.requests import Job
 from jaxdiff.methods import METHODS
-from jaxdiff.model import Model, load
+from jaxdiff.model import Model, load, sources_of
 from jaxdiff.networks import NETWORKS
 from jaxdiff.planning.plan import plan
 from jaxdiff.report import terminal
+from jaxdiff.sampling.base import SAMPLERS
 from jaxdiff.settings import Settings
 from jaxdiff.storage import hub
 from jaxdiff.storage.ownership import Claimed, Owner
@@ -128,33 +131,33 @@ def _load(args: Namespace, overrides: Flags) -> Model:
             key.startswith(("sample.", "eval.")) or key in _MAY_CHANGE_IN_A_MODEL,
             f"--config.{key} cannot be changed in a trained model.",
         )
-    if args.config:  # for the methods and networks that it registers
+    if args.config:  # for the methods, networks and samplers that it registers
         files.run_file(args.config)
     model = load(args.model, args.checkpoint)
     is_built_in = (
         model.settings.method_name in METHODS.built_in
-        and model.metadata.network_spec.kind in NETWORKS.built_in
+        and model.engine.metadata.network_spec.kind in NETWORKS.built_in
     )
     require(
-        not (args.config and is_built_in),
+        not (args.config and is_built_in and not SAMPLERS),
         f"--config does not apply to --mode={args.mode} here: the model has its own settings, and "
-        "needs no file to register its method or network.",
+        "the file registers no method, network or sampler for it.",
     )
     # The saved encoding and format are those of the run's own files.
     of_the_input = {"data.encoding": "utf-8", "data.format": ""} if args.input else {}
     source = overrides.get("data.source", model.settings.data.source)
-    may_lose_it = args.mode == "score" and model.is_language_model
+    may_lose_it = args.mode == "score" and model.engine.metadata.task.continues_source
     require(
         may_lose_it or bool(source) == bool(model.settings.data.source),
         "A trained model cannot gain or lose its data.source.",
     )
     longest = model.settings.data.max_source_len
-    model.settings = resolution.changed(model.settings, of_the_input | overrides)
+    settings = resolution.changed(model.settings, of_the_input | overrides)
     require(
-        model.settings.data.max_source_len <= longest,
+        settings.data.max_source_len <= longest,
         f"This model's data.max_source_len can be lowered, but not raised above {longest}.",
     )
-    return model
+    return Model(model.engine.with_settings(settings), model.results)
 
 
 def _lines(args: Namespace, model: Model, target: str = "") -> Iterator[Row]:
@@ -164,7 +167,7 @@ def _lines(args: Namespace, model: Model, target: str = "") -> Iterator[Row]:
         require(
             not args.input, "This model takes no source: give it --num_samples, and no --input."
         )
-        return (Row(text, ("",)) for text in model.sources(None, args.num_samples))
+        return (Row(text, ("",)) for text in sources_of(model.settings, None, args.num_samples))
     require(
         args.input and args.num_samples is None,
         "This model needs sources: give it --input=FILE, and no --num_samples.",
@@ -173,29 +176,29 @@ def _lines(args: Namespace, model: Model, target: str = "") -> Iterator[Row]:
 
 
 def _generate(args: Namespace, model: Model, options: Flags) -> None:
-    job, options = _source_job(model, options)
+    job = _source_job(options.pop("prefix", ""))
     _write_predictions(args, model, options, _lines(args, model), job)
 
 
-def _source_job(model: Model, options: Flags) -> tuple[Callable[[Row], Job], Flags]:
-    """What makes a row's job, with any --prefix; and the other options."""
-    steering, options = model.steering(options, "prefix")
-    [prefix] = in_memory.each(steering.get("prefix", ""), "Prefix", in_memory.text_of)
-    return lambda row: Job(row.source, prefix=prefix), options
+def _source_job(prefix: str) -> Callable[[Row], Job]:
+    """Returns the function that makes a row's job."""
+    [prefix] = in_memory.each(prefix, "Prefix", in_memory.text_of)
+    return lambda row: Job(row.source, prefix=prefix)
 
 
 def _replay(args: Namespace, model: Model, options: Flags) -> None:
     """The input of an insertion model without a source can only be drafts."""
     reads_drafts = model.settings.method.needs.infills and not model.settings.data.source
-    if args.keywords or args.tokens is not None or (args.input and reads_drafts):
+    fills_gaps = bool(args.keywords or args.tokens is not None or (args.input and reads_drafts))
+    if fills_gaps:
         rows = _lines(args, model, "{draft}")
         jobs = (_draft_job(args, row) for row in rows if not row.is_blank)
-        options = model.for_drafts(options)
     else:
-        job_of, options = _source_job(model, options)
+        job_of = _source_job(options.pop("prefix", ""))
         jobs = (job_of(row) for row in _lines(args, model) if not row.is_blank)
+    config = model.engine.configure(args.seed, None, options, fills_gaps=fills_gaps)
     replayed, echoed = itertools.tee(jobs)
-    for replay, job in zip(model.replays(replayed, args.seed, options), echoed, strict=True):
+    for replay, job in zip(model.engine.replays(replayed, config), echoed, strict=True):
         terminal.show_replay(job.source, job.draft, replay.frames)
 
 
@@ -203,13 +206,15 @@ def _export(args: Namespace, model: Model, options: Flags) -> None:
     require(
         args.output != STANDARD_OUTPUT, "An export is a folder, and cannot go to standard output."
     )
-    model.settings = dataclasses.replace(model.settings, sample=model.options(options))
+    model.engine.configure(options=options)  # to refuse a wrong flag by its own name
+    settings = resolution.changed(model.settings, {f"sample.{k}": x for k, x in options.items()})
+    model = Model(model.engine.with_settings(settings), model.results)
     model.export(args.output, push_to_hub=args.push_to_hub)
 
 
 def _infill(args: Namespace, model: Model, options: Flags) -> None:
     job = functools.partial(_draft_job, args)
-    _write_predictions(args, model, model.for_drafts(options), _lines(args, model, "{draft}"), job)
+    _write_predictions(args, model, options, _lines(args, model, "{draft}"), job)
 
 
 def _draft_job(args: Namespace, row: Row) -> Job:
@@ -220,28 +225,30 @@ def _draft_job(args: Namespace, row: Row) -> Job:
 def _output_file(args: Namespace, model: Model) -> Claimed:
     if args.output == STANDARD_OUTPUT:
         return Claimed(Path(STANDARD_OUTPUT))
-    return Owner.of(model.settings, model.folder, [args.input]).file(Path(args.output))
+    return Owner.of(model.settings, model.engine.folder, [args.input]).file(Path(args.output))
 
 
 def _score(args: Namespace, model: Model, options: Flags) -> None:
     """Each reference of each row. The summary goes to the log, and the rows to any --output."""
     for name in options:
         raise UserError(f"--{name} is an option of a sampler, and --mode=score uses none.")
-    scorer = model.scorer(args.seed, args.batch_size, DRAWS if args.draws is None else args.draws)
+    draws = DRAWS if args.draws is None else args.draws
+    scorer = likelihood.scorer(model.engine, args.seed, args.batch_size, draws)
     output = args.output and _output_file(args, model)
     data = model.settings.data
-    may_be_plain = model.is_language_model and not locations.is_pipe(args.input)
+    may_be_plain = model.engine.metadata.task.continues_source and not locations.is_pipe(args.input)
     if may_be_plain and is_plain_text(args.input, Reading.of(data)):
         data = dataclasses.replace(data, source="")
-    encoder = model.encoder()
+    encoder = model.engine.encoder()
     rows = (row for row in read_lines(args.input, Reading.of(data)) if not row.is_blank)
     texts, echoed = itertools.tee((row, target) for row in rows for target in row.references)
     pairs = (
-        model.pair_to_score(
+        likelihood.encode_pair(
+            model.engine.metadata.task,
+            encoder,
             f"The target at line {row.line} of {row.file or args.input}",
             row.source if data.source else None,
             target,
-            encoder,
         )
         for row, target in texts
     )
@@ -269,20 +276,14 @@ def _write_predictions(
     args: Namespace, model: Model, options: Flags, lines: Iterable[Row], job: Callable[[Row], Job]
 ) -> None:
     output = _output_file(args, model)
-    steering, options = model.steering(options, "num_return_sequences")
-    sequences = convert("num_return_sequences", steering.get("num_return_sequences", 1), int)
+    asked: Any = options.pop("num_return_sequences", None)
+    config = model.engine.configure(
+        args.seed, args.batch_size, options, asked, args.mode == "infill"
+    )
+    sequences = config.sequences
     lines, echoed = itertools.tee(lines)
     jobs = (job(row) for row in lines if not row.is_blank)
-    predictions = model.predict(
-        jobs,
-        Counter(),
-        args.seed,
-        args.batch_size,
-        options,
-        sequences=sequences,
-        show_progress=True,
-        total=args.num_samples,
-    )
+    predictions = model.engine.generate(jobs, config, show_progress=True, total=args.num_samples)
     columns = ["source", *(["draft"] if args.mode == "infill" else []), "prediction", "unfinished"]
     if args.input:
         columns += ["line", "file"] if locations.may_be_several(args.input) else ["line"]
@@ -298,7 +299,7 @@ def _write_predictions(
             for prediction in itertools.islice(predictions, sequences):
                 values = row._asdict() | {
                     "draft": job(row).draft,
-                    "prediction": prediction.text,
+                    "prediction": str(prediction),
                     "unfinished": prediction.unfinished,
                     "passes": prediction.passes,
                 }
@@ -325,15 +326,18 @@ def _eval(args: Namespace, model: Model, options: Flags) -> None:
         args.output != STANDARD_OUTPUT,
         "--mode=eval writes several files, so --output must be a folder.",
     )
-    owner = Owner.of(model.settings, model.folder, [args.input])
+    owner = Owner.of(model.settings, model.engine.folder, [args.input])
     folder = owner.results(Path(args.output or args.model))
-    data = eval_set(model.settings.data, model.settings.eval, args.input, trained=model.folder)
+    data = eval_set(
+        model.settings.data, model.settings.eval, args.input, trained=model.engine.folder
+    )
     if hub.is_export(folder):
         log.warning(
             "This puts rows of the data in the export %s. --output=FOLDER keeps them out of it.",
             folder,
         )
-    _show(evaluate(model, data, folder, args.seed, args.batch_size, options), folder)
+    config = model.engine.configure(args.seed, args.batch_size, options)
+    _show(evaluate(model.engine, data, folder, config), folder)
 
 
 def _show(evaluation: Evaluation | None, folder: Path) -> None:

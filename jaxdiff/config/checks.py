@@ -4,13 +4,11 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from jaxdiff.config import flatten
+from jaxdiff.config import flatten, sampler_for
 from jaxdiff.data import locations
 from jaxdiff.data.tokenizer import LEARNED
 from jaxdiff.errors import UserError, require, require_choice
 from jaxdiff.networks import NETWORKS
-from jaxdiff.sampling.confidence import UnmaskingOptions
-from jaxdiff.sampling.drafts import settles_from_the_left
 from jaxdiff.settings import BUDGETS, SIZE_KEYS, DataSettings, ModelSettings, Settings
 from jaxdiff.utils.limits import check_limit
 
@@ -60,55 +58,15 @@ def check(settings: Settings) -> None:
         causal in (None, settings.model.causal_decoder),
         f"{settings.method_name} needs model.causal_decoder={causal}.",
     )
-    if settings.method.needs.drafts_only:
-        _check_drafter(settings)
+    if hasattr(settings.method, "check"):
+        settings.method.check(settings)
     _check_model(settings.model)
-    check_sampler(settings, settings.sample)
-
-
-def check_sampler(settings: Settings, options: Any) -> None:
-    """Refuses a sampler that the model cannot run."""
-    require(
-        settings.verifies or not settles_from_the_left(options),
-        "sampler=verified needs a model that reads from left to right, and so does jacobi: arm, or "
-        "two_step or mdm with method.shifted=true, model.causal_decoder=true and a "
-        "cross-entropy objective.",
-    )
-    if isinstance(options, UnmaskingOptions) and options.min_length:
-        require(
-            "blank" not in settings.method.needs.extra_tokens,
-            "Under CTC a place need not give a token, so it takes max_length but not min_length.",
-        )
-        longest = settings.data.max_target_len
-        require(
-            options.min_length <= longest,
-            f"min_length must be at most data.max_target_len, which is {longest}.",
-        )
-    if getattr(settings.method, "block_size", 0):
-        require(
-            not (options.patience or options.lookahead),
-            "patience and lookahead do not apply with method.block_size.",
-        )
-
-
-def _check_drafter(settings: Settings) -> None:
-    require(
-        settings.model.pretrained,
-        "Name the model that is to learn to draft with --config.model.pretrained=MODEL.",
-    )
-    require(settings.train.lora_rank, "drafter trains adapters: set train.lora_rank above 0.")
-    require(
-        not settings.train.ema_decay,
-        "drafter takes no train.ema_decay: an average is merged into the model's own weights.",
-    )
+    sampler_for(settings, {})
 
 
 def idle_keys(settings: Settings) -> dict[str, str]:
-    """The keys that do nothing under these settings, each with what it would need.
-
-    Sampler options are not among them: those refuse such values themselves.
-    """
-    idle = {}
+    """Returns the keys, other than the sampler's, that do nothing, each with what it would need."""
+    idle = dict(getattr(settings.method, "idle_keys", {}))
     for name, section in (("method", settings.method), ("data", settings.data)):
         for field in dataclasses.fields(section):  # type: ignore[arg-type]
             for other, needed in field.metadata.get("only_with", {}).items():
@@ -116,10 +74,6 @@ def idle_keys(settings: Settings) -> dict[str, str]:
                     idle[f"{name}.{field.name}"] = f"with {name}.{other}={needed!r}"
     if hasattr(settings.method, "draft_masks") and not settings.model.causal_decoder:
         idle["method.draft_masks"] = "with model.causal_decoder=True"
-    if settings.method.needs.drafts_only:
-        idle["data.test"] = "to a model with a text of its own, which a drafter has not"
-        idle["data.teacher"] = "to a model with a text of its own, which a drafter has not"
-        idle["data.curriculum"] = "to a model that learns from targets, which a drafter does not"
     if not settings.data.curriculum:
         idle["train.curriculum_steps"] = "with a data.curriculum"
     if not settings.data.source:

@@ -2,7 +2,6 @@
 
 import importlib
 import runpy
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from jaxdiff.errors import require
 
 
 def load_file(argument: str) -> tuple[ConfigDict, str]:
-    """The config for `FILE[:WORDS]`, and a name for its run."""
+    """Returns the config for `FILE[:WORDS]`, and a name for its run."""
     path, words = _locate(argument)
     namespace = run_file(argument)
     require("get_config" in namespace, f"{path} must define get_config(words).")
@@ -21,37 +20,13 @@ def load_file(argument: str) -> tuple[ConfigDict, str]:
 
 
 def run_file(argument: str) -> dict[str, Any]:
-    """Runs the file, which may register methods and networks, and returns what it defined."""
+    """Runs the file, which may register methods, networks and samplers, and returns its names."""
     path, _ = _locate(argument)
     require(
         path.suffix == ".py",
         f"{path} is not a Python file. --config takes one that defines get_config(words).",
     )
     return runpy.run_path(str(path))
-
-
-def is_shipped(argument: str) -> bool:
-    """Whether `FILE[:WORDS]` is a preset of this release, in the package or in a checkout of it."""
-    path, _ = _locate(argument)
-    shipped = _shipped_files().get(f"configs/{path.name}")
-    if shipped is None or path.parent.resolve().name != "configs":
-        return False
-    return path.read_bytes() == shipped.read_bytes()
-
-
-def suit(config: ConfigDict, argument: str, family: str) -> None:
-    """Gives the preset of `FILE[:WORDS]` the settings for fine-tuning a model of this family."""
-    _, words = _locate(argument)
-    presets = importlib.import_module(f"jaxdiff.configs._{family}")
-    getattr(presets, f"suit_{family}")(config, small="small" in words.replace(",", " ").split())
-
-
-def shipped_configs(method_name: str) -> Iterator[ConfigDict]:
-    """Every preset for this method, large and small."""
-    for path in _shipped_files().values():
-        module = importlib.import_module(f"jaxdiff.configs.{path.stem}")
-        yield module.get_config(method_name)
-        yield module.get_config(f"{method_name},small")
 
 
 def _locate(argument: str) -> tuple[Path, str]:

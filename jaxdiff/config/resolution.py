@@ -1,29 +1,29 @@
 """From a config and a user's overrides to checked `Settings`."""
 
+import copy
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ml_collections import ConfigDict
 
 from jaxdiff.config import (
-    convert,
     defaults,
     flatten,
     freeze,
     from_dict,
-    giving_way,
-    make_method,
-    of_other_samplers,
     override,
+    presets,
+    sampler_for,
     thaw,
 )
 from jaxdiff.config.checks import check, idle_keys
-from jaxdiff.config.files import shipped_configs
 from jaxdiff.data import examples, locations
 from jaxdiff.errors import require
-from jaxdiff.sampling.confidence import UNTIL_SETTLED, UnmaskingOptions
+from jaxdiff.methods.drafter import Drafter
+from jaxdiff.sampling.ddim import Ddim
 from jaxdiff.settings import BUDGETS, FEATURE_KEYS, SIZE_KEYS, ModelSettings, Settings
+from jaxdiff.utils.values import convert
 
 log = logging.getLogger(__name__)
 
@@ -35,21 +35,25 @@ def resolve(
     overrides: Overrides,
     saved: Settings | None = None,
     needs_data: bool = True,
+    base: ConfigDict | None = None,
 ) -> Settings:
-    """A run's settings, with the values that follow from others filled in.
+    """Returns a run's settings: `base`, then the edits in `written`, then the overrides.
 
     Args:
         written: The config, which stays as it is.
         overrides: Values for dotted keys.
         saved: The settings of the run that is being resumed, if one is.
         needs_data: Whether the data must be named, and is to be looked for.
+        base: What holds where the user has set nothing, if not the config's own preset.
     """
-    config = from_dict(written.to_dict())
-    override_by_user(config, overrides)
-    for key in open_lengths(written, overrides):
-        config.data[key] = getattr(saved.data, key) if saved else config.data[BUDGETS[key]]
-    if not (saved and saved.to_dict()["sample"] == config.sample.to_dict()):
-        _leave_verified(config, overrides)
+    base = base or presets.unedited(written)
+    unchanged = dict(flatten(base))
+    edits = {key: x for key, x in presets.edits(written).items() if x != unchanged.get(key)}
+    config = copy.deepcopy(base)
+    _apply(config, edits, overrides)
+    for key, budget in BUDGETS.items():
+        if not config.data[key]:
+            config.data[key] = getattr(saved.data, key) if saved else config.data[budget]
     check(freeze(config))
     require(
         config.data.train or not needs_data, "Name the training data with --config.data.train=FILE."
@@ -58,95 +62,79 @@ def resolve(
         not (config.model.attention_dropout and config.model.kernels in ("attention", "all")),
         "cuDNN attention has no dropout: set model.attention_dropout=0, or model.kernels=auto.",
     )
-    _derive_values(config, needs_data, keeps_greedy="sample.greedy" in overrides)
-    settings = freeze(config)
-    _refuse_idle_keys(settings, written, saved)
-    return settings
+    _derive_values(config, needs_data, overrides)
+    # An edit is not at fault if only an override makes it idle.
+    at_fault = {*overrides, *edits.keys() & idle_keys(freeze(from_dict(written.to_dict())))}
+    _refuse_idle_keys(freeze(config), at_fault, [base, *([thaw(saved)] if saved else [])])
+    if "method.draft_masks" in idle_keys(freeze(config)):  # A preset's must not reach the loss.
+        config.method.draft_masks = 0
+    return freeze(config)
 
 
 def open_lengths(written: ConfigDict, overrides: Overrides) -> list[str]:
-    """The maximum lengths that are left to the rows. `resolve` gives them their budgets."""
+    """Returns the maximum lengths that are left to the rows. `resolve` gives them their budgets."""
     values = {key: overrides.get(f"data.{key}", written.data[key]) for key in BUDGETS}
     return [key for key, value in values.items() if convert(f"data.{key}", value, int) == 0]
 
 
 def changed(settings: Settings, overrides: Overrides) -> Settings:
-    """A trained model's settings, with overrides."""
+    """Returns a trained model's settings, with overrides."""
     config = thaw(settings)
-    override_by_user(config, overrides)
-    result = freeze(config)
-    check(result)
-    _refuse_idle_keys(result, thaw(settings), settings)
-    return result
+    _apply(config, overrides)
+    check(freeze(config))
+    _refuse_idle_keys(freeze(config), overrides, [thaw(settings)])
+    return freeze(config)
 
 
-def override_by_user(config: ConfigDict, overrides: Overrides) -> None:
-    """An override also clears the settings of the config's own that would defeat it.
+def reads_targets(config: ConfigDict, overrides: Overrides) -> bool:
+    """Returns whether the training rows must hold targets, which no model is to write for them."""
+    has_teacher = overrides.get("data.teacher", config.data.teacher)
+    return not (has_teacher or isinstance(freeze(config).method, Drafter))
+
+
+def _apply(config: ConfigDict, *layers: Overrides) -> None:
+    """Sets each layer's keys in turn, and clears those of the config's that would defeat them.
 
     Its test set would be scored in place of a new data.eval, its generated curriculum would be of
-    another task than a new data.train, its greedy choice would refuse a temperature, and its sizes
-    would refuse a pretrained model.
+    another task than a new data.train, and its sizes would refuse a pretrained model.
     """
-    cleared = dict(flatten(_giving_way(config, overrides), "sample."))
-    if "data.eval" in overrides:
-        cleared["data.test"] = ""
-    if "data.train" in overrides and config.data.curriculum.startswith("task:"):
-        cleared["data.curriculum"] = ""
-    reshapes = overrides.keys() & {"sample.temperature", "sample.top_k", "sample.top_p"}
-    if reshapes and "greedy" in config.sample:
-        cleared["sample.greedy"] = False
-    if str(overrides.get("model.pretrained", "")) not in ("", config.model.pretrained):
-        cleared |= {f"model.{key}": getattr(ModelSettings, key) for key in SIZE_KEYS + FEATURE_KEYS}
-    override(config, {**cleared, **overrides})
-    if overrides.get("data.source") == "" and "sample.greedy" not in overrides:
-        _draw_samples(config)
+    for changes in layers:
+        cleared: dict[str, Any] = {"data.test": ""} if "data.eval" in changes else {}
+        if "data.train" in changes and config.data.curriculum.startswith("task:"):
+            cleared["data.curriculum"] = ""
+        if str(changes.get("model.pretrained", "")) not in ("", config.model.pretrained):
+            keys = SIZE_KEYS + FEATURE_KEYS
+            cleared |= {f"model.{key}": getattr(ModelSettings, key) for key in keys}
+        override(copy.deepcopy(config), changes)  # to refuse a wrong `sample` key by its full name
+        others = {key: x for key, x in changes.items() if not key.startswith("sample.")}
+        override(config, cleared | others)
+    for changes in layers:
+        options = {key[7:]: x for key, x in changes.items() if key.startswith("sample.")}
+        _choose_sampler(config, options)
 
 
-def _giving_way(config: ConfigDict, overrides: Overrides) -> dict[str, Any]:
-    given = {
-        name: convert(f"sample.{name}", overrides[f"sample.{name}"], type(value))
-        for name, value in config.sample.items()
-        if f"sample.{name}" in overrides
-    }
-    return giving_way(make_method(config).options, config.sample.to_dict(), given)
+def _choose_sampler(config: ConfigDict, options: Overrides) -> None:
+    chosen = sampler_for(freeze(config), options, is_stored=True).options
+    if "sampler" not in options and chosen.get("sampler") != config.sample.get("sampler"):
+        log.info("The sampler is %s, which suits these settings.", chosen["sampler"])
+    config.sample.update(chosen)
 
 
-def _leave_verified(config: ConfigDict, overrides: Overrides) -> None:
-    """A preset's `verified` or `jacobi` gives way to edits that only `confidence` can honour."""
-    sample = config.sample
-    method = make_method(config)
-    verifies = method.needs.verifies and config.model.causal_decoder
-    if not verifies and "draft_masks" in config.method and "method.draft_masks" not in overrides:
-        config.method.draft_masks = 0
-    if sample.get("sampler") == "jacobi" and not verifies and "sample.sampler" not in overrides:
-        log.info("The sampler is confidence, since jacobi cannot run with these settings.")
-        sample.update(sampler="confidence", tolerance=0.0)
-    if sample.get("sampler") != "verified" or "sample.sampler" in overrides:
-        return
-    default = method.options()
-    if not isinstance(default, UnmaskingOptions):
-        sample.sampler = "plain" if sample.get("beams", 1) > 1 else sample.sampler
-        return
-    of_the_canvas = {name: sample[name] for name in default.of_the_canvas if name in sample}
-    untouched = {name: getattr(default, name) for name in of_the_canvas}
-    if not verifies or of_the_canvas not in (untouched, untouched | UNTIL_SETTLED):
-        log.info("The sampler is confidence, since verified cannot run with these settings.")
-        sample.sampler = "confidence"
-
-
-def _derive_values(config: ConfigDict, needs_data: bool, keeps_greedy: bool) -> None:
+def _derive_values(config: ConfigDict, needs_data: bool, overrides: Overrides) -> None:
     data = config.data
-    for split in ("train", "eval", "test"):
-        if needs_data and data[split]:
-            data[split] = locations.settled(data[split], split)
-    if needs_data and data.curriculum:
-        data.curriculum = locations.settled(data.curriculum, "train")
-    holds_targets = not (make_method(config).needs.drafts_only or data.teacher)
+    for key in ("train", "eval", "test", "curriculum"):
+        if needs_data and data[key]:
+            data[key] = locations.settled(data[key], "train" if key == "curriculum" else key)
     reading = examples.Reading.of(data)
-    if holds_targets and data.source == "{source}" and examples.is_plain_text(data.train, reading):
+    may_be_plain = data.source == "{source}" and reads_targets(config, {})
+    if overrides.get("data.source") == "" or (
+        may_be_plain and examples.is_plain_text(data.train, reading)
+    ):
         data.source = ""
-        if not keeps_greedy:
-            _draw_samples(config)
+        # With no source to tell them apart, greedy samples would all be the same. DDIM's differ.
+        is_ddim = isinstance(sampler_for(freeze(config), {}).sampler, Ddim)
+        if "greedy" in config.sample and not (is_ddim or "sample.greedy" in overrides):
+            _choose_sampler(config, {"greedy": False})
     require(
         not data.teacher or data.eval or not examples.is_plain_text(data.train, reading),
         f"{data.train} holds sources alone, so no row of it can score the student. "
@@ -163,42 +151,14 @@ def _derive_values(config: ConfigDict, needs_data: bool, keeps_greedy: bool) -> 
     data.tokenizer = data.tokenizer or config.model.pretrained or "bpe"
 
 
-def _refuse_idle_keys(settings: Settings, written: ConfigDict, saved: Settings | None) -> None:
-    """Refuses a key that the user set, and that does nothing.
-
-    A value asks for nothing if it is the default, turns something off, or is what the resumed run
-    had. A config may hold a value that came with a preset, or that only an override made idle.
-    """
+def _refuse_idle_keys(settings: Settings, keys: Collection[str], known: list[ConfigDict]) -> None:
+    """Refuses any of `keys` that does nothing, unless it is off, or as in a `known` config."""
     values = dict(flatten(settings.to_dict()))
-    as_written = dict(flatten(from_dict(written.to_dict())))
-    harmless = [dict(flatten(defaults(settings.method_name)))]
-    harmless += [dict(flatten(saved.to_dict()))] if saved else []
+    harmless = [dict(flatten(config)) for config in (*known, defaults(settings.method_name))]
     for key, condition in idle_keys(settings).items():
         value = values[key]
-        if not value or any(value == others.get(key) for others in harmless):
-            continue
-        was_overridden = value != as_written[key]
-        is_the_users = was_overridden or _is_idle_as_written(written, key, value)
-        require(not is_the_users, f"{key}={value} would do nothing: it applies only {condition}.")
-
-
-def _is_idle_as_written(written: ConfigDict, key: str, value: Any) -> bool:
-    presets = shipped_configs(written.method.name)
-    if any(dict(flatten(preset))[key] == value for preset in presets):
-        return False
-    return key in idle_keys(freeze(from_dict(written.to_dict())))
-
-
-def _draw_samples(config: ConfigDict) -> None:
-    """With no source to tell them apart, greedy samples would all be the same."""
-    if (
-        "greedy"
-        in set(config.sample) - _of_other_samplers(config, config.sample.get("sampler")).keys()
-    ):
-        config.sample.greedy = False
-        if "tolerance" in config.sample:
-            config.sample.tolerance = 0.0
-
-
-def _of_other_samplers(config: ConfigDict, sampler: str | None) -> dict[str, Any]:
-    return of_other_samplers(make_method(config).options, sampler)
+        is_harmless = not value or any(value == others.get(key) for others in harmless)
+        require(
+            is_harmless or key not in keys,
+            f"{key}={value} would do nothing: it applies only {condition}.",
+        )

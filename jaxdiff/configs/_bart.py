@@ -5,9 +5,8 @@ Their settings are the package's defaults, so each line here is a departure from
 
 from ml_collections import ConfigDict
 
-from jaxdiff.config import from_words, make_method, split_words
+from jaxdiff.config import freeze, from_words, make_method, split_words
 from jaxdiff.errors import require
-from jaxdiff.sampling.confidence import UNTIL_SETTLED
 
 PAPER_CANVAS = 128
 
@@ -60,8 +59,8 @@ def decode_left_to_right(config: ConfigDict) -> None:
     if "objective" in config.method:
         config.method.update(objective="cross_entropy", own_prediction="never")
         config.method.update(final_mask_rate=0.002, replace_probability=0.0)
-        config.sample.update(UNTIL_SETTLED)
-    if make_method(config).needs.verifies and config.model.causal_decoder:
+        config.sample.update(steps=256, lookahead=3)  # for `confidence`, to go on until it settles
+    if freeze(config).verifies:
         config.sample.sampler = "verified"
 
 

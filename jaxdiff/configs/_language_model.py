@@ -8,7 +8,7 @@ from jaxdiff.config import defaults, limit_lengths
 def suit_language_model(config: ConfigDict, small: bool) -> None:
     """Replaces a config's network, optimiser and method settings, and keeps its data.
 
-    A shipped config goes through this when its model.pretrained is set to such a model.
+    A preset goes through this when its model.pretrained is set to such a model.
     """
     name = config.method.name
     fresh = defaults(name)

@@ -10,7 +10,7 @@ PRETRAINED = "FacebookAI/roberta-base"
 def suit_masked_lm(config: ConfigDict, small: bool) -> None:
     """Replaces a config's network, optimiser and sampler, and keeps its data.
 
-    A shipped config goes through this when its model.pretrained is set to such a model.
+    A preset goes through this when its model.pretrained is set to such a model.
     """
     fresh = defaults(config.method.name)
     was_from_scratch = not config.model.pretrained

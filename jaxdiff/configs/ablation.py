@@ -5,9 +5,11 @@ It stops early, so that settings show.
 
 from ml_collections import ConfigDict
 
+from jaxdiff.config.presets import preset
 from jaxdiff.configs import quickstart
 
 
+@preset("ablation")
 def get_config(words: str = "") -> ConfigDict:
     config = quickstart.get_config(words)
     config.data.update(

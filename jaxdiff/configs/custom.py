@@ -9,10 +9,12 @@ its tokenizer from scratch. The maximum lengths come from the training rows, up 
 from ml_collections import ConfigDict
 
 from jaxdiff.config import from_words
+from jaxdiff.config.presets import preset
 from jaxdiff.configs import custom_bart
 from jaxdiff.configs._rotary import from_scratch, shrink_for_text
 
 
+@preset("custom")
 def get_config(words: str = "") -> ConfigDict:
     config = custom_bart.get_config(words)
     _, small = from_words(words, method="two_step")

@@ -3,8 +3,10 @@
 from ml_collections import ConfigDict
 
 from jaxdiff.config import from_words
+from jaxdiff.config.presets import preset
 
 
+@preset("custom_gpt2")
 def get_config(words: str = "") -> ConfigDict:
     config, small = from_words(words, method="dilm_m")
     config.model.update(network="gpt2", pretrained="openai-community/gpt2", attention_dropout=0.0)

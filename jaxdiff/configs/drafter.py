@@ -7,8 +7,10 @@ sources. The model's own source template, lengths and sampler options carry over
 from ml_collections import ConfigDict
 
 from jaxdiff.config import from_words
+from jaxdiff.config.presets import preset
 
 
+@preset("drafter")
 def get_config(words: str = "") -> ConfigDict:
     config, small = from_words(words, method="drafter")
     config.model.update(dropout=0.0, attention_dropout=0.0)

@@ -3,9 +3,11 @@
 from ml_collections import ConfigDict
 
 from jaxdiff.config import from_words, make_method
+from jaxdiff.config.presets import preset
 from jaxdiff.configs._masked_lm import suit_masked_lm
 
 
+@preset("infill")
 def get_config(words: str = "") -> ConfigDict:
     config, small = from_words(words, method="dilm_m")
     config.data.update(source="", target="{text}")

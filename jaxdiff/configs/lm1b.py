@@ -2,9 +2,11 @@
 
 from ml_collections import ConfigDict
 
+from jaxdiff.config.presets import preset
 from jaxdiff.configs._rotary import language_model
 
 
+@preset("lm1b")
 def get_config(words: str = "") -> ConfigDict:
     config, small = language_model(words, learning_rate=5e-5, sigmas=(5.0, 500.0))
     # The data set's own repository holds a loading script, which `datasets` no longer runs.

@@ -2,9 +2,11 @@
 
 from ml_collections import ConfigDict
 
+from jaxdiff.config.presets import preset
 from jaxdiff.configs._rotary import language_model
 
 
+@preset("owt")
 def get_config(words: str = "") -> ConfigDict:
     config, small = language_model(words, learning_rate=1e-5, sigmas=(50.0, 3000.0))
     rows = "hf:Skylion007/openwebtext:train"

@@ -6,8 +6,10 @@ It downloads nothing and suits two CPU cores.
 from ml_collections import ConfigDict
 
 from jaxdiff.config import from_words, make_method
+from jaxdiff.config.presets import preset
 
 
+@preset("quickstart")
 def get_config(words: str = "") -> ConfigDict:
     config, _ = from_words(words, method="two_step")
     config.data.update(

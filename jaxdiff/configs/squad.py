@@ -2,10 +2,12 @@
 
 from ml_collections import ConfigDict
 
+from jaxdiff.config.presets import preset
 from jaxdiff.configs._bart import is_paper, paper_task
 from jaxdiff.configs._masked_lm import suit_masked_lm
 
 
+@preset("squad")
 def get_config(words: str = "") -> ConfigDict:
     config, small = paper_task(words, steps=10_000, canvas=48, questions=True)
     config.data.update(train="hf:rajpurkar/squad:train", eval="hf:rajpurkar/squad:validation")

@@ -3,9 +3,11 @@
 from ml_collections import ConfigDict
 
 from jaxdiff.config import defaults, make_method, split_words
+from jaxdiff.config.presets import preset
 from jaxdiff.configs._stars import star_graphs
 
 
+@preset("star_hard")
 def get_config(words: str = "") -> ConfigDict:
     config = star_graphs(words, "star_hard", small_steps=7500, sigmas=(5.0, 50.0))
     if "small" in split_words(words):

@@ -2,9 +2,11 @@
 
 from ml_collections import ConfigDict
 
+from jaxdiff.config.presets import preset
 from jaxdiff.configs._bart import paper_task
 
 
+@preset("xsum")
 def get_config(words: str = "") -> ConfigDict:
     config, small = paper_task(words, steps=80_000, canvas=64)
     config.data.update(train="hf:EdinburghNLP/xsum:train", eval="hf:EdinburghNLP/xsum:validation")

@@ -36,7 +36,7 @@ class Encoder:
 
     def __init__(self, data: DataSettings, tokenizer: Tokenizer, framing: Framing) -> None:
         self._data = data
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._framing = framing
         self.window = _window(data)
         self.counts: Counter[str] = Counter()
@@ -70,11 +70,11 @@ class Encoder:
     def lost(self, texts: Sequence[str]) -> list[str]:
         """What the maximum length cuts off each source."""
         unlimited = dataclasses.replace(self._data, max_source_len=sys.maxsize)
-        wholes = Encoder(unlimited, self._tokenizer, self._framing).sources(texts)
+        wholes = Encoder(unlimited, self.tokenizer, self._framing).sources(texts)
         lost = []
         for whole, kept in zip(wholes, self.sources(texts), strict=True):
             start = next((i for i, token in enumerate(kept) if token != whole[i]), len(kept))
-            lost.append(self._tokenizer.decode(whole[start : start + len(whole) - len(kept)]))
+            lost.append(self.tokenizer.decode(whole[start : start + len(whole) - len(kept)]))
         return lost
 
     def sources(self, texts: Sequence[str]) -> list[list[int]]:
@@ -85,10 +85,10 @@ class Encoder:
             cut = [self.window.cut(text) for text in texts]
             self.counts["windows_not_found"] += cut.count(None)
             texts = [short or text for short, text in zip(cut, texts, strict=True)]
-        if chat := self._tokenizer.chat:
-            messages = self._tokenizer.encode_messages(texts, chat)
+        if chat := self.tokenizer.chat:
+            messages = self.tokenizer.encode_messages(texts, chat)
             return [self._framed(*message) for message in messages]
-        vocabulary = self._tokenizer.vocabulary
+        vocabulary = self.tokenizer.vocabulary
         before = [getattr(vocabulary, role) for role in self._framing.before_source]
         after = [getattr(vocabulary, role) for role in self._framing.after_source]
         return [self._framed(before, row, after) for row in self.whole(texts)]
@@ -121,7 +121,7 @@ class Encoder:
 
     def count_unknown(self, rows: Iterable[list[int]]) -> None:
         """Adds to `counts` the tokens that stand for an unknown word."""
-        unknown = self._tokenizer.unknown
+        unknown = self.tokenizer.unknown
         if unknown is not None and (count := sum(row.count(unknown) for row in rows)):
             self.counts["unknown_words"] += count
 
@@ -140,16 +140,16 @@ class Encoder:
 
     def whole(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text's tokens, however many."""
-        if self._tokenizer.strips:
+        if self.tokenizer.strips:
             texts = [text.strip() for text in texts]
-        rows = self._tokenizer.encode(texts)
+        rows = self.tokenizer.encode(texts)
         self.count_unknown(rows)
         return rows
 
     def _pieces(self, row: list[int], room: int) -> Iterator[list[int]]:
         start = 0
         while start < len(row):
-            end = self._tokenizer.cut(row, start, room)
+            end = self.tokenizer.cut(row, start, room)
             yield row[start:end]
             start = end
 
@@ -165,6 +165,19 @@ def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
     """Lists of `size` items, read lazily. The last may be shorter."""
     iterator = iter(items)
     return iter(lambda: list(itertools.islice(iterator, size)), [])
+
+
+def padded_width(length: int, limit: int) -> int:
+    """Returns the next of 16, 32, 48, 64, 96, 128, 192…, up to `limit`.
+
+    That makes few compilations, and from 32 on at most a third of padding.
+    """
+    if not length:
+        return 0
+    power = max(16, 1 << (length - 1).bit_length())
+    three_quarters = power * 3 // 4
+    width = three_quarters if 32 < length <= three_quarters else power
+    return min(limit, width)
 
 
 def pad_rows(rows: Sequence[Sequence[int] | np.ndarray], width: int, pad: int) -> Tokens:

@@ -52,7 +52,6 @@ def insertion_needs(*, timed: bool, gap_slots: bool, closes_gaps: bool = False) 
         infills=True,
         gap_slots=gap_slots,
         closes_gaps=closes_gaps,
-        keeps_words=True,
     )
 
 

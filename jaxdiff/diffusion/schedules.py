@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxdiff.types import Count, Keys
+from jaxdiff.types import Count, Index, Keys
 from jaxdiff.utils.randomness import uniform
 
 Time = Float[Array, "batch"]
@@ -95,13 +95,11 @@ def scoring_time(level: Float[Array, "batch"]) -> tuple[Time, Time]:
     return level**2, 2 * level
 
 
-def step_times(
-    start: Time, index: Int[Array, ""], steps: int, power: float = 1.0
-) -> tuple[Time, Time]:
+def step_times(start: Time, index: Index, steps: Count, power: float = 1.0) -> tuple[Time, Time]:
     """Where step `index` begins and ends, on a grid from `start` down to 0.
 
     Step i of N begins at start·((N − i)/N)^power, so the grid is even in t^(1/power).
     """
-    begins = start * ((steps - index) / steps) ** power
-    ends = start * ((steps - index - 1) / steps) ** power
+    begins = start * jnp.ravel(((steps - index) / steps) ** power)
+    ends = start * jnp.ravel(((steps - index - 1) / steps) ** power)
     return begins, ends

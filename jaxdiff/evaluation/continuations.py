@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float
 
-from jaxdiff.data.encoding import pad_rows
+from jaxdiff.data.encoding import pad_rows, padded_width
 from jaxdiff.distributed import sharding
 from jaxdiff.errors import require
 from jaxdiff.inference.engine import Engine
-from jaxdiff.inference.generation import Request, padded_width
 from jaxdiff.inference.likelihood import Pair, in_batches
 from jaxdiff.inference.model_spec import ModelSpec
+from jaxdiff.inference.requests import Request
 from jaxdiff.ops import vocabulary_head
 from jaxdiff.types import Params, Tokens
 from jaxdiff.utils import token_rows
@@ -24,7 +24,7 @@ from jaxdiff.utils import token_rows
 def reads_any_text(model: Engine) -> bool:
     """Whether it is a stock decoder, or an `arm` that was trained on plain text."""
     is_plain_arm = model.settings.method_name == "arm" and not model.settings.data.source
-    return model.is_language_model or is_plain_arm
+    return model.metadata.task.continues_source or is_plain_arm
 
 
 def log_likelihoods(
@@ -66,10 +66,12 @@ def generate(
     options: Mapping[str, Any],
 ) -> list[str]:
     """What a stock decoder writes after each context, of which it keeps the end."""
-    generator = model.generator(seed, batch_size, options)
-    room = max(1, min(generator.max_source_len, _positions(model) - options["max_new_tokens"]))
+    config = model.configure(seed, batch_size, options)
+    longest = model.settings.data.max_source_len
+    room = max(1, min(longest, _positions(model) - options["max_new_tokens"]))
     rows = ([*_opening(model, bool(ids)), *ids][-room:] for ids in model.tokenizer.encode(contexts))
-    answers = generator(map(Request, rows))
+    requests = (Request(ids, config.sampler, config.seed, row) for row, ids in enumerate(rows))
+    answers = model.answers(requests, config)
     return [model.tokenizer.decode_continuation(answer.ids) for answer in answers]
 
 
@@ -92,8 +94,7 @@ def score_batch(
         is_likeliest = vocabulary_head.argmax(hidden, head) == labels
         return -losses.sum(axis=1, where=counted), is_likeliest.all(axis=1, where=counted)
 
-    precision = "highest" if model_spec.runtime.dtype == "float32" else None
-    with jax.default_matmul_precision(precision):
+    with model_spec.matmul_precision():
         results = sharding.on_each_device(mesh, score, params, (texts, given))
     return jax.lax.with_sharding_constraint(
         jax.tree.map(jnp.ravel, results), sharding.replicated(mesh)
@@ -109,7 +110,7 @@ def _scored(model: Engine, pairs: Sequence[Pair], batch_size: int | None) -> lis
             f"A continuation has {len(continuation):,} tokens; the model reads {longest - 1:,}.",
         )
     cut = [(context[len(ids) - longest :], ids) for context, ids in pairs]
-    _, batch_size = model.seed_and_batch_size(None, batch_size)
+    batch_size = model.configure(batch_size=batch_size).batch_size
     mesh = model.mesh
 
     def score(batch: Sequence[Pair]) -> list[tuple[float, bool]]:

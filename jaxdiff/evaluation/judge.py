@@ -8,10 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxdiff import networks
-from jaxdiff.data.encoding import chunks, pad_rows
+from jaxdiff.data.encoding import chunks, pad_rows, padded_width
 from jaxdiff.data.tokenizer import Tokenizer, read_backend
 from jaxdiff.errors import UserError
-from jaxdiff.inference.generation import padded_width
 from jaxdiff.networks import pretrained
 from jaxdiff.networks.gpt2 import Gpt2Spec
 from jaxdiff.networks.layers import Runtime

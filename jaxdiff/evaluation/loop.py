@@ -23,8 +23,9 @@ from jaxdiff.evaluation import fluency, infilling, overlap, perplexity
 from jaxdiff.evaluation.bootstrap import Score, as_results, estimate
 from jaxdiff.evaluation.judge import Judge
 from jaxdiff.evaluation.repetition import doubled_words
-from jaxdiff.inference.engine import Engine
-from jaxdiff.inference.jobs import Job, Prediction
+from jaxdiff.inference.engine import Engine, GenerationConfig
+from jaxdiff.inference.requests import Job
+from jaxdiff.inference.results import Result
 from jaxdiff.report.page import write_report
 from jaxdiff.settings import DataSettings, EvalSettings
 from jaxdiff.storage.ownership import HELD_OUT, METRICS, TIMING, UNSCORED, VALIDATION, Claimed
@@ -60,7 +61,7 @@ class Evaluation(NamedTuple):
 
 class _Outputs(NamedTuple):
     questions: list[Question]
-    predictions: list[Prediction]
+    predictions: list[Result]
     counts: Counter[str]
     lost: list[str]  # of each source, to its maximum length
     cuts: list[str]  # the remarks on that
@@ -125,23 +126,21 @@ def evaluate(
     model: Engine,
     data: EvalSet,
     folder: Claimed,
-    seed: int | None,
-    batch_size: int | None,
-    options: Mapping[str, Any],
+    config: GenerationConfig,
 ) -> Evaluation | None:
     """Generates for the rows, scores the texts, and writes the results in `folder`.
 
     predictions.jsonl comes before results.json, so that a scorer's failure does not cost the text.
     Every host generates, and only the first one scores: the others return None.
     """
-    outputs = _generate(model, data, seed, batch_size, options)
+    outputs = _generate(model, data, config)
     records = list(map(_record, outputs.questions, outputs.predictions, outputs.lost))
     if hosts.is_writer():
         _write_predictions(folder, records)
     jobs = [question.job for question in outputs.questions[: model.settings.eval.replays]]
-    replays = [replay.frames for replay in model.replays(jobs, seed, options)]
+    replays = [replay.frames for replay in model.replays(jobs, config)]
     run = model.folder or folder
-    results = _results(model, data, outputs, seed, options)
+    results = _results(model, data, outputs, config)
     if not hosts.is_writer():
         return None
     seconds = statistics.mean(prediction.seconds for prediction in outputs.predictions)
@@ -161,13 +160,10 @@ def evaluate(
         values,
         cuts,
     )
-    model.results = results
     return Evaluation(results, records)
 
 
-def scores_of(
-    model: Engine, rows: Any, seed: int | None, batch_size: int | None, options: Mapping[str, Any]
-) -> dict[str, Any]:
+def scores_of(model: Engine, rows: Any, config: GenerationConfig) -> dict[str, Any]:
     """What results.json would hold, for all of some rows in memory or in a file."""
     settings = model.settings
     scoring = dataclasses.replace(settings.eval, max_examples=0)
@@ -181,21 +177,19 @@ def scores_of(
         read = functools.partial(in_memory.row_of, reading)
         found = in_memory.each(in_memory.records(rows, name), "Row", read)
     data = _set_of(name, found, settings.data, scoring)
-    return _results(model, data, _generate(model, data, seed, batch_size, options), seed, options)
+    return _results(model, data, _generate(model, data, config), config)
 
 
 def _generate(
     model: Engine,
     data: EvalSet,
-    seed: int | None,
-    batch_size: int | None,
-    options: Mapping[str, Any],
+    config: GenerationConfig,
 ) -> _Outputs:
     counts = Counter[str]()
     questions = list(_questions(model, data.rows))
     jobs = [question.job for question in questions]
-    written = model.predict(
-        jobs, counts, seed, batch_size, options, timed=True, show_progress=True, total=len(jobs)
+    written = model.generate(
+        jobs, config, counts=counts, timed=True, show_progress=True, total=len(jobs)
     )
     predictions = list(written)
     encoder = model.encoder()
@@ -205,14 +199,14 @@ def _generate(
 
 
 def _results(
-    model: Engine, data: EvalSet, outputs: _Outputs, seed: int | None, options: Mapping[str, Any]
+    model: Engine, data: EvalSet, outputs: _Outputs, config: GenerationConfig
 ) -> dict[str, Any]:
     """Every host computes the likelihood. Only the first goes on, and the others get nothing."""
     settings = model.settings
     likelihood = as_results(perplexity.score(model, data.rows))
     if not hosts.is_writer():
         return {}
-    texts = [prediction.text for prediction in outputs.predictions]
+    texts = outputs.predictions
     training = read_log(model.folder / METRICS) if model.folder else []
     so_far = [line for line in training if line["step"] <= model.step]
     scores = _scores(model, data, outputs.questions, texts)
@@ -236,16 +230,17 @@ def _results(
         "method": settings.method_name,
         "step": model.step,
         "weights": model.fingerprint,
-        "seed": settings.seed if seed is None else seed,
-        "sample": dataclasses.asdict(model.options(options)),
+        "seed": config.seed,
+        "sample": config.options,
     }
     return scores | likelihood | of_the_sampler | merged | facts
 
 
-def tokens_per_pass(predictions: Sequence[Prediction]) -> float:
-    """Σ tokens / Σ passes, which is 1 for plain left-to-right decoding."""
+def tokens_per_pass(predictions: Sequence[Result]) -> float:
+    """Returns Σ tokens / Σ passes, with the end tokens: 1 for plain left-to-right decoding."""
     passes = sum(prediction.passes for prediction in predictions)
-    return sum(prediction.tokens for prediction in predictions) / max(passes, 1)
+    tokens = sum(len(each.tokens) + (not each.unfinished) for each in predictions)
+    return tokens / max(passes, 1)
 
 
 def has_diverged(lines: Sequence[Mapping[str, float]], vocabulary: int) -> bool:
@@ -272,7 +267,7 @@ def _questions(model: Engine, rows: Sequence[Row]) -> Iterator[Question]:
         yield Question(Job(row.source), row if settings.data.source else Row("", ("",)))
 
 
-def _record(question: Question, prediction: Prediction, lost: str) -> dict[str, Any]:
+def _record(question: Question, prediction: Result, lost: str) -> dict[str, Any]:
     references = question.row.references
     draft = question.job.draft
     return {
@@ -281,7 +276,7 @@ def _record(question: Question, prediction: Prediction, lost: str) -> dict[str, 
         **({} if draft is None else {"draft": draft}),
         "reference": references[0],
         **({"references": references} if len(references) > 1 else {}),
-        "prediction": prediction.text,
+        "prediction": str(prediction),
         "unfinished": prediction.unfinished,
         "passes": prediction.passes,
     }

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from jaxdiff.data.examples import Row
 from jaxdiff.evaluation.bootstrap import Score, estimate
 from jaxdiff.inference.engine import Engine
-from jaxdiff.inference.likelihood import Likelihood, perplexity, perplexity_name
+from jaxdiff.inference.likelihood import Likelihood, perplexity, perplexity_name, scorer
 from jaxdiff.types import HasLikelihood
 
 _DRAWS = 2  # The interval over the rows covers their noise too.
@@ -18,14 +18,16 @@ def score(model: Engine, rows: Sequence[Row]) -> dict[str, Score]:
     if not isinstance(method, HasLikelihood):
         return {}
     pairs = model.encoder().pairs([(row.source, row.references[0]) for row in rows])
-    pairs = [(source, target[: model.room_after(source)]) for source, target in pairs]
+    pairs = [
+        (source, target[: model.metadata.task.room_after(len(source))]) for source, target in pairs
+    ]
     if not pairs:
         return {}
-    scores = model.scorer(seed=None, batch_size=None, draws=_DRAWS)(pairs)
+    scores = scorer(model, seed=None, batch_size=None, draws=_DRAWS)(pairs)
     sums = [(each.nll, each.tokens) for each in scores]
     kind = "exact" if method.is_exact else "an upper bound"
-    scorer = f"{kind}, of the references in the model's own tokens"
-    return {perplexity_name(method): estimate(scorer, sums, lambda mean: perplexity(*mean))}
+    name = f"{kind}, of the references in the model's own tokens"
+    return {perplexity_name(method): estimate(name, sums, lambda mean: perplexity(*mean))}
 
 
 def in_words(scores: Sequence[Likelihood]) -> str:

@@ -15,15 +15,14 @@ from jaxdiff import networks
 from jaxdiff.data.locations import is_file
 from jaxdiff.export import card, hugging_face
 from jaxdiff.networks import pretrained
-from jaxdiff.sampling.drafts import DraftOptions
 from jaxdiff.settings import EvalSettings
 from jaxdiff.storage import hub, weights, workdir
+from jaxdiff.storage.migrate import migrate
 from jaxdiff.storage.ownership import EXPORT_FILES, Claimed
 from jaxdiff.storage.workdir import HELD_OUT_OF, ModelMetadata
 from jaxdiff.types import Params
 from jaxdiff.utils.files import read_json, write_json, write_text
 
-FORMAT_VERSION = 4
 MARKER = hub.EXPORT_MARKER
 FILES = list(EXPORT_FILES)
 
@@ -64,8 +63,7 @@ def read_metadata(folder: Path) -> ModelMetadata:
     """Without the weights."""
     with workdir.opening(folder):
         model = read_json(folder / MARKER)
-        workdir.check_version(model, FORMAT_VERSION)
-        return workdir.describe(folder, model, model["settings"])
+        return workdir.describe(folder, *migrate(model, model["settings"]))
 
 
 def _write(
@@ -77,15 +75,11 @@ def _write(
 ) -> None:
     settings = _without_paths(metadata.settings.to_dict())
     results = results and _results_without_paths(results)
-    model = workdir.summary(metadata) | {"format_version": FORMAT_VERSION, "step": step}
+    model = workdir.summary(metadata) | {"step": step}
     write_json(folder / MARKER, model | {"settings": settings, "results": results})
     write_text(folder / "README.md", card.model_card(metadata, settings, step, results))
     hugging_face.write_tokenizer(folder, metadata)
-    sample = metadata.settings.sample
-    if isinstance(sample, DraftOptions) and {"auto", "phrases"} & {
-        sample.drafts,
-        *sample.named_sources,
-    }:
+    if any(name in metadata.settings.sample.get("drafts", "") for name in ("auto", "phrases")):
         workdir.write_phrases(folder, metadata.task)
     tensors = {name: np.asarray(array, np.float32) for name, array in params.items()}
     spec = metadata.network_spec

@@ -1,6 +1,5 @@
 """The files that stock `transformers` reads."""
 
-import dataclasses
 import importlib.resources
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import tokenizers
 
 from jaxdiff.data.conventions import CHAT_TEMPLATE
+from jaxdiff.sampling.base import cap
 from jaxdiff.storage.workdir import ModelMetadata
 from jaxdiff.utils.files import write_json, write_text
 
@@ -108,7 +108,7 @@ def write_configs(folder: Path, metadata: ModelMetadata) -> None:
         write_json(folder / "generation_config.json", tokens)
         sampler = importlib.resources.files(__package__).joinpath("torch_sampler.py")
         write_text(folder / SAMPLER, sampler.read_text("utf-8"))
-        sample = dataclasses.asdict(settings.sample)
+        sample = settings.sample.to_dict()
         network["jaxdiff"] = {
             "method": settings.to_dict()["method"],
             "sample": {key: x for key, x in sample.items() if key not in _OF_SPEED_ALONE},
@@ -160,7 +160,7 @@ def _lengths(metadata: ModelMetadata) -> dict[str, Any]:
         }
         return {key: limit for key, limit in limits.items() if limit}
     given = len(task.opening) or 1
-    longest = [task.step_limit(sample.steps) + given, sample.max_length]
+    longest = [cap(task.room + 1, sample.steps) + given, sample.max_length]
     longest.append(sample.max_new_tokens and sample.max_new_tokens + 1)
     max_length = min(filter(None, longest))
     if is_causal_lm(metadata):

@@ -230,7 +230,10 @@ def _mdm(config: Any, options: dict[str, Any], denoise: Denoiser, keys: Keys) ->
             revealed = (ids == mask) & (draws < 1 / (steps - step))
             if revealed.any():
                 ids = torch.where(revealed, predict(ids)[0], ids)
-    return _until_end(ids.tolist(), config)
+    rows = _until_end(ids.tolist(), config)
+    if options["merge_repeats"]:
+        rows = [[token for token, _ in itertools.groupby(row)] for row in rows]
+    return rows
 
 
 def _jacobi(

@@ -1,4 +1,8 @@
-"""A model's weights at work: it samples and scores. `jaxdiff.Model` gives it its public face."""
+"""A model's weights at work. `jaxdiff.Model` has an Engine, and gives it its public face.
+
+A text goes one way: Job ─encode→ Request ─Scheduler→ Answer ─decode→ Result. Its sampler comes
+from `sampling.options.choose_sampler`, and `sampling.driver` runs that.
+"""
 
 import dataclasses
 import functools
@@ -6,293 +10,227 @@ import itertools
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax.sharding import Mesh
 
-from jaxdiff import networks
-from jaxdiff.config import change_options, convert
-from jaxdiff.config.checks import check_sampler
-from jaxdiff.data import in_memory
-from jaxdiff.data.encoding import Encoder, chunks
+from jaxdiff.config import sampler_for
+from jaxdiff.data.encoding import Encoder, chunks, padded_width
 from jaxdiff.data.infilling import token_kinds
+from jaxdiff.data.tokenizer import Tokenizer
 from jaxdiff.distributed import sharding
 from jaxdiff.errors import require
-from jaxdiff.inference.generation import Generator, Request, arranged
-from jaxdiff.inference.jobs import Job, Prediction, Translator, Update, has_sized_gaps
-from jaxdiff.inference.likelihood import DRAWS, Pair, Scorer
-from jaxdiff.inference.model_spec import ModelSpec, choose_runtime
-from jaxdiff.inference.trajectories import Replay, frames, verified_frames
+from jaxdiff.inference.model_spec import ModelSpec, choose_runtime, sampled_spec
+from jaxdiff.inference.replays import Replay, replay_of
+from jaxdiff.inference.requests import Job, Request, with_given_tokens
+from jaxdiff.inference.results import Answer, Result
+from jaxdiff.inference.scheduler import Scheduler
 from jaxdiff.networks import lora
-from jaxdiff.sampling.drafts import is_verified, settles_from_the_left
-from jaxdiff.sampling.token_choice import TokenChoice
+from jaxdiff.sampling.base import SamplerSpec
 from jaxdiff.settings import Settings
 from jaxdiff.storage.workdir import ModelMetadata
-from jaxdiff.types import HasLikelihood, Params
+from jaxdiff.types import Params
 from jaxdiff.utils.limits import check_limit
 from jaxdiff.utils.progress import progress_bar
+from jaxdiff.utils.values import convert
 
 log = logging.getLogger(__name__)
 
+_BATCHES_SORTED_TOGETHER = 32
 _REPLAYS_AT_A_TIME = 4
+_LONGEST_WARM_PREFIX = 32
 
 
+class GenerationConfig(NamedTuple):
+    """A call's checked settings."""
+
+    sampler: SamplerSpec
+    options: dict[str, Any]  # the flat ones that choose it
+    seed: int
+    batch_size: int
+    sequences: int  # texts for each job
+
+
+@dataclass(frozen=True, eq=False)
 class Engine:
-    """Nothing of it is public."""
+    """Weights with their metadata, which turn jobs into results. Nothing of it is public."""
 
-    def __init__(
-        self, metadata: ModelMetadata, params: Params, step: int, folder: Path | None = None
-    ) -> None:
-        if not metadata.settings.method.needs.drafts_only:  # A drafter's act at some tokens only.
-            spec = networks.without_adapters(metadata.network_spec)
-            metadata = metadata._replace(network_spec=spec)
-            params = lora.merge(params)
-        self.metadata = metadata
-        self.tokenizer = metadata.tokenizer
-        self.params = params
-        self.step = step
-        self.folder = folder
-        self.results: dict[str, Any] | None = None  # of these weights, as in results.json
-        self.fingerprint = ""  # of the saved weights, by which results name them
-        self._arranged: tuple[Any, Params] = None, {}  # for the last sampler, with what decided it
-        self.warm_rows: frozenset[int] = frozenset()  # sizes of a batch that are compiled
+    metadata: ModelMetadata
+    params: Params
+    step: int = 0
+    folder: Path | None = None
+    fingerprint: str = ""  # of the saved weights, by which results name them
+    _packed: dict[str, Params] = field(default_factory=dict, init=False)  # by `quantize`
+    _warm_sizes: set[int] = field(default_factory=set, init=False)  # of a batch
+
+    @classmethod
+    def of(cls, metadata: ModelMetadata, params: Params, *rest: Any) -> "Engine":
+        """Returns the engine for weights as training left them, with any adapters merged."""
+        spec = sampled_spec(metadata.settings.method, metadata.network_spec)
+        merged = params if spec.lora_rank else lora.merge(params)
+        return cls(metadata._replace(network_spec=spec), merged, *rest)
+
+    def with_settings(self, settings: Settings) -> "Engine":
+        """Returns an engine for the same weights under other settings."""
+        return dataclasses.replace(self, metadata=self.metadata._replace(settings=settings))
 
     @property
     def settings(self) -> Settings:
-        """Those of the run, unless they have been replaced."""
         return self.metadata.settings
 
-    @settings.setter
-    def settings(self, settings: Settings) -> None:
-        self.metadata = self.metadata._replace(settings=settings)
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.metadata.tokenizer
 
     @property
     def model_spec(self) -> ModelSpec:
-        """For sampling on the devices that are here."""
+        """The model as it runs on the devices that are here."""
         spec = self.metadata.network_spec
         runtime = choose_runtime(self.settings.model, spec, training=False)
         return ModelSpec(self.settings.method, self.metadata.task, spec, runtime)
 
-    def options(self, changes: Mapping[str, Any]) -> Any:
-        """The sampler's options: the run's, with these changes."""
-        options = change_options(self.settings.sample, changes, self.settings.method_name)
-        check_sampler(self.settings, options)
-        return options
-
-    def encoder(self) -> Encoder:
-        """Turns texts into tokens as training did, with counts of its own."""
-        return Encoder(self.settings.data, self.tokenizer, self.metadata.task.framing)
-
-    def steering(
-        self, given: Mapping[str, Any], *names: str
-    ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Parts these `names` from the sampler's options, unless a user's method has such."""
-        own = {field.name for field in dataclasses.fields(self.settings.sample)}
-        steering = {name: given[name] for name in names if name in given.keys() - own}
-        return steering, {name: value for name, value in given.items() if name not in steering}
-
-    def for_drafts(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        """`verified` and `jacobi` fill no gaps, and so give way unless they are asked for."""
-        gives_way = has_sized_gaps(self.settings) and settles_from_the_left(self.settings.sample)
-        return {"sampler": "confidence", **options} if gives_way else dict(options)
-
-    @property
-    def is_language_model(self) -> bool:
-        """Whether it is a stock model that can also read a text with no source before it."""
-        return self.metadata.task.continues_source
-
-    def pair_to_score(self, where: str, source: str | None, target: str, encoder: Encoder) -> Pair:
-        """Refuses a target that does not fit, since a cut one would have another likelihood."""
-        require(isinstance(target, str), f"{where} is not a string.")
-        target = in_memory.text_of(target)
-        task = self.metadata.task
-        before = [] if source is None else encoder.sources([source])[0]
-        goes_on = bool(source) and task.continues_source and not self.tokenizer.chat
-        [ids] = (
-            self.tokenizer.encode_continuations([target]) if goes_on else encoder.whole([target])
-        )
-        room = self.room_after(before)
-        require(
-            len(ids) <= room, f"{where} has {len(ids):,} tokens, and there is room for {room:,}."
-        )
-        return before, ids
-
-    def room_after(self, source: Sequence[int]) -> int:
-        """The most tokens that a target may have. In a stock decoder the source takes some."""
-        task = self.metadata.task
-        if task.stock and task.continues_source:
-            return min(task.room, task.stock.positions - len(source))
-        return task.room
-
-    def scorer(self, seed: int | None, batch_size: int | None, draws: int = DRAWS) -> Scorer:
-        """What scores texts under these weights."""
-        require(
-            isinstance(self.settings.method, HasLikelihood),
-            f"{self.settings.method_name} has no likelihood, and no bound on one. "
-            "arm, mdm, dilm_s and dilm_m can score texts.",
-        )
-        draws = convert("draws", draws, int)
-        require(draws >= 2 and draws % 2 == 0, "draws must be an even number, at least 2.")
-        check_limit("draws", draws)
-        seed, batch_size = self.seed_and_batch_size(seed, batch_size)
-        width = self.settings.data.max_source_len
-        return Scorer(self.model_spec, self.params, self.mesh, seed, batch_size, draws, width)
-
-    def sources(self, texts: in_memory.Data | None, num_samples: int | None) -> Iterable[str]:
-        """The source of each text to write. A model that takes none gets empty strings."""
-        if not self.settings.data.source:
-            require(
-                texts is None and num_samples is not None,
-                "This model takes no source: give it num_samples.",
-            )
-            count = convert("num_samples", num_samples, int)
-            require(count >= 0, "num_samples must not be negative.")
-            check_limit("num_samples", count)
-            return ("" for _ in range(count))
-        require(
-            texts is not None and num_samples is None,
-            "This model needs sources, and takes no num_samples.",
-        )
-        read = functools.partial(in_memory.source_of, self.settings.data.source)
-        return in_memory.each(texts, "Source", read)
-
-    def predict(
-        self,
-        jobs: Iterable[Job],
-        counts: Counter[str],
-        seed: int | None,
-        batch_size: int | None,
-        options: Mapping[str, Any],
-        *,
-        sequences: Any = 1,
-        sorts: bool = True,
-        timed: bool = False,
-        show_progress: bool = False,
-        total: int | None = None,
-    ) -> Iterator[Prediction]:
-        """Checks the settings, then yields `sequences` predictions for each job.
-
-        What was cut or left unfinished is logged and added to `counts`.
-        """
-        generator = self.generator(seed, batch_size, options, sequences)
-        generator = dataclasses.replace(generator, sorts=sorts, timed=timed)
-        return self._predictions(generator, jobs, counts, show_progress, total)
-
-    def updates(self, job: Job, seed: int | None, options: Mapping[str, Any]) -> Iterator[Update]:
-        """Checks the job, then yields its text after each pass."""
-        generator = self.generator(seed, 1, options)
-        encoder = self.encoder()
-        [request] = self._requests(generator, [job], encoder)
-        for remark in encoder.remarks():
-            log.warning(remark)
-        update = functools.partial(self._translator(generator).update, job)
-        return map(update, generator.steps(request))
-
-    def replays(
-        self, jobs: Iterable[Job], seed: int | None, options: Mapping[str, Any]
-    ) -> Iterator[Replay]:
-        """Each job's text, with the frames that show how it came about."""
-        generator = self.generator(seed, _REPLAYS_AT_A_TIME, options)
-        generator = dataclasses.replace(generator, record=True, warm_rows=())
-        jobs, echoed = itertools.tee(jobs)
-        answers = generator(self._requests(generator, jobs, self.encoder()))
-        for (ids, _, passes, drafts, _), job in zip(answers, echoed, strict=True):
-            if is_verified(generator.options):
-                shown = verified_frames(self.tokenizer, drafts[:passes], ids)
-            else:
-                shown = frames(self.tokenizer, drafts, ids)
-            yield Replay(self._translator(generator).text(job, ids), shown)
-
-    def generator(
-        self,
-        seed: int | None,
-        batch_size: int | None,
-        options: Mapping[str, Any],
-        sequences: Any = 1,
-    ) -> Generator:
-        """What samples from these weights. A seed or a batch size of None means the run's own."""
-        seed, batch_size = self.seed_and_batch_size(seed, batch_size)
-        sequences = convert("num_return_sequences", sequences, int)
-        require(sequences >= 1, "num_return_sequences must be at least 1.")
-        check_limit("num_return_sequences", sequences)
-        chosen = self._varying(options) if sequences > 1 else self.options(options)
-        mesh = self.mesh
-        spec = self.model_spec
-        key = id(self.params), spec.runtime, getattr(chosen, "quantize", "")
-        kept = self._arranged
-        if kept[0] != key:
-            kept = self._arranged = key, arranged(spec, self.params, chosen, mesh)
-        return Generator(
-            *(spec, kept[1], mesh, chosen, seed, batch_size, self.settings.data.max_source_len),
-            token_kinds=functools.partial(token_kinds, self.tokenizer),
-            sequences=sequences,
-            warm_rows=self.warm_rows,
-        )
-
-    def seed_and_batch_size(self, seed: int | None, batch_size: int | None) -> tuple[int, int]:
-        """Checked, and the run's own where they are None."""
-        seed = self.settings.seed if seed is None else convert("seed", seed, int)
-        if batch_size is None:
-            batch_size = self.settings.eval.batch_size
-        else:
-            batch_size = convert("batch_size", batch_size, int)
-        require(0 <= seed < 2**32, "seed must be from 0 to 2^32 - 1.")
-        require(batch_size >= 1, "batch_size must be at least 1.")
-        check_limit("eval.batch_size", batch_size, called="batch_size")
-        return seed, batch_size
-
     @property
     def mesh(self) -> Mesh:
-        """Weights that are still being trained lie on the trainer's mesh."""
+        """The devices. Weights that are still being trained lie on the trainer's."""
         layout = next(iter(self.params.values())).sharding
         return getattr(layout, "mesh", None) or sharding.make_mesh()
 
-    def _varying(self, changes: Mapping[str, Any]) -> Any:
-        """Options under which several texts can differ: the model's own greedy choice gives way."""
-        own = self.settings.sample
-        if isinstance(own, TokenChoice) and "greedy" not in changes:
-            changes = {"temperature": own.temperature, **changes}
-        options = self.options(changes)
-        follows_one_text = getattr(options, "sampler", "") in ("plain", "verified", "jacobi")
-        require(
-            getattr(options, "beams", 1) == 1 and not (follows_one_text and options.greedy),
-            "Beam search and greedy decoding give one text. num_return_sequences draws its texts, "
-            "and takes temperature, top_k and top_p.",
-        )
-        return options
+    def encoder(self) -> Encoder:
+        """Returns what turns texts into tokens as training did, with counts of its own."""
+        return Encoder(self.settings.data, self.tokenizer, self.metadata.task.framing)
 
-    def _translator(self, generator: Generator) -> Translator:
-        return Translator(self.settings, self.tokenizer, self.metadata.task, generator.options)
-
-    def _predictions(
+    def configure(
         self,
-        generator: Generator,
+        seed: int | None = None,
+        batch_size: int | None = None,
+        options: Mapping[str, Any] = {},
+        sequences: int | None = None,
+        fills_gaps: bool = False,
+    ) -> GenerationConfig:
+        """Checks a call's arguments. Those that are None are the run's own."""
+        seed = convert("seed", self.settings.seed if seed is None else seed, int)
+        batch_size = self.settings.eval.batch_size if batch_size is None else batch_size
+        batch_size = convert("batch_size", batch_size, int)
+        sequences = convert("num_return_sequences", 1 if sequences is None else sequences, int)
+        require(0 <= seed < 2**32, "seed must be from 0 to 2^32 - 1.")
+        require(batch_size >= 1, "batch_size must be at least 1.")
+        require(sequences >= 1, "num_return_sequences must be at least 1.")
+        check_limit("eval.batch_size", batch_size, called="batch_size")
+        check_limit("num_return_sequences", sequences)
+        sampler, chosen = sampler_for(
+            self.settings, options, fills_gaps=fills_gaps, draws=sequences > 1
+        )
+        return GenerationConfig(sampler, chosen, seed, batch_size, sequences)
+
+    def generate(
+        self,
         jobs: Iterable[Job],
-        counts: Counter[str],
-        show_progress: bool,
-        total: int | None,
-    ) -> Iterator[Prediction]:
+        config: GenerationConfig,
+        *,
+        counts: Counter[str] | None = None,
+        lazy: bool = False,
+        timed: bool = False,
+        show_progress: bool = False,
+        total: int | None = None,
+    ) -> Iterator[Result]:
+        """Yields each job's results in turn. If `lazy`, it reads no further ahead than a batch.
+
+        What was cut or left unfinished is logged, and added to any `counts`.
+        """
         encoder = self.encoder()
-        translator = self._translator(generator)
-        jobs, echoed = itertools.tee(jobs)
-        repeated = (job for job in echoed for _ in range(generator.sequences))
+        requests = self._requests(jobs, config, encoder)
         with progress_bar("Generating", total, shown=show_progress) as bar:
-            answers = generator(self._requests(generator, jobs, encoder), bar.update)
-            for answer, job in zip(answers, repeated, strict=True):
-                encoder.counts["unfinished"] += answer.unfinished
-                yield translator.prediction(job, answer)
+            for answer in self.answers(requests, config, lazy, timed, bar):
+                encoder.counts["unfinished"] += answer.finish_reason != "end"
+                yield Result.of(self.tokenizer, answer)
         for remark in encoder.remarks():
             log.warning(remark)
-        counts.update(encoder.counts)
+        if counts is not None:
+            counts.update(encoder.counts)
+
+    def answers(
+        self,
+        requests: Iterable[Request],
+        config: GenerationConfig,
+        lazy: bool = False,
+        timed: bool = False,
+        bar: Any = None,
+    ) -> Iterator[Answer]:
+        """Yields the answers in the order of the requests' numbers, which must differ."""
+        most = max(1, config.batch_size // config.sequences)
+        scheduler = None
+        for group in chunks(requests, most if lazy else most * _BATCHES_SORTED_TOGETHER):
+            # A last batch is filled up, to save a compilation.
+            size = self._batch_size_for(len(group), most)
+            scheduler = scheduler or self._scheduler(config, size, timed)
+            ended = {}
+            for answer in scheduler.run(group):
+                ended[answer.request.number, answer.sequence] = answer
+                if bar is not None and not answer.sequence:
+                    bar.update()
+            yield from (ended[key] for key in sorted(ended))
+
+    def stream(self, job: Job, config: GenerationConfig) -> Iterator[Result]:
+        """Checks the job, and returns its text after each pass, which runs when it is asked for."""
+        encoder = self.encoder()
+        requests = list(self._requests([job], config, encoder))
+        for remark in encoder.remarks():
+            log.warning(remark)
+        steps = self._scheduler(config, 1).run(requests, every_pass=True)
+        shown = (answer for answer in steps if answer.passes or answer.finish_reason)
+        return (Result.of(self.tokenizer, answer) for answer in shown)
+
+    def replays(self, jobs: Iterable[Job], config: GenerationConfig) -> Iterator[Replay]:
+        """Yields each job's text, with the frames that show how it came about."""
+        for group in chunks(self._requests(jobs, config, self.encoder()), _REPLAYS_AT_A_TIME):
+            histories: dict[int, list[Answer]] = {request.number: [] for request in group}
+            scheduler = self._scheduler(config, 1 << (len(group) - 1).bit_length())
+            for answer in scheduler.run(group, every_pass=True):
+                histories[answer.request.number].append(answer)
+            yield from (replay_of(self.tokenizer, history) for history in histories.values())
+
+    def warm_up(self, configs: Sequence[GenerationConfig], longest: int, stream: bool) -> None:
+        """Compiles each config for every width to which sources of up to `longest` are padded."""
+        task, data = self.metadata.task, self.settings.data
+        lengths = range(1, min(longest, data.max_source_len) + 1) if data.source else [0]
+        widths = {padded_width(length, data.max_source_len) for length in lengths}
+        # A prefix may take a stock model to a larger cache.
+        prefixes = {0, min(_LONGEST_WARM_PREFIX, task.room) if task.stock else 0}
+        sizes = {configs[0].batch_size, *[1] * stream}
+        cases = list(itertools.product(configs, sizes, widths, prefixes))
+        pad = task.vocabulary.pad
+        with progress_bar("Compiling", len(cases), leave=False) as bar:
+            for config, size, width, prefix in cases:
+                request = Request([pad] * width, config.sampler, given=[pad] * prefix)
+                self._scheduler(config, size).compile(request)
+                bar.update()
+        self._warm_sizes.add(configs[0].batch_size)
 
     def _requests(
-        self, generator: Generator, jobs: Iterable[Job], encoder: Encoder
+        self, jobs: Iterable[Job], config: GenerationConfig, encoder: Encoder
     ) -> Iterator[Request]:
-        translator = self._translator(generator)
-        for chunk in chunks(enumerate(jobs, 1), 256 if generator.sorts else 1):
-            sources = encoder.sources([job.source for _, job in chunk])
-            for (number, job), source in zip(chunk, sources, strict=True):
-                request = translator.request(number, job, source)
-                encoder.count_unknown([list(request.given)])
-                yield request
+        for number, job in enumerate(jobs):
+            [source] = encoder.sources([job.source])
+            request = Request(source, config.sampler, config.seed, number, job)
+            request = with_given_tokens(self.metadata, request)
+            encoder.count_unknown([list(request.given)])
+            yield request
+
+    def _scheduler(self, config: GenerationConfig, size: int, timed: bool = False) -> Scheduler:
+        spec, mesh, quantize = self.model_spec, self.mesh, config.sampler.quantize
+        packed = self._packed.get(quantize)
+        if packed is None:
+            self._packed.clear()  # One copy beside the weights is enough.
+            packed = self._packed[quantize] = spec.pack(self.params, mesh, quantize == "int8")
+        kinds = functools.partial(token_kinds, self.tokenizer)
+        width = self.settings.data.max_source_len
+        return Scheduler(spec, packed, mesh, size, width, config.sequences, kinds, timed)
+
+    def _batch_size_for(self, count: int, most: int) -> int:
+        """Returns a smaller batch for a few requests, and if there is one a size that is warm."""
+        warm = sorted(size for size in self._warm_sizes if size <= most)
+        if warm and count <= most:
+            return next((size for size in warm if size >= count), warm[-1])
+        return min(most, 1 << (count - 1).bit_length())

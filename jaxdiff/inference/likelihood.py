@@ -4,7 +4,6 @@ import functools
 import math
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -13,14 +12,18 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Key, UInt
 
-from jaxdiff.data.encoding import chunks, pad_rows
+from jaxdiff.data import in_memory
+from jaxdiff.data.encoding import Encoder, chunks, pad_rows, padded_width
 from jaxdiff.distributed import sharding
-from jaxdiff.inference.generation import padded_width
+from jaxdiff.errors import require
+from jaxdiff.inference.engine import Engine
 from jaxdiff.inference.model_spec import ModelSpec
 from jaxdiff.networks import for_sampling
-from jaxdiff.types import Batch, Estimate, HasLikelihood, Keys, Params
+from jaxdiff.types import Batch, Estimate, HasLikelihood, Keys, Params, Task
 from jaxdiff.utils.integers import round_up
+from jaxdiff.utils.limits import check_limit
 from jaxdiff.utils.randomness import fold, root_key, row_keys, uniform
+from jaxdiff.utils.values import convert
 
 Pair = tuple[Sequence[int], Sequence[int]]  # a source and a target
 
@@ -40,7 +43,7 @@ class Likelihood(NamedTuple):
 def stratified_mean(
     estimate: Estimate, keys: Keys, strata: int
 ) -> tuple[Float[Array, "batch"], Float[Array, "batch"]]:
-    """The mean over levels in (0, 1), and its standard error.
+    """Returns the mean over levels in (0, 1), and its standard error.
 
     Each of S equal strata gets two draws a and b, so the mean's variance is Σ (a − b)² / (2S)².
     """
@@ -55,17 +58,6 @@ def stratified_mean(
     return draws.mean(axis=0), jnp.linalg.norm(differences, axis=0) / (2 * strata)
 
 
-def of_rows(
-    model_spec: ModelSpec, params: Params, batch: Batch, keys: Keys, draws: int
-) -> tuple[Float[Array, "batch"], Float[Array, "batch"]]:
-    """Each row's NLL or bound, and its standard error."""
-    method: Any = model_spec.method
-    estimate = method.likelihood(model_spec.task, model_spec.network(params), batch)
-    if method.is_exact:
-        return estimate(keys, jnp.zeros(len(keys))), jnp.zeros(len(keys))
-    return stratified_mean(estimate, keys, draws // 2)
-
-
 @functools.partial(jax.jit, static_argnames=("model_spec", "mesh", "draws"))
 def score_batch(
     model_spec: ModelSpec,
@@ -76,13 +68,20 @@ def score_batch(
     key: Key[Array, ""],
     hashes: UInt[Array, "batch"],
 ) -> tuple[Float[Array, "batch"], Float[Array, "batch"]]:
-    """`of_rows` on all devices. A row's draws follow from `key` and the hash of its tokens."""
+    """Returns each row's NLL or bound, and its standard error.
+
+    A row's draws follow from `key` and the hash of its tokens.
+    """
+    method: Any = model_spec.method
 
     def score(shared: tuple[Params, Array], rows: tuple[Batch, Array]) -> tuple[Array, Array]:
-        return of_rows(model_spec, shared[0], rows[0], row_keys(shared[1], rows[1]), draws)
+        keys = row_keys(shared[1], rows[1])
+        estimate = method.likelihood(model_spec.task, model_spec.network(shared[0]), rows[0])
+        if method.is_exact:
+            return estimate(keys, jnp.zeros(len(keys))), jnp.zeros(len(keys))
+        return stratified_mean(estimate, keys, draws // 2)
 
-    precision = "highest" if model_spec.runtime.dtype == "float32" else None
-    with jax.default_matmul_precision(precision):
+    with model_spec.matmul_precision():
         shared = for_sampling(model_spec.network_spec, model_spec.runtime, params), key
         results = sharding.on_each_device(mesh, score, shared, (batch, hashes))
     return jax.lax.with_sharding_constraint(
@@ -90,39 +89,50 @@ def score_batch(
     )
 
 
-@dataclass(frozen=True)
-class Scorer:
-    """A model with a seed and a number of draws, which turns pairs into likelihoods."""
+def scorer(
+    engine: Engine, seed: int | None, batch_size: int | None, draws: int = DRAWS
+) -> Callable[[Iterable[Pair]], Iterator[Likelihood]]:
+    """Checks the arguments, and returns a function that yields each pair's likelihood in turn."""
+    spec, mesh = engine.model_spec, engine.mesh
+    method: Any = spec.method
+    require(
+        isinstance(method, HasLikelihood),
+        f"{engine.settings.method_name} has no likelihood, and no bound on one. "
+        "arm, mdm, dilm_s and dilm_m can score texts.",
+    )
+    draws = convert("draws", draws, int)
+    require(draws >= 2 and draws % 2 == 0, "draws must be an even number, at least 2.")
+    check_limit("draws", draws)
+    config = engine.configure(seed, batch_size)
+    key = root_key(config.seed, "score")
 
-    model_spec: ModelSpec
-    params: Params
-    mesh: Mesh
-    seed: int
-    batch_size: int
-    draws: int
-    max_source_len: int
-
-    def __call__(self, pairs: Iterable[Pair]) -> Iterator[Likelihood]:
-        """In their order."""
-        return in_batches(self._score, pairs, self.batch_size, self.mesh)
-
-    def _score(self, pairs: Sequence[Pair]) -> list[Likelihood]:
-        method = self.model_spec.method
-        assert isinstance(method, HasLikelihood)
-        batch = padded(self.model_spec, pairs, self.max_source_len)
+    def score(pairs: Sequence[Pair]) -> list[Likelihood]:
+        batch = padded(spec, pairs, engine.settings.data.max_source_len)
         hashes = np.array([zlib.crc32(repr(pair).encode()) for pair in pairs], np.uint32)
-        batch, hashes = sharding.place((batch, hashes), sharding.by_rows(self.mesh))
-        static = self.model_spec, self.mesh, self.draws
-        key = root_key(self.seed, "score")
-        nlls, errors = sharding.to_host(score_batch(*static, self.params, batch, key, hashes))
+        batch, hashes = sharding.place((batch, hashes), sharding.by_rows(mesh))
+        scores = score_batch(spec, mesh, draws, engine.params, batch, key, hashes)
         return [
             Likelihood(float(nll), len(target) + 1, float(error), method.is_exact)
-            for nll, error, (_, target) in zip(nlls, errors, pairs, strict=True)
+            for nll, error, (_, target) in zip(*sharding.to_host(scores), pairs, strict=True)
         ]
+
+    return functools.partial(in_batches, score, batch_size=config.batch_size, mesh=mesh)
+
+
+def encode_pair(task: Task, encoder: Encoder, where: str, source: str | None, target: str) -> Pair:
+    """Refuses a target that does not fit, since a cut one would have another likelihood."""
+    require(isinstance(target, str), f"{where} is not a string.")
+    texts = [in_memory.text_of(target)]
+    before = [] if source is None else encoder.sources([source])[0]
+    goes_on = source and task.continues_source and not encoder.tokenizer.chat
+    [ids] = encoder.tokenizer.encode_continuations(texts) if goes_on else encoder.whole(texts)
+    room = task.room_after(len(before))
+    require(len(ids) <= room, f"{where} has {len(ids):,} tokens, and there is room for {room:,}.")
+    return before, ids
 
 
 def padded(model_spec: ModelSpec, pairs: Sequence[Pair], max_source_len: int) -> Batch:
-    """To one of a few widths, so that few programs are compiled."""
+    """Returns the pairs padded to one of a few widths, so that few programs are compiled."""
     task = model_spec.task
     sources, targets = zip(*pairs, strict=True)
     source_width = padded_width(max(map(len, sources)), max_source_len)
@@ -139,7 +149,7 @@ def in_batches(
     batch_size: int,
     mesh: Mesh,
 ) -> Iterator[Any]:
-    """`function`'s result for each pair in order, from batches of one size and of like lengths."""
+    """Yields `function`'s result for each pair in order, from batches of like lengths."""
     rows = 0
     for group in chunks(pairs, batch_size * _BATCHES_SORTED_TOGETHER):
         rows = rows or min(batch_size, 1 << (len(group) - 1).bit_length())
@@ -152,10 +162,10 @@ def in_batches(
 
 
 def perplexity(nll: float, tokens: float) -> float:
-    """exp(Σ nll / Σ tokens). That of a model which has diverged stays a number that JSON holds."""
+    """Returns exp(Σ nll / Σ tokens), capped so that JSON can hold that of a diverged model."""
     return math.exp(min(nll / tokens, 700.0))
 
 
 def perplexity_name(method: HasLikelihood) -> str:
-    """The key under which logs and results hold it."""
+    """Returns the key under which logs and results hold it."""
     return "perplexity" if method.is_exact else "perplexity_bound"

@@ -1,13 +1,17 @@
 """All of a model but its weights and tokenizer. It is hashable, and keys compiled functions."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import Any
 
+import jax
 from jax.sharding import Mesh
 
 from jaxdiff import networks
 from jaxdiff.distributed import sharding
+from jaxdiff.methods.drafter import Drafter
 from jaxdiff.networks import NetworkSpec
-from jaxdiff.networks.gating import Gated
+from jaxdiff.networks.composed import with_gated_adapters, with_quantized_head
 from jaxdiff.networks.layers import Runtime
 from jaxdiff.ops import kernel_choice, tuned
 from jaxdiff.settings import ModelSettings
@@ -23,11 +27,34 @@ class ModelSpec:
     network_spec: NetworkSpec
     runtime: Runtime
 
+    @property
+    def gates_adapters(self) -> bool:
+        """Whether its adapters act at masks alone, so that the model's own text stays as it is."""
+        return isinstance(self.method, Drafter)
+
     def network(self, params: Params) -> Network:
-        """The network with these weights."""
-        if self.method.needs.drafts_only:
-            return Gated(self.network_spec, self.runtime, params, self.task.vocabulary.pad)
-        return networks.bind(self.network_spec, self.runtime, params)
+        """Returns the network with these weights, which may be packed."""
+        spec = self.network_spec
+        net: Any = networks.bind(spec, self.runtime, params)
+        if self.gates_adapters:
+            net = with_gated_adapters(spec, self.runtime, params, self.task.vocabulary.pad)
+        quantized: Any = params.get(networks.QUANTIZED_HEAD)
+        return net if quantized is None else with_quantized_head(net, quantized)
+
+    def pack(self, params: Params, mesh: Mesh, int8: bool = False) -> Params:
+        """Returns the weights as a sampler reads them. They are worth keeping from call to call."""
+        if int8 or sharding.on_cpu(mesh):
+            params = params | networks.as_matrices(self.network_spec, self.runtime, params, int8)
+        return networks.for_sampling(self.network_spec, self.runtime, params)
+
+    def matmul_precision(self) -> AbstractContextManager:
+        """Returns a context in which a GPU does not round float32 to TF32, unlike a CPU's text."""
+        return jax.default_matmul_precision("highest" if self.runtime.dtype == "float32" else None)
+
+
+def sampled_spec(method: Method, trained: NetworkSpec) -> NetworkSpec:
+    """Returns the network that generates: the `trained` one with its adapters merged, if it can."""
+    return trained if isinstance(method, Drafter) else networks.without_adapters(trained)
 
 
 def choose_runtime(
@@ -39,7 +66,7 @@ def choose_runtime(
     rematerialize: bool = False,
     check_kernels: bool = True,
 ) -> Runtime:
-    """The type and the kernels for the devices of `mesh`, or else for those that are here.
+    """Returns the type and the kernels for the devices of `mesh`, or else for those that are here.
 
     With `check_kernels`, each kernel first runs against its plain version.
     """

@@ -1,141 +1,167 @@
-"""The compiled samplers: one for a whole batch, and two that take it a pass at a time."""
+"""The three compiled functions of generation: start a batch, advance it, and replace a row of it.
 
-import contextlib
+Between calls a batch stays on the devices, and each of its arrays has a first axis over them.
+"""
+
+import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, Int, Key
+from jaxtyping import Array, Bool, Int
 
+from jaxdiff.data.encoding import pad_rows
 from jaxdiff.distributed import sharding
+from jaxdiff.errors import require
 from jaxdiff.inference.model_spec import ModelSpec
-from jaxdiff.networks import for_sampling
+from jaxdiff.inference.requests import Request
 from jaxdiff.sampling import driver
-from jaxdiff.sampling.numbers import is_steerable, split, with_numbers
-from jaxdiff.types import Keys, Memory, Params, Prompt, Sampler, Tokens, Words
-from jaxdiff.utils.randomness import row_keys, varied
+from jaxdiff.sampling.base import Conditioned, SamplerSpec, traced_options
+from jaxdiff.sampling.driver import Loop, Progress
+from jaxdiff.types import Keys, Memory, Params, Prompt, Sampler, Words
+from jaxdiff.utils.randomness import fold, root_key, varied
 from jaxdiff.utils.token_rows import repeat_rows
 
 
 @dataclass(frozen=True)
 class Program:
-    """With the shapes of its arguments, all that decides what is compiled."""
+    """With the number of rows, all that decides what is compiled."""
 
     model_spec: ModelSpec
-    options: Any  # without their numbers
+    sampler: SamplerSpec  # with None for each traced option
     mesh: Mesh
-    sequences: int = 1  # for each row
-    record: bool = False  # whether it also gives the drafts
+    source_width: int
+    sequences: int = 1  # rows for each request
+    has_words: bool = False  # whether the sampler gets a Words
 
 
 class Shared(NamedTuple):
     """The arguments of which every device has all."""
 
     params: Params
-    key: Key[Array, ""]
-    numbers: Mapping[str, Array]  # of the options
     token_kinds: tuple[Array, ...] | None = None  # all of a Words but its `ends`
 
 
 class Rows(NamedTuple):
-    """A row's key comes from its entry in `numbers`, and so not from its place in the batch."""
+    """What stays the same while a row is written. `start` adds the last two."""
 
     prompt: Prompt
+    options: dict[str, Array]  # the sampler's traced ones, a column each
+    seeds: Int[Array, "batch"]
     numbers: Int[Array, "batch"]
     word_ends: Array | None = None
+    memory: Memory = None
+    keys: Keys | None = None
 
 
-def program_for(
-    model_spec: ModelSpec, options: Any, mesh: Mesh, sequences: int = 1, record: bool = False
-) -> tuple[Program, dict[str, Any]]:
-    """Also the options' numbers. Under `record` there are none: the steps size the drafts."""
-    numbers: dict[str, Any] = {}
-    if is_steerable(model_spec.method) and not record:
-        options, numbers = split(options)
-    return Program(model_spec, options, mesh, sequences, record), numbers
+def as_rows(program: Program, requests: Sequence[Request]) -> Rows:
+    """Returns the requests as padded arrays."""
+    task = program.model_spec.task
+    sources, samplers, seeds, numbers, _, given, gaps, expected, ends = zip(*requests, strict=True)
+
+    def array(values: Sequence[Any], dtype: type) -> Any:
+        return np.array(values, dtype)
+
+    def flags(gaps: Sequence[Sequence[int]]) -> Any:
+        return np.stack([np.isin(np.arange(task.room + 1), row) for row in gaps])
+
+    def column(name: str) -> Array:
+        is_whole = isinstance(getattr(type(program.sampler), name), int)  # by its default
+        values = [[getattr(sampler, name)] for sampler in samplers]
+        return array(values, np.int32 if is_whole else np.float32)
+
+    source = pad_rows(sources, program.source_width, task.vocabulary.pad)
+    kept = pad_rows(given, task.room, task.vocabulary.pad)
+    return Rows(
+        prompt=Prompt(source, kept, flags(gaps), array(expected, np.float32)),
+        options={name: column(name) for name in traced_options(samplers[0])},
+        seeds=array(seeds, np.uint32),
+        numbers=array(numbers, np.uint32),
+        word_ends=flags(ends) if program.has_words else None,
+    )
 
 
 @functools.partial(jax.jit, static_argnames="program")
-def sample_batch(program: Program, shared: Shared, rows: Rows) -> driver.Sampled:
-    """Each row's sequences lie together in the result."""
+def start(program: Program, shared: Shared, rows: Rows) -> tuple[Rows, Loop]:
+    """Encodes each source once, and returns its `sequences` rows with their first state."""
 
-    def sample(shared: Shared, rows: Rows) -> driver.Sampled:
-        sampler, keys, _ = _sampler(program, shared, rows)
-        return driver.sample(sampler, keys, program.record)
+    def on_device(shared: Shared, rows: Rows) -> tuple[Rows, Loop]:
+        spec = program.model_spec
+        net = spec.network(shared.params)
+        memory = program.sampler.encode(spec.method, spec.task, net, rows.prompt.source)
+        keys = fold(jax.vmap(lambda seed: root_key(seed, "sample"))(rows.seeds), rows.numbers)
+        keys = varied(keys, "sequence", program.sequences)
+        rows = repeat_rows(rows._replace(memory=memory), program.sequences)._replace(keys=keys)
+        loop = driver.start(_bind(program, shared, rows), len(keys))
+        has_rows = all(x.ndim and len(x) % len(keys) == 0 for x in jax.tree.leaves(loop))
+        require(has_rows or not program.sampler.by_row, "A sampler's state needs its rows first.")
+        return rows, loop
 
-    output, passes, drafts = _on_each_device(program, sample, shared, rows)
-    output, passes = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), (output, passes))
-    # The drafts' steps come first.
-    drafts = jax.tree.map(lambda x: jax.lax.collapse(x.swapaxes(0, 1), 1, 3), drafts)
-    sampled = driver.Sampled(output, passes, drafts)
-    return jax.lax.with_sharding_constraint(sampled, sharding.replicated(program.mesh))
-
-
-@functools.partial(jax.jit, static_argnames="program")
-def begin(program: Program, shared: Shared, rows: Rows) -> tuple[Memory, Any]:
-    """The encoded sources and the first state, with a first axis over the devices."""
-
-    def first_state(shared: Shared, rows: Rows) -> tuple[Memory, Any]:
-        sampler, _, memory = _sampler(program, shared, rows)
-        return memory, sampler.init()
-
-    begun = _on_each_device(program, first_state, shared, rows)
-    return jax.lax.with_sharding_constraint(begun, sharding.by_rows(program.mesh))
+    batch = _on_each_device(program, on_device, shared, rows)
+    return jax.lax.with_sharding_constraint(batch, sharding.by_rows(program.mesh))
 
 
-@functools.partial(jax.jit, static_argnames="program", donate_argnames="state")
-def take_pass(
-    program: Program, shared: Shared, rows: Rows, memory: Memory, state: Any, index: Int[Array, ""]
-) -> tuple[Any, driver.Progress]:
-    """The state after step `index`, and each device's progress."""
+@functools.partial(jax.jit, static_argnames="program", donate_argnames="loop")
+def advance(
+    program: Program,
+    shared: Shared,
+    rows: Rows,
+    loop: Loop,
+    wanted: Bool[Array, "devices rows"],
+    until_any: Bool[Array, ""],
+    most_steps: Int[Array, ""],
+) -> tuple[Loop, Progress]:
+    """Runs `driver.advance` on each device, and returns the new state and every row's progress."""
 
-    def step(shared: Shared, own: tuple[Rows, Any]) -> tuple[Any, driver.Progress]:
-        rows, carried = own
-        memory, state = jax.tree.map(lambda x: x[0], carried)
-        sampler, keys, _ = _sampler(program, shared, rows, memory)
-        state = driver.advance(sampler, driver.candidate_keys(sampler, keys), state, index)
-        return state, driver.progress(sampler, state, index + 1)
+    def on_device(whole: tuple[Shared, dict[str, Any]], own: Any) -> tuple[Loop, Progress]:
+        rows, loop, wanted = jax.tree.map(lambda x: x[0], own)
+        sampler = _bind(program, whole[0], rows)
+        by_row = program.sampler.by_row
+        loop = driver.advance(sampler, rows.keys, loop, wanted=wanted, by_row=by_row, **whole[1])
+        return loop, driver.progress(sampler, loop)
 
-    stepped = _on_each_device(program, step, shared, (rows, (memory, state)))
+    limits = {"until_any": until_any, "most_steps": most_steps}
+    results = _on_each_device(program, on_device, (shared, limits), (rows, loop, wanted))
     layouts = sharding.by_rows(program.mesh), sharding.replicated(program.mesh)
-    return jax.lax.with_sharding_constraint(stepped, layouts)
+    return jax.lax.with_sharding_constraint(results, layouts)
 
 
-def _on_each_device(
-    program: Program, function: Callable[[Shared, Any], Any], shared: Shared, rows: Any
-) -> Any:
+@functools.partial(jax.jit, static_argnames="mesh", donate_argnames="running")
+def replace_row(
+    mesh: Mesh, running: tuple[Rows, Loop], waiting: tuple[Rows, Loop], moves: Array
+) -> tuple[Rows, Loop]:
+    """On each device d, puts row `moves[d, 1]` of `waiting` in the place of row `moves[d, 0]`.
+
+    A place past the last row leaves that device's rows as they are.
+    """
+
+    def on_device(_: None, own: Any) -> tuple[Rows, Loop]:
+        running, waiting, (place, row) = jax.tree.map(lambda x: x[0], own)
+
+        def replace(old: Array, new: Array) -> Array:
+            copies = len(old) // len(running[0].seeds)  # Candidates and beams have several.
+            each = jnp.arange(copies)
+            return old.at[place * copies + each].set(new[row * copies + each], mode="drop")
+
+        return jax.tree.map(replace, running, waiting)
+
+    batch = sharding.on_each_device(mesh, on_device, None, (running, waiting, moves))
+    return jax.lax.with_sharding_constraint(batch, sharding.by_rows(mesh))
+
+
+def _bind(program: Program, shared: Shared, rows: Rows) -> Sampler:
     spec = program.model_spec
-    # A GPU would otherwise round float32 matmuls to TF32, and so not give a CPU's text.
-    is_exact = spec.runtime.dtype == "float32"
-    with jax.default_matmul_precision("highest") if is_exact else contextlib.nullcontext():
-        params = for_sampling(spec.network_spec, spec.runtime, shared.params)
-        return sharding.on_each_device(program.mesh, function, shared._replace(params=params), rows)
+    words = None if rows.word_ends is None else Words(rows.word_ends, *shared.token_kinds or ())
+    net = spec.network(shared.params)
+    model = Conditioned(spec.method, spec.task, net, rows.prompt, rows.memory, words)
+    return dataclasses.replace(program.sampler, **rows.options).bind(model)  # type: ignore[arg-type]
 
 
-def _sampler(
-    program: Program, shared: Shared, rows: Rows, memory: Memory = None
-) -> tuple[Sampler, Keys, Memory]:
-    """With its keys and its encoded sources. A `memory` saves it from encoding them again."""
-    spec = program.model_spec
-    count = program.sequences
-    net: Any = spec.network(shared.params)
-    encode = net.encode
-
-    def encode_once(source: Tokens) -> Memory:
-        nonlocal memory
-        if memory is None:
-            memory = repeat_rows(encode(jax.tree.map(lambda x: x[::count], source)), count)
-        return memory
-
-    if is_steerable(spec.method):
-        net.encode = encode_once
-    prompt, word_ends = repeat_rows((rows.prompt, rows.word_ends), count)
-    words = {}
-    if shared.token_kinds and word_ends is not None:
-        words["words"] = Words(word_ends, *shared.token_kinds)
-    options = with_numbers(program.options, shared.numbers) if shared.numbers else program.options
-    sampler = spec.method.sampler(spec.task, net, prompt, options, **words)
-    return sampler, varied(row_keys(shared.key, rows.numbers), "sequence", count), memory
+def _on_each_device(program: Program, function: Callable[..., Any], whole: Any, own: Any) -> Any:
+    with program.model_spec.matmul_precision():
+        return sharding.on_each_device(program.mesh, function, whole, own)

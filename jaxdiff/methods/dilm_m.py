@@ -3,7 +3,6 @@
 The authors have released no loss or sampler for it. docs/methods.md derives these.
 """
 
-import functools
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -14,45 +13,29 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxdiff.diffusion import gaps as gap_reading
 from jaxdiff.diffusion import noising, schedules, span_deletion
 from jaxdiff.diffusion.gaps import Gaps, GapStates, deleted_logits, every_gap, read_gaps
-from jaxdiff.errors import require, require_choice
+from jaxdiff.errors import require
 from jaxdiff.methods.registry import register_method
 from jaxdiff.ops.vocabulary_head import log_normalizer
-from jaxdiff.sampling import confident_insertion, insertion
-from jaxdiff.sampling.insertion import GapHead, Proposal
-from jaxdiff.sampling.numbers import steerable
-from jaxdiff.settings import only_with
+from jaxdiff.sampling import insertion
+from jaxdiff.sampling.insertion import GrowingText, Inserter, Insertions, InsertionSampler
+from jaxdiff.sampling.insertion_confidence import InsertionConfidence
+from jaxdiff.sampling.options import WithSamplers
+from jaxdiff.sampling.token_choice import traced
 from jaxdiff.types import (
     Batch,
     Deletion,
     Estimate,
     Head,
+    Index,
     Keys,
     Loss,
     Memory,
     Needs,
     Network,
-    Prompt,
-    Sampler,
     Task,
     Tokens,
-    Words,
 )
 from jaxdiff.utils.randomness import fold, uniform
-
-
-@dataclass(frozen=True)
-class DilmMOptions(confident_insertion.ConfidenceOptions):
-    """The config's `sample` section."""
-
-    steps: int = 1024
-    min_count: float = 0.0
-    grid_power: float = only_with(1.0, sampler="paper")  # above 1, the last steps are finer
-    greedy_gap: bool = only_with(False, sampler="confidence")
-
-    def __post_init__(self) -> None:
-        require_choice("sampler", self.sampler, ("paper", "confidence"))
-        super().__post_init__()
-        require(1 <= self.grid_power <= 4, "grid_power must be from 1 to 4.")
 
 
 def noise(method: "DilmM", task: Task, clean: Tokens, keys: Keys) -> span_deletion.Noised:
@@ -163,101 +146,73 @@ def _summed_normalizers(
     return (counts * log_normalizer(hidden, head)).sum(axis=1)
 
 
-@steerable
-def sampler(
-    method: "DilmM",
-    task: Task,
-    net: Network,
-    prompt: Prompt,
-    options: DilmMOptions,
-    words: Words | None = None,
-) -> Sampler:
-    """m given tokens that are to gain k start at t = k/(m + k), which is 1 for none."""
-    memory = net.encode(prompt.source)
-    head = GapHead.of(task, net.head(), words)
-    expected = insertion.expected_tokens(task, prompt)
-    start_time = expected / (expected + prompt.given.length)
+def start_time(method: "DilmM", model: Inserter) -> Float[Array, "batch"]:
+    """Returns t = k/(m + k) for m given tokens that are to gain k, which is 1 for none."""
+    prompt = model.prompt
     if method.infill_probability:
-        start_time = span_deletion.draft_time(prompt.given, prompt.open_gaps)
-    read_text = functools.partial(read_open_gaps, method, net, memory)
-    if options.sampler == "confidence":
-        process = confident_insertion.Process(
-            task=task,
-            prompt=prompt,
-            read=read_text,
-            pass_length=lambda text: gap_reading.pass_length(
-                text.tokens, slots(method, text.tokens, text.open_gaps)
-            ),
-            head=head,
-            options=options,
-            start=start_time,
-        )
-        return confident_insertion.sampler(process)
-    compute = functools.partial(
-        propose, method, task, net, memory, head, options, prompt, start_time
-    )
-    return Sampler(
-        steps=options.steps,
-        init=functools.partial(insertion.start, prompt, words),
-        step=functools.partial(insertion.advance, task, compute),
-        finish=insertion.finish,
-    )
+        return span_deletion.draft_time(prompt.given, prompt.open_gaps)
+    expected = insertion.expected_tokens(model.task, prompt)
+    return expected / (expected + prompt.given.length)
 
 
-def read_open_gaps(
+def read_counts(
     method: "DilmM",
-    net: Network,
-    memory: Memory,
-    task: Task,
-    text: insertion.State,
+    model: Inserter,
+    text: GrowingText,
     t: Float[Array, "batch"],
     rows: Bool[Array, "batch"] | None = None,
 ) -> GapStates:
-    """What closed gaps lack goes to the open ones, so that the total fits the time."""
+    """Runs a pass. What closed gaps lack goes to the open ones, so that the total fits the time."""
+    _, task, net, _, memory, _ = model
     gaps = read(method, task, net, memory, text.tokens, text.open_gaps, t, rows=rows)
     shares = gap_reading.log_shares(gaps.missing(), gaps.scalars, text.open_gaps)
     return gaps._replace(scalars=shares)
 
 
-def propose(
-    method: "DilmM",
-    task: Task,
-    net: Network,
-    memory: Memory,
-    head: GapHead,
-    options: DilmMOptions,
-    prompt: Prompt,
-    start_time: Float[Array, "batch"],
-    index: Int[Array, ""],
-    keys: Keys,
-    text: insertion.State,
-) -> Proposal:
-    """A step from t to s gives gap i one token with probability min(1, Δ̂_i·(1 − s/t))."""
-    t, s = schedules.step_times(start_time, index, options.steps, options.grid_power)
-    gaps = read_open_gaps(method, net, memory, task, text, t)
-    if method.infill_probability:  # Its start does not depend on the tokens asked for.
-        gaps = insertion.as_asked(prompt, text, gaps)
-    missing = jnp.exp(gaps.scalars)
-    missing = jnp.where(missing >= options.min_count, missing, 0.0)
-    chance = missing * (1 - s / t)[:, None]
-    inserts = uniform(fold(keys, "insert"), chance.shape[1]) < chance
+@dataclass(frozen=True)
+class EveryGap(InsertionSampler):
+    """`sampler=paper`: a step from t to s fills gap i with probability min(1, Δ̂_i·(1 − s/t))."""
 
-    def choose(wanted: Gaps, head: Head) -> Int[Array, "batch gaps"]:
-        return options.choose_where(fold(keys, "token"), wanted, gaps.hidden, head)
+    min_count: float = traced(0.0)  # A gap that expects fewer tokens gets none.
+    grid_power: float = traced(1.0)  # Above 1, the last steps are finer.
 
-    ids = head.apply(text, inserts, choose)
-    return Proposal(inserts, ids, pending=jnp.maximum(chance - 1, 0).sum(axis=1))
+    def step(self, model: Inserter, state: GrowingText, index: Index, keys: Keys) -> GrowingText:
+        method = model.method
+        t, s = schedules.step_times(start_time(method, model), index, self.steps, self.grid_power)
+
+        def choose(text: GrowingText) -> Insertions:
+            gaps = read_counts(method, model, text, t)
+            if method.infill_probability:  # Its start does not depend on the tokens asked for.
+                gaps = insertion.as_asked(model.prompt, text, gaps)
+            missing = jnp.exp(gaps.scalars)
+            missing = jnp.where(missing >= self.min_count, missing, 0.0)
+            chance = missing * (1 - s / t)[:, None]
+            inserts = uniform(fold(keys, "insert"), chance.shape[1]) < chance
+
+            def tokens(wanted: Gaps, head: Head) -> Int[Array, "batch gaps"]:
+                return self.choose_where(fold(keys, "token"), wanted, gaps.hidden, head)
+
+            ids = model.head.apply(text, inserts, tokens)
+            return Insertions(inserts, ids, pending=jnp.maximum(chance - 1, 0).sum(axis=1))
+
+        return insertion.insert(model.task, state, insertion.at_narrowest(state, choose))
+
+    def check(self) -> None:
+        super().check()
+        require(0 <= self.min_count < 1, "min_count must be at least 0 and below 1.")
+        require(1 <= self.grid_power <= 4, "grid_power must be from 1 to 4.")
 
 
 @register_method("dilm_m")
 @dataclass(frozen=True)
-class DilmM:
+class DilmM(WithSamplers):
     """The config's `method` section."""
 
     title: ClassVar[str] = (
         "DILM-M, a diffusion model that may insert in every gap at once (Patel et al., 2026)"
     )
-    options: ClassVar[type] = DilmMOptions
+    samplers: ClassVar = {"confidence": InsertionConfidence, "paper": EveryGap}
+    sample_defaults: ClassVar = {"sampler": "paper", "steps": 1024}
     is_exact: ClassVar[bool] = False
 
     weight_offset: float = 0.0
@@ -268,7 +223,8 @@ class DilmM:
     pass_length = pass_length
     loss = loss
     likelihood = likelihood
-    sampler = sampler
+    first_noise = start_time
+    read_counts = read_counts
 
     def __post_init__(self) -> None:
         require(self.weight_offset >= 0, "method.weight_offset must not be negative.")
@@ -284,3 +240,7 @@ class DilmM:
         return gap_reading.insertion_needs(
             timed=True, gap_slots=self.gap_slots, closes_gaps=self.infill_probability > 0
         )
+
+    def read_length(self, text: GrowingText) -> Int[Array, "batch"]:
+        """Returns how many positions a pass over the text reads."""
+        return gap_reading.pass_length(text.tokens, slots(self, text.tokens, text.open_gaps))

@@ -1,6 +1,5 @@
 """DILM-S (Patel et al., 2026): Poisson deletion, and at most one insertion a step."""
 
-import functools
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -24,41 +23,26 @@ from jaxdiff.errors import require, require_choice
 from jaxdiff.methods.registry import register_method
 from jaxdiff.ops.skipping import project_where
 from jaxdiff.ops.vocabulary_head import log_normalizer
-from jaxdiff.sampling import confident_insertion, insertion, thinning
-from jaxdiff.sampling.insertion import GapHead, Proposal
-from jaxdiff.sampling.numbers import steerable
+from jaxdiff.sampling import insertion, jumps
+from jaxdiff.sampling.insertion import GrowingText, Inserter, Insertions, SingleInsertion
+from jaxdiff.sampling.insertion_confidence import InsertionConfidence
+from jaxdiff.sampling.options import WithSamplers
+from jaxdiff.sampling.token_choice import traced
 from jaxdiff.settings import only_with
 from jaxdiff.types import (
     Batch,
     Deletion,
     Estimate,
+    Index,
     Keys,
     Loss,
     Memory,
     Needs,
     Network,
-    Prompt,
-    Sampler,
     Task,
     Tokens,
-    Words,
 )
 from jaxdiff.utils.randomness import fold, uniform
-
-
-@dataclass(frozen=True)
-class DilmSOptions(insertion.JointChoice, confident_insertion.ConfidenceOptions):
-    """The config's `sample` section."""
-
-    steps: int = 1024
-    rate_multiplier: float = only_with(1.0, sampler="paper")
-    sampler: str = "paper"
-    min_count: float = only_with(0.0, sampler="confidence")
-
-    def __post_init__(self) -> None:
-        require_choice("sampler", self.sampler, ("paper", "jumps", "confidence"))
-        require(self.rate_multiplier > 0, "rate_multiplier must be above 0.")
-        super().__post_init__()
 
 
 def noise_schedule(method: "DilmS", task: Task) -> Noise:
@@ -149,111 +133,83 @@ def likelihood(method: "DilmS", task: Task, net: Network, batch: Batch) -> Estim
     return estimate
 
 
-@steerable
-def sampler(
-    method: "DilmS",
-    task: Task,
-    net: Network,
-    prompt: Prompt,
-    options: DilmSOptions,
-    words: Words | None = None,
-) -> Sampler:
-    """The empty text starts at t = 1, and a draft that is to gain k tokens where σ̄ = k."""
-    noise = noise_schedule(method, task)
-    memory = net.encode(prompt.source)
-    head = GapHead.of(task, net.head(), words)
-    infill_time = jnp.minimum(noise.time_of(insertion.expected_tokens(task, prompt)), 1.0)
-    start_time = jnp.where(prompt.given.length > 0, infill_time, 1.0)
-    if options.sampler == "paper":
-        compute = functools.partial(propose, method, task, net, memory, head, options, start_time)
-        return Sampler(
-            steps=options.steps,
-            init=functools.partial(insertion.start, prompt, words),
-            step=functools.partial(insertion.advance, task, compute),
-            finish=insertion.finish,
-        )
-    read_text = functools.partial(read_at_noise, method, task, net, memory)
-    process = thinning.Process(task, prompt, read_text, head, options, noise.total(start_time))
-    if options.sampler == "jumps":
-        return thinning.sampler(process, options.steps)
-    inserting = confident_insertion.Process(
-        task=task,
-        prompt=prompt,
-        read=functools.partial(read_each_gap, method, net, memory, head),
-        pass_length=lambda text: pass_length(
-            text.tokens, every_gap(text.tokens) if method.gap_slots else None
-        ),
-        head=head,
-        options=options,
-        start=thinning.median_start(process),
-    )
-    return confident_insertion.sampler(inserting)
+def start_time(method: "DilmS", model: Inserter) -> Float[Array, "batch"]:
+    """Returns t = 1 for the empty text, and for a draft that is to gain k tokens where σ̄ = k."""
+    expected = insertion.expected_tokens(model.task, model.prompt)
+    infill_time = jnp.minimum(noise_schedule(method, model.task).time_of(expected), 1.0)
+    return jnp.where(model.prompt.given.length > 0, infill_time, 1.0)
 
 
-def propose(
-    method: "DilmS",
-    task: Task,
-    net: Network,
-    memory: Memory,
-    head: GapHead,
-    options: DilmSOptions,
-    start_time: Float[Array, "batch"],
-    index: Int[Array, ""],
-    keys: Keys,
-    text: insertion.State,
-) -> Proposal:
-    """The paper's step from t to s inserts one token with probability min(1, Δ̂·(1 − σ̄_s/σ̄_t))."""
-    noise = noise_schedule(method, task)
-    t, s = schedules.step_times(start_time, index, options.steps)
-    gaps = read(method, task, net, memory, text.tokens, t)
-    chance = options.rate_multiplier * gaps.missing() * (1 - noise.total(s) / noise.total(t))
-    wanted = uniform(fold(keys, "insert")) < chance
-    inserts, ids = options.choose_pair(keys, wanted, gaps.hidden, head, text)
-    return Proposal(inserts, ids, pending=jnp.maximum(chance - 1, 0))
+@dataclass(frozen=True)
+class OneInsertion(SingleInsertion):
+    """`sampler=paper`: a step from t to s adds a token with probability min(1, Δ̂·(1 − σ̄_s/σ̄_t))."""
+
+    rate_multiplier: float = traced(1.0)  # scales that rate
+
+    def step(self, model: Inserter, state: GrowingText, index: Index, keys: Keys) -> GrowingText:
+        method, task, net, _, memory, head = model
+        noise = noise_schedule(method, task)
+        t, s = schedules.step_times(start_time(method, model), index, self.steps)
+
+        def choose(text: GrowingText) -> Insertions:
+            gaps = read(method, task, net, memory, text.tokens, t)
+            rate = jnp.ravel(self.rate_multiplier) * gaps.missing()
+            chance = rate * (1 - noise.total(s) / noise.total(t))
+            wanted = uniform(fold(keys, "insert")) < chance
+            inserts, ids = self.choose_pair(keys, wanted, gaps.hidden, head, text)
+            return Insertions(inserts, ids, pending=jnp.maximum(chance - 1, 0))
+
+        return insertion.insert(task, state, insertion.at_narrowest(state, choose))
+
+    def check(self) -> None:
+        super().check()
+        require(self.rate_multiplier > 0, "rate_multiplier must be above 0.")
 
 
 def read_at_noise(
     method: "DilmS",
-    task: Task,
-    net: Network,
-    memory: Memory,
+    model: Inserter,
     tokens: Tokens,
     total_noise: Float[Array, "batch"],
     rows: Bool[Array, "batch"] | None,
 ) -> GapStates:
-    """A pass at the time when σ̄ is `total_noise`."""
-    t = noise_schedule(method, task).time_of(total_noise)
-    return read(method, task, net, memory, tokens, t, rows=rows)
+    """Runs a pass at the time when σ̄ is `total_noise`."""
+    t = noise_schedule(method, model.task).time_of(total_noise)
+    return read(method, model.task, model.net, model.memory, tokens, t, rows=rows)
 
 
-def read_each_gap(
+def read_counts(
     method: "DilmS",
-    net: Network,
-    memory: Memory,
-    head: GapHead,
-    task: Task,
-    text: insertion.State,
+    model: Inserter,
+    text: GrowingText,
     total_noise: Float[Array, "batch"],
     rows: Bool[Array, "batch"],
 ) -> GapStates:
-    """Δ̂_i = Δ̂·p̂(gap i). The empty text's Δ̂ is no count, but its first jump is near σ̄ = length."""
-    gaps = read_at_noise(method, task, net, memory, text.tokens, total_noise, rows)
+    """Runs a pass whose scalars are log Δ̂_i, where Δ̂_i = Δ̂·p̂(gap i).
+
+    The empty text's Δ̂ is no count, but its first jump is near σ̄ = length.
+    """
+    gaps = read_at_noise(method, model, text.tokens, total_noise, rows)
     missing = jnp.where(text.tokens.length == 0, total_noise, gaps.missing())
-    of_each_gap = project_where(
-        log_normalizer, text.open_gaps & rows[:, None], gaps.hidden, head.head
-    )
+    wanted = text.open_gaps & rows[:, None]
+    of_each_gap = project_where(log_normalizer, wanted, gaps.hidden, model.head.head)
     return gaps._replace(scalars=log_shares(missing, of_each_gap, text.open_gaps))
 
 
 @register_method("dilm_s")
 @dataclass(frozen=True)
-class DilmS:
+class DilmS(WithSamplers):
     """The config's `method` section."""
 
     title: ClassVar[str] = (
         "DILM-S, a diffusion model that inserts one token a step (Patel et al., 2026)"
     )
-    options: ClassVar[type] = DilmSOptions
+    samplers: ClassVar = {
+        "confidence": InsertionConfidence,
+        "paper": OneInsertion,
+        "jumps": jumps.Jumps,
+    }
+    sample_defaults: ClassVar = {"sampler": "paper", "steps": 1024}
     is_exact: ClassVar[bool] = False
 
     schedule: str = "power"
@@ -267,7 +223,8 @@ class DilmS:
     delete = delete
     loss = loss
     likelihood = likelihood
-    sampler = sampler
+    read_at_noise = read_at_noise
+    read_counts = read_counts
 
     def __post_init__(self) -> None:
         require_choice("method.schedule", self.schedule, ("power", "geometric"))
@@ -283,3 +240,15 @@ class DilmS:
     def needs(self) -> Needs:
         """What it asks of the network and the batches."""
         return insertion_needs(timed=True, gap_slots=self.gap_slots)
+
+    def start_noise(self, model: Inserter) -> Float[Array, "batch"]:
+        """Returns the σ̄ at which each row's reverse process begins."""
+        return noise_schedule(self, model.task).total(start_time(self, model))
+
+    def first_noise(self, model: Inserter) -> Float[Array, "batch"]:
+        """Returns the σ̄ of each row's first insertion."""
+        return jumps.median_start(model)
+
+    def read_length(self, text: GrowingText) -> Int[Array, "batch"]:
+        """Returns how many positions a pass over the text reads."""
+        return pass_length(text.tokens, every_gap(text.tokens) if self.gap_slots else None)

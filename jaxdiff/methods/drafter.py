@@ -14,20 +14,13 @@ from jaxtyping import Array, Float
 
 from jaxdiff.diffusion import mask_groups
 from jaxdiff.errors import require
-from jaxdiff.methods import arm
+from jaxdiff.methods.arm import Autoregressive
 from jaxdiff.methods.registry import register_method
 from jaxdiff.sampling import left_to_right
-from jaxdiff.sampling.drafts import Guessing
-from jaxdiff.sampling.numbers import steerable
-from jaxdiff.types import Batch, Keys, Loss, Needs, Network, Prompt, Sampler, Task, Tokens
+from jaxdiff.sampling.proposals import Guessing
+from jaxdiff.settings import Settings
+from jaxdiff.types import Batch, Keys, Loss, Network, Task, Tokens
 from jaxdiff.utils import token_rows
-
-
-@dataclass(frozen=True)
-class DrafterOptions(arm.ArmOptions):
-    """The config's `sample` section."""
-
-    sampler: str = "verified"
 
 
 def loss(
@@ -53,30 +46,41 @@ def loss(
     return Loss(total, jnp.ones(len(total)), {}, {})
 
 
-@steerable
-def sampler(
-    method: "Drafter", task: Task, net: Network, prompt: Prompt, options: DrafterOptions
-) -> Sampler:
-    """Those of `arm`, with one more source of drafts."""
-    guessing = Guessing(task.vocabulary.pad, method.draft_masks, is_trained=True)
-    return arm.decoding_sampler(task, net, prompt, options, guessing)
-
-
 @register_method("drafter")
 @dataclass(frozen=True)
-class Drafter:
+class Drafter(Autoregressive):
     """The config's `method` section."""
 
     title: ClassVar[str] = "A left-to-right model with adapters that draft"
-    options: ClassVar[type] = DrafterOptions
-    needs: ClassVar[Needs] = Needs(causal=True, verifies=True, drafts_only=True)
+    sample_defaults: ClassVar = {"sampler": "verified", "beams": 1}
 
     draft_masks: int = 3
     sources: int = 3200  # at most so many get an output to learn from
 
     loss = loss
-    sampler = sampler
 
     def __post_init__(self) -> None:
         require(self.draft_masks >= 1, "method.draft_masks must be at least 1.")
         require(self.sources >= 1, "method.sources must be at least 1.")
+
+    def guessing(self, task: Task) -> Guessing:
+        return Guessing(task.vocabulary.pad, self.draft_masks, is_trained=True)
+
+    def check(self, settings: Settings) -> None:
+        """Refuses settings under which the model's own text would change, or there is no model."""
+        require(
+            settings.model.pretrained,
+            "Name the model that is to learn to draft with --config.model.pretrained=MODEL.",
+        )
+        require(settings.train.lora_rank, "drafter trains adapters: set train.lora_rank above 0.")
+        require(
+            not settings.train.ema_decay,
+            "drafter takes no train.ema_decay: an average is merged into the model's own weights.",
+        )
+
+    @property
+    def idle_keys(self) -> dict[str, str]:
+        """The config keys that do nothing for it, each with where it would apply."""
+        own_text = "to a model with a text of its own, which a drafter has not"
+        targets = "to a model that learns from targets, which a drafter does not"
+        return {"data.test": own_text, "data.teacher": own_text, "data.curriculum": targets}

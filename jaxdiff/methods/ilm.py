@@ -1,55 +1,36 @@
 """ILM (Patel et al., 2025), DILM's baseline: no time, one insertion a step, and a stop head."""
 
-import functools
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
 from jaxdiff.diffusion import noising
 from jaxdiff.diffusion.gaps import every_gap, insertion_needs, joint_cross_entropy, read_gaps
 from jaxdiff.errors import require
 from jaxdiff.methods.registry import register_method
 from jaxdiff.sampling import insertion
-from jaxdiff.sampling.insertion import GapHead, Proposal
-from jaxdiff.sampling.numbers import limited, steerable
+from jaxdiff.sampling.base import cap
+from jaxdiff.sampling.insertion import GrowingText, Inserter, Insertions, SingleInsertion
+from jaxdiff.sampling.options import WithSamplers
+from jaxdiff.sampling.token_choice import TokenChoice, traced
 from jaxdiff.types import (
     Batch,
+    Count,
     Deletion,
+    Index,
     Keys,
     Loss,
-    Memory,
     Needs,
     Network,
     Output,
-    Prompt,
-    Sampler,
     Task,
     Tokens,
-    Words,
 )
 from jaxdiff.utils.randomness import fold, uniform
-
-
-@dataclass(frozen=True)
-class IlmOptions(insertion.JointChoice):
-    """The config's `sample` section."""
-
-    steps: int = 0  # a limit; 0 allows as many as there is room for
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(self.steps >= 0, "steps must not be negative.")
-
-
-class State(NamedTuple):
-    """The sampler's."""
-
-    text: insertion.State
-    stopped: Bool[Array, "batch"]
 
 
 def delete(_: "Ilm", task: Task, clean: Tokens, keys: Keys) -> Deletion:
@@ -77,73 +58,68 @@ def loss(
     return Loss(token_loss + stop_loss, jnp.ones_like(token_loss), terms, {})
 
 
-@steerable
-def sampler(
-    method: "Ilm",
-    task: Task,
-    net: Network,
-    prompt: Prompt,
-    options: IlmOptions,
-    words: Words | None = None,
-) -> Sampler:
-    """Inserts until the stop head says that nothing is missing."""
-    memory = net.encode(prompt.source)
-    head = GapHead.of(task, net.head(), words)
-    return Sampler(
-        steps=limited(task.room + 1, options.steps),
-        init=lambda: State(insertion.start(prompt, words), jnp.zeros(len(prompt.expected), bool)),
-        step=functools.partial(step, method, task, net, memory, head, options, prompt.expected),
-        finish=finish,
-        done=lambda state: state.stopped,
-    )
+class IlmState(NamedTuple):
+    """The text, and the rows in which the stop head has spoken."""
+
+    text: GrowingText
+    stopped: Bool[Array, "batch"]
 
 
-def step(
-    method: "Ilm",
-    task: Task,
-    net: Network,
-    memory: Memory,
-    head: GapHead,
-    options: IlmOptions,
-    expected: Float[Array, "batch"],
-    state: State,
-    index: Int[Array, ""],
-    keys: Keys,
-) -> State:
-    """With no time to start from, a number of tokens that is `expected` overrules the stop head."""
+@dataclass(frozen=True)
+class UntilStop(SingleInsertion):
+    """`sampler=paper`: inserts a token a pass, until the stop head says that nothing is missing."""
 
-    def propose(text: insertion.State) -> Proposal:
-        slots = every_gap(text.tokens) if method.gap_slots else None
-        gaps = read_gaps(task, net, memory, text.tokens, None, rows=~state.stopped, slots=slots)
-        chance = jax.nn.sigmoid(jax.nn.logsumexp(gaps.scalars, axis=1, where=text.open_gaps))
-        draw = 0.5 if options.greedy else uniform(fold(keys, "stop"))
-        wanted = ~state.stopped & jnp.where(expected > 0, index < expected, draw < chance)
-        inserts, ids = options.choose_pair(keys, wanted, gaps.hidden, head, text)
-        return Proposal(inserts, ids, pending=jnp.zeros_like(chance))
+    steps: int = traced(0)  # a limit; 0 allows as many as there is room for
 
-    proposal = insertion.propose(state.text, propose)
-    text = insertion.insert(task, state.text, proposal)
-    return State(text, stopped=~proposal.inserts.any(axis=1) | (text.pending > 0))
+    def init(self, model: Inserter) -> IlmState:
+        return IlmState(super().init(model), jnp.zeros(len(model.prompt.expected), bool))
 
+    def step(self, model: Inserter, state: IlmState, index: Index, keys: Keys) -> IlmState:
+        """With no time to start from, an `expected` number of tokens overrules the stop head."""
+        method, task, net, prompt, memory, head = model
 
-def finish(state: State) -> Output:
-    """A row is unfinished if it had not stopped, or a token found no room."""
-    return Output(state.text.tokens, ~state.stopped | (state.text.pending > 0))
+        def choose(text: GrowingText) -> Insertions:
+            slots = every_gap(text.tokens) if method.gap_slots else None
+            gaps = read_gaps(task, net, memory, text.tokens, None, rows=~state.stopped, slots=slots)
+            chance = jax.nn.sigmoid(jax.nn.logsumexp(gaps.scalars, axis=1, where=text.open_gaps))
+            draw = 0.5 if self.greedy else uniform(fold(keys, "stop"))
+            is_short = jnp.ravel(index) < prompt.expected
+            wanted = ~state.stopped & jnp.where(prompt.expected > 0, is_short, draw < chance)
+            inserts, ids = self.choose_pair(keys, wanted, gaps.hidden, head, text)
+            return Insertions(inserts, ids, pending=jnp.zeros_like(chance))
+
+        insertions = insertion.at_narrowest(state.text, choose)
+        text = insertion.insert(task, state.text, insertions)
+        return IlmState(text, stopped=~insertions.inserts.any(axis=1) | (text.pending > 0))
+
+    def finish(self, model: Inserter, state: IlmState) -> Output:
+        """A row is unfinished if it had not stopped, or a token found no room."""
+        return Output(state.text.tokens, ~state.stopped | (state.text.pending > 0))
+
+    def done(self, model: Inserter, state: IlmState) -> Bool[Array, "batch"]:
+        return state.stopped
+
+    def max_steps(self, model: Inserter) -> Count:
+        return cap(model.task.room + 1, self.steps)
+
+    def check(self) -> None:
+        TokenChoice.check(self)
+        require(self.steps >= 0, "steps must not be negative.")
 
 
 @register_method("ilm")
 @dataclass(frozen=True)
-class Ilm:
+class Ilm(WithSamplers):
     """The config's `method` section."""
 
     title: ClassVar[str] = "An insertion language model with a head that says stop"
-    options: ClassVar[type] = IlmOptions
+    samplers: ClassVar = {"paper": UntilStop}
+    sample_defaults: ClassVar = {"sampler": "paper"}
 
     gap_slots: bool = False
 
     delete = delete
     loss = loss
-    sampler = sampler
 
     @property
     def needs(self) -> Needs:

@@ -5,8 +5,6 @@ prediction for a masked canvas does not depend on t, so the network is not told 
 `block_size`, each block has a time of its own: see `diffusion.blocks`.
 """
 
-import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -18,43 +16,33 @@ from jaxdiff.diffusion import blocks, schedules
 from jaxdiff.errors import require
 from jaxdiff.methods.registry import register_method
 from jaxdiff.ops.skipping import decode_rows
-from jaxdiff.ops.vocabulary_head import cross_entropy, forbid
-from jaxdiff.sampling import by_blocks, confidence, drafts, exposure_bias, forms, left_to_right
-from jaxdiff.sampling.forms import FormHead
-from jaxdiff.sampling.numbers import limited, steerable
-from jaxdiff.sampling.token_choice import TokenChoice
+from jaxdiff.ops.vocabulary_head import cross_entropy
+from jaxdiff.sampling import exposure_bias
+from jaxdiff.sampling.blockwise import Blockwise, BlockwiseConfidence
+from jaxdiff.sampling.canvas import CanvasSampler, Denoiser
+from jaxdiff.sampling.confidence import Confidence
+from jaxdiff.sampling.options import WithSamplers
+from jaxdiff.sampling.proposals import Guessing
+from jaxdiff.sampling.verified import VerifiedDenoiser
 from jaxdiff.types import (
     Batch,
     Canvas,
+    CanvasLayout,
     Estimate,
     Hidden,
+    Index,
     Keys,
     Loss,
     Memory,
     Needs,
     Network,
-    Output,
     Places,
-    Prompt,
-    Sampler,
     Task,
     Tokens,
 )
 from jaxdiff.utils import token_rows
 from jaxdiff.utils.integers import ceil_divide, round_up
 from jaxdiff.utils.randomness import fold, uniform
-
-
-@dataclass(frozen=True)
-class MdmOptions(TokenChoice, confidence.UnmaskingOptions):
-    """The config's `sample` section."""
-
-    steps: int = 1024  # with blocks, for each
-
-    def __post_init__(self) -> None:
-        TokenChoice.__post_init__(self)
-        confidence.UnmaskingOptions.__post_init__(self)
-        require(self.steps >= 1, "steps must be at least 1.")
 
 
 def gold_canvas(method: "Mdm", task: Task, target: Tokens) -> Canvas:
@@ -155,9 +143,9 @@ def path_losses(
     """The loss a masked token on one of its own drafts, and on the gold text under those masks."""
     gold = gold_canvas(method, task, batch.target)
     memory = net.encode(batch.source)
-    options = MdmOptions(greedy=True, steps=exposure_bias.STEPS)
+    options = method.options(greedy=True, steps=exposure_bias.STEPS)
     prompt = token_rows.blank_prompt(task, batch.source)
-    own = exposure_bias.random_draft(sampler(method, task, net, prompt, options), keys)
+    own = exposure_bias.random_preview(method.sampler(task, net, prompt, options), keys)
     mask = task.vocabulary.mask_id
     spare = max(gold.shape[1] - own.shape[1], 0)
     own = jnp.pad(own, ((0, 0), (0, spare)), constant_values=mask)[:, : gold.shape[1]]
@@ -173,81 +161,31 @@ def path_losses(
     return jax.lax.map(score, jnp.stack([own, gold]))
 
 
-@steerable
-def sampler(
-    method: "Mdm", task: Task, net: Network, prompt: Prompt, options: MdmOptions
-) -> Sampler:
-    """Reveals tokens at random, or by confidence. Neither changes a token once it is revealed.
+@dataclass(frozen=True)
+class RandomOrder(CanvasSampler):
+    """`sampler=paper`: a step from t to s reveals each mask with probability (t − s)/t."""
 
-    Under `verified` the network writes from left to right.
-    """
-    vocabulary = task.vocabulary
-    mask = vocabulary.mask_id
-    if options.sampler == "verified":
-        decoding = left_to_right.start(task, net, prompt, [vocabulary.bos], options.as_rules(1))
-        guessing = drafts.Guessing(mask, drafts.UNTRAINED_MASKS, is_trained=False)
-        return drafts.sampler(decoding, options, options, guessing)
-    memory, prompt = token_rows.repeat_rows((net.encode(prompt.source), prompt), options.candidates)
-    size = blocks.size_within(task, method.block_size)
-    filler = vocabulary.eos if method.shifted else vocabulary.pad
-    form = forms.form(
-        task, prompt, options, round_up(task.room + 1, size), starts=False, filler=filler
-    )
-    head = FormHead.of(forbid(net.head(), [mask, vocabulary.bos]), form, vocabulary)
+    def step(self, model: Denoiser, state: Canvas, index: Index, keys: Keys) -> Canvas:
+        chance = 1 / (self.steps - index)
+        revealed = (state == model.mask) & (uniform(fold(keys, "reveal"), state.shape[1]) < chance)
+        hidden = model.read(state, revealed.any(axis=1))
+        return jnp.where(revealed, model.choose(self, fold(keys, "token"), revealed, hidden), state)
 
-    def read_output(ids: Canvas) -> Output:
-        return forms.within_limit(form, token_rows.read_output(ids, vocabulary), vocabulary.pad)
+    def done(self, model: Denoiser, state: Canvas) -> Bool[Array, "batch"]:
+        return (state != model.mask).all(axis=1)
 
-    if method.block_size:
-        read_block = functools.partial(blocks.read_one, task, net, memory, size, method.shifted)
-        passes = limited(size, options.steps)
-        process = by_blocks.Process(task, size, passes, read_block, head, options, options)
-        start_cache = functools.partial(net.start_cache, memory)
-        return by_blocks.sampler(process, form.given, read_output, start_cache)
-    read = functools.partial(denoise, method, task, net, memory)
-    if options.sampler == "confidence":
-        predict = functools.partial(confidence.predict_with, read, head, options)
-        unmasking = confidence.Unmasking(options, options.steps, vocabulary, predict, revises=False)
-        return confidence.sampler(unmasking, form.given, read_output)
-    return Sampler(
-        steps=options.steps,
-        init=lambda: form.given,
-        step=functools.partial(reveal, read, head, options, mask),
-        finish=read_output,
-        done=lambda ids: (ids != mask).all(axis=1),
-        draft=token_rows.whole,
-        candidates=options.candidates,
-        so_far=lambda ids: forms.so_far(read_output, ids, ids != mask, mask),
-    )
-
-
-def reveal(
-    read: Callable[[Canvas, Bool[Array, "batch"]], Hidden],
-    head: FormHead,
-    options: MdmOptions,
-    mask: int,
-    canvas: Canvas,
-    index: Int[Array, ""],
-    keys: Keys,
-) -> Canvas:
-    """A step from t to s reveals each mask with probability (t − s)/t, which ends at 1."""
-    chance = 1 / (options.steps - index)
-    revealed = (canvas == mask) & (uniform(fold(keys, "reveal"), canvas.shape[1]) < chance)
-    hidden = read(canvas, revealed.any(axis=1))
-    tokens = head.apply(
-        revealed,
-        lambda places, head: options.choose_where(fold(keys, "token"), places, hidden, head),
-    )
-    return jnp.where(revealed, tokens, canvas)
+    def so_far(self, model: Denoiser, state: Canvas) -> tuple[Tokens, Int[Array, "batch"]]:
+        return self.with_settled(model, state, state != model.mask)
 
 
 @register_method("mdm")
 @dataclass(frozen=True)
-class Mdm:
+class Mdm(WithSamplers):
     """The config's `method` section."""
 
     title: ClassVar[str] = "Masked diffusion with the continuous-time bound"
-    options: ClassVar[type] = MdmOptions
+    revises: ClassVar[bool] = False
+    sample_defaults: ClassVar = {"sampler": "paper", "steps": 1024}
     is_exact: ClassVar[bool] = False
 
     weight_offset: float = 0.0
@@ -257,7 +195,7 @@ class Mdm:
     loss = loss
     likelihood = likelihood
     path_losses = path_losses
-    sampler = sampler
+    denoise = denoise
 
     def __post_init__(self) -> None:
         require(self.weight_offset >= 0, "method.weight_offset must not be negative.")
@@ -269,4 +207,30 @@ class Mdm:
         if self.block_size:
             return Needs(causal=False, extra_tokens=("mask",), caches=True)
         causal = None if self.shifted else False
-        return Needs(causal, extra_tokens=("mask",), full_canvas=True, verifies=self.shifted)
+        return Needs(causal, extra_tokens=("mask",), full_canvas=True)
+
+    @property
+    def samplers(self) -> dict[str, type]:
+        """Its samplers by name. Only those for blocks can read a model that has them."""
+        if self.block_size:
+            return {"confidence": BlockwiseConfidence, "paper": Blockwise}
+        return {"confidence": Confidence, "paper": RandomOrder, "verified": VerifiedDenoiser}
+
+    @property
+    def predicts_next_token(self) -> bool:
+        """Whether a causal network that it trained can also write from left to right."""
+        return self.shifted and not self.block_size
+
+    def canvas_layout(self, task: Task) -> CanvasLayout:
+        """Returns the layout `y </s> …`, in whole blocks."""
+        width = round_up(task.room + 1, blocks.size_within(task, self.block_size))
+        filler = task.vocabulary.eos if self.shifted else task.vocabulary.pad
+        return CanvasLayout(width, starts_with_bos=False, filler=filler)
+
+    def opening(self, task: Task) -> tuple[int, ...]:
+        """Returns the tokens from which it writes from left to right."""
+        return (task.vocabulary.bos,)
+
+    def guessing(self, task: Task) -> Guessing:
+        """Returns how its masks guess ahead under `verified`."""
+        return Guessing(task.vocabulary.mask_id)

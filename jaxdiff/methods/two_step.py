@@ -1,9 +1,7 @@
 """Two-step mask diffusion (Asada and Miwa, 2025), on the canvas `<s> y </s> <pad>…`."""
 
-import functools
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -14,15 +12,19 @@ from jaxdiff.errors import require, require_choice
 from jaxdiff.methods.registry import register_method
 from jaxdiff.ops.ctc import ctc_loss
 from jaxdiff.ops.skipping import argmax_where, decode_rows
-from jaxdiff.ops.vocabulary_head import cross_entropy, forbid
-from jaxdiff.sampling import confidence, ddim, drafts, exposure_bias, forms, jacobi, left_to_right
-from jaxdiff.sampling.forms import Form, FormHead
-from jaxdiff.sampling.numbers import steerable
-from jaxdiff.sampling.token_choice import TokenChoice, asks_to_draw
+from jaxdiff.ops.vocabulary_head import cross_entropy
+from jaxdiff.sampling import exposure_bias
+from jaxdiff.sampling.confidence import Confidence
+from jaxdiff.sampling.ddim import Ddim
+from jaxdiff.sampling.jacobi import Jacobi
+from jaxdiff.sampling.options import WithSamplers
+from jaxdiff.sampling.proposals import Guessing
+from jaxdiff.sampling.verified import VerifiedDenoiser
 from jaxdiff.settings import only_with
 from jaxdiff.types import (
     Batch,
     Canvas,
+    CanvasLayout,
     Head,
     Hidden,
     Keys,
@@ -30,62 +32,13 @@ from jaxdiff.types import (
     Memory,
     Needs,
     Network,
-    Output,
     Places,
-    Prompt,
-    Sampler,
     Task,
     Tokens,
     Vocabulary,
 )
 from jaxdiff.utils import token_rows
 from jaxdiff.utils.randomness import fold, uniform
-
-
-@dataclass(frozen=True, kw_only=True)
-class TwoStepOptions(TokenChoice, confidence.UnmaskingOptions):
-    """The config's `sample` section. `ddim` and `paper` name one sampler."""
-
-    samplers: ClassVar[tuple[str, ...]] = ("ddim", "paper", "confidence", "jacobi", "verified")
-    of_the_canvas: ClassVar[tuple[str, ...]] = (
-        *confidence.UnmaskingOptions.of_the_canvas,
-        "tolerance",
-    )
-
-    steps: int = 200
-    merge_repeats: bool = False
-    # Naming the paper's sampler also chooses its argmax, unless a draw is asked for.
-    greedy: bool = only_with(True, sampler=("confidence", "jacobi", "verified"))
-    tolerance: float = only_with(0.0, sampler="jacobi")
-
-    def __post_init__(self) -> None:
-        TokenChoice.__post_init__(self)
-        confidence.UnmaskingOptions.__post_init__(self)
-        require(self.steps >= 1, "steps must be at least 1.")
-        require(
-            not (self.merge_repeats and self.min_length),
-            "merge_repeats shortens a text, so it takes max_length but not min_length.",
-        )
-        require(self.tolerance >= 0, "tolerance must not be negative.")
-        require(
-            not self.tolerance or (self.sampler == "jacobi" and self.greedy),
-            "tolerance applies only with sampler=jacobi and greedy tokens.",
-        )
-        require(
-            self.sampler != "jacobi" or self.candidates == 1,
-            "sampler=jacobi follows one text, and so takes no candidates.",
-        )
-
-    @classmethod
-    def giving_way(cls, own: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-        """An option that one sampler alone has chooses that sampler. A draw has no tolerance."""
-        changes = super().giving_way(own, given)
-        if given.get("tolerance"):
-            return changes | {"sampler": "jacobi"}
-        if own["sampler"] == "jacobi" and given.keys() & {"threshold", "patience", "candidates"}:
-            changes["sampler"] = "confidence"
-        draws = asks_to_draw(given) or not given.get("greedy", True)
-        return changes | {"tolerance": 0.0} if draws else changes
 
 
 def gold_canvas(method: "TwoStep", target: Tokens, vocabulary: Vocabulary) -> Tokens:
@@ -101,7 +54,7 @@ def masked(text: Canvas, kept: Places, vocabulary: Vocabulary) -> Canvas:
     return jnp.where(kept, text, vocabulary.mask_id)
 
 
-def denoise(
+def read_canvas(
     method: "TwoStep",
     task: Task,
     net: Network,
@@ -110,7 +63,7 @@ def denoise(
     rows: Bool[Array, "batch"] | None = None,
     dropout: Keys | None = None,
 ) -> Hidden:
-    """The state that predicts each place of the canvas, in `rows` or all."""
+    """Returns the state that predicts each place of the canvas, in `rows` or all."""
     inputs = token_rows.whole(canvas)
     if method.shifted:
         inputs = token_rows.prepend(task.decoder_start, token_rows.whole(canvas[:, :-1]))
@@ -164,7 +117,7 @@ def loss(
         noisy = noising.replace_randomly(
             fold(keys, "replace"), noisy, method.replace_probability, vocabulary
         )
-        return denoise(method, task, net, memory, noisy, rows, fold(keys, "dropout"))
+        return read_canvas(method, task, net, memory, noisy, rows, fold(keys, "dropout"))
 
     p_k = (
         progress if method.own_prediction == "linear" else float(method.own_prediction == "always")
@@ -181,7 +134,7 @@ def loss(
     total, counts = objective(second_pass, head, gold, vocabulary)
     weight = jnp.ones(len(text))
     terms = {"p_k": p_k * weight}
-    if method.draft_masks and method.needs.verifies:
+    if method.draft_masks and method.predicts_next_token:
         text_loss, draft_loss = mask_groups.losses(
             net,
             memory,
@@ -204,94 +157,33 @@ def path_losses(
     vocabulary = task.vocabulary
     gold = gold_canvas(method, batch.target, vocabulary)
     memory = net.encode(batch.source)
-    options = TwoStepOptions(steps=exposure_bias.STEPS)
     prompt = token_rows.blank_prompt(task, batch.source)
-    own = exposure_bias.random_draft(sampler(method, task, net, prompt, options), keys)
+    sampler = method.sampler(task, net, prompt, Ddim(steps=exposure_bias.STEPS))
+    own = exposure_bias.random_preview(sampler, keys)
     kept = own != vocabulary.mask_id
 
     def score(text: Canvas) -> Float[Array, "batch"]:
-        hidden = denoise(method, task, net, memory, masked(text, kept, vocabulary))
+        hidden = read_canvas(method, task, net, memory, masked(text, kept, vocabulary))
         return objective(hidden, net.head(), gold, vocabulary)[0]
 
     return jax.lax.map(score, jnp.stack([own, gold.ids]))
 
 
-@steerable
-def sampler(
-    method: "TwoStep", task: Task, net: Network, prompt: Prompt, options: TwoStepOptions
-) -> Sampler:
-    """The paper's sampler, that by confidence, or Jacobi's. All three write on the canvas.
-
-    Under `verified` the network writes from left to right, and its denoising drafts.
-    """
-    vocabulary = task.vocabulary
-    if options.sampler == "verified":
-        opening = task.decoder_start, vocabulary.bos
-        decoding = left_to_right.start(task, net, prompt, opening, options.as_rules(2))
-        count = method.draft_masks or drafts.UNTRAINED_MASKS
-        guessing = drafts.Guessing(vocabulary.mask_id, count, is_trained=method.draft_masks > 0)
-        return drafts.sampler(decoding, options, options, guessing)
-    memory, prompt = token_rows.repeat_rows((net.encode(prompt.source), prompt), options.candidates)
-    mask = vocabulary.mask_id
-    form = forms.form(
-        task, prompt, options, task.room + 2, starts=True, filler=filler(method, task)
-    )
-    head = FormHead.of(forbid(net.head(), [mask]), form, vocabulary)
-    finish = functools.partial(read_output, vocabulary, options.merge_repeats, form)
-
-    def read(guess: Canvas, rows: Bool[Array, "batch"] | None = None) -> Hidden:
-        return denoise(method, task, net, memory, masked(guess, jnp.array(True), vocabulary), rows)
-
-    if options.sampler == "jacobi":
-        settling = jacobi.Process(
-            net=mask_groups.reading_windows(net),
-            memory=memory,
-            opening=task.decoder_start,
-            head=head,
-            choice=options,
-            vocabulary=vocabulary,
-            given=form.given,
-            num_steps=options.steps,
-            lookahead=options.lookahead,
-            tolerance=options.tolerance,
-        )
-        return jacobi.sampler(settling, finish)
-    if options.sampler == "confidence":
-        predict = functools.partial(confidence.predict_with, read, head, options)
-        unmasking = confidence.Unmasking(options, options.steps, vocabulary, predict, revises=True)
-        return confidence.sampler(unmasking, form.given, finish)
-    keep_probability = schedules.keep_probabilities(method.timesteps, method.final_mask_rate)
-    process = ddim.Process(read, head, options, form.given, mask, keep_probability, options.steps)
-    return ddim.sampler(process, finish, options.candidates)
-
-
-def filler(method: "TwoStep", task: Task) -> int | None:
-    """What follows `</s>`. Under CTC, no place is known to lie after it."""
-    if method.objective == "ctc":
-        return None
-    return task.vocabulary.eos if method.shifted else task.vocabulary.pad
-
-
-def read_output(vocabulary: Vocabulary, merge_repeats: bool, form: Form, guess: Canvas) -> Output:
-    """CTC merges repeats and drops blanks. Otherwise the text ends at the first `</s>`."""
-    is_ctc = vocabulary.blank is not None
-    keep = token_rows.is_text(guess, vocabulary)
-    if is_ctc or merge_repeats:
-        keep &= ~token_rows.repeats(guess) | (form.given != vocabulary.mask_id)
-    if not is_ctc:
-        keep &= token_rows.before_end(guess, vocabulary)
-    tokens = token_rows.compact(guess, keep, vocabulary.pad)
-    output = Output(tokens, unfinished=~token_rows.has_end(guess, vocabulary))
-    return forms.within_limit(form, output, vocabulary.pad)
-
-
 @register_method("two_step")
 @dataclass(frozen=True)
-class TwoStep:
+class TwoStep(WithSamplers):
     """The config's `method` section."""
 
     title: ClassVar[str] = "Two-step mask diffusion (Asada and Miwa, 2025)"
-    options: ClassVar[type] = TwoStepOptions
+    revises: ClassVar[bool] = True
+    samplers: ClassVar = {
+        "confidence": Confidence,
+        "jacobi": Jacobi,
+        "ddim": Ddim,
+        "paper": Ddim,  # as every method calls its authors' sampler
+        "verified": VerifiedDenoiser,
+    }
+    sample_defaults: ClassVar = {"sampler": "paper", "steps": 200, "greedy": True, "lookahead": 0}
 
     objective: str = "ctc"
     own_prediction: str = "linear"  # how p_k grows
@@ -304,7 +196,6 @@ class TwoStep:
 
     loss = loss
     path_losses = path_losses
-    sampler = sampler
 
     def __post_init__(self) -> None:
         require_choice("method.objective", self.objective, ("ctc", "cross_entropy"))
@@ -323,5 +214,31 @@ class TwoStep:
     def needs(self) -> Needs:
         """CTC needs a blank token."""
         extra_tokens = ("mask", "blank") if self.objective == "ctc" else ("mask",)
-        verifies = self.shifted and self.objective == "cross_entropy"
-        return Needs(causal=None, extra_tokens=extra_tokens, full_canvas=True, verifies=verifies)
+        return Needs(causal=None, extra_tokens=extra_tokens, full_canvas=True)
+
+    @property
+    def predicts_next_token(self) -> bool:
+        """Whether a causal network that it trained can also write from left to right."""
+        return self.shifted and self.objective == "cross_entropy"
+
+    def canvas_layout(self, task: Task) -> CanvasLayout:
+        """Returns the layout `<s> y </s> …`. Under CTC, no place is known to lie after `</s>`."""
+        filler = task.vocabulary.eos if self.shifted else task.vocabulary.pad
+        return CanvasLayout(task.room + 2, True, None if self.objective == "ctc" else filler)
+
+    def denoise(
+        self, task: Task, net: Network, memory: Memory, canvas: Canvas, rows: Array | None = None
+    ) -> Hidden:
+        """Returns the state that predicts each place of a sampler's canvas, in `rows` or all."""
+        without_blanks = masked(canvas, jnp.array(True), task.vocabulary)
+        return read_canvas(self, task, net, memory, without_blanks, rows)
+
+    def opening(self, task: Task) -> tuple[int, ...]:
+        """Returns the tokens from which it writes from left to right."""
+        return task.decoder_start, task.vocabulary.bos
+
+    def guessing(self, task: Task) -> Guessing:
+        """Returns how its masks guess ahead under `verified`."""
+        if not self.draft_masks:
+            return Guessing(task.vocabulary.mask_id)
+        return Guessing(task.vocabulary.mask_id, self.draft_masks, is_trained=True)

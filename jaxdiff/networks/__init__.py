@@ -19,7 +19,7 @@ from jaxdiff.networks.layers import Linear, Runtime
 from jaxdiff.ops import projection
 from jaxdiff.types import Matrix, Params
 
-_QUANTIZED_HEAD = "quantized head"  # no module's weight has a space in its name
+QUANTIZED_HEAD = "quantized head"  # no module's weight has a space in its name
 
 
 class WeightRoles(NamedTuple):
@@ -58,11 +58,7 @@ def bind(spec: NetworkSpec, runtime: Runtime, params: Params) -> Decoder:
     """The network with these weights."""
     graph, variables = _skeleton(spec, runtime)
     filled = {path: variable.replace(params[_name(path)]) for path, variable in variables}
-    network = nnx.merge(graph, nnx.from_flat_state(filled))
-    if _QUANTIZED_HEAD in params:
-        head = dataclasses.replace(network.head(), matrix=params[_QUANTIZED_HEAD], kernel=False)
-        network.head = lambda: head
-    return network
+    return nnx.merge(graph, nnx.from_flat_state(filled))
 
 
 @functools.lru_cache(maxsize=32)
@@ -110,7 +106,7 @@ def as_matrices(spec: NetworkSpec, runtime: Runtime, params: Params, int8: bool)
         for name, module in _layer_linears(spec, network).items()
         if isinstance(module, Linear)
     }
-    return matrices | {_QUANTIZED_HEAD: matrix(network.head().table)} if int8 else matrices
+    return matrices | {QUANTIZED_HEAD: matrix(network.head().table)} if int8 else matrices
 
 
 class _SameKey(nnx.RngStream):

@@ -20,6 +20,7 @@ from jaxdiff.types import (
     Framing,
     Head,
     Hidden,
+    Index,
     Keys,
     Memory,
     Needs,
@@ -33,9 +34,7 @@ from jaxdiff.utils.registry import Registry
 Tensors = dict[str, np.ndarray]
 SpecClass = TypeVar("SpecClass", bound=type["NetworkSpec"])
 
-NETWORKS: Registry[type["NetworkSpec"]] = Registry(
-    "network", yielding=("bert", "roberta", "modernbert", "llama", "qwen2", "qwen3", "t5")
-)
+NETWORKS: Registry[type["NetworkSpec"]] = Registry("network", replaceable=True)
 
 
 def register_network(name: str) -> Callable[[SpecClass], SpecClass]:
@@ -234,10 +233,10 @@ class Decoder(nnx.Module):
         return hidden
 
     def extend(
-        self, memory: Memory, cache: Cache, token: Int[Array, "batch"], position: Int[Array, ""]
+        self, memory: Memory, cache: Cache, token: Int[Array, "batch"], position: Index
     ) -> tuple[Float[Array, "batch width"], Cache]:
-        """One token a row, which sees the slots up to its own."""
-        positions = jnp.reshape(position, (1, 1))
+        """Reads one token a row, which sees the slots up to its own."""
+        positions = jnp.reshape(position, (-1, 1))
         mask = jnp.arange(self.cache_slots(memory, cache)) <= positions[..., None]
         hidden, cache = self(memory, token[:, None], positions, mask, cache)
         return hidden[:, 0], cache

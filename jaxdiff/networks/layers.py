@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxdiff.networks import rope
 from jaxdiff.ops import projection, rounded
@@ -45,6 +45,13 @@ class Runtime:
         return Head(table, bias, self.dtype, self.head_kernel, rounded=self.rounded)
 
 
+class GatedFactor(NamedTuple):
+    """An adapter's B, for an update that acts at some tokens only."""
+
+    values: Float[Array, "rank outputs"]
+    where: Bool[Array, "batch length"]
+
+
 class Linear(nnx.Linear):
     """`lora.attach` may give it an adapter. Applying the two apart saves the kernel's gradient.
 
@@ -52,7 +59,6 @@ class Linear(nnx.Linear):
     """
 
     adapter: nnx.LoRA
-    gate: Array  # if it has one: the tokens at which the adapter acts
 
     def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
         kernel = self.kernel.get_value()
@@ -63,10 +69,11 @@ class Linear(nnx.Linear):
             outputs = super().__call__(inputs, out_sharding)
         if not hasattr(self, "adapter"):
             return outputs
-        update = unfused(self.adapter(inputs))
-        if hasattr(self, "gate"):
-            update = jnp.where(self.gate[..., None], update, 0)
-        return unfused(outputs) + update
+        b = self.adapter.lora_b.get_value()
+        if not isinstance(b, GatedFactor):
+            return unfused(outputs) + unfused(self.adapter(inputs))
+        x, a, values = (y.astype(self.dtype) for y in (inputs, self.adapter.lora_a[...], b.values))
+        return unfused(outputs) + jnp.where(b.where[..., None], unfused(x @ a @ values), 0)
 
 
 def linear(
@@ -114,18 +121,18 @@ def embedding(rows: int, width: int, rngs: nnx.Rngs) -> nnx.Embed:
 
 
 def rotate(x: Heads, positions: Positions, base: float = 10_000.0) -> Heads:
-    """Turns coordinates i and i + depth/2 by position·base^(−2i/depth) (Su et al., 2021)."""
-    return turn(x, positions, rope.plain(x.shape[-1], base))
+    """Applies RoPE (Su et al., 2021) with the frequencies base^(−2i/depth)."""
+    return apply_rope(x, positions, rope.plain(x.shape[-1], base))
 
 
-def turn(x: Heads, positions: Positions, frequencies: rope.Frequencies) -> Heads:
-    """Turns coordinates i and i + depth/2 by position·frequencies[i]."""
+def apply_rope(x: Heads, positions: Positions, frequencies: rope.Frequencies) -> Heads:
+    """Rotates coordinates i and i + depth/2 by position·frequencies[i]."""
     angles = positions[:, None, :, None] * frequencies
     cos = jnp.cos(angles)
     sin = jnp.sin(angles)
     first, second = jnp.split(x, 2, axis=-1)
-    turned = [first * cos - second * sin, second * cos + first * sin]
-    return jnp.concatenate(turned, axis=-1).astype(x.dtype)
+    rotated = [first * cos - second * sin, second * cos + first * sin]
+    return jnp.concatenate(rotated, axis=-1).astype(x.dtype)
 
 
 def time_features(time: Float[Array, "batch"]) -> Float[Array, "batch features"]:

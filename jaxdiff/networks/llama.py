@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int
 from jaxdiff.networks import prefix_lm, pretrained, rope
 from jaxdiff.networks.base import Decoder, NetworkRequest, Tensors, register_network
 from jaxdiff.networks.conditioning import ScalarHead, TimeShift
-from jaxdiff.networks.layers import Runtime, embedding, linear, rms_norm, turn
+from jaxdiff.networks.layers import Runtime, apply_rope, embedding, linear, rms_norm
 from jaxdiff.networks.prefix_lm import Layout
 from jaxdiff.ops.attention import Heads, KeysValues, Visible, attend, split_heads
 from jaxdiff.ops.dropout import Dropout
@@ -171,7 +171,7 @@ class LlamaMemory(NamedTuple):
 
 
 class Attention(nnx.Module):
-    """Keys are turned before they are cached, so a slot need not know its position."""
+    """Keys get their RoPE before they are cached, so a slot need not know its position."""
 
     def __init__(self, spec: LlamaSpec, runtime: Runtime, rngs: nnx.Rngs, scale: float) -> None:
         self.spec = spec
@@ -196,19 +196,18 @@ class Attention(nnx.Module):
         if self.spec.normalizes_heads:
             queries = self.q_norm(queries)
             keys = self.k_norm(keys)
-        queries = self._turned(queries, layout.positions)
-        context = KeysValues(self._turned(keys, layout.positions), values)
+        queries = self._with_rope(queries, layout.positions)
+        context = KeysValues(self._with_rope(keys, layout.positions), values)
         if past is not None:
-            write = past.scatter if x.shape[1] == 1 else past.write
-            context = write(context, layout.slot)
+            context = past.write(context, layout.slot)
         drop_weights, _ = prefix_lm.dropouts(drop, self.runtime, layout)
         mixed = attend(queries, context, layout.visible, drop_weights, self.runtime.cudnn)
         return self.o_proj(mixed), context
 
-    def _turned(self, x: Heads, positions: Positions) -> Heads:
+    def _with_rope(self, x: Heads, positions: Positions) -> Heads:
         parameters = dict(self.spec.rope)
-        turned = turn(x, positions, rope.frequencies(self.spec.head_dim, parameters))
-        return (rope.amplitude(parameters) * turned).astype(self.runtime.dtype)
+        rotated = apply_rope(x, positions, rope.frequencies(self.spec.head_dim, parameters))
+        return (rope.amplitude(parameters) * rotated).astype(self.runtime.dtype)
 
 
 class Block(nnx.Module):

@@ -1,10 +1,13 @@
 """Low-rank adaptation (Hu et al., 2022): a frozen matrix W acts as W + AB, and A and B train."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jaxtyping import Array, Bool
 
-from jaxdiff.networks.layers import Linear
+from jaxdiff.networks.layers import GatedFactor, Linear
 from jaxdiff.types import Params
 
 _A = ".adapter.lora_a"
@@ -28,6 +31,11 @@ def attach(layer: Linear, rank: int, rngs: nnx.Rngs) -> None:
 def is_factor(name: str) -> bool:
     """Whether the weight is an A or a B."""
     return name.endswith((_A, _B))
+
+
+def gated(params: Params, where: Bool[Array, "batch length"]) -> dict[str, Any]:
+    """Returns the weights with adapters that act only at these tokens of a call."""
+    return params | {name: GatedFactor(x, where) for name, x in params.items() if name.endswith(_B)}
 
 
 def multiply_out(params: Params) -> Params:

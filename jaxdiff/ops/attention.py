@@ -23,11 +23,10 @@ class KeysValues(NamedTuple):
     values: Heads
 
     def write(self, new: "KeysValues", slot: Int[Array, "#batch"] | int) -> "KeysValues":
-        """With `new` in the slots from `slot` on, which is one for all rows or one for each."""
-        return jax.tree.map(lambda old, x: write_rows(old, x, slot, axis=2), self, new)
-
-    def scatter(self, new: "KeysValues", slot: Int[Array, "#batch"] | int) -> "KeysValues":
-        """`write`, for one token a row. For a single row's slice, XLA copies the whole cache."""
+        """Returns the cache with `new` in the slots from `slot` on: one for all rows, or each."""
+        if new.keys.shape[2] != 1:
+            return jax.tree.map(lambda old, x: write_rows(old, x, slot, axis=2), self, new)
+        # For the slice of a single token, XLA would copy the whole cache.
         batch, heads, _, _ = self.keys.shape
         where = jnp.arange(batch)[:, None], jnp.arange(heads), jnp.reshape(slot, (-1, 1))
         return jax.tree.map(lambda old, x: old.at[where].set(x[:, :, 0]), self, new)

@@ -48,8 +48,8 @@ def draft_window(rows: int, masks: int, int8: bool) -> int:
     return min(max(affordable, 3), 15)
 
 
-def least_promise() -> float:
-    """The accepted drafts that repay a full window. On a GPU it costs no more than a token."""
+def least_accepted() -> float:
+    """Returns how many accepted tokens repay a full window. On a GPU one costs nothing more."""
     return 3.0 if sharding.on_cpu() else 0.0
 
 

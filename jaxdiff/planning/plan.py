@@ -15,19 +15,23 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxdiff import networks
+from jaxdiff.config import sampler_for
 from jaxdiff.distributed import sharding
 from jaxdiff.errors import require_choice
 from jaxdiff.inference import costs
-from jaxdiff.inference.generation import arranged
-from jaxdiff.inference.model_spec import ModelSpec, choose_runtime
-from jaxdiff.inference.programs import Rows, Shared, program_for, sample_batch
+from jaxdiff.inference.model_spec import ModelSpec, choose_runtime, sampled_spec
+from jaxdiff.inference.programs import Program, Rows, Shared, advance, as_rows, start
+from jaxdiff.inference.requests import Request
 from jaxdiff.planning import programs
 from jaxdiff.planning.cards import CARDS, Card, absent_devices
+from jaxdiff.sampling.base import untraced
+from jaxdiff.sampling.driver import NO_LIMIT
+from jaxdiff.sampling.options import Choice
 from jaxdiff.settings import Settings
 from jaxdiff.storage.workdir import framing_of
-from jaxdiff.training import distillation, initialization
+from jaxdiff.training.drafter import origin_of
 from jaxdiff.training.step import TrainStep, training_mesh
-from jaxdiff.types import Batch, Prompt, Task, Tokens
+from jaxdiff.types import Batch, Task, Tokens
 from jaxdiff.utils.integers import ceil_divide
 
 log = logging.getLogger(__name__)
@@ -43,24 +47,24 @@ def plan(settings: Settings, accelerator: str, devices: int) -> Figures:
     mesh = training_mesh(
         settings.mesh.fsdp, settings.train.batch_size, absent_devices(card, devices)
     )
-    vocabulary = initialization.planned_vocabulary(settings)
-    spec = initialization.new_network_spec(settings, vocabulary)
+    origin = origin_of(settings)
+    vocabulary = origin.planned_vocabulary()
+    spec = origin.network_spec(vocabulary)
     room = settings.data.room
-    stock = None
-    if settings.method.needs.drafts_only:
-        stock = distillation.base_of(settings.model.pretrained).task.stock
+    base = origin.base_task()
+    stock = base.stock if base else None
     task = Task(vocabulary, room, room, room, framing_of(spec, stock), stock)
     source = settings.data.max_source_len if settings.data.source else 0
 
     step = TrainStep.of(settings, task, spec, mesh, check_kernels=False)
     runtime = choose_runtime(settings.model, spec, mesh, training=False, check_kernels=False)
-    sampled = spec if settings.method.needs.drafts_only else networks.without_adapters(spec)
-    for_sampling = ModelSpec(settings.method, task, sampled, runtime)
+    for_sampling = ModelSpec(settings.method, task, sampled_spec(settings.method, spec), runtime)
+    choice = sampler_for(settings, {})
     microbatch = step.bucketer.rows_a_device(settings.train.batch_size)
     sampled_rows = ceil_divide(settings.eval.batch_size, mesh.size)
     limit = int(_USABLE_MEMORY * card.memory)
     train = _fitted(functools.partial(_train, step, source, card), microbatch, limit)
-    compile_sampler = functools.partial(_sample, for_sampling, settings.sample, source, mesh, card)
+    compile_sampler = functools.partial(_sample, for_sampling, choice, source, mesh, card)
     sample = _fitted(compile_sampler, sampled_rows, limit)
 
     mends = {}
@@ -130,27 +134,38 @@ def _train(step: TrainStep, source: int, card: Card, microbatch: int) -> Figures
 
 
 def _sample(
-    model_spec: ModelSpec, options: Any, source: int, mesh: Mesh, card: Card, own_rows: int
+    model_spec: ModelSpec, choice: Choice, source: int, mesh: Mesh, card: Card, own_rows: int
 ) -> Figures:
     log.info("Compiling the sampler for %d rows a device.", own_rows)
     rows = own_rows * mesh.size
     room = model_spec.task.room
-    open_gaps = _rows(mesh, (rows, room + 1), bool)
-    expected = _rows(mesh, (rows,), jnp.float32)
-    prompt = Prompt(_tokens(mesh, rows, source), _tokens(mesh, rows, room), open_gaps, expected)
-    arrange = functools.partial(arranged, model_spec, options=options, mesh=mesh)
-    weights = jax.eval_shape(arrange, networks.param_shapes(model_spec.network_spec))
-    program, numbers = program_for(model_spec, options, mesh)
-    shared = Shared(weights, *jax.eval_shape(lambda: (jax.random.key(0), numbers)))
-    shared = jax.tree.map(lambda x: x.update(sharding=sharding.replicated(mesh)), shared)
-    lowered = sample_batch.lower(program, shared, Rows(prompt, _rows(mesh, (rows,), jnp.int32)))
-    compiled = lowered.compile()
+    sampler = choice.sampler
+    program = Program(model_spec, untraced(sampler), mesh, source)
+    one_row = as_rows(program, [Request([], sampler)])
+    inputs = jax.tree.map(lambda x: _rows(mesh, (rows, *x.shape[1:]), x.dtype), one_row)
 
-    flops = own_rows * costs.sampling_flops(model_spec, options, source, room)
-    passes = costs.sampling_passes(model_spec, options, room)
+    def begin(params: Any, inputs: Rows) -> Any:
+        shared = Shared(model_spec.pack(params, mesh, int8=sampler.quantize == "int8"))
+        return shared, start(program, shared, inputs)
+
+    def sample(params: Any, inputs: Rows) -> Any:
+        shared, batch = begin(params, inputs)
+        wanted = jnp.ones((mesh.size, own_rows), bool)
+        return advance(program, shared, *batch, wanted, False, NO_LIMIT)[1]
+
+    weights = networks.param_shapes(model_spec.network_spec)
+    weights = jax.tree.map(lambda x: x.update(sharding=sharding.replicated(mesh)), weights)
+    compiled = jax.jit(sample).lower(weights, inputs).compile()
+    # A second batch waits, encoded, for places in the first.
+    waiting = jax.tree.leaves(jax.eval_shape(begin, weights, inputs)[1])
+    held = sum(x.size * x.dtype.itemsize for x in waiting) // mesh.size
+
+    flops = own_rows * costs.sampling_flops(model_spec, choice, source, room)
+    passes = costs.sampling_passes(model_spec, choice, room)
     traffic = passes * _matrix_bytes(model_spec, encoder=False)
     seconds = max(flops / card.flops, traffic / card.bandwidth)
-    return _measure(compiled) | {"least_seconds": seconds}
+    figures = _measure(compiled) | {"least_seconds": seconds}
+    return figures | {name: figures[name] + held for name in ("memory_bytes", "temporary_bytes")}
 
 
 def _memory(compiled: jax.stages.Compiled) -> Any:

@@ -40,7 +40,7 @@ def compare(runs: Sequence[str], output: Path) -> None:
             folder,
             results["method"],
             sampler_name(results),
-            str(results["sample"]["steps"] or "any"),
+            str(results["sample"].get("steps", 0) or "any"),
             str(results["examples"]),
             *(_cell(results, name) for name in [*COSTS, *scores]),
         ]
@@ -87,7 +87,9 @@ def read_entries(run: Path) -> list[Entry]:
         else:
             label = labels.setdefault(kind, str(path.parent if labels else run))
         entries.append(Entry(str(path.parent), f"{label}: {sampler_name(results)}", results))
-    return sorted(entries, key=lambda entry: (entry.series, entry.results["sample"]["steps"]))
+    return sorted(
+        entries, key=lambda entry: (entry.series, entry.results["sample"].get("steps", 0))
+    )
 
 
 def read_results(folder: Path) -> dict[str, Any]:
@@ -119,7 +121,11 @@ def plot(entries: Sequence[Entry], score: str, cost: str, **layout: Any) -> str:
 
 
 def _is_left_to_right(results: dict[str, Any]) -> bool:
-    return results["method"] == "arm" or results["sample"].get("sampler") in ("plain", "verified")
+    return results["method"] == "arm" or results["sample"].get("sampler") in (
+        "plain",
+        "verified",
+        "beam",
+    )
 
 
 def _remarks(entries: Sequence[Entry], scores: Sequence[str]) -> list[str]:

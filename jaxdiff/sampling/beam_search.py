@@ -1,20 +1,22 @@
-"""Beam search, with the scoring and stopping rules of Hugging Face's `generate`.
+"""`sampler=beam`: beam search, with the scoring and stopping rules of Hugging Face's `generate`.
 
 An ended text of n tokens, counting `<s>` and `</s>`, scores log p(text) / n^length_penalty. A
 prefix counts in neither.
 """
 
-import functools
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxdiff.errors import require
 from jaxdiff.ops.vocabulary_head import logits
-from jaxdiff.sampling import left_to_right
-from jaxdiff.sampling.left_to_right import Decoding
-from jaxdiff.types import Cache, Keys, Sampler, Tokens
+from jaxdiff.sampling.base import Conditioned, SamplerSpec, with_copies
+from jaxdiff.sampling.left_to_right import Decoding, LeftToRight, Lengths
+from jaxdiff.sampling.token_choice import traced
+from jaxdiff.types import Cache, Index, Keys, Output, Sampler, Tokens
 
 
 class Beams(NamedTuple):
@@ -24,7 +26,7 @@ class Beams(NamedTuple):
     scores: Float[Array, "batch beams"]
 
 
-class State(NamedTuple):
+class BeamState(NamedTuple):
     """The cache has a row for each beam that is alive."""
 
     alive: Beams  # by log-probability
@@ -33,88 +35,92 @@ class State(NamedTuple):
     done: Bool[Array, "batch"]
 
 
-class Search(NamedTuple):
-    """`early_stopping` ends a row's search once `beams` of its texts have ended."""
+@dataclass(frozen=True)
+class BeamSearch(LeftToRight):
+    """Keeps the `beams` likeliest prefixes. Its model has that many rows for each prompt."""
 
-    beams: int
-    length_penalty: float
-    early_stopping: bool
+    beams: int = 4
+    length_penalty: float = traced(1.0)
+    early_stopping: bool = False  # If so, a search ends once `beams` of its texts have.
 
+    def init(self, model: Decoding) -> BeamState:
+        batch = len(model.end) // self.beams
+        ids = model.first_ids().reshape(batch, self.beams, -1)
+        none = Beams(ids, jnp.full((batch, self.beams), -jnp.inf))
+        # One beam is alive, or the first step would give each the same token.
+        alive = Beams(ids, none.scores.at[:, 0].set(0))
+        return BeamState(alive, none, model.first_cache(), jnp.zeros(batch, bool))
 
-def sampler(decoding: Decoding, search: Search) -> Sampler:
-    """`decoding` has `beams` rows in turn for each of the prompt's."""
-    of_the_best = decoding._replace(end=decoding.end[:: search.beams])
-    return Sampler(
-        steps=decoding.num_steps,
-        init=functools.partial(init, decoding, search.beams),
-        step=functools.partial(step, decoding, search),
-        finish=lambda state: left_to_right.read_output(of_the_best, state.ended.ids[:, 0]),
-        done=lambda state: state.done,
-        draft=functools.partial(best_so_far, of_the_best),
-        so_far=lambda state: (best_so_far(of_the_best, state), jnp.zeros_like(of_the_best.end)),
-    )
+    def step(self, model: Decoding, state: BeamState, index: Index, keys: Keys) -> BeamState:
+        """Extends every beam by every token, and keeps the best that end and that go on."""
+        batch, beams = state.alive.scores.shape
+        place = jnp.broadcast_to(model.given + index, (batch, 1))
+        places = jnp.repeat(place, beams, axis=0)
+        rows = jax.lax.collapse(state.alive.ids, 0, 2)
+        hidden, cache = model.extend(state.cache, rows, places if index.ndim else places[0, 0])
+        next_token = jax.nn.log_softmax(logits(hidden[:, None], model.head))
+        next_token = self.apply_rules(model, rows, places, next_token)[:, 0]
+        next_token = _with_prefix(model, places, next_token)
+        extended = state.alive.scores[..., None] + next_token.reshape(batch, beams, -1)
 
+        # Each beam can end once by each end token, so these candidates leave enough that go on.
+        candidates = (1 + len(model.ends)) * beams
+        scores, choice = jax.lax.top_k(extended.reshape(batch, -1), candidates)
+        parent, token = jnp.divmod(choice, extended.shape[-1])
+        ids = jnp.take_along_axis(state.alive.ids, parent[..., None], axis=1)
+        ids = jnp.where(jnp.arange(ids.shape[2]) == place[..., None], token[..., None], ids)
 
-def init(decoding: Decoding, beams: int) -> State:
-    """One beam is alive, or the first step would give each the same token."""
-    batch = len(decoding.end) // beams
-    ids = left_to_right.first_ids(decoding).reshape(batch, beams, -1)
-    none = Beams(ids, jnp.full((batch, beams), -jnp.inf))
-    alive = Beams(ids, none.scores.at[:, 0].set(0))
-    return State(alive, none, left_to_right.first_cache(decoding), jnp.zeros(batch, bool))
+        ends = jnp.isin(token, model.ends) | (place == model.end[::beams, None] - 1)
+        prefix_length = model.fixed.length[::beams, None] - model.given
+        length_penalty = jnp.ravel(self.length_penalty)[::beams, None]
+        scale = jnp.maximum(place - prefix_length, 1.0) ** length_penalty
+        is_admitted = ends & (jnp.arange(candidates) < beams) & ~state.done[:, None]
+        newly_ended = Beams(ids, jnp.where(is_admitted, scores / scale, -jnp.inf))
+        both = jax.tree.map(lambda *each: jnp.concatenate(each, axis=1), state.ended, newly_ended)
+        ended = best_of(both, beams)[0]
+        alive, order = best_of(Beams(ids, jnp.where(ends, -jnp.inf, scores)), beams)
 
+        cache_rows = beams * jnp.arange(batch)[:, None] + jnp.take_along_axis(parent, order, axis=1)
+        cache = jax.tree.map(lambda x: x[cache_rows.ravel()], cache)
+        cannot_improve = alive.scores[:, 0] / scale[:, 0] <= ended.scores[:, -1]
+        has_enough = self.early_stopping & (ended.scores[:, -1] > -jnp.inf)
+        return BeamState(alive, ended, cache, state.done | cannot_improve | has_enough)
 
-def step(decoding: Decoding, search: Search, state: State, index: Int[Array, ""], _: Keys) -> State:
-    """Extends every beam by every token, and keeps the best that end and the best that go on."""
-    batch, beams = state.alive.scores.shape
-    place = decoding.given + index
-    rows = jax.lax.collapse(state.alive.ids, 0, 2)
-    hidden, cache = decoding.net.extend(decoding.memory, state.cache, rows[:, place - 1], place - 1)
-    log_probabilities = jax.nn.log_softmax(logits(hidden[:, None], decoding.head))
-    places = jnp.full((len(rows), 1), place)
-    log_probabilities = left_to_right.ruled(decoding, rows, places, log_probabilities)
-    log_probabilities = _with_prefix(decoding, places, log_probabilities[:, 0])
-    extended = state.alive.scores[..., None] + log_probabilities.reshape(batch, beams, -1)
+    def finish(self, model: Decoding, state: BeamState) -> Output:
+        return model._replace(end=model.end[:: self.beams]).read_output(state.ended.ids[:, 0])
 
-    # Each beam can end once by each end token, so these candidates leave enough that go on.
-    candidates = (1 + len(decoding.ends)) * beams
-    scores, choice = jax.lax.top_k(extended.reshape(batch, -1), candidates)
-    parent, token = jnp.divmod(choice, extended.shape[-1])
-    ids = jnp.take_along_axis(state.alive.ids, parent[..., None], axis=1)
-    ids = ids.at[:, :, place].set(token)
+    def done(self, model: Decoding, state: BeamState) -> Bool[Array, "batch"]:
+        return state.done
 
-    ends = jnp.isin(token, decoding.ends) | (place == decoding.end[::beams, None] - 1)
-    prefix_length = decoding.fixed.length[::beams, None] - decoding.given
-    scale = jnp.maximum(place - prefix_length, 1.0) ** search.length_penalty
-    is_admitted = ends & (jnp.arange(candidates) < beams) & ~state.done[:, None]
-    newly_ended = Beams(ids, jnp.where(is_admitted, scores / scale, -jnp.inf))
-    all_ended = jax.tree.map(lambda *both: jnp.concatenate(both, axis=1), state.ended, newly_ended)
-    ended = best_of(all_ended, beams)[0]
-    alive, order = best_of(Beams(ids, jnp.where(ends, -jnp.inf, scores)), beams)
+    def preview(self, model: Decoding, state: BeamState) -> Tokens:
+        best = jnp.where(state.done[:, None], state.ended.ids[:, 0], state.alive.ids[:, 0])
+        return model._replace(end=model.end[:: self.beams]).read_output(best).tokens
 
-    cache_rows = beams * jnp.arange(batch)[:, None] + jnp.take_along_axis(parent, order, axis=1)
-    cache = jax.tree.map(lambda x: x[cache_rows.ravel()], cache)
-    cannot_improve = alive.scores[:, 0] / scale[:, 0] <= ended.scores[:, -1]
-    has_enough = search.early_stopping & (ended.scores[:, -1] > -jnp.inf)
-    return State(alive, ended, cache, state.done | cannot_improve | has_enough)
+    def so_far(self, model: Decoding, state: BeamState) -> tuple[Tokens, Lengths]:
+        return self.preview(model, state), jnp.zeros(len(state.done), jnp.int32)
+
+    def bind(self, model: Conditioned) -> Sampler:
+        return SamplerSpec.bind(*with_copies(self, model, self.beams))
+
+    def check(self) -> None:
+        super().check()
+        require(self.beams >= 1, "beams must be at least 1.")
+        require(not self.reshapes, "temperature, top_k and top_p do not apply to beam search.")
+
+    def cannot_run(self, method: Any, causal: bool) -> str | None:
+        return "needs beams above 1" if self.beams == 1 else super().cannot_run(method, causal)
 
 
 def best_of(candidates: Beams, count: int) -> tuple[Beams, Int[Array, "batch count"]]:
-    """The `count` best, and where they stood."""
+    """Returns the `count` best, and where they stood."""
     scores, order = jax.lax.top_k(candidates.scores, count)
     return Beams(jnp.take_along_axis(candidates.ids, order[..., None], axis=1), scores), order
 
 
-def best_so_far(decoding: Decoding, state: State) -> Tokens:
-    """For replays."""
-    ids = jnp.where(state.done[:, None], state.ended.ids[:, 0], state.alive.ids[:, 0])
-    return left_to_right.read_output(decoding, ids).tokens
-
-
 def _with_prefix(
-    decoding: Decoding, places: Int[Array, "rows 1"], scores: Float[Array, "rows vocabulary"]
+    model: Decoding, places: Int[Array, "rows 1"], scores: Float[Array, "rows vocabulary"]
 ) -> Float[Array, "rows vocabulary"]:
-    """Where the prefix has a token, that is certain."""
-    token = left_to_right.or_fixed(decoding, places, jnp.full_like(places, -1))
+    """Returns the scores, with the prefix's token certain wherever it has one."""
+    token = model.or_fixed(places, jnp.full_like(places, -1))
     certain = jnp.where(jnp.arange(scores.shape[1]) == token, 0.0, -jnp.inf)
     return jnp.where(token >= 0, certain, scores)

@@ -1,6 +1,5 @@
-"""The one loop that runs every method's sampler."""
+"""The one loop that runs every sampler."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -8,123 +7,118 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from jaxdiff.sampling import mbr
-from jaxdiff.types import Keys, Output, Sampler, Tokens
+from jaxdiff.types import Count, Keys, Output, Sampler, Tokens
 from jaxdiff.utils.randomness import fold, varied
 
+Flags = Bool[Array, "batch"]
+NO_LIMIT = 2**31 - 1
 
-class Sampled(NamedTuple):
-    """The outputs, and how they came about."""
 
-    output: Output
-    passes: Int[Array, "batch"]  # the steps that each row took until it was done
-    drafts: Tokens | None  # that each step began with, on a new first axis
+class Loop(NamedTuple):
+    """A sampler's state. With several candidates it has that many rows for each prompt."""
+
+    state: Any
+    passes: Int[Array, "rows"]  # the steps that each row has taken
 
 
 class Progress(NamedTuple):
-    """Where a sampler stands after a step."""
+    """Where each prompt stands."""
 
-    text: Tokens
-    settled: Int[Array, "batch"]  # how many of its first tokens will stay as they are
-    output: Output  # if this step was the last
-    goes_on: Bool[Array, ""]
+    output: Output  # final once it has `stopped`
+    passes: Int[Array, "batch"]
+    stopped: Flags  # it is done, or out of steps
+    wants_steps: Flags  # the sampler can be done early, and is not
+    text: Tokens  # as a stream shows it
+    settled: Int[Array, "batch"]  # how many of that text's first tokens are final
+    previews: Tokens  # of each candidate, on the second axis
+    chosen: Int[Array, "batch"]  # the candidate that is the `output`
 
 
 def run(sampler: Sampler, keys: Keys) -> Output:
     """Samples a text for each key. Of several candidates, it keeps the one that MBR chooses."""
-    return sample(sampler, keys).output
+    return progress(sampler, advance(sampler, keys, start(sampler, len(keys)))).output
 
 
 def run_recorded(sampler: Sampler, keys: Keys) -> tuple[Output, Tokens]:
-    """Also the draft that each step began with, on a new first axis."""
-    output, _, drafts = sample(sampler, keys, records=True)
-    assert drafts is not None
-    return output, drafts
+    """Returns what `run` does, and the preview before each step, on a new first axis."""
+
+    def take_step(loop: Loop, _: None) -> tuple[Loop, Tokens]:
+        return advance(sampler, keys, loop, most_steps=1), progress(sampler, loop).previews
+
+    loop, previews = jax.lax.scan(take_step, start(sampler, len(keys)), length=int(sampler.steps))
+    last = progress(sampler, loop)
+    return last.output, jax.tree.map(lambda x: x[:, jnp.arange(len(keys)), last.chosen], previews)
 
 
-def sample(sampler: Sampler, keys: Keys, records: bool = False) -> Sampled:
-    """`run`, with the count of passes and, if it `records`, the drafts."""
-    keys = candidate_keys(sampler, keys)
-    draft = sampler.draft or (lambda state: sampler.finish(state).tokens)
-    state, passes, drafts = _loop(sampler, keys, draft if records else None)
-    return _conclude(sampler, state, passes, drafts)
+def start(sampler: Sampler, batch: int) -> Loop:
+    """Returns the loop before its first step, for so many prompts."""
+    return Loop(sampler.init(), jnp.zeros(batch * sampler.candidates, jnp.int32))
 
 
-def candidate_keys(sampler: Sampler, keys: Keys) -> Keys:
-    """A key for each row of the state."""
-    return varied(keys, "candidate", sampler.candidates)
+def advance(
+    sampler: Sampler,
+    keys: Keys,
+    loop: Loop,
+    *,
+    wanted: Flags | bool = True,
+    until_any: Bool[Array, ""] | bool = False,
+    most_steps: Count = NO_LIMIT,
+    by_row: bool = False,
+) -> Loop:
+    """Takes steps until all `wanted` prompts have stopped, or with `until_any` until one has.
 
-
-def advance(sampler: Sampler, keys: Keys, state: Any, index: Int[Array, ""]) -> Any:
-    """The state after step `index`. `keys` are the `candidate_keys`."""
-    return sampler.step(state, index, keys if sampler.same_keys else fold(keys, index))
-
-
-def goes_on(sampler: Sampler, state: Any, taken: Int[Array, ""]) -> Bool[Array, ""]:
-    """Whether there is a step left, and a row that needs it."""
-    return (taken < sampler.steps) & ~_done(sampler, state).all()
-
-
-def progress(sampler: Sampler, state: Any, taken: Int[Array, ""]) -> Progress:
-    """Of several candidates the first is shown, and nothing is settled until one is chosen."""
-    count = sampler.candidates
-    text = sampler.finish(state).tokens
-    settled = jnp.zeros_like(text.length)
-    output = _conclude(sampler, state, settled, None).output
-    if sampler.so_far and count == 1:
-        text, settled = sampler.so_far(state)
-    text, settled = jax.tree.map(lambda x: x[::count], (text, settled))
-    return Progress(text, settled, output, goes_on(sampler, state, taken))
-
-
-def _conclude(sampler: Sampler, state: Any, passes: Array, drafts: Tokens | None) -> Sampled:
-    count = sampler.candidates
-    output = sampler.finish(state)
-    if count == 1:
-        return Sampled(output, passes, drafts)
-    chosen = jnp.arange(0, len(passes), count) + mbr.choose(output.tokens, count)
-    output = jax.tree.map(lambda x: x[chosen], output)
-    drafts = jax.tree.map(lambda x: x[:, chosen], drafts)
-    return Sampled(output, passes.reshape(-1, count).max(axis=1), drafts)
-
-
-def _done(sampler: Sampler, state: Any) -> Bool[Array, "#batch"]:
-    return sampler.done(state) if sampler.done else jnp.zeros(1, bool)
-
-
-class _Carry(NamedTuple):
-    taken: Int[Array, ""]
-    state: Any
-    passes: Int[Array, "batch"]
-    records: Any
-
-
-def _loop(
-    sampler: Sampler, keys: Keys, draft: Callable[[Any], Tokens] | None
-) -> tuple[Any, Array, Any]:
-    """The last state, each row's passes, and any `draft` for each step.
-
-    Drafts need a number of steps that is known when compiling. A GPU waits for the host only to ask
-    whether to go on.
+    With `by_row` the rows may be at different steps. It then also returns once a prompt is out of
+    steps, since another step would change its text.
     """
+    keys = varied(keys, "candidate", sampler.candidates)
 
-    def record(state: Any) -> Tokens | None:
-        return draft(state) if draft else None
+    def goes_on(carry: tuple[Array, Loop]) -> Bool[Array, ""]:
+        taken, loop = carry
+        done, stopped = (_for_all_candidates(sampler, x) for x in _status(sampler, loop))
+        must_be_read = wanted & stopped & (until_any | ~done)
+        return (wanted & ~stopped).any() & ~must_be_read.any() & (taken < most_steps)
 
-    def take_step(carry: _Carry) -> _Carry:
-        taken, state, passes, records = carry
-        records = jax.tree.map(lambda stored, x: stored.at[taken].set(x), records, record(state))
-        passes += ~_done(sampler, state)
-        return _Carry(taken + 1, advance(sampler, keys, state, taken), passes, records)
+    def take_step(carry: tuple[Array, Loop]) -> tuple[Array, Loop]:
+        taken, loop = carry
+        index = loop.passes[:, None] if by_row else loop.passes.max()
+        step_keys = keys if sampler.same_keys else fold(keys, index)
+        _, stopped = _status(sampler, loop)
+        return taken + 1, Loop(sampler.step(loop.state, index, step_keys), loop.passes + ~stopped)
 
-    state = sampler.init()
-    empty = jax.tree.map(lambda x: jnp.zeros((sampler.steps, *x.shape), x.dtype), record(state))
-    start = _Carry(jnp.int32(0), state, jnp.zeros(len(keys), jnp.int32), empty)
-    taken, state, passes, records = jax.lax.while_loop(
-        lambda carry: goes_on(sampler, carry.state, carry.taken), take_step, start
+    return jax.lax.while_loop(goes_on, take_step, (jnp.int32(0), loop))[1]
+
+
+def progress(sampler: Sampler, loop: Loop) -> Progress:
+    """Returns each prompt's progress. Of several candidates, a stream shows the first."""
+    count = sampler.candidates
+    output = sampler.finish(loop.state)
+    text = output.tokens
+    settled = jnp.zeros_like(text.length)
+    previews = sampler.draft(loop.state) if sampler.draft else text
+    chosen = mbr.choose(text, count) if count > 1 else settled
+    if sampler.so_far and count == 1:
+        text, settled = sampler.so_far(loop.state)
+    first = count * jnp.arange(len(chosen))
+    done, stopped = (_for_all_candidates(sampler, x) for x in _status(sampler, loop))
+    can_be_done = sampler.done is not None and sampler.done(loop.state) is not None
+    return Progress(
+        output=jax.tree.map(lambda x: x[first + chosen], output),
+        passes=loop.passes.reshape(-1, count).max(axis=1),
+        stopped=stopped,
+        wants_steps=can_be_done & ~done,
+        text=jax.tree.map(lambda x: x[first], text),
+        settled=settled[first],
+        previews=jax.tree.map(lambda x: x.reshape(len(first), count, *x.shape[1:]), previews),
+        chosen=chosen,
     )
 
-    def fill_the_rest(stored: Array, last: Array) -> Array:
-        was_taken = jnp.arange(sampler.steps) < taken
-        return jnp.where(was_taken.reshape(-1, *[1] * last.ndim), stored, last)
 
-    return state, passes, jax.tree.map(fill_the_rest, records, record(state))
+def _status(sampler: Sampler, loop: Loop) -> tuple[Bool[Array, "rows"], Bool[Array, "rows"]]:
+    """Returns which rows are done, and which are done or out of steps."""
+    flags = sampler.done(loop.state) if sampler.done else None
+    done = jnp.broadcast_to(False if flags is None else flags, loop.passes.shape)
+    return done, done | (loop.passes >= jnp.ravel(sampler.steps))
+
+
+def _for_all_candidates(sampler: Sampler, flags: Bool[Array, "rows"]) -> Flags:
+    return flags.reshape(-1, sampler.candidates).all(axis=1)

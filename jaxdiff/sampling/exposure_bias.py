@@ -1,4 +1,4 @@
-"""Exposure bias: the drafts on which validation measures what a model's own mistakes cost it."""
+"""Exposure bias: the texts on which validation measures what a model's own mistakes cost it."""
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,8 @@ from jaxdiff.utils.randomness import fold
 STEPS = 8
 
 
-def random_draft(sampler: Sampler, keys: Keys) -> Int[Array, "batch length"]:
-    """For each row, the draft at one of the sampler's steps."""
-    _, drafts = driver.run_recorded(sampler, fold(keys, "path"))
+def random_preview(sampler: Sampler, keys: Keys) -> Int[Array, "batch length"]:
+    """Returns each row's preview at a random one of the sampler's steps."""
+    _, previews = driver.run_recorded(sampler, fold(keys, "path"))
     step = jax.vmap(lambda key: jax.random.randint(key, (), 0, sampler.steps))(fold(keys, "step"))
-    return jnp.take_along_axis(drafts.ids, step[None, :, None], axis=0)[0]
+    return jnp.take_along_axis(previews.ids, step[None, :, None], axis=0)[0]

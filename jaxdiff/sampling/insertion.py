@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +12,14 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxdiff.diffusion.gaps import Gaps, GapStates, log_shares
 from jaxdiff.ops import vocabulary_head
 from jaxdiff.ops.skipping import can_skip, only_if
-from jaxdiff.sampling.token_choice import TokenChoice
-from jaxdiff.types import Head, Hidden, Keys, Output, Prompt, Task, Tokens, Words
+from jaxdiff.sampling.base import Conditioned, SamplerSpec
+from jaxdiff.types import Head, Hidden, Keys, Memory, Network, Output, Prompt, Task, Tokens, Words
 from jaxdiff.utils import randomness, token_rows
 
 T = TypeVar("T")
 
 
-class State(NamedTuple):
+class GrowingText(NamedTuple):
     """The text so far."""
 
     tokens: Tokens
@@ -28,7 +28,7 @@ class State(NamedTuple):
     word_ends: Gaps | None = None  # the gaps right after a given word
 
 
-class Proposal(NamedTuple):
+class Insertions(NamedTuple):
     """One step's insertions: at most one token a gap."""
 
     inserts: Gaps
@@ -44,7 +44,7 @@ class GapHead(NamedTuple):
 
     @classmethod
     def of(cls, task: Task, head: Head, words: Words | None) -> "GapHead":
-        """Without the control tokens. A table may have spare rows, which spell nothing."""
+        """Returns a head without control tokens. A table's spare rows spell nothing."""
         if words is not None:
             spare = jnp.arange(len(words.joins), len(head.bias))
             words = words._replace(
@@ -58,8 +58,8 @@ class GapHead(NamedTuple):
         """Without `words`, every token is a word of its own."""
         return jnp.arange(len(self.head.bias)) if self.words is None else self.words.spelling
 
-    def apply(self, text: State, wanted: Gaps, choose: Callable[[Gaps, Head], T]) -> T:
-        """`choose(gaps, head)`, with the head that suits each of the `wanted` gaps."""
+    def apply(self, text: GrowingText, wanted: Gaps, choose: Callable[[Gaps, Head], T]) -> T:
+        """Returns `choose(gaps, head)`, with the head that suits each of the `wanted` gaps."""
         if self.words is None:
             return choose(wanted, self.head)
         guarded = guarded_gaps(text, self.words)
@@ -70,8 +70,8 @@ class GapHead(NamedTuple):
         )
 
 
-def guarded_gaps(text: State, words: Words) -> Gaps:
-    """Those that no white space parts from a given word before them, so that 3 cannot gain `.5`."""
+def guarded_gaps(text: GrowingText, words: Words) -> Gaps:
+    """Returns the gaps that no white space parts from a given word, where 3 must not gain `.5`."""
     assert text.word_ends is not None
     number = jnp.arange(text.word_ends.shape[1])
     starts = jnp.take(words.starts, text.tokens.ids, mode="clip")
@@ -81,54 +81,72 @@ def guarded_gaps(text: State, words: Words) -> Gaps:
     return last_end >= last_start
 
 
-def start(prompt: Prompt, words: Words | None = None) -> State:
-    """The given tokens, if any."""
-    word_ends = None if words is None else words.ends
-    return State(prompt.given, prompt.open_gaps, jnp.zeros(len(prompt.expected)), word_ends)
+class Inserter(NamedTuple):
+    """An insertion model with its prompts, as an InsertionSampler's functions get it."""
+
+    method: Any
+    task: Task
+    net: Network
+    prompt: Prompt
+    memory: Memory
+    head: GapHead
 
 
-def finish(state: State) -> Output:
-    """An output is unfinished once half a token is pending."""
-    return Output(state.tokens, state.pending >= 0.5)
+@dataclass(frozen=True)
+class InsertionSampler(SamplerSpec):
+    """A sampler whose state is a GrowingText, or holds one."""
+
+    def init(self, model: Inserter) -> Any:
+        prompt = model.prompt
+        word_ends = None if model.head.words is None else model.head.words.ends
+        return GrowingText(
+            prompt.given, prompt.open_gaps, jnp.zeros(len(prompt.expected)), word_ends
+        )
+
+    def finish(self, model: Inserter, state: Any) -> Output:
+        """An output is unfinished once half a token is pending."""
+        return Output(state.tokens, state.pending >= 0.5)
+
+    def prepare(self, model: Conditioned) -> Inserter:
+        method, task, net, prompt, memory, words = model
+        return Inserter(method, task, net, prompt, memory, GapHead.of(task, net.head(), words))
+
+    def cannot_run(self, method: Any, causal: bool) -> str | None:
+        is_its_own = isinstance(self, tuple(getattr(method, "samplers", {}).values()))
+        return None if is_its_own else "belongs to another method than this model's"
+
+    @property
+    def compares_words(self) -> bool:
+        """Whether it needs to know which tokens spell the same word."""
+        return False
 
 
 def expected_tokens(task: Task, prompt: Prompt) -> Float[Array, "batch"]:
-    """The user's figure, or else enough to reach the mean length, and one a gap at least."""
+    """Returns the user's figure, or else what the mean length lacks, and one a gap at least."""
     default = jnp.maximum(task.mean_target - prompt.given.length, prompt.open_gaps.sum(axis=1))
     return jnp.where(prompt.expected > 0, prompt.expected, default)
 
 
-def as_asked(prompt: Prompt, text: State, gaps: GapStates) -> GapStates:
+def as_asked(prompt: Prompt, text: GrowingText, gaps: GapStates) -> GapStates:
     """Where the user gave a number of tokens, scales the counts to sum to what is left of it."""
     left = jnp.maximum(prompt.expected - (text.tokens.length - prompt.given.length), 0)
     scaled = log_shares(left, gaps.scalars, text.open_gaps)
     return gaps._replace(scalars=jnp.where(prompt.expected[:, None] > 0, scaled, gaps.scalars))
 
 
-def advance(
-    task: Task,
-    compute: Callable[[Int[Array, ""], Keys, State], Proposal],
-    state: State,
-    index: Int[Array, ""],
-    keys: Keys,
-) -> State:
-    """A sampler's step: inserts what `compute(index, keys, state)` proposes."""
-    return insert(task, state, propose(state, functools.partial(compute, index, keys)))
-
-
-def propose(state: State, compute: Callable[[State], Proposal]) -> Proposal:
+def at_narrowest(state: GrowingText, compute: Callable[[GrowingText], Insertions]) -> Insertions:
     """Runs `compute` on the narrowest of a few widths that holds every row."""
-    return propose_with(state, lambda text: (compute(text), None))[0]
+    return at_narrowest_with(state, lambda text: (compute(text), None))[0]
 
 
-def propose_with(
-    state: State, compute: Callable[[State], tuple[Proposal, T]]
-) -> tuple[Proposal, T]:
-    """As `propose`, with a second result whose shape does not depend on the width."""
+def at_narrowest_with(
+    state: GrowingText, compute: Callable[[GrowingText], tuple[Insertions, T]]
+) -> tuple[Insertions, T]:
+    """As `at_narrowest`, with a second result whose shape does not depend on the width."""
     full = state.open_gaps.shape[1]
     widths = buffer_widths(full) if can_skip() else [full]
 
-    def at(width: int) -> tuple[Proposal, T]:
+    def at(width: int) -> tuple[Insertions, T]:
         narrow = state._replace(
             tokens=token_rows.trim(state.tokens, width - 1),
             open_gaps=state.open_gaps[:, :width],
@@ -136,28 +154,28 @@ def propose_with(
         )
         (inserts, ids, pending), other = compute(narrow)
         padding = ((0, 0), (0, full - width))
-        return Proposal(jnp.pad(inserts, padding), jnp.pad(ids, padding), pending), other
+        return Insertions(jnp.pad(inserts, padding), jnp.pad(ids, padding), pending), other
 
     too_narrow = (jnp.array(widths) <= state.tokens.length.max()).sum()
     return jax.lax.switch(too_narrow, [functools.partial(at, width) for width in widths])
 
 
 def buffer_widths(full: int) -> list[int]:
-    """The numbers of gaps that a step is compiled for."""
+    """Returns the numbers of gaps that a step is compiled for."""
     narrower = [(full + 1) * eighths // 8 for eighths in (1, 2, 3, 4, 6)]
     return [*(width for width in narrower if width >= 16), full]
 
 
-def insert(task: Task, state: State, proposal: Proposal) -> State:
+def insert(task: Task, state: GrowingText, insertions: Insertions) -> GrowingText:
     """Makes the insertions that fit, from the left. Both gaps beside a new token are open."""
     tokens = state.tokens
     capacity = tokens.ids.shape[1]
-    fits = jnp.cumsum(proposal.inserts, axis=1) <= capacity - tokens.length[:, None]
-    inserts = proposal.inserts & fits
+    fits = jnp.cumsum(insertions.inserts, axis=1) <= capacity - tokens.length[:, None]
+    inserts = insertions.inserts & fits
 
     keep = token_rows.interleave(inserts, token_rows.in_use(tokens))
     grown = token_rows.compact(
-        token_rows.interleave(proposal.ids, tokens.ids), keep, task.vocabulary.pad
+        token_rows.interleave(insertions.ids, tokens.ids), keep, task.vocabulary.pad
     )
 
     def moved(flags: Gaps, after_new: Gaps) -> Gaps:
@@ -168,22 +186,27 @@ def insert(task: Task, state: State, proposal: Proposal) -> State:
 
     open_gaps = moved(state.open_gaps, inserts)
     word_ends = None if state.word_ends is None else moved(state.word_ends, jnp.zeros_like(inserts))
-    pending = state.pending + proposal.pending + (proposal.inserts & ~fits).sum(axis=1)
-    return State(token_rows.trim(grown, capacity), open_gaps, pending, word_ends)
+    pending = state.pending + insertions.pending + (insertions.inserts & ~fits).sum(axis=1)
+    return GrowingText(token_rows.trim(grown, capacity), open_gaps, pending, word_ends)
 
 
 @dataclass(frozen=True)
-class JointChoice(TokenChoice):
-    """The options of the samplers that insert one token a step."""
+class SingleInsertion(InsertionSampler):
+    """The base of the samplers that insert at most one token a step."""
 
     greedy_gap: bool = False
 
     def choose_pair(
-        self, keys: Keys, wanted: Bool[Array, "batch"], hidden: Hidden, head: GapHead, text: State
+        self,
+        keys: Keys,
+        wanted: Bool[Array, "batch"],
+        hidden: Hidden,
+        head: GapHead,
+        text: GrowingText,
     ) -> tuple[Gaps, Int[Array, "batch gaps"]]:
         """Draws from the joint softmax: a gap by its summed probability, and then its token.
 
-        Returns a Proposal's `inserts` and `ids`. A row that is not `wanted` gets no insertion.
+        Returns the Insertions' `inserts` and `ids`. A row that is not `wanted` gets no insertion.
         """
 
         def choose() -> tuple[Gaps, Array]:

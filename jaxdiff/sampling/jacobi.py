@@ -9,53 +9,27 @@ All that follows a refused guess was predicted from it. So a pass also reads, be
 branch of masks from each guess's place on, which has the next guesses if that one is refused.
 """
 
-import functools
-from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
+from jaxdiff.diffusion.mask_groups import reading_windows
+from jaxdiff.errors import require
 from jaxdiff.ops.skipping import argmax_where, read_rows
 from jaxdiff.ops.vocabulary_head import logits_at
-from jaxdiff.sampling.forms import FormHead, so_far
-from jaxdiff.sampling.numbers import limited
-from jaxdiff.sampling.token_choice import TokenChoice
-from jaxdiff.types import (
-    Canvas,
-    Count,
-    Head,
-    Hidden,
-    Keys,
-    Memory,
-    Output,
-    Places,
-    Sampler,
-    Vocabulary,
-    WindowNetwork,
-)
+from jaxdiff.sampling.base import cap
+from jaxdiff.sampling.canvas import CanvasSampler, Denoiser
+from jaxdiff.sampling.token_choice import traced
+from jaxdiff.types import Canvas, Count, Hidden, Index, Keys, Output, Places, Tokens
 from jaxdiff.utils import token_rows
 
 BRANCHES = 3  # for so many of the first guesses
 BRANCH_LENGTH = 3
 # For each mask of the branches: the guess at which its branch starts, and its depth there.
 _BRANCH, _DEPTH = np.divmod(np.arange(BRANCHES * BRANCH_LENGTH), BRANCH_LENGTH)
-
-
-class Process(NamedTuple):
-    """What stays the same from pass to pass."""
-
-    net: WindowNetwork
-    memory: Memory
-    opening: int  # the token from which the first place is predicted
-    head: FormHead
-    choice: TokenChoice
-    vocabulary: Vocabulary
-    given: Canvas  # with a mask at each place to fill
-    num_steps: Count
-    lookahead: Count  # how many guesses a pass reads
-    tolerance: float  # in nats
 
 
 class JacobiState(NamedTuple):
@@ -65,66 +39,105 @@ class JacobiState(NamedTuple):
     settled: Int[Array, "batch"]  # the length of that prefix
 
 
-def sampler(process: Process, read_output: Callable[[Canvas], Output]) -> Sampler:
-    """Every pass settles one token at least. If the passes run out, the guesses end the text."""
-    mask = process.vocabulary.mask_id
-    start = process.given.at[:, 0].set(process.vocabulary.bos)
+@dataclass(frozen=True)
+class Jacobi(CanvasSampler):
+    """Settles one token a pass at least. If the passes run out, the guesses end the text."""
 
-    def finish(state: JacobiState) -> Output:
-        tokens, unfinished = read_output(state.canvas)
-        return Output(tokens, unfinished | ~is_done(process, state))
+    steps: int = traced(200)
+    greedy: bool = True
+    lookahead: int = traced(3)  # how many guesses a pass reads
+    tolerance: float = traced(0.0)  # the nats by which a guess may fall short of the best token
 
-    return Sampler(
-        steps=limited(start.shape[1], process.num_steps),
-        init=lambda: JacobiState(start, _leading(start != mask)),
-        step=functools.partial(step, process),
-        finish=finish,
-        done=functools.partial(is_done, process),
-        draft=lambda state: token_rows.whole(shown(process, state)),
-        same_keys=True,  # A place must draw the same token each time, or no guess would stand.
-        so_far=lambda state: so_far(read_output, state.canvas, _first(state, 0), mask),
-    )
+    left_to_right: ClassVar[bool] = True
+    same_keys: ClassVar[bool] = True  # A place must draw one token, or no guess would stand.
 
+    def init(self, model: Denoiser) -> JacobiState:
+        canvas = model.given.at[:, 0].set(model.task.vocabulary.bos)
+        return JacobiState(canvas, _count_leading(canvas != model.mask))
 
-def step(process: Process, state: JacobiState, index: Int[Array, ""], keys: Keys) -> JacobiState:
-    """One pass: accepts guesses from the left, settles the token after them, and guesses on."""
-    mask = process.vocabulary.mask_id
-    running = ~is_done(process, state)
-    guesses = shown(process, state)
-    width = guesses.shape[1]
-    position = jnp.arange(width)
-    hidden, places = read(process, guesses, state.settled, running)
+    def step(self, model: Denoiser, state: JacobiState, index: Index, keys: Keys) -> JacobiState:
+        """Accepts guesses from the left, settles the token after them, and guesses on."""
+        running = ~self.done(model, state)[:, None]
+        guesses = self.preview(model, state).ids
+        width = guesses.shape[1]
+        hidden, places = read(model, guesses, state.settled, running[:, 0])
 
-    # Only the last pass needs tokens further on than the next one could read.
-    is_last = index == process.num_steps - 1
-    ahead = places - state.settled[:, None]
-    wanted = (ahead >= 0) & ((ahead < 2 * process.lookahead + 2) | is_last) & running[:, None]
+        # Only the last pass needs tokens further on than the next one could read.
+        is_last = index == self.steps - 1
+        ahead = places - state.settled[:, None]
+        wanted = (ahead >= 0) & ((ahead < 2 * self.lookahead + 2) | is_last) & running
+        chosen = jnp.where(wanted, model.at(places).choose(self, keys, wanted, hidden), model.mask)
+        given = jnp.take_along_axis(model.given, places, axis=1)
+        chosen = jnp.where(given == model.mask, chosen, given)
 
-    def choose(some: Places, head: Head) -> Canvas:
-        return process.choice.choose_where(keys, some, hidden, head)
+        stands = self.accepts(model, hidden[:, :width], guesses, chosen[:, :width])
+        accepted = _count_leading(_settled_places(state) | stands)
+        slots = best_informed(guesses != model.mask, state.settled, accepted)
+        predicted = jnp.take_along_axis(chosen, slots, axis=1)
+        canvas = jnp.where(jnp.arange(width) < accepted[:, None], guesses, predicted)
+        settled = jnp.minimum(accepted + 1, width)
 
-    chosen = jnp.where(wanted, process.head.at(places).apply(wanted, choose), mask)
-    given = jnp.take_along_axis(process.given, places, axis=1)
-    chosen = jnp.where(given == mask, chosen, given)
+        states = jnp.take_along_axis(hidden, slots[..., None], axis=1)
+        canvas = with_closing_token(model, canvas, settled, states, running & is_last)
+        canvas = without_guessed_repeats(canvas, settled, model.mask)
+        return JacobiState(
+            jnp.where(running, canvas, state.canvas),
+            jnp.where(running[:, 0], settled, state.settled),
+        )
 
-    is_kept = _first(state, 0) | stands(process, hidden[:, :width], guesses, chosen[:, :width])
-    accepted = _leading(is_kept)
-    slots = best_informed(guesses != mask, state.settled, accepted)
-    predicted = jnp.take_along_axis(chosen, slots, axis=1)
-    canvas = jnp.where(position < accepted[:, None], guesses, predicted)
-    settled = jnp.minimum(accepted + 1, width)
+    def accepts(self, model: Denoiser, hidden: Hidden, guesses: Canvas, chosen: Canvas) -> Places:
+        """Returns where log p(guess) ≥ log p(chosen) − tolerance, given the guesses to the left.
 
-    states = jnp.take_along_axis(hidden, slots[..., None], axis=1)
-    canvas = with_closing_token(process, canvas, settled, states, running & is_last)
-    canvas = without_guessed_repeats(canvas, settled, mask)
-    return JacobiState(
-        jnp.where(running[:, None], canvas, state.canvas),
-        jnp.where(running, settled, state.settled),
-    )
+        A draw has no tolerance, so the text is then an exact sample from left to right.
+        """
+        is_guess = guesses != model.mask
+        if not self.greedy:
+            return is_guess & (guesses == chosen)
+        shortfall = logits_at(hidden, model.head, chosen) - logits_at(hidden, model.head, guesses)
+        is_close = (shortfall < self.tolerance) & (model.given == model.mask)
+        # A text ends only where the network itself would end it.
+        is_close &= token_rows.is_text(guesses, model.task.vocabulary)
+        return is_guess & ((guesses == chosen) | is_close)
+
+    def finish(self, model: Denoiser, state: JacobiState) -> Output:
+        tokens, unfinished = self.read_output(model, state.canvas)
+        return Output(tokens, unfinished | ~self.done(model, state))
+
+    def done(self, model: Denoiser, state: JacobiState) -> Bool[Array, "batch"]:
+        is_settled = _settled_places(state)
+        has_ended = (is_settled & (state.canvas == model.task.vocabulary.eos)).any(axis=1)
+        return has_ended | is_settled.all(axis=1)
+
+    def preview(self, model: Denoiser, state: JacobiState) -> Tokens:
+        is_shown = _settled_places(state, more=self.lookahead)
+        return token_rows.whole(jnp.where(is_shown, state.canvas, model.mask))
+
+    def so_far(self, model: Denoiser, state: JacobiState) -> tuple[Tokens, Int[Array, "batch"]]:
+        return self.with_settled(model, state.canvas, _settled_places(state))
+
+    def max_steps(self, model: Denoiser) -> Count:
+        return cap(model.given.shape[1], self.steps)
+
+    def check(self) -> None:
+        super().check()
+        require(
+            min(self.lookahead, self.tolerance) >= 0,
+            "lookahead and tolerance must not be negative.",
+        )
+        require(self.greedy or not self.tolerance, "tolerance applies only with greedy tokens.")
+        require(self.candidates == 1, "sampler=jacobi follows one text, and takes no candidates.")
+
+    def cannot_run(self, method: Any, causal: bool) -> str | None:
+        reason = super().cannot_run(method, causal)
+        return reason if reason or method.revises else "needs a two_step model"
+
+    @classmethod
+    def defaults(cls) -> dict[str, Any]:
+        return {key: x for key, x in super().defaults().items() if key != "candidates"}
 
 
 def read(
-    process: Process, guesses: Canvas, settled: Int[Array, "batch"], rows: Bool[Array, "batch"]
+    model: Denoiser, guesses: Canvas, settled: Int[Array, "batch"], rows: Bool[Array, "batch"]
 ) -> tuple[Hidden, Int[Array, "batch slots"]]:
     """Returns the states of the canvas and then of the branches, and the place that each predicts.
 
@@ -140,10 +153,11 @@ def read(
     sees_its_branch = (branch == branch[:, None]) & (depth > 0) & (depth <= depth[:, None])
     places = jnp.minimum(last_seen + depth, width - 1)
 
-    ids = jnp.full(places.shape, process.vocabulary.mask_id)
-    ids = ids.at[:, 0].set(process.opening).at[:, 1:width].set(guesses[:, :-1])
-    inputs = process.memory, ids, places, sees_canvas | sees_its_branch
-    return read_rows(rows, lambda *part: process.net(*part)[0], inputs, len(depth)), places
+    ids = jnp.full(places.shape, model.mask)
+    ids = ids.at[:, 0].set(model.task.decoder_start).at[:, 1:width].set(guesses[:, :-1])
+    inputs = model.memory, ids, places, sees_canvas | sees_its_branch
+    net = reading_windows(model.net)
+    return read_rows(rows, lambda *part: net(*part)[0], inputs, len(depth)), places
 
 
 def best_informed(
@@ -159,42 +173,21 @@ def best_informed(
     return jnp.where(in_branch, width + branch * BRANCH_LENGTH + depth, position)
 
 
-def stands(process: Process, hidden: Hidden, guesses: Canvas, chosen: Canvas) -> Places:
-    """Returns where log p(guess) ≥ log p(chosen) − tolerance, given the guesses to the left.
-
-    A draw has no tolerance, so the text is then an exact sample from left to right.
-    """
-    vocabulary = process.vocabulary
-    is_guess = guesses != vocabulary.mask_id
-    if not process.choice.greedy:
-        return is_guess & (guesses == chosen)
-    head = process.head.head
-    shortfall = logits_at(hidden, head, chosen) - logits_at(hidden, head, guesses)
-    is_close = (shortfall < process.tolerance) & (process.given == vocabulary.mask_id)
-    # A text ends only where the network itself would end it.
-    is_close &= token_rows.is_text(guesses, vocabulary)
-    return is_guess & ((guesses == chosen) | is_close)
-
-
 def with_closing_token(
-    process: Process,
-    canvas: Canvas,
-    settled: Int[Array, "batch"],
-    hidden: Hidden,
-    rows: Bool[Array, "batch"],
+    model: Denoiser, canvas: Canvas, settled: Array, hidden: Hidden, rows: Bool[Array, "batch 1"]
 ) -> Canvas:
     """In `rows`, moves a guessed `</s>` one place on, and gives its place the likeliest text token.
 
     `</s>` fills the canvas, so its probability is that of having ended by then. It therefore beats
     a text's last token, such as a full stop, whose own is spread over several places.
     """
-    vocabulary = process.vocabulary
+    vocabulary = model.task.vocabulary
     position = jnp.arange(canvas.shape[1])
-    end = _leading(canvas != vocabulary.eos)[:, None]
-    is_free = process.given == vocabulary.mask_id
-    closes = (position == end) & (end >= settled[:, None]) & is_free & rows[:, None]
+    end = _count_leading(canvas != vocabulary.eos)[:, None]
+    is_free = model.given == vocabulary.mask_id
+    closes = (position == end) & (end >= settled[:, None]) & is_free & rows
     closes &= position < len(position) - 1
-    canvas = jnp.where(closes, argmax_where(closes, hidden, process.head.text_only), canvas)
+    canvas = jnp.where(closes, argmax_where(closes, hidden, model.text_head), canvas)
     return jnp.where(jnp.roll(closes, 1, axis=1), vocabulary.eos, canvas)
 
 
@@ -208,23 +201,10 @@ def without_guessed_repeats(canvas: Canvas, settled: Int[Array, "batch"], mask: 
     return token_rows.compact(canvas, ~(is_guess & token_rows.repeats(canvas)), mask).ids
 
 
-def shown(process: Process, state: JacobiState) -> Canvas:
-    """Returns what the next pass reads."""
-    return jnp.where(_first(state, process.lookahead), state.canvas, process.vocabulary.mask_id)
-
-
-def is_done(process: Process, state: JacobiState) -> Bool[Array, "batch"]:
-    """Returns whether each row has settled its `</s>`, or all of its canvas."""
-    is_settled = _first(state, 0)
-    has_ended = (is_settled & (state.canvas == process.vocabulary.eos)).any(axis=1)
-    return has_ended | is_settled.all(axis=1)
-
-
-def _first(state: JacobiState, more: Count) -> Places:
-    """The settled places, and `more` after them."""
+def _settled_places(state: JacobiState, more: Count = 0) -> Places:
     return jnp.arange(state.canvas.shape[1]) < state.settled[:, None] + more
 
 
-def _leading(flags: Places) -> Int[Array, "batch"]:
-    """How many flags are set before the first that is not."""
+def _count_leading(flags: Places) -> Int[Array, "batch"]:
+    """Returns how many flags are set before the first that is not."""
     return jnp.cumprod(flags, axis=1).sum(axis=1)

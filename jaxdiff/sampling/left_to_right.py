@@ -1,34 +1,24 @@
-"""Ancestral sampling from left to right, y_i ~ p(· | y_<i), with a key-value cache.
+"""`sampler=plain`: ancestral sampling, y_i ~ p(· | y_<i), a token a pass, with a KV cache.
 
 Beam search and verified decoding share its `Decoding`, and so its opening, its rules and its end.
 A place is an index into a row of `ids`, which holds the opening and then what is written.
 """
 
-import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
+from jaxdiff.errors import require
 from jaxdiff.ops import vocabulary_head
+from jaxdiff.ops.attention import write_rows
 from jaxdiff.sampling import rules
-from jaxdiff.sampling.numbers import is_on, limited
-from jaxdiff.sampling.rules import Logits, Places, Rules
-from jaxdiff.sampling.token_choice import TokenChoice
-from jaxdiff.types import (
-    Cache,
-    Count,
-    Head,
-    Keys,
-    Memory,
-    Network,
-    Output,
-    Prompt,
-    Sampler,
-    Task,
-    Tokens,
-)
+from jaxdiff.sampling.base import Conditioned, SamplerSpec, cap
+from jaxdiff.sampling.rules import Logits, Places
+from jaxdiff.sampling.token_choice import TokenChoice, is_on, traced
+from jaxdiff.types import Cache, Head, Index, Keys, Memory, Network, Output, Task, Tokens
 from jaxdiff.utils import token_rows
 
 Ids = Int[Array, "batch length"]
@@ -36,15 +26,15 @@ Lengths = Int[Array, "batch"]
 
 
 class Decoding(NamedTuple):
-    """What stays the same from step to step."""
+    """A left-to-right model with its prompts: what stays the same from step to step."""
 
+    method: Any
     task: Task
     net: Network
     memory: Memory
     head: Head
-    rules: Rules
     source: Tokens  # what was encoded
-    opening: Int[Array, "batch given"]  # the tokens that are given, and not predicted
+    opening: Int[Array, "batch given"]  # the tokens that the decoder starts from
     fixed: Tokens  # the opening, and then the prefix with which the text must begin
     num_steps: int  # the most tokens that any row writes
     end: Lengths  # the first place that a row may not fill
@@ -65,8 +55,54 @@ class Decoding(NamedTuple):
         others = self.task.stock.other_ends if self.task.stock else ()
         return jnp.array([self.task.vocabulary.eos, *others])
 
+    def first_ids(self, spare: int = 0) -> Ids:
+        """Returns the opening, with padding for the text and for `spare` more places."""
+        columns = 0, self.num_steps + spare
+        return jnp.pad(self.opening, ((0, 0), columns), constant_values=self.task.vocabulary.pad)
 
-class State(NamedTuple):
+    def first_cache(self) -> Cache:
+        """Returns the cache once all but the last token of the opening have been read."""
+        cache = self.net.start_cache(self.memory, self.given + self.num_steps - 1)
+        for place in range(self.given - 1):
+            _, cache = self.net.extend(self.memory, cache, self.opening[:, place], jnp.int32(place))
+        return cache
+
+    def extend(self, cache: Cache, ids: Ids, place: Index) -> tuple[Array, Cache]:
+        """Reads the token before `place`, and returns the state that predicts it and the cache."""
+        last = jnp.take_along_axis(ids, jnp.reshape(place - 1, (-1, 1)), axis=1, mode="clip")
+        return self.net.extend(self.memory, cache, last[:, 0], jnp.squeeze(place - 1))
+
+    def or_fixed(self, places: Places, tokens: Places) -> Places:
+        """Returns `tokens`, except at those `places` that the opening and the prefix take."""
+        own = jnp.take_along_axis(self.fixed.ids, places, axis=1, mode="clip")
+        return jnp.where(places < self.fixed.length[:, None], own, tokens)
+
+    def written(self, ids: Ids, length: Lengths) -> Bool[Array, "batch length"]:
+        """Returns the places after the opening, among each row's first `length`."""
+        places = jnp.arange(ids.shape[1])
+        return (places >= self.given) & (places < jnp.minimum(length, self.end)[:, None])
+
+    def has_stopped(self, ids: Ids, length: Lengths) -> Bool[Array, "batch"]:
+        """Returns whether a row's first `length` tokens hold an end token, or fill the row."""
+        is_end = self.written(ids, length) & jnp.isin(ids, self.ends)
+        return is_end.any(axis=1) | (length >= self.end)
+
+    def text_length(self, ids: Ids, length: Lengths) -> Lengths:
+        """Returns how many tokens of text each row's first `length` places hold."""
+        settled = jnp.where(self.written(ids, length), ids, self.task.vocabulary.pad)
+        return self.read_output(settled).tokens.length
+
+    def read_output(self, ids: Ids) -> Output:
+        """Returns the text before the first `</s>`. Without a chosen one it is unfinished."""
+        vocabulary = self.task.vocabulary
+        ids = jnp.where(jnp.isin(ids, self.ends), vocabulary.eos, ids)
+        text = jnp.where(self.written(ids, self.end), ids, vocabulary.pad)
+        is_chosen = self.written(ids, self.end - self.forces_end)
+        has_ended = (is_chosen & (ids == vocabulary.eos)).any(axis=1)
+        return Output(token_rows.read_text(text, vocabulary), unfinished=~has_ended)
+
+
+class DecodingState(NamedTuple):
     """The cache holds all but the last of the tokens so far."""
 
     ids: Ids
@@ -74,8 +110,102 @@ class State(NamedTuple):
     cache: Cache
 
 
+@dataclass(frozen=True)
+class LeftToRight(SamplerSpec):
+    """Writes one token a pass. The options mean what they do in `transformers`; 0 turns one off."""
+
+    steps: int = traced(0)  # a limit on the new tokens
+    min_length: int = traced(0, off=0)
+    max_length: int = traced(0)
+    max_new_tokens: int = traced(0)
+    no_repeat_ngram_size: int = 0
+    repetition_penalty: float = traced(1.0, off=1.0)
+
+    left_to_right: ClassVar[bool] = True
+
+    def init(self, model: Decoding) -> Any:
+        length = jnp.full_like(model.end, model.given)
+        return DecodingState(model.first_ids(), length, model.first_cache())
+
+    def step(self, model: Decoding, state: Any, index: Index, keys: Keys) -> Any:
+        """Reads the last token, and chooses the one after it."""
+        place = model.given + index
+        places = jnp.broadcast_to(place, (len(state.ids), 1))
+        hidden, cache = model.extend(state.cache, state.ids, place)
+        has_rules = is_on(self.repetition_penalty, off=1) or is_on(self.min_length)
+        if has_rules or self.no_repeat_ngram_size or model.forces_end:
+            logits = vocabulary_head.logits(hidden[:, None], model.head)
+            token = self.pick(keys, self.apply_rules(model, state.ids, places, logits)[:, 0])
+        else:
+            token = self.choose(keys, hidden, model.head)
+        ids = write_rows(state.ids, model.or_fixed(places, token[:, None]), places[:, 0], axis=1)
+        ids = jnp.where(self.done(model, state)[:, None], state.ids, ids)
+        return DecodingState(ids, places[:, 0] + 1, cache)
+
+    def apply_rules(self, model: Decoding, ids: Ids, places: Places, logits: Logits) -> Logits:
+        """Returns the logits for each of `places`, under the rules on the tokens before it."""
+        task = model.task
+        text = after_source(model.source, ids) if task.continues_source else ids
+        in_text = places + text.shape[1] - ids.shape[1]
+        if is_on(self.repetition_penalty, off=1):
+            logits = rules.with_penalty(logits, text, in_text, self.repetition_penalty)
+        if self.no_repeat_ngram_size:
+            logits = rules.without_repeats(logits, text, in_text, self.no_repeat_ngram_size)
+        if is_on(self.min_length):
+            lengths = places + model.source.length[:, None] * task.continues_source
+            logits = rules.without_early_end(logits, lengths, self.min_length, model.ends)
+        if model.forces_end:
+            is_last = places == model.end[:, None] - 1
+            logits = rules.with_forced_end(logits, is_last, task.vocabulary.eos)
+        return logits
+
+    def finish(self, model: Decoding, state: Any) -> Output:
+        return model.read_output(state.ids)
+
+    def done(self, model: Decoding, state: Any) -> Bool[Array, "batch"]:
+        return model.has_stopped(state.ids, state.length)
+
+    def so_far(self, model: Decoding, state: Any) -> tuple[Tokens, Lengths]:
+        return self.preview(model, state), model.text_length(state.ids, state.length)
+
+    def max_steps(self, model: Decoding) -> int:
+        return model.num_steps
+
+    def encode(self, method: Any, task: Task, net: Network, source: Tokens) -> Memory:
+        return net.encode(split_opening(task, source, method.opening(task))[0])
+
+    def prepare(self, model: Conditioned) -> Decoding:
+        method, task, net, prompt, memory, _ = model
+        vocabulary = task.vocabulary
+        source, opening = split_opening(task, prompt.source, method.opening(task))
+        forbidden = [token for token in vocabulary.control if token != vocabulary.eos]
+        head = vocabulary_head.forbid(net.head(), task.stock.forbidden if task.stock else forbidden)
+
+        given = opening.shape[1]
+        prefix = prompt.given
+        fixed = Tokens(jnp.concatenate([opening, prefix.ids], axis=1), given + prefix.length)
+        positions = task.stock.positions if task.stock else jnp.iinfo(jnp.int32).max
+        num_steps = max(1, min(task.room + 1, positions - given))
+        # Of the opening, only the decoder's first token is not new.
+        new_tokens = jnp.ravel(cap(given - 1 + cap(num_steps, self.steps), self.max_new_tokens))
+        longest = jnp.ravel(cap(positions, self.max_length)) - source.length * task.continues_source
+        end = jnp.minimum(1 + prefix.length + new_tokens, longest)
+        end = jnp.clip(end, given + 1, given + num_steps)
+        return Decoding(method, task, net, memory, head, source, opening, fixed, num_steps, end)
+
+    def check(self) -> None:
+        TokenChoice.check(self)
+        for name in ("steps", "min_length", "max_length", "max_new_tokens", "no_repeat_ngram_size"):
+            require(getattr(self, name) >= 0, f"{name} must not be negative.")
+        require(self.repetition_penalty > 0, "repetition_penalty must be above 0.")
+        require(
+            not (self.max_length and self.max_new_tokens),
+            "Give max_length or max_new_tokens, and not both.",
+        )
+
+
 def split_opening(task: Task, source: Tokens, opening: Sequence[int]) -> tuple[Tokens, Ids]:
-    """What the network encodes, and the tokens that its decoder is given.
+    """Returns what the network encodes, and the tokens that its decoder is given.
 
     With an empty `opening` it is given the source's last token, or for an empty source the token
     that a decoder starts from.
@@ -87,150 +217,9 @@ def split_opening(task: Task, source: Tokens, opening: Sequence[int]) -> tuple[T
     return source._replace(length=jnp.maximum(source.length - 1, 0)), last
 
 
-def start(
-    task: Task,
-    net: Network,
-    prompt: Prompt,
-    opening: Sequence[int],
-    rules: Rules = Rules(),  # noqa: B008 (frozen)
-    steps: Count = 0,
-    copies: int = 1,
-) -> Decoding:
-    """Encodes the source, for `copies` rows each. `steps` limits the new tokens, unless 0."""
-    vocabulary = task.vocabulary
-    source, given = split_opening(task, prompt.source, opening)
-    rows = net.encode(source), source, given, prompt.given
-    memory, source, given, prefix = token_rows.repeat_rows(rows, copies)
-    forbidden = [token for token in vocabulary.control if token != vocabulary.eos]
-    head = vocabulary_head.forbid(net.head(), task.stock.forbidden if task.stock else forbidden)
-
-    num_given = given.shape[1]
-    fixed = Tokens(jnp.concatenate([given, prefix.ids], axis=1), num_given + prefix.length)
-    positions = task.stock.positions if task.stock else jnp.iinfo(jnp.int32).max
-    num_steps = max(1, min(task.room + 1, positions - num_given))
-    # Of the opening, only the decoder's first token is not new.
-    new_tokens = limited(num_given - 1 + limited(num_steps, steps), rules.max_new_tokens)
-    longest = limited(positions, rules.max_length) - counted(task, source)
-    end = jnp.minimum(1 + prefix.length + new_tokens, longest)
-    end = jnp.clip(end, num_given + 1, num_given + num_steps)
-    return Decoding(task, net, memory, head, rules, source, given, fixed, num_steps, end)
-
-
-def sampler(decoding: Decoding, choice: TokenChoice) -> Sampler:
-    """Stops once every row has its `</s>`."""
-    return Sampler(
-        steps=decoding.num_steps,
-        init=functools.partial(init, decoding),
-        step=functools.partial(step, decoding, choice),
-        finish=lambda state: read_output(decoding, state.ids),
-        done=lambda state: has_stopped(decoding, state.ids, state.length),
-        so_far=lambda state: (
-            read_output(decoding, state.ids).tokens,
-            settled_tokens(decoding, state.ids, state.length),
-        ),
-    )
-
-
-def init(decoding: Decoding) -> State:
-    """Nothing but the opening."""
-    length = jnp.full_like(decoding.end, decoding.given)
-    return State(first_ids(decoding), length, first_cache(decoding))
-
-
-def step(
-    decoding: Decoding, choice: TokenChoice, state: State, index: Int[Array, ""], keys: Keys
-) -> State:
-    """Reads the last token, and chooses the one after it."""
-    place = decoding.given + index
-    hidden, cache = decoding.net.extend(
-        decoding.memory, state.cache, state.ids[:, place - 1], place - 1
-    )
-    if decoding.rules.changes_logits or decoding.forces_end:
-        logits = vocabulary_head.logits(hidden[:, None], decoding.head)
-        token = choice.pick(keys, ruled(decoding, state.ids, state.length[:, None], logits)[:, 0])
-    else:
-        token = choice.choose(keys, hidden, decoding.head)
-    token = or_fixed(decoding, state.length[:, None], token[:, None])[:, 0]
-    return State(state.ids.at[:, place].set(token), state.length + 1, cache)
-
-
-def or_fixed(decoding: Decoding, places: Places, tokens: Places) -> Places:
-    """`tokens`, except at those of their `places` that the opening and the prefix take."""
-    ids, length = decoding.fixed
-    own = jnp.take_along_axis(ids, places, axis=1, mode="clip")
-    return jnp.where(places < length[:, None], own, tokens)
-
-
-def first_ids(decoding: Decoding, spare: int = 0) -> Ids:
-    """The opening, and padding for the text and for `spare` more places."""
-    columns = 0, decoding.num_steps + spare
-    pad = decoding.task.vocabulary.pad
-    return jnp.pad(decoding.opening, ((0, 0), columns), constant_values=pad)
-
-
-def first_cache(decoding: Decoding) -> Cache:
-    """The cache once all but the last token of the opening have been read."""
-    cache = decoding.net.start_cache(decoding.memory, decoding.given + decoding.num_steps - 1)
-    for place in range(decoding.given - 1):
-        token = decoding.opening[:, place]
-        _, cache = decoding.net.extend(decoding.memory, cache, token, jnp.int32(place))
-    return cache
-
-
-def counted(task: Task, source: Tokens) -> Lengths:
-    """How many tokens before the opening are part of the text, as far as the rules go."""
-    return source.length * task.continues_source
-
-
 def after_source(source: Tokens, ids: Ids) -> Int[Array, "batch source+length"]:
-    """The source and `ids` as one text. The source's padding goes in front, as −1."""
+    """Returns the source and `ids` as one text. The source's padding goes in front, as −1."""
     width = source.ids.shape[1]
     columns = jnp.arange(width) - (width - source.length[:, None])
     moved = jnp.take_along_axis(source.ids, jnp.maximum(columns, 0), axis=1)
     return jnp.concatenate([jnp.where(columns >= 0, moved, -1), ids], axis=1)
-
-
-def ruled(decoding: Decoding, ids: Ids, places: Places, logits: Logits) -> Logits:
-    """The logits for each of `places`, under the rules on the tokens of `ids` before it."""
-    task = decoding.task
-    end_token = task.vocabulary.eos
-    text = after_source(decoding.source, ids) if task.continues_source else ids
-    in_text = places + text.shape[1] - ids.shape[1]
-    if is_on(penalty := decoding.rules.repetition_penalty, off=1):
-        logits = rules.with_penalty(logits, text, in_text, penalty)
-    if size := decoding.rules.no_repeat_ngram_size:
-        logits = rules.without_repeats(logits, text, in_text, size)
-    if is_on(min_length := decoding.rules.min_length):
-        lengths = counted(task, decoding.source)[:, None] + places
-        logits = rules.without_early_end(logits, lengths, min_length, decoding.ends)
-    if decoding.forces_end:
-        logits = rules.with_forced_end(logits, places == decoding.end[:, None] - 1, end_token)
-    return logits
-
-
-def written(decoding: Decoding, ids: Ids, length: Lengths) -> Bool[Array, "batch length"]:
-    """The places after the opening, among each row's first `length`."""
-    places = jnp.arange(ids.shape[1])
-    return (places >= decoding.given) & (places < jnp.minimum(length, decoding.end)[:, None])
-
-
-def has_stopped(decoding: Decoding, ids: Ids, length: Lengths) -> Bool[Array, "batch"]:
-    """Whether a row's first `length` tokens hold the end token, or fill it."""
-    is_end = written(decoding, ids, length) & jnp.isin(ids, decoding.ends)
-    return is_end.any(axis=1) | (length >= decoding.end)
-
-
-def settled_tokens(decoding: Decoding, ids: Ids, length: Lengths) -> Lengths:
-    """How many tokens of text each row's first `length` places hold."""
-    settled = jnp.where(written(decoding, ids, length), ids, decoding.task.vocabulary.pad)
-    return read_output(decoding, settled).tokens.length
-
-
-def read_output(decoding: Decoding, ids: Ids) -> Output:
-    """The text before the first `</s>`. It is unfinished if there is none, or that was forced."""
-    vocabulary = decoding.task.vocabulary
-    ids = jnp.where(jnp.isin(ids, decoding.ends), vocabulary.eos, ids)
-    text = jnp.where(written(decoding, ids, decoding.end), ids, vocabulary.pad)
-    is_chosen = written(decoding, ids, decoding.end - decoding.forces_end)
-    has_ended = (is_chosen & (ids == vocabulary.eos)).any(axis=1)
-    return Output(token_rows.read_text(text, vocabulary), unfinished=~has_ended)

@@ -5,11 +5,13 @@ the token that follows; in how many texts it does without being copied from the 
 often anything follows. Copies are left to look-up, which such phrases would only overrule.
 """
 
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -59,6 +61,7 @@ def unpack(packed: bytes) -> Int[np.ndarray, "phrases 6"]:
     return np.frombuffer(packed, np.int32).reshape(-1, CONTEXT + 3)
 
 
+@functools.lru_cache(maxsize=4)
 def table(packed: bytes) -> Table:
     """A chance is the share of the context's texts, counted as if it had two more without it."""
     rows = unpack(packed)
@@ -67,10 +70,10 @@ def table(packed: bytes) -> Table:
     size = 4 * len(rows) + 1
     slots, commonest = np.unique(hashes % size, return_index=True)
 
-    def column(values: np.ndarray) -> Array:
+    def column(values: np.ndarray) -> Any:
         filled = np.zeros(size, values.dtype)
         filled[slots] = values[commonest]
-        return jnp.asarray(filled)
+        return filled
 
     chances = (texts / (totals + 2)).astype(np.float32)
     return Table(column(hashes), column(tokens), column(chances))
@@ -80,6 +83,7 @@ def propose(
     table: Table, ids: Int[Array, "batch length"], place: Int[Array, "batch"]
 ) -> tuple[Int[Array, "batch"], Float[Array, "batch"]]:
     """A token for `place`, by the longest known context before it, and its chance: 0 for none."""
+    table = jax.tree.map(jnp.asarray, table)
     padded = jnp.pad(ids, ((0, 0), (CONTEXT, 0)), constant_values=-1)
     last_tokens = jnp.take_along_axis(padded, place[:, None] + jnp.arange(CONTEXT), axis=1)
     longest_first = np.triu(np.ones((CONTEXT, CONTEXT), bool))

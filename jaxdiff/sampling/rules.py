@@ -1,41 +1,10 @@
 """Rules on a text's prefix, under the names and with the meaning that `transformers` gives them."""
 
-from dataclasses import dataclass
-
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
-
-from jaxdiff.errors import require
-from jaxdiff.sampling.numbers import is_on
+from jaxtyping import Array, ArrayLike, Float, Int
 
 Logits = Float[Array, "batch places vocabulary"]
 Places = Int[Array, "batch places"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Rules:
-    """The defaults turn them off. A length counts the start and end tokens."""
-
-    min_length: int = 0
-    max_length: int = 0
-    max_new_tokens: int = 0
-    no_repeat_ngram_size: int = 0
-    repetition_penalty: float = 1.0
-
-    def __post_init__(self) -> None:
-        for name in ("min_length", "max_length", "max_new_tokens", "no_repeat_ngram_size"):
-            require(getattr(self, name) >= 0, f"{name} must not be negative.")
-        require(self.repetition_penalty > 0, "repetition_penalty must be above 0.")
-        require(
-            not (self.max_length and self.max_new_tokens),
-            "Give max_length or max_new_tokens, and not both.",
-        )
-
-    @property
-    def changes_logits(self) -> bool:
-        """The others only say where a text stops."""
-        penalises = is_on(self.repetition_penalty, off=1)
-        return penalises or is_on(self.min_length) or bool(self.no_repeat_ngram_size)
 
 
 def without_early_end(
@@ -53,7 +22,7 @@ def with_forced_end(logits: Logits, is_last: Array, end_token: int) -> Logits:
 
 
 def with_penalty(
-    logits: Logits, text: Int[Array, "batch length"], places: Places, penalty: float
+    logits: Logits, text: Int[Array, "batch length"], places: Places, penalty: ArrayLike
 ) -> Logits:
     """Scales down the logit of each token that stands before its place (Keskar et al., 2019).
 
@@ -64,6 +33,7 @@ def with_penalty(
     tokens = jnp.where(text >= 0, text, vocabulary)
     first = jnp.full((batch, vocabulary), jnp.iinfo(jnp.int32).max)
     first = first.at[jnp.arange(batch)[:, None], tokens].min(jnp.arange(length), mode="drop")
+    penalty = jnp.expand_dims(penalty, -1)
     penalized = jnp.where(logits < 0, logits * penalty, logits / penalty)
     return jnp.where(first[:, None] < places[..., None], penalized, logits)
 

@@ -1,6 +1,6 @@
 """How a token is drawn from its logits."""
 
-from collections.abc import Mapping
+import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,32 +8,39 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxdiff.errors import require
+from jaxdiff.errors import require, require_choice
 from jaxdiff.ops import skipping, vocabulary_head
-from jaxdiff.sampling.numbers import is_on
-from jaxdiff.sampling.options import SamplerOptions
 from jaxdiff.types import Head, Hidden, Keys
-from jaxdiff.utils.randomness import categorical
-
-UNSHAPED = {"temperature": 1.0, "top_k": 0, "top_p": 1.0}
+from jaxdiff.utils.randomness import categorical, fold
 
 
-def asks_to_draw(given: Mapping[str, Any]) -> bool:
-    """Whether these options would mean nothing to a greedy choice."""
-    return "temperature" in given or given.get("top_k", 0) > 0 or given.get("top_p", 1) < 1
+def traced(default: Any, off: Any = None) -> Any:
+    """Returns a sampler's field for a number that is an argument of the compiled sampler.
+
+    A new value then compiles nothing, and each row may have its own: the sampler's functions see a
+    column of shape [batch, 1]. At the value `off` it stays a constant, and its work is left out.
+    """
+    return dataclasses.field(default=default, metadata={"off": off})
+
+
+def is_on(value: Any, off: float = 0) -> bool:
+    """Returns whether the work of a `traced` option belongs in the compiled sampler."""
+    return isinstance(value, jax.Array) or value != off
 
 
 @dataclass(frozen=True)
-class TokenChoice(SamplerOptions):
-    """The sampler options that methods share. The defaults sample exactly."""
+class TokenChoice:
+    """The options that all samplers share. The defaults sample exactly."""
 
-    temperature: float = 1.0
+    temperature: float = traced(1.0)
     top_k: int = 0
-    top_p: float = 1.0
+    top_p: float = traced(1.0, off=1.0)
     greedy: bool = False
+    quantize: str = dataclasses.field(default="none", kw_only=True)
 
-    def __post_init__(self) -> None:
-        SamplerOptions.__post_init__(self)
+    def check(self) -> None:
+        """Raises a UserError if an option is out of range, or contradicts another."""
+        require_choice("quantize", self.quantize, ("none", "int8"))
         require(
             self.temperature > 0,
             "temperature must be above 0. For the likeliest token, set greedy.",
@@ -48,10 +55,10 @@ class TokenChoice(SamplerOptions):
     @property
     def reshapes(self) -> bool:
         """Whether a temperature or a cut-off changes the model's distribution."""
-        return any(getattr(self, name) != value for name, value in UNSHAPED.items())
+        return (self.temperature, self.top_k, self.top_p) != (1, 0, 1)
 
     def draw(self, keys: Keys, logits: Float[Array, "batch vocabulary"]) -> Int[Array, "batch"]:
-        """A token from softmax(logits/temperature), cut to `top_k` and then to `top_p`.
+        """Draws from softmax(logits/temperature), cut to `top_k` and then to `top_p`.
 
         `top_p` keeps the fewest likeliest tokens whose probabilities sum to it (Holtzman et al.,
         2020).
@@ -69,13 +76,13 @@ class TokenChoice(SamplerOptions):
         return categorical(keys, logits)
 
     def pick(self, keys: Keys, logits: Float[Array, "batch vocabulary"]) -> Int[Array, "batch"]:
-        """The likeliest token if `greedy`, or else a draw."""
+        """Returns the likeliest token if `greedy`, or else a draw."""
         return vocabulary_head.likeliest(logits) if self.greedy else self.draw(keys, logits)
 
     def choose(
         self, keys: Keys, hidden: Float[Array, "batch width"], head: Head
     ) -> Int[Array, "batch"]:
-        """A token for one position of each row: the likeliest if `greedy`, or else a draw."""
+        """Returns a token for one state of each row: the likeliest if `greedy`, or a draw."""
         if self.greedy:
             return vocabulary_head.argmax(hidden[:, None], head)[:, 0]
         return self.draw(keys, vocabulary_head.logits(hidden, head))
@@ -83,14 +90,14 @@ class TokenChoice(SamplerOptions):
     def choose_where(
         self, keys: Keys, wanted: Bool[Array, "batch length"], hidden: Hidden, head: Head
     ) -> Int[Array, "batch length"]:
-        """A token for each wanted position, by a key of its own. Elsewhere it means nothing."""
+        """Returns a token for each wanted position. Elsewhere the result means nothing."""
         if self.greedy:
             return skipping.argmax_where(wanted, hidden, head)
 
         def choose(
             states: Float[Array, "batch width"], positions: Int[Array, "batch"]
         ) -> Int[Array, "batch"]:
-            return self.choose(jax.vmap(jax.random.fold_in)(keys, positions), states, head)
+            return self.choose(fold(keys, positions), states, head)
 
         # Drawing costs more than the projection, so as few positions as can be are taken at a time.
         return skipping.choose_where(wanted, hidden, choose)
@@ -98,7 +105,7 @@ class TokenChoice(SamplerOptions):
     def choose_with_confidence(
         self, keys: Keys, wanted: Bool[Array, "batch length"], hidden: Hidden, head: Head
     ) -> tuple[Int[Array, "batch length"], Float[Array, "batch length"]]:
-        """Also each token's log-probability, before any temperature or cut-off."""
+        """Returns the tokens, and their log-probabilities before any temperature or cut-off."""
         likeliest, normalizer = skipping.project_where(vocabulary_head.peak, wanted, hidden, head)
         tokens = likeliest if self.greedy else self.choose_where(keys, wanted, hidden, head)
         return tokens, vocabulary_head.logits_at(hidden, head, tokens) - normalizer

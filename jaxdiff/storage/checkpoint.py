@@ -18,8 +18,8 @@ import orbax.checkpoint as ocp
 
 from jaxdiff.distributed import hosts
 from jaxdiff.errors import Stopped, UserError, first_line
+from jaxdiff.storage.migrate import FORMAT_VERSION
 from jaxdiff.storage.ownership import Claimed
-from jaxdiff.storage.workdir import FORMAT_VERSION
 
 log = logging.getLogger(__name__)
 

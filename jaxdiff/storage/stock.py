@@ -91,6 +91,7 @@ def read_metadata(folder: Path, name: str) -> ModelMetadata:
     config.data.update(max_source_len=positions - for_the_text, max_target_len=positions)
     configs.override(config, {f"sample.{key}": value for key, value in options.items()})
     settings = configs.freeze(config)
+    configs.sampler_for(settings, {})  # to refuse a value that is out of range
 
     stock = Stock(
         opening=_opening(generation, spec, name),
@@ -137,7 +138,7 @@ def _options(generation: Mapping[str, Any], name: str) -> dict[str, Any]:
         return options | {key: generation[key] for key in drawing} | {"sampler": "verified"}
     require(not generation["do_sample"], f"{name} samples within beams, which is not supported.")
     search = {key: generation[key] for key in ("length_penalty", "early_stopping")}
-    return options | search | {"beams": generation["num_beams"]}
+    return options | search | {"sampler": "beam", "beams": generation["num_beams"]}
 
 
 def _opening(generation: Mapping[str, Any], spec: NetworkSpec, name: str) -> tuple[int, ...]:

@@ -13,14 +13,10 @@ from jaxdiff.errors import require, require_choice
 from jaxdiff.networks import NetworkSpec, averaging, pretrained
 from jaxdiff.settings import TrainSettings
 from jaxdiff.storage.checkpoint import best_step, restore, saved_steps
+from jaxdiff.storage.migrate import averages_all_weights
 from jaxdiff.storage.ownership import VALIDATION
 from jaxdiff.types import Params
 from jaxdiff.utils.files import read_log
-
-
-def averages_all_weights(format_version: int) -> bool:
-    """Before version 3, a checkpoint's "ema" had the names and shapes of its "params"."""
-    return format_version < 3
 
 
 def read_hugging_face(folder: Path, spec: NetworkSpec) -> Params:

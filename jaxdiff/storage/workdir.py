@@ -16,12 +16,12 @@ from jaxdiff.distributed import hosts
 from jaxdiff.errors import UserError, first_line, require
 from jaxdiff.sampling import phrases
 from jaxdiff.settings import FEATURE_KEYS, SIZE_KEYS, DataSettings, Settings
+from jaxdiff.storage.migrate import FORMAT_VERSION, migrate
 from jaxdiff.storage.ownership import HELD_OUT, PHRASES, Claimed
 from jaxdiff.types import Framing, Stock, Task
 from jaxdiff.utils import locks
 from jaxdiff.utils.files import atomic, json_line, read_json, write_json, write_text
 
-FORMAT_VERSION = 4
 HELD_OUT_OF = "held out of "  # how results name the rows in HELD_OUT
 
 # What may differ when a run is resumed. The training data is compared by its tokens, not its name.
@@ -121,27 +121,28 @@ def read_metadata(folder: Path) -> ModelMetadata:
         f"{folder} is not a jaxdiff workdir: there is no model.json in it.",
     )
     with opening(folder):
-        model = read_json(folder / "model.json")
-        check_version(model, FORMAT_VERSION)
-        return describe(folder, model, read_json(folder / "config.json"))
+        return describe(folder, *_read(folder))
 
 
 def saved_settings(folder: Path) -> Settings:
     """The settings of the run in `folder`, without reading its tokenizer."""
     with opening(folder):
-        check_version(read_json(folder / "model.json"), FORMAT_VERSION)
-        return configs.freeze(configs.from_dict(read_json(folder / "config.json")))
+        return configs.freeze(configs.from_dict(_read(folder)[1]))
+
+
+def _read(folder: Path) -> tuple[dict, dict]:
+    return migrate(read_json(folder / "model.json"), read_json(folder / "config.json"))
 
 
 def describe(folder: Path, model: Mapping[str, Any], saved: Mapping[str, Any]) -> ModelMetadata:
     """From a `summary`, the saved settings, and the tokenizer in `folder`."""
     settings = configs.freeze(configs.from_dict(saved))
     spec = networks.spec_from_json(model["network"])
-    strips = model.get("strips_text", True)  # Format version 1 always did.
-    named = conventions.from_json(model.get("conventions"))
+    strips = model["strips_text"]
+    named = conventions.from_json(model["conventions"])
     tokenizer = Tokenizer(read_backend(folder), settings.method.needs.extra_tokens, strips, named)
     stock = None
-    if stored := model.get("stock"):
+    if stored := model["stock"]:
         stock = Stock(
             **stored | {key: tuple(x) for key, x in stored.items() if isinstance(x, list)}
         )
@@ -154,17 +155,8 @@ def describe(folder: Path, model: Mapping[str, Any], saved: Mapping[str, Any]) -
         stock=stock,
         phrases=phrases.pack(read_json(folder / PHRASES) if (folder / PHRASES).exists() else []),
     )
-    cuts = tuple(model.get("cuts", ()))
+    cuts = tuple(model["cuts"])
     return ModelMetadata(settings, tokenizer, spec, task, model["data_digest"], cuts)
-
-
-def check_version(model: Mapping[str, Any], newest: int) -> None:
-    """Refuses a format past `newest`. The message is worded to follow that of `opening`."""
-    require(
-        model["format_version"] <= newest,
-        f"it has format version {model['format_version']}, and this release reads up to {newest}. "
-        "Upgrade jaxdiff.",
-    )
 
 
 @contextlib.contextmanager

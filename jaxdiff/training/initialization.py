@@ -2,8 +2,9 @@
 
 import dataclasses
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import Any
 
 import jax
 import tokenizers
@@ -13,13 +14,12 @@ from jaxdiff import networks
 from jaxdiff.data import conventions, corpus
 from jaxdiff.data.tokenizer import LEARNED, Tokenizer, read_backend
 from jaxdiff.diffusion.gaps import slotted_length
-from jaxdiff.errors import UserError, require
-from jaxdiff.model import load
+from jaxdiff.errors import require
 from jaxdiff.networks import NETWORKS, NetworkSpec, pretrained
 from jaxdiff.networks.base import NetworkRequest
 from jaxdiff.settings import FEATURE_KEYS, SIZE_KEYS, DataSettings, ModelSettings, Settings
 from jaxdiff.storage import hub
-from jaxdiff.training import distillation
+from jaxdiff.storage.migrate import migrate
 from jaxdiff.types import Method, Params, Vocabulary
 from jaxdiff.utils.files import read_json
 from jaxdiff.utils.randomness import root_key
@@ -30,8 +30,6 @@ log = logging.getLogger(__name__)
 def new_tokenizer(settings: Settings, rows: DataSettings | None = None) -> Tokenizer:
     """The pretrained model's, one that is named, or one that is learned from `rows` or the data."""
     data = settings.data
-    if settings.method.needs.drafts_only:
-        return distillation.base_of(settings.model.pretrained).tokenizer
     named = None
     if settings.model.pretrained:
         backend = _pretrained_backend(settings.model.pretrained, data.tokenizer)
@@ -50,11 +48,11 @@ def planned_vocabulary(settings: Settings) -> Vocabulary:
     """
     name = settings.model.pretrained
     learned = settings.data.vocabulary_size
-    if name and not settings.method.needs.drafts_only:
+    if name:
         learned = stored_spec(name).vocabulary
         has_tokenizer = not hub.is_local(name) or any(Path(name).expanduser().glob("tokenizer*"))
     else:
-        has_tokenizer = bool(name) or settings.data.tokenizer not in LEARNED
+        has_tokenizer = settings.data.tokenizer not in LEARNED
     if has_tokenizer:
         return new_tokenizer(settings).vocabulary
     roles = "pad", "bos", "eos", *settings.method.needs.extra_tokens
@@ -72,8 +70,6 @@ def new_network_spec(settings: Settings, vocabulary: Vocabulary, warns: bool = T
     request = NetworkRequest(model, data, needs, vocabulary)
     if not model.pretrained:
         spec = NETWORKS[model.network].from_scratch(request)
-    elif request.needs.drafts_only:
-        spec = distillation.base_of(model.pretrained).network_spec
     else:
         # Only the config is fetched, so a model that will not do is refused before its weights are.
         with hub.opened(model.pretrained, hub.CONFIG_FILES) as folder:
@@ -91,8 +87,7 @@ def new_network_spec(settings: Settings, vocabulary: Vocabulary, warns: bool = T
         "method.block_size needs a cache. A masked language model has none, and the rotary network "
         "needs model.neighbour_embeddings=false and, with a source, model.encode_source_once=true.",
     )
-    if not needs.drafts_only:
-        _check_lengths(data, spec, model.pretrained or "the network", needs.gap_slots)
+    _check_lengths(data, spec, model.pretrained or "the network", needs.gap_slots)
     return dataclasses.replace(spec, lora_rank=settings.train.lora_rank)
 
 
@@ -101,9 +96,6 @@ def refuse_overruled_keys(
 ) -> None:
     """Refuses those of the `keys` that a user set which `model.pretrained` decides otherwise."""
     name = settings.model.pretrained
-    if settings.method.needs.drafts_only:
-        for key in sorted({"data.tokenizer", "model.network"} & set(keys)):
-            raise UserError(f"{key} would do nothing: a drafter keeps that of {name}.")
     asks_to_learn = "data.tokenizer" in keys and settings.data.tokenizer in LEARNED
     if not name or not (asks_to_learn or "model.network" in keys):
         return
@@ -129,34 +121,37 @@ def stored_spec(name: str) -> NetworkSpec:
         return _stored_spec(folder)
 
 
-def new_params(
-    spec: NetworkSpec, pretrained_name: str, seed: int, drafts_only: bool = False
-) -> Params:
+def new_params(spec: NetworkSpec, pretrained_name: str, seed: int) -> Params:
     """What a pretrained model lacks, such as adapters and new heads, starts as from scratch.
 
     The others are still in their files, in whatever type: `TrainStep.place` reads them in turn.
     """
-    key = root_key(seed, "weights")
     if not pretrained_name:
-        return networks.initial_params(spec, key)
-    if drafts_only:
-        stored = jax.device_get(load(pretrained_name).params)
-    else:
-        with hub.opened(pretrained_name, hub.MODEL_FILES) as folder:
-            stored = pretrained.mapped_params(folder, spec)
+        return networks.initial_params(spec, root_key(seed, "weights"))
+    with hub.opened(pretrained_name, hub.MODEL_FILES) as folder:
+        return with_missing_params(spec, pretrained.mapped_params(folder, spec), seed)
+
+
+def with_missing_params(spec: NetworkSpec, stored: Mapping[str, Any], seed: int) -> Params:
+    """Returns the `stored` weights, with initial ones for those that they lack."""
     missing = networks.param_shapes(spec).keys() - stored.keys()
 
     def initialize_missing(key: Key[Array, ""]) -> Params:
         params = networks.initial_params(spec, key)
         return {name: params[name] for name in missing}
 
-    return stored | jax.jit(initialize_missing)(key)
+    return {**stored, **jax.jit(initialize_missing)(root_key(seed, "weights"))}
+
+
+def _stored_model(folder: Path) -> dict:
+    marker = read_json(folder / hub.EXPORT_MARKER)
+    return migrate(marker, marker["settings"])[0]
 
 
 def _conventions(model: str) -> conventions.Conventions | None:
     with hub.opened(model, [hub.EXPORT_MARKER, *hub.TOKENIZER_FILES]) as folder:
         if hub.is_export(folder):
-            return conventions.from_json(read_json(folder / hub.EXPORT_MARKER).get("conventions"))
+            return conventions.from_json(_stored_model(folder)["conventions"])
         return conventions.read(folder) if _stored_spec(folder).has_conventions else None
 
 
@@ -193,7 +188,7 @@ def _stored_spec(folder: Path) -> NetworkSpec:
     require(
         hub.is_export(folder), f"{folder} is not a whole export: it has no {hub.EXPORT_MARKER}."
     )
-    spec = networks.spec_from_json(read_json(folder / hub.EXPORT_MARKER)["network"])
+    spec = networks.spec_from_json(_stored_model(folder)["network"])
     require(not spec.lora_rank, f"{folder} is a drafter. Start from the model that it drafts for.")
     return spec
 
@@ -249,8 +244,7 @@ def _check_lengths(data: DataSettings, spec: NetworkSpec, name: str, gap_slots: 
 def _warn_of_another_form(folder: Path, name: str, method: Method) -> None:
     if not hub.is_export(folder):
         return
-    before = read_json(folder / hub.EXPORT_MARKER)["settings"]["method"]
-    before.setdefault("gap_slots", False)
+    before = {"gap_slots": False} | _stored_model(folder)["settings"]["method"]
     for key in sorted({"shifted", "gap_slots"} & before.keys()):
         if getattr(method, key, before[key]) != before[key]:
             log.warning(

@@ -20,16 +20,18 @@ from jaxdiff.data.tokenizer import Tokenizer
 from jaxdiff.distributed import hosts, sharding
 from jaxdiff.errors import Stopped, printable, require
 from jaxdiff.inference.engine import Engine
-from jaxdiff.inference.jobs import Job
+from jaxdiff.inference.requests import Job
 from jaxdiff.networks import averaging
 from jaxdiff.ops import tuned
 from jaxdiff.sampling import phrases
 from jaxdiff.settings import DataSettings, Settings
-from jaxdiff.storage import weights, workdir
+from jaxdiff.storage import workdir
 from jaxdiff.storage.checkpoint import Checkpoints, saved_steps
+from jaxdiff.storage.migrate import averages_all_weights
 from jaxdiff.storage.ownership import RESULTS, Owner
 from jaxdiff.storage.workdir import ModelMetadata
-from jaxdiff.training import distillation, initialization, preemption, teacher
+from jaxdiff.training import initialization, preemption, teacher
+from jaxdiff.training.drafter import origin_of
 from jaxdiff.training.metric_writer import MetricWriter
 from jaxdiff.training.optimizer import rate_at
 from jaxdiff.training.step import Report, State, TrainStep, training_mesh
@@ -92,7 +94,7 @@ def train(settings: Settings, path: Path) -> None:
         if any(saved_steps(folder)):
             start, state, notes = resume(step, checkpoints)
         else:
-            start, state, notes = 0, begin(step, settings.model.pretrained, folder, checkpoints), {}
+            start, state, notes = 0, begin(step, settings, folder, checkpoints), {}
         with contextlib.closing(MetricWriter(folder, start, notes.get("metrics"))) as writer:
             if start < settings.train.steps:
                 _show_a_row(metadata.tokenizer, corpus)
@@ -106,7 +108,7 @@ def train(settings: Settings, path: Path) -> None:
 def training_rows(settings: Settings, folder: Path) -> DataSettings:
     """Returns where the rows are read: in data.train, unless a model writes their targets."""
     if not settings.data.teacher:
-        return distillation.rows_of(settings)
+        return origin_of(settings).rows()
     if not saved_steps(folder):
         return teacher.training_rows(settings)
     workdir.check_resumable(folder, workdir.saved_settings(folder), settings)
@@ -118,6 +120,7 @@ def prepare(
 ) -> tuple[ModelMetadata, Corpus]:
     """The tokenizer and the network that the run in `folder` began with, or else new ones."""
     rows = rows or training_rows(settings, folder)
+    origin = origin_of(settings)
     saved = workdir.read_metadata(folder) if saved_steps(folder) else None
     if saved:
         workdir.check_resumable(folder, saved.settings, settings)
@@ -130,12 +133,10 @@ def prepare(
         spec = saved.network_spec
         initialization.check_model_keys(settings.model, spec)
     else:
-        tokenizer = initialization.new_tokenizer(settings, rows)
-        spec = initialization.new_network_spec(settings, tokenizer.vocabulary)
+        tokenizer = origin.tokenizer(rows)
+        spec = origin.network_spec(tokenizer.vocabulary)
 
-    base = None
-    if settings.method.needs.drafts_only:
-        base = distillation.base_of(settings.model.pretrained).task
+    base = origin.base_task()
     stock = base.stock if base else None
     framing = workdir.framing_of(spec, stock, tokenizer)
     corpus = training_corpus(settings.data, tokenizer, framing, rows)
@@ -180,15 +181,13 @@ def common_phrases(corpus: Corpus, vocabulary: Vocabulary) -> bytes:
     )
 
 
-def begin(step: TrainStep, pretrained: str, folder: Path, checkpoints: Checkpoints) -> State:
+def begin(step: TrainStep, settings: Settings, folder: Path, checkpoints: Checkpoints) -> State:
     """The state at step 0. A run of no steps saves it without the optimiser's, which is zeros."""
     if saved_steps(folder):
         like = {"params": step.abstract_state["params"]}
         params = checkpoints.restore(lambda _: like).items["params"]
     else:
-        spec = step.model_spec.network_spec
-        drafts_only = step.model_spec.method.needs.drafts_only
-        params = step.place(initialization.new_params(spec, pretrained, step.seed, drafts_only))
+        params = step.place(origin_of(settings).params(step.model_spec.network_spec))
     if step.train.steps:
         return step.start(params)
     state = {"params": params}
@@ -203,7 +202,7 @@ def resume(step: TrainStep, checkpoints: Checkpoints) -> tuple[int, State, dict[
     """The newest readable checkpoint's step, state and notes."""
 
     def has_old_average(version: int) -> bool:
-        return bool(step.train.ema_decay) and weights.averages_all_weights(version)
+        return bool(step.train.ema_decay) and averages_all_weights(version)
 
     def shapes(version: int) -> State:
         like = step.abstract_state
@@ -281,11 +280,11 @@ def save(run: Run, number: int, state: State, validates: bool) -> None:
     run.writer.validated(number, run.validator(params))
     run.checkpoints.save(number, state, notes, run.writer.validation)
 
-    model = Engine(run.metadata, params, number)
+    model = Engine.of(run.metadata, params, number)
     shown = run.validator.examples[: model.settings.eval.replays]
-    replays = model.replays([Job(source) for source, _ in shown], seed=None, options={})
+    replays = model.replays([Job(source) for source, _ in shown], model.configure())
     samples = [
-        {"source": source, "reference": source and target, "prediction": replay.text}
+        {"source": source, "reference": source and target, "prediction": str(replay.text)}
         for (source, target), replay in zip(shown, replays, strict=True)
     ]
     run.writer.sampled(number, samples)

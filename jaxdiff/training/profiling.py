@@ -11,16 +11,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdiff.config import sampler_for
 from jaxdiff.data.batches import Batcher
 from jaxdiff.distributed import hardware, sharding
 from jaxdiff.inference import costs
-from jaxdiff.inference.generation import Request
-from jaxdiff.model import Model
+from jaxdiff.inference.engine import Engine
+from jaxdiff.inference.requests import Request
 from jaxdiff.settings import Settings
 from jaxdiff.storage.checkpoint import saved_steps
 from jaxdiff.storage.ownership import Claimed
 from jaxdiff.storage.weights import read_trained
-from jaxdiff.training.initialization import new_params
+from jaxdiff.training.drafter import origin_of
 from jaxdiff.training.loop import prepare
 from jaxdiff.training.step import State, TrainStep, training_mesh
 from jaxdiff.utils.files import write_json
@@ -45,9 +46,7 @@ def profile(settings: Settings, folder: Path, output: Claimed, repeats: int) -> 
     def weights() -> Any:
         if saved_steps(folder):
             return sharding.to_host(read_trained(folder, spec)[1])
-        drafts_only = settings.method.needs.drafts_only
-        params = new_params(spec, settings.model.pretrained, settings.seed, drafts_only)
-        return sharding.to_host(params)
+        return sharding.to_host(origin_of(settings).params(spec))
 
     peak, peak_source = hardware.peak_flops()
     results: dict[str, Any] = {
@@ -58,7 +57,7 @@ def profile(settings: Settings, folder: Path, output: Claimed, repeats: int) -> 
     results["training"] = _training(
         step, batcher, step.start(step.place(weights())), output / "training", repeats
     )
-    model = Model(metadata, sharding.place(weights(), sharding.replicated(mesh)), 0)
+    model = Engine.of(metadata, sharding.place(weights(), sharding.replicated(mesh)))
     sources = [corpus.source[row % len(corpus)].tolist() for row in range(settings.eval.batch_size)]
     results["sampling"] = _sampling(model, sources, output / "sampling", repeats)
     for figures in (results["training"], results["sampling"]):
@@ -130,11 +129,13 @@ def work(step: TrainStep, batcher: Batcher, index: int) -> tuple[float, float]:
     return tokens, flops
 
 
-def _sampling(model: Model, sources: list[list[int]], trace: Path, repeats: int) -> Figures:
-    generator = model.generator(None, None, {})
+def _sampling(model: Engine, sources: list[list[int]], trace: Path, repeats: int) -> Figures:
+    config = model.configure()
+    choice = sampler_for(model.settings, {})
+    requests = [Request(ids, config.sampler, config.seed, row) for row, ids in enumerate(sources)]
 
     def run() -> list[int]:
-        return [len(answer.ids) for answer in generator(map(Request, sources))]
+        return [len(answer.ids) for answer in model.answers(requests, config)]
 
     lengths, first = _timed(run)
     seconds = statistics.median(_timed(run)[1] for _ in range(repeats))
@@ -145,10 +146,7 @@ def _sampling(model: Model, sources: list[list[int]], trace: Path, repeats: int)
         "seconds": seconds,
         "examples_per_second": len(sources) / seconds,
         "tokens_per_second": sum(lengths) / seconds,
-        "flops": sum(
-            costs.sampling_flops(generator.model_spec, model.settings.sample, *size)
-            for size in sizes
-        ),
+        "flops": sum(costs.sampling_flops(model.model_spec, choice, *size) for size in sizes),
         "compile_seconds": max(0.0, first - seconds),
         "peak_memory_bytes": hardware.peak_memory(),
     }

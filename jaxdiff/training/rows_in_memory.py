@@ -7,7 +7,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from jaxdiff.config import make_method
+from jaxdiff.config.resolution import reads_targets
 from jaxdiff.data import in_memory, locations
 from jaxdiff.data.examples import Reading
 from jaxdiff.data.templates import Template
@@ -19,7 +19,6 @@ def with_rows(
 ) -> dict[str, Any]:
     """`overrides`, with the location of each of `splits`, which may be one already."""
     changes = dict(overrides)
-    is_drafter = make_method(config).needs.drafts_only
     has_teacher = bool(overrides.get("data.teacher", config.data.teacher))
     if "train" in splits:  # A data set that the config names is of another task.
         for split in ("eval", "test"):
@@ -36,7 +35,9 @@ def with_rows(
         source = changes.get("data.source", config.data.source)
         # With no rows to score on, some training rows are held out, and need their targets.
         has_eval = "eval" in splits or changes.get("data.eval", config.data.eval)
-        needs_targets = not (is_drafter or (has_teacher and has_eval and split == "train"))
+        needs_targets = reads_targets(config, overrides) or (
+            has_teacher and not (has_eval and split == "train")
+        )
         if split == "train" and first and not isinstance(first[0], Mapping):
             if isinstance(first[0], str) and needs_targets:
                 changes.setdefault("data.source", "")

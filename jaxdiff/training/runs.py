@@ -11,10 +11,11 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from jaxdiff import config as configs
-from jaxdiff.config import files, resolution
+from jaxdiff.config import files, presets, resolution
 from jaxdiff.data.in_memory import Data
 from jaxdiff.distributed import hardware
 from jaxdiff.evaluation.loop import Evaluation, eval_set, evaluate
+from jaxdiff.methods.drafter import Drafter
 from jaxdiff.model import Model, load
 from jaxdiff.networks import NETWORKS
 from jaxdiff.networks.llama import LlamaSpec
@@ -23,8 +24,9 @@ from jaxdiff.settings import BUDGETS, Settings
 from jaxdiff.storage.checkpoint import saved_steps
 from jaxdiff.storage.ownership import Owner
 from jaxdiff.storage.workdir import HELD_OUT_OF, exclusive, saved_settings
-from jaxdiff.training import distillation, lengths
-from jaxdiff.training.initialization import refuse_overruled_keys, stored_spec
+from jaxdiff.training import drafter, lengths
+from jaxdiff.training.drafter import origin_of
+from jaxdiff.training.initialization import stored_spec
 from jaxdiff.training.loop import train
 from jaxdiff.training.rows_in_memory import with_rows
 from jaxdiff.utils.files import local_path
@@ -64,59 +66,63 @@ def settle(
     needs_data: bool = True,
     splits: Mapping[str, Data] | None = None,
 ) -> tuple[Settings, Path]:
-    """A run's settings and its folder. A shipped config gives way to what the run began with."""
+    """Returns a run's settings and its folder."""
     if isinstance(config, ConfigDict):
-        written = copy.deepcopy(config)
-        name = config.method.name
-        is_preset = False
+        written, name = config, config.method.name
     else:
         written, name = files.load_file(os.fspath(config))
-        is_preset = files.is_shipped(os.fspath(config))
     folder = local_path(workdir or f"runs/{name}", "--workdir")
-    written.preset = name.replace(f"-{written.method.name}", "") if is_preset else ""
-    base = str(overrides.get("model.pretrained", written.model.pretrained))
-    if base and configs.make_method(written).needs.drafts_only:
-        distillation.inherit(written, base)
     saved = saved_settings(folder) if saved_steps(folder) else None
-    overrides = with_rows(written, overrides, splits or {})
-    if is_preset and saved and _is_same_preset(saved, written):
+    base = _base(written, overrides, saved)
+    edited = copy.deepcopy(base)
+    configs.override(edited, presets.edits(written))
+    overrides = with_rows(edited, overrides, splits or {})
+    settings = resolution.resolve(written, overrides, saved, needs_data, base)
+    if saved and _is_same_preset(saved, written):
         _tell_differences(saved, written, overrides, folder)
-        written = configs.thaw(dataclasses.replace(saved, preset=written.preset))
-    elif is_preset and (family := _family_to_suit(written, base)):
-        files.suit(written, str(config), family)
-    elif (
-        saved and written.method.get("draft_masks") and not getattr(saved.method, "draft_masks", 1)
-    ):
-        # A config that builds on squad.py:small may be resuming a run from before that set it.
-        log.info("The run in %s keeps its own method.draft_masks=0.", folder)
-        written.method.draft_masks = 0
-    settings = resolution.resolve(written, overrides, saved, needs_data)
-    refuse_overruled_keys(settings, overrides, saved)
-    keys = resolution.open_lengths(written, overrides)
-    if keys and needs_data and not (saved or settings.method.needs.drafts_only):
+    origin_of(settings).refuse_overruled_keys(overrides, saved)
+    keys = resolution.open_lengths(edited, overrides)
+    if keys and needs_data and not saved:
         settings = lengths.fitted(settings, keys)
     return settings, folder
+
+
+def _base(written: ConfigDict, overrides: Mapping[str, Any], saved: Settings | None) -> ConfigDict:
+    """Returns the values of the keys that the user did not set.
+
+    They are the preset's, suited to the pretrained model, or those that a resumed run began with.
+    """
+    if saved and _is_same_preset(saved, written):
+        return configs.thaw(dataclasses.replace(saved, preset=written.preset))
+    base = presets.unedited(written)
+    pretrained = str(overrides.get("model.pretrained", written.model.pretrained))
+    if pretrained and isinstance(configs.make_method(base), Drafter):
+        drafter.inherit(base, pretrained)
+    elif base.preset and (family := _family_to_suit(base, pretrained)):
+        presets.suit(base, family)
+    return base
 
 
 def train_and_score(settings: Settings, workdir: Path) -> tuple[Model, Evaluation | None]:
     """Only the first host gets the evaluation."""
     folder = Owner.of(settings).workdir(workdir)
     # A fault in these rows should show before the training.
-    data = eval_set(distillation.rows_of(settings), settings.eval)
-    if settings.method.needs.drafts_only:
-        name = settings.data.eval or HELD_OUT_OF + settings.data.train
-        data = data._replace(name=name)
+    rows = origin_of(settings).rows()
+    data = eval_set(rows, settings.eval)
+    if rows != settings.data:
+        data = data._replace(name=settings.data.eval or HELD_OUT_OF + settings.data.train)
         log.info("The references are the model's own greedy outputs.")
     with exclusive(folder):
         train(settings, folder)
         model = load(folder)
-        return model, evaluate(model, data, folder, seed=None, batch_size=None, options={})
+        evaluation = evaluate(model.engine, data, folder, model.engine.configure())
+        return Model(model.engine, evaluation.results if evaluation else None), evaluation
 
 
 def _family_to_suit(preset: ConfigDict, base: str) -> str | None:
-    """The kind of model that the user gave to a preset, if that was made for another kind."""
+    """Returns the kind of model that `base` is, if the preset was made for another kind."""
     needs = configs.make_method(preset).needs
-    if base in ("", preset.model.pretrained) or needs.drafts_only:
+    if base in ("", preset.model.pretrained):
         return None
     spec = stored_spec(base)
     if spec.is_masked_lm:
@@ -130,7 +136,8 @@ def _family_to_suit(preset: ConfigDict, base: str) -> str | None:
 
 def _is_same_preset(saved: Settings, preset: ConfigDict) -> bool:
     """Another preset on this workdir is a mistake, which resuming then refuses by its keys."""
-    return saved.method_name == preset.method.name and saved.preset in ("", preset.preset)
+    is_same_method = saved.method_name == preset.method.name
+    return bool(preset.preset) and is_same_method and saved.preset in ("", preset.preset)
 
 
 def _tell_differences(

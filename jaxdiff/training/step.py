@@ -131,7 +131,7 @@ class TrainStep:
     def trainable(self, params: dict[str, Any]) -> dict[str, Any]:
         """Those that are not frozen."""
         spec = self.model_spec.network_spec
-        if self.model_spec.method.needs.drafts_only:  # A norm or a bias would change the text.
+        if self.model_spec.gates_adapters:  # A norm or a bias would change the text.
             return {name: array for name, array in params.items() if lora.is_factor(name)}
         return averaging.trainable(spec, self.train.freeze_embeddings, params)
 

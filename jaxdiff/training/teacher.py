@@ -7,7 +7,6 @@ the same pass then agree more often (Gu et al., 2018).
 import heapq
 import logging
 import shutil
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,8 +16,9 @@ from jaxdiff.data.encoding import chunks
 from jaxdiff.data.examples import Reading, Row
 from jaxdiff.distributed import hosts
 from jaxdiff.errors import require
-from jaxdiff.inference.jobs import Job
-from jaxdiff.model import Model, load
+from jaxdiff.inference.engine import Engine
+from jaxdiff.inference.requests import Job
+from jaxdiff.model import load
 from jaxdiff.settings import DataSettings, Settings
 from jaxdiff.storage.ownership import TEACHER_OUTPUTS, Claimed
 from jaxdiff.utils.files import atomic, json_line, read_json, write_json
@@ -43,7 +43,7 @@ def training_rows(settings: Settings, resumed: Path | None = None) -> DataSettin
         "data.teacher writes its outputs in one process. Start the run there, and once it has a "
         "checkpoint, resume it on several.",
     )
-    teacher = load(settings.data.teacher)
+    teacher = load(settings.data.teacher).engine
     require(
         teacher.settings.data.source,
         f"data.teacher must write from a source, and {settings.data.teacher} takes none.",
@@ -62,16 +62,16 @@ def keep(rows: DataSettings, folder: Claimed) -> None:
             shutil.copyfileobj(cached, file)
 
 
-def outputs_file(model: Model, sources: Sequence[str], options: dict[str, Any]) -> Path:
+def outputs_file(model: Engine, sources: Sequence[str], options: dict[str, Any]) -> Path:
     """Returns a JSON Lines file in the cache, of each source with the model's output for it."""
     data = model.settings.data
     reading = data.source, data.max_source_len, data.max_target_len, data.window
-    identity = [model.fingerprint, repr((model.metadata.task, reading, model.options(options)))]
+    config = model.configure(batch_size=_BATCH_SIZE, options=options)
+    identity = [model.fingerprint, repr((model.metadata.task, reading, config.sampler))]
 
     def outputs(some: list[str]) -> list[str]:
         def write(folder: Path) -> None:
-            predictions = model.predict(map(Job, some), Counter(), None, _BATCH_SIZE, options)
-            write_json(folder / "outputs.json", [prediction.text for prediction in predictions])
+            write_json(folder / "outputs.json", list(model.generate(map(Job, some), config)))
 
         return read_json(corpus.cached(["outputs", identity, some], write) / "outputs.json")
 
@@ -92,7 +92,7 @@ def sources_of(location: str, data: DataSettings) -> Iterator[Row]:
     return (row for row in rows if row.source.strip())
 
 
-def _options(teacher: Model, data: DataSettings) -> dict[str, Any]:
+def _options(teacher: Engine, data: DataSettings) -> dict[str, Any]:
     """The teacher's own sampler, with no draws, and with room for a whole target."""
     own = teacher.settings.sample
     options: dict[str, Any] = {"greedy": True} if hasattr(own, "greedy") else {}

@@ -24,8 +24,11 @@ def row_keys(key: Key[Array, ""], rows: Int[Array, "batch"]) -> Keys:
 
 
 def fold(keys: Keys, label: str | ArrayLike) -> Keys:
-    """Each row's key for the draw that `label`, a word or a number, stands for."""
-    return jax.vmap(jax.random.fold_in, (0, None))(keys, _number(label))
+    """Returns each row's key for the draw `label`: a word, a number, or a number for each row."""
+    number = _number(label)
+    if jnp.ndim(number):
+        return jax.vmap(jax.random.fold_in)(keys, jnp.ravel(number))
+    return jax.vmap(jax.random.fold_in, (0, None))(keys, number)
 
 
 def varied(keys: Keys, purpose: str, count: int) -> Key[Array, "batch*count"]:

@@ -1,9 +1,10 @@
-"""Methods and networks, by the names that they registered under."""
+"""Methods, networks and samplers, by the names that they registered under."""
 
+import dataclasses
 import importlib
 import pkgutil
 import re
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from jaxdiff.errors import require
 
@@ -13,13 +14,13 @@ T = TypeVar("T")
 class Registry(dict[str, T]):
     """A config file may add entries, and add them again when it is run again.
 
-    It may also take the name of a `yielding` entry of ours, which it may have had first.
+    If entries are `replaceable`, it may take the name of one of ours.
     """
 
-    def __init__(self, noun: str, yielding: tuple[str, ...] = ()) -> None:
+    def __init__(self, noun: str, replaceable: bool = False) -> None:
         super().__init__()
         self.noun = noun
-        self._yielding = yielding
+        self._replaceable = replaceable
         self.built_in: tuple[str, ...] = ()
 
     def add(self, name: str, entry: T) -> None:
@@ -28,7 +29,7 @@ class Registry(dict[str, T]):
             re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) and name != "small",
             f"A {self.noun} cannot be called {name!r}. Use letters, digits and underscores.",
         )
-        if name in self._yielding:
+        if self._replaceable:
             self.built_in = tuple(other for other in self.built_in if other != name)
         require(name not in self.built_in, f"jaxdiff has its own {self.noun} {name}. Rename yours.")
         self[name] = entry
@@ -47,3 +48,15 @@ class Registry(dict[str, T]):
             "first; on the command line, name that file with --config=FILE.py.",
         )
         return self[name]
+
+
+def config_keys(section: Any, what: str) -> list[str]:
+    """Returns the fields of a class of settings, which must be hashable and have plain defaults."""
+    is_frozen = dataclasses.is_dataclass(section) and vars(section).get("__hash__")
+    require(is_frozen, f"{what} must be a @dataclass(frozen=True).")
+    for field in dataclasses.fields(section):
+        require(
+            isinstance(field.default, bool | int | float | str),
+            f"{what}: the field {field.name} needs a default that is a bool, a number or a string.",
+        )
+    return [field.name for field in dataclasses.fields(section)]

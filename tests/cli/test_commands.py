@@ -4,11 +4,20 @@ import json
 import shutil
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import jax
 import pytest
-from helpers import METHOD_NAMES, PAIRS, config_file, read_lines, tiny_settings, write_pairs
+from helpers import (
+    METHOD_NAMES,
+    PAIRS,
+    SAMPLER_EXAMPLE,
+    config_file,
+    read_lines,
+    tiny_settings,
+    write_pairs,
+)
 from huggingface_hub.utils import disable_progress_bars
 
 import jaxdiff
@@ -18,7 +27,9 @@ from jaxdiff.config import resolution
 from jaxdiff.config.files import load_file
 from jaxdiff.configs import NAMES
 from jaxdiff.data.examples import Row
-from jaxdiff.inference import generation
+from jaxdiff.distributed import sharding
+from jaxdiff.inference import programs
+from jaxdiff.inference.requests import Request
 from jaxdiff.main import main
 from jaxdiff.methods import METHODS
 from jaxdiff.training import loop
@@ -80,11 +91,14 @@ def test_generate_gives_a_line_for_each_row_like_the_python_call(run, count):
     )
 
 
-def test_progress_is_told_after_each_batch_and_before_the_answers(run, capsys):
+def test_progress_is_told_as_each_text_ends_and_before_the_answers(run, capsys):
     events, model = [], jaxdiff.load(run)
-    for _ in model.generator(0, 16, {})([generation.Request([5, 6])] * 40, events.append):
+    config = model.engine.configure(batch_size=16)
+    requests = [Request([5, 6], config.sampler, number=number) for number in range(40)]
+    bar = types.SimpleNamespace(update=lambda: events.append("ended"))
+    for _ in model.engine.answers(requests, config, bar=bar):
         events.append("answer")
-    assert events == [16, 16, 8] + ["answer"] * 40
+    assert events == ["ended"] * 40 + ["answer"] * 40
     assert main(["--mode=eval", f"--model={run}", "--output=scored"]) == 0
     assert "40/40" in capsys.readouterr().err
     model.generate(["red"])
@@ -296,9 +310,7 @@ def test_a_full_disk_gets_a_short_message(run, capsys):
 
 
 def test_running_out_of_memory_says_what_to_lower(run, capsys, monkeypatch):
-    monkeypatch.setattr(
-        generation.sharding, "to_host", lambda *_: jax.numpy.ones(2**50).block_until_ready()
-    )
+    monkeypatch.setattr(sharding, "to_host", lambda *_: jax.numpy.ones(2**50).block_until_ready())
     assert main(["--mode=eval", f"--model={run}", "--output=out"]) == 1
     assert "ran out of memory. For training, lower train.microbatch_size" in capsys.readouterr().err
 
@@ -401,24 +413,24 @@ def test_ddim_is_the_first_papers_sampler(run):
         model.generate(sources, sampler=name, steps=2) for name in ("ddim", "paper", "confidence")
     ]
     assert texts[0] == texts[1] != texts[2]
-    with pytest.raises(jaxdiff.UserError, match="one of: paper, confidence"):
-        METHODS["mdm"].options(sampler="ddim")
+    with pytest.raises(jaxdiff.UserError, match="one of: confidence, paper"):
+        METHODS["mdm"]().options(sampler="ddim")
 
 
 def test_a_trained_model_runs_in_another_dtype(run, monkeypatch):
-    programs, sample_batch = [], generation.sample_batch
+    lowered, advance = [], programs.advance
 
-    def lower_and_sample(*inputs):
-        programs.append(sample_batch.lower(*inputs).as_text())
-        return sample_batch(*inputs)
+    def lower_and_advance(*inputs):
+        lowered.append(advance.lower(*inputs).as_text())
+        return advance(*inputs)
 
-    monkeypatch.setattr(generation, "sample_batch", lower_and_sample)
+    monkeypatch.setattr(programs, "advance", lower_and_advance)
     Path("in.txt").write_text("red")
     for dtype in ("bfloat16", "float32"):
         flags = ["--input=in.txt", f"--output={dtype}.jsonl", f"--config.model.dtype={dtype}"]
         assert main(["--mode=generate", f"--model={run}", *flags]) == 0
-    assert ["bf16" in program for program in programs] == [True, False]
-    assert programs[1].count("dot_general") == programs[1].count(
+    assert ["bf16" in program for program in lowered] == [True, False]
+    assert lowered[1].count("dot_general") == lowered[1].count(
         "HIGHEST, HIGHEST"
     )  # so not TF32 on a GPU
 
@@ -427,7 +439,7 @@ def test_the_papers_sampler_is_had_by_its_name_alone():
     config, _ = settle("configs/squad.py:small", "new", {})
     assert (
         config.sample.lookahead,
-        configs.change_options(config.sample, {"sampler": "paper"}, "two_step").lookahead,
+        configs.sampler_for(config, {"sampler": "paper"}).options["lookahead"],
     ) == (3, 0)
     assert (
         settle("configs/squad.py:small", "new", {"sample.sampler": "paper"})[0].sample.lookahead
@@ -499,3 +511,14 @@ assert jaxdiff.main.main(["--mode=eval", "--model=copy"]) == 0
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_file_registers_a_sampler_for_the_command_line(run):
+    Path("in.txt").write_text("red green\nblue")
+    flags = ["--input=in.txt", "--output=out.jsonl", "--sampler=margin", "--steps=3"]
+    assert main(["--mode=generate", f"--config={SAMPLER_EXAMPLE}", f"--model={run}", *flags]) == 0
+    texts = jaxdiff.load(run).generate(["red green", "blue"], sampler="margin", steps=3)
+    assert [row["prediction"] for row in read_lines(Path("out.jsonl"))] == texts
+    assert (
+        SAMPLER_EXAMPLE.read_text() in (Path(__file__).parents[2] / "docs/extending.md").read_text()
+    )

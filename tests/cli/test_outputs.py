@@ -156,7 +156,7 @@ def test_results_may_be_replaced_even_after_a_scorer_failed(monkeypatch):
 
 
 def test_scores_name_their_weights(data):
-    assert jaxdiff.load("run").results["weights"] == jaxdiff.load("run").fingerprint
+    assert jaxdiff.load("run").results["weights"] == jaxdiff.load("run").engine.fingerprint
     train(tiny_settings("arm", data, seed=1, **SETTINGS), Path("other"))
     shutil.copy("run/results.json", "other")
     jaxdiff.load("other").export("exported")

@@ -3,10 +3,12 @@
 from pathlib import Path
 
 import pytest
+import stock_models
 from helpers import METHOD_NAMES, tiny_settings, write_pairs
 
 from jaxdiff import UserError
 from jaxdiff import config as configs
+from jaxdiff import configs as shipped
 from jaxdiff.config import resolution
 from jaxdiff.config.files import load_file
 from jaxdiff.training.runs import settle
@@ -83,7 +85,7 @@ def test_a_small_preset_verifies_unless_it_is_asked_for_a_canvas(overrides, samp
     config, _ = load_file("configs/custom.py:small")
     settings = resolution.resolve(config, overrides, needs_data=False)
     assert settings.sample.sampler == sampler
-    assert configs.change_options(settings.sample, {"steps": 4}, "two_step").sampler != "verified"
+    assert configs.sampler_for(settings, {"steps": 4}).options["sampler"] != "verified"
 
 
 @pytest.mark.parametrize("edit", [{"steps": 200}, {"lookahead": 0}, {"steps": 8}])
@@ -118,3 +120,22 @@ def test_the_papers_tasks_run_its_loss_on_the_canvas_and_paper_keeps_its_recipe(
 def test_paper_is_refused_where_it_would_mean_nothing(config):
     with pytest.raises(UserError, match="paper"):
         load_file(f"configs/{config}")
+
+
+@pytest.mark.parametrize(
+    ("words", "kind"),
+    [("custom.py:arm,small", "llama"), ("custom.py:dilm_m,small", "roberta")],
+)
+def test_a_comment_in_a_copy_of_a_preset_changes_no_setting(words, kind):
+    name, words = words.split(":")
+    if kind == "llama":
+        stock_models.save_language_model(Path("model"), kind)
+    else:
+        stock_models.save_masked_lm(Path("model"), kind, ["red"])
+    original = Path(shipped.__file__).with_name(name)
+    Path("mine.py").write_text(original.read_text() + "# A comment.\n")
+    overrides = {"model.pretrained": "model", "data.train": write_pairs(Path("a.jsonl"))}
+    settings, _ = settle(f"configs/{name}:{words}", "run", overrides)
+    assert settle(f"mine.py:{words}", "run", overrides)[0] == settings
+    unsuited = resolution.resolve(load_file(f"mine.py:{words}")[0], overrides)
+    assert (unsuited.method, unsuited.train) != (settings.method, settings.train)

@@ -122,9 +122,8 @@ def test_a_presets_sampler_returns_what_the_network_predicts(name):
             return predict(ids, None)[memory[:, None], positions], cache
 
     task, net = Task(vocabulary, 22, 22, 9.0), Network(None, vocabulary.size)
-    own = configs.freeze(config).sample
     for sampler in ("verified", "confidence", "jacobi"):
-        options = vars(configs.change_options(own, {"sampler": sampler}, "two_step"))
+        options = configs.sampler_for(configs.freeze(config), {"sampler": sampler}).options
         output = sample(configs.make_method(config), task, net, len(texts), **options)
         assert [tokenizer.decode(row) for row in rows_of(output.tokens)] == texts
         assert not output.unfinished.any()

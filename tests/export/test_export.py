@@ -104,7 +104,7 @@ def test_pytorch_gives_the_same_logits_in_either_decoder_mode(root, name):
 
     @jax.jit
     def logits(params):
-        net = model.model_spec.network(params)
+        net = model.engine.model_spec.network(params)
         return vocabulary_head.logits(
             net.decode(net.encode(source), token_rows.whole(ids)), net.head()
         )

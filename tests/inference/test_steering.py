@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import pickle
 import re
 import runpy
 from concurrent.futures import ThreadPoolExecutor
@@ -24,11 +25,14 @@ from helpers import (
 )
 
 import jaxdiff
-from jaxdiff import UserError
-from jaxdiff.inference.generation import Request
+from jaxdiff import UserError, samplers
+from jaxdiff.config import resolution, sampler_for
+from jaxdiff.inference.engine import Engine
+from jaxdiff.inference.requests import Request
 from jaxdiff.methods import METHODS
 from jaxdiff.networks.bart import Bart
-from jaxdiff.sampling import driver, numbers
+from jaxdiff.sampling import driver
+from jaxdiff.sampling.base import traced_options
 from jaxdiff.training.loop import prepare
 from jaxdiff.types import Task, Vocabulary
 
@@ -84,7 +88,7 @@ def model_for(tmp_path_factory):
         [bias] = [x for name, x in params.items() if x.shape == (metadata.task.vocabulary.size,)]
         bias[metadata.task.vocabulary.eos] += end_bias
         bias[metadata.tokenizer.unknown] = -99  # It is spelt with two words.
-        return jaxdiff.Model(metadata, jax.device_put(params), step=0)
+        return jaxdiff.Model(Engine.of(metadata, jax.device_put(params)))
 
     return build
 
@@ -110,17 +114,20 @@ def lengths_of(texts):
 def test_a_text_begins_with_its_prefix_and_keeps_its_lengths(case, model_for):
     endless, curt = (model_for(case, end_bias) for end_bias in (-99.0, 99.0))
     limits = {"max_length": 7} | ({} if case == "ctc" else {"min_length": 6})
-    if endless.settings.method.needs.infills:
+    inserts = endless.settings.method.needs.infills
+    if inserts:
         with pytest.raises(UserError, match=r"max_length does not apply.*infill takes"):
             endless.generate(SOURCES, **limits)
         limits = {}
     texts = endless.generate(SOURCES, prefix=PREFIXES, **limits)
-    assert not limits or max(lengths_of(texts)) == 5
+    # An insertion model that never stops fills its room.
+    assert max(lengths_of(texts)) == (10 if inserts else 5)
     if "min_length" in limits:
         assert lengths_of(curt.generate(SOURCES, prefix=PREFIXES, **limits)) == {4}
     # The text would begin with its prefix even if the sampler had not kept those tokens.
-    requests = [Request([9, 1, 10], [5, 5, 6], open_gaps=[3])] * len(SOURCES)
-    assert all(x.ids[:3] == [5, 5, 6] for x in curt.generator(0, None, limits)(requests))
+    for text, prefix in zip(texts, PREFIXES, strict=True):
+        [given] = endless.tokenizer.encode([prefix.removesuffix(" ")])
+        assert text.tokens[: len(given)] == given
     assert all(map(str.startswith, texts, PREFIXES))
     assert any(len(text) > len(prefix) > 0 for text, prefix in zip(texts, PREFIXES, strict=True))
 
@@ -139,9 +146,12 @@ def test_a_prefix_is_what_transformers_makes_of_a_decoders_prompt(kind, tmp_path
     peer = stock_models.save(tmp_path, kind)
     model = jaxdiff.load(tmp_path)
     for source in stock_models.SOURCES[:4]:
-        [ids], [prefix] = model.encoder().sources([source]), model.tokenizer.encode(["w3 w4"])
+        [ids], [prefix] = (
+            model.engine.encoder().sources([source]),
+            model.tokenizer.encode(["w3 w4"]),
+        )
         if kind == "bart":
-            read = torch.tensor([[*model.metadata.task.opening, *prefix]])
+            read = torch.tensor([[*model.engine.metadata.task.opening, *prefix]])
             written = peer.generate(torch.tensor([ids]), decoder_input_ids=read, max_new_tokens=5)
         else:
             written = peer.generate(torch.tensor([ids + prefix]), max_new_tokens=5)[:, len(ids) :]
@@ -192,15 +202,86 @@ def test_what_a_method_cannot_do_is_refused_with_what_it_can(model_for):
 
 
 def test_a_temperature_and_greedy_turn_each_other_off(model_for):
+    def chosen(settings, **given):
+        return sampler_for(settings, given).sampler
+
     for case in ("ctc", "two_step verified", "arm beams"):
-        model = model_for(case)
-        drawing = model.options({"temperature": 0.7})
-        assert not drawing.greedy and getattr(drawing, "beams", 1) == 1
-    model = model_for("two_step confidence")
-    warm = jaxdiff.Model(model.metadata, model.params, 0)
-    warm.settings = dataclasses.replace(model.settings, sample=model.options({"temperature": 2}))
-    assert warm.options({"greedy": True}) == model.options({"top_k": 0}) == model.options({})
-    assert not warm.options({"sampler": "ddim"}).greedy
+        drawing = chosen(model_for(case).settings, temperature=0.7)
+        assert not drawing.greedy and not hasattr(drawing, "beams")
+    cold = model_for("two_step confidence").settings
+    warm = resolution.changed(cold, {"sample.temperature": 2})
+    assert chosen(warm, greedy=True) == chosen(cold, top_k=0) == chosen(cold)
+    assert not chosen(warm, sampler="ddim").greedy
+
+
+def test_a_samplers_name_and_its_object_write_the_same(model_for):
+    for case, name, sampler in [
+        ("arm plain", "beam", samplers.BeamSearch(max_length=7)),
+        ("mdm verified", "verified", samplers.Verified(max_length=7)),
+    ]:
+        model = model_for(case, -99.0)
+        texts = model.generate(SOURCES, sampler=name, max_length=7)
+        assert model.generate(SOURCES, sampler=sampler) == texts
+
+
+@pytest.mark.parametrize("case", BUILT_IN)
+def test_a_row_that_takes_anothers_place_keeps_its_own_seed_temperature_and_limit(case, model_for):
+    engine = model_for(case, -1.0).engine
+    rng = np.random.default_rng(0)
+
+    def request(number):
+        options = {} if case == "arm beams" else {"temperature": rng.uniform(0.5, 2)}
+        if engine.settings.method.needs.infills:
+            options["steps"] = rng.integers(1, 12)
+        else:
+            options["max_length"] = rng.integers(3, 12)
+        [source] = engine.encoder().sources([rng.choice(SOURCES)])
+        return Request(source, engine.configure(options=options).sampler, rng.integers(99), number)
+
+    def outcome(answer):
+        return tuple(answer.ids), answer.passes, answer.finish_reason
+
+    requests = list(map(request, range(11)))
+    config = engine.configure(batch_size=3)
+    together = list(map(outcome, engine.answers(requests, config)))
+    # Among its own copies a request starts with its batch, and sees no other options.
+    for each, expected in zip(requests, together, strict=True):
+        [alone] = engine.answers([each] * 3, config)
+        assert outcome(alone) == expected
+    assert len(set(together)) > 5
+
+
+def test_a_finished_rows_place_goes_to_the_next_request(model_for):
+    engine = model_for("arm plain", -99.0).engine
+    limits = [10, *[2] * 5]
+    requests = [
+        Request([9, 1, 10], engine.configure(options={"max_new_tokens": limit}).sampler, 0, number)
+        for number, limit in enumerate(limits)
+    ]
+    scheduler = engine._scheduler(engine.configure(), 2)
+    # Whole batches would keep all but one of the short texts waiting for the long one.
+    assert [answer.request.number for answer in scheduler.run(requests)][:4] == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("case", "end_bias", "options", "reason", "passes"),
+    [
+        ("arm plain", 99.0, {}, "end", 1),
+        ("arm plain", -99.0, {"max_new_tokens": 4}, "length", 3),
+        ("two_step ddim", 99.0, {"steps": 3}, "end", 3),
+        ("two_step ddim", -99.0, {"steps": 3}, "length", 3),
+        ("two_step confidence", -99.0, {"sampler": "jacobi", "steps": 2}, "steps", 2),
+        ("ilm", 0.0, {"steps": 2}, "steps", 2),
+    ],
+)
+def test_a_result_has_its_tokens_its_passes_and_why_it_ended(
+    case, end_bias, options, reason, passes, model_for
+):
+    model = model_for(case, end_bias)
+    text = model.generate("red green", **options)
+    assert (text.finish_reason, text.passes) == (reason, passes)
+    assert model.tokenizer.decode(text.tokens) == text
+    assert vars(pickle.loads(pickle.dumps(text))) == vars(text)
 
 
 def test_several_texts_differ_repeat_by_seed_and_share_one_encoding(model_for, monkeypatch):
@@ -238,13 +319,13 @@ def test_numbers_as_arguments_give_the_text_that_constants_give(name, options):
     method = METHODS[name]()
     task = Task(Vocabulary(9, 0, 1, 2, mask=3), 12, 12, 6.0)
     whole = method.options(**options)
-    rest, values = numbers.split(whole)
+    columns = {name: np.full((16, 1), x) for name, x in traced_options(whole).items()}
 
     def run(options):
         sampler = method.sampler(task, random_stub(9), empty_prompt(16, 12), options)
         return driver.run(sampler, keys_for(16))
 
-    both = jax.jit(lambda values: (run(whole), run(numbers.with_numbers(rest, values))))(values)
+    both = jax.jit(lambda values: (run(whole), run(dataclasses.replace(whole, **values))))(columns)
     jax.tree.map(np.testing.assert_array_equal, *both)
 
 
@@ -254,7 +335,7 @@ def test_after_warming_up_nothing_compiles_and_threads_get_what_they_get_in_turn
     jax.clear_caches()
     model = model_for("two_step verified", 0.5)
     model.warm_up()
-    assert compilations.count("jit(sample_batch)") == 4 * 2  # samplers and widths
+    assert compilations.count("jit(advance)") == 4 * 2  # samplers and widths
     compilations.clear()
     rng = np.random.default_rng(0)
 

@@ -13,6 +13,7 @@ from helpers import (
     EXAMPLE,
     METHOD_NAMES,
     PAIRS,
+    SAMPLER_EXAMPLE,
     batch_of,
     empty_prompt,
     keys_for,
@@ -30,6 +31,7 @@ from jaxdiff.diffusion import noising, schedules
 from jaxdiff.distributed import sharding
 from jaxdiff.methods import METHODS
 from jaxdiff.sampling import driver
+from jaxdiff.sampling.options import default_options
 from jaxdiff.training.loop import train
 from jaxdiff.training.microbatches import LengthBucketer, Rows
 from jaxdiff.training.step import summed_loss
@@ -37,6 +39,7 @@ from jaxdiff.types import Batch, Task, Vocabulary
 from jaxdiff.utils import token_rows
 
 runpy.run_path(EXAMPLE)
+Margin = runpy.run_path(SAMPLER_EXAMPLE)["Margin"]
 
 SOURCES, TARGETS = map(list, zip(*PAIRS, strict=True))
 CHANGED_OPTIONS = {
@@ -68,6 +71,7 @@ CHANGED_OPTIONS = {
 }
 # They are to keep the text, or need a real network. Each has tests of its own.
 OF_SPEED = ("window", "drafts", "quantize", "early_stopping")
+ONE_TEXT = ("arm", "sampler"), ("ilm", "sampler")
 # What an option needs before it applies.
 PRECONDITIONS = {"length_penalty": {"beams": 3, "length_penalty": 0.0}}
 PRECONDITIONS |= {"temperature": {"greedy": False}}
@@ -157,9 +161,14 @@ def test_training_starts_from_an_export(name, run, model, tmp_path):
 
 
 def test_padding_changes_neither_the_hidden_states_nor_the_loss(model):
-    method, task, runtime = model.model_spec.method, model.model_spec.task, model.model_spec.runtime
+    method, task, runtime = (
+        model.engine.model_spec.method,
+        model.engine.model_spec.task,
+        model.engine.model_spec.runtime,
+    )
     model_spec = dataclasses.replace(
-        model.model_spec, runtime=dataclasses.replace(runtime, dropout=0.2, attention_dropout=0.2)
+        model.engine.model_spec,
+        runtime=dataclasses.replace(runtime, dropout=0.2, attention_dropout=0.2),
     )
 
     @jax.jit
@@ -188,7 +197,8 @@ def test_padding_changes_neither_the_hidden_states_nor_the_loss(model):
 def test_loss_and_gradient_are_finite_at_the_edges_in_bfloat16(model, monkeypatch):
     """Rows at the least and the most noise, with empty and full targets."""
     model_spec = dataclasses.replace(
-        model.model_spec, runtime=dataclasses.replace(model.model_spec.runtime, dtype="bfloat16")
+        model.engine.model_spec,
+        runtime=dataclasses.replace(model.engine.model_spec.runtime, dtype="bfloat16"),
     )
     quiet = jnp.array([True, True, False, False])
     times = jnp.where(quiet, schedules.SMALLEST_TIME, 1.0)
@@ -270,9 +280,9 @@ def test_every_option_changes_the_output(name):
             ).tokens
         )
 
-    for option in (field.name for field in dataclasses.fields(METHODS[name]().options())):
+    for option in default_options(METHODS[name]()):
         # `tolerance` needs a network that reads branches, which test_jacobi.py has.
-        if option in (*OF_SPEED, "tolerance") or (name, option) == ("arm", "sampler"):
+        if option in (*OF_SPEED, "tolerance") or (name, option) in ONE_TEXT:
             continue
         base = PRECONDITIONS.get(option, {})
         change = (
@@ -291,7 +301,7 @@ def test_every_option_changes_the_output(name):
 
 
 def test_an_option_that_does_not_apply_is_refused(model):
-    for option in CHANGED_OPTIONS.keys() - vars(model.settings.sample).keys():
+    for option in CHANGED_OPTIONS.keys() - set(model.settings.sample):
         with pytest.raises(jaxdiff.UserError, match=f"{option} does not apply"):
             model.generate([], **CHANGED_OPTIONS[option])
 
@@ -301,10 +311,27 @@ def test_infilling_keeps_the_draft_or_is_refused(model):
         ["BLUE ___", "___ GREEN ___", ["BLUE", "RED"], "RED RED ___"],
         ["red green blue"] * 4,
     )
-    if model.model_spec.method.needs.infills:
+    if model.engine.model_spec.method.needs.infills:
         texts = model.infill(drafts * 10, sources * 10)
         assert all(text.startswith("RED RED") for text in texts[3::4])
         assert all(texts[row::4].count("BLUE GREEN RED") >= 5 for row in range(3))
     else:
         with pytest.raises(jaxdiff.UserError, match="needs an insertion model"):
             model.infill(drafts, sources)
+
+
+def test_a_sampler_of_ones_own_runs_on_any_canvas_and_is_refused_elsewhere(name, model):
+    if name not in ("two_step", "mdm"):
+        with pytest.raises(jaxdiff.UserError, match="needs a two_step or an mdm model"):
+            model.generate(SOURCES, sampler=Margin())
+        return
+    texts = model.generate(SOURCES, sampler=Margin(steps=4))
+    assert np.mean(np.array(texts) == np.array(TARGETS)) >= 0.8
+    assert {text.passes for text in texts} == {4}
+    assert model.generate(SOURCES, sampler="margin", steps=4, batch_size=3) == texts
+    assert model.evaluate(PAIRS, sampler=Margin(steps=4))["passes"] == 4
+    *_, last = updates = list(model.stream(SOURCES[-1], sampler=Margin(steps=4)))
+    replay = model.replay(SOURCES[-1], sampler=Margin(steps=4))
+    assert (len(updates), last, replay.text) == (4, texts[-1], texts[-1])
+    masks = [sum(piece.kind == "mask" for piece in frame.pieces) for frame in replay.frames]
+    assert masks == sorted(set(masks), reverse=True) and len(masks) == 5

@@ -1,7 +1,5 @@
 """A drafter writes the text of the model that it began from, in fewer passes."""
 
-from collections import Counter
-
 import numpy as np
 import pytest
 import stock_models
@@ -9,7 +7,6 @@ from helpers import PAIRS, read_lines, tiny_config, write_pairs
 from stock_models import SOURCES
 
 import jaxdiff
-from jaxdiff.inference.jobs import Job
 from jaxdiff.main import main
 
 
@@ -30,8 +27,8 @@ def train_drafter(base, sources, folder, *flags):
 
 
 def written(model, **options):
-    predictions = list(model.predict(map(Job, SOURCES), Counter(), 0, None, options))
-    return [x.text for x in predictions], sum(x.passes for x in predictions)
+    texts = model.generate(SOURCES, seed=0, **options)
+    return texts, sum(text.passes for text in texts)
 
 
 @pytest.mark.parametrize("kind", ["bart", "gpt2"])

@@ -10,9 +10,9 @@ import pytest
 from helpers import Stub, batch_of, empty_prompt, keys_for, random_stub, rows_of, sample, tokens_of
 
 from jaxdiff import networks
+from jaxdiff.data.encoding import padded_width
 from jaxdiff.diffusion import gaps
 from jaxdiff.distributed import sharding
-from jaxdiff.inference.generation import padded_width
 from jaxdiff.methods import METHODS, mdm, two_step
 from jaxdiff.networks.bart import BartSpec
 from jaxdiff.networks.layers import Runtime

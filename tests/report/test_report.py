@@ -28,7 +28,7 @@ from tensorboard.util.tensor_util import make_ndarray
 
 from jaxdiff.data.tokenizer import Tokenizer, learn_backend
 from jaxdiff.evaluation.repetition import doubled_words
-from jaxdiff.inference.trajectories import frames, verified_frames
+from jaxdiff.inference.replays import frames, verified_frames
 from jaxdiff.main import main
 from jaxdiff.methods import METHODS
 from jaxdiff.report import comparison

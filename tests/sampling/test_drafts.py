@@ -7,7 +7,8 @@ import pytest
 import torch
 import transformers
 
-from jaxdiff.sampling import drafts, lookup, phrases, rules
+from jaxdiff.sampling import lookup, phrases, rules
+from jaxdiff.sampling.proposals import likeliest_of
 
 
 def test_lookup_proposes_what_followed_a_longest_match():
@@ -53,7 +54,7 @@ def test_phrases_propose_by_the_longest_known_context():
 
 def test_two_sources_that_agree_outweigh_a_surer_one():
     proposals = [([4, 4], [0.6, 0.6]), ([5, 5], [0.4, 0.4]), ([5, 6], [0.4, 0.4])]
-    assert drafts.likeliest_of([tuple(map(jnp.array, x)) for x in proposals])[0].tolist() == [5, 4]
+    assert likeliest_of([tuple(map(jnp.array, x)) for x in proposals])[0].tolist() == [5, 4]
 
 
 @pytest.mark.parametrize("size", [1, 2, 3])

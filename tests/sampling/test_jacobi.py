@@ -6,13 +6,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import Stub, empty_prompt, keys_for, random_stub, rows_of, sample, tokens_of
+from helpers import (
+    Stub,
+    empty_prompt,
+    keys_for,
+    random_stub,
+    rows_of,
+    sample,
+    to_the_end,
+    tokens_of,
+)
 
 from jaxdiff import UserError
-from jaxdiff.config import change_options
-from jaxdiff.methods.two_step import TwoStep, TwoStepOptions
-from jaxdiff.sampling import driver
-from jaxdiff.sampling.jacobi import JacobiState
+from jaxdiff.methods.two_step import TwoStep
+from jaxdiff.sampling.jacobi import Jacobi, JacobiState
+from jaxdiff.sampling.options import choose_sampler, default_options
 from jaxdiff.types import Task, Vocabulary
 from jaxdiff.utils import token_rows
 
@@ -38,9 +46,9 @@ def random_net(seed):
 
 
 def run(net, prompt=None, rows=1, **options):
-    chosen = TwoStepOptions(sampler="jacobi", **options)
+    chosen = METHOD.options(sampler="jacobi", **options)
     sampler = METHOD.sampler(TASK, net, prompt or empty_prompt(rows, TASK.room), chosen)
-    output, passes, _ = jax.jit(lambda keys: driver.sample(sampler, keys))(keys_for(rows))
+    output, passes, *_ = jax.jit(lambda keys: to_the_end(sampler, keys))(keys_for(rows))
     return rows_of(output.tokens)[0], int(passes[0]), bool(output.unfinished[0])
 
 
@@ -80,7 +88,7 @@ def test_with_no_tolerance_it_writes_the_left_to_right_text(seed):
 @pytest.mark.parametrize("seed", range(4))
 def test_every_token_is_within_the_tolerance_of_the_best_after_its_own_prefix(seed):
     net = random_net(seed)
-    options = TwoStepOptions(sampler="jacobi", lookahead=3, tolerance=1.5)
+    options = Jacobi(lookahead=3, tolerance=1.5)
     sampler = METHOD.sampler(TASK, net, empty_prompt(1, TASK.room), options)
     step, state = jax.jit(sampler.step), sampler.init()
     for index in range(12):
@@ -133,7 +141,7 @@ def test_after_a_refusal_the_guesses_are_those_of_masks_from_its_place_on(refuse
     *right, correction = text
     wrong = A if correction != A else B
     canvas = jnp.array([[*right, wrong, *[C] * (11 - len(right))]])
-    options = TwoStepOptions(sampler="jacobi", lookahead=3)
+    options = Jacobi(lookahead=3)
     sampler = METHOD.sampler(TASK, net, empty_prompt(1, TASK.room), options)
     state = jax.jit(sampler.step)(JacobiState(canvas, jnp.array([1])), 0, keys_for(1))
 
@@ -166,11 +174,11 @@ def test_draws_follow_the_left_to_right_distribution():
 
 
 def test_its_options_give_way_to_those_that_are_asked_for():
-    own = TwoStepOptions(sampler="jacobi", lookahead=3, tolerance=1.0)
+    own = default_options(METHOD) | {"sampler": "jacobi", "lookahead": 3, "tolerance": 1.0}
 
     def changed(**given):
-        options = change_options(own, given, "two_step")
-        return options.sampler, options.lookahead, options.tolerance, options.greedy
+        options = choose_sampler(METHOD, own, given).options
+        return tuple(options[key] for key in ("sampler", "lookahead", "tolerance", "greedy"))
 
     assert changed(steps=4) == ("jacobi", 3, 1.0, True)
     assert changed(temperature=0.7) == ("jacobi", 3, 0.0, False)

@@ -1,12 +1,14 @@
 """Whatever is drafted, verified decoding gives the text of plain decoding."""
 
+import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import empty_prompt, keys_for, random_params, rows_of, sample, tokens_of
+from helpers import empty_prompt, keys_for, random_params, rows_of, sample, to_the_end, tokens_of
 
 from jaxdiff import UserError, networks
 from jaxdiff.diffusion import mask_groups
@@ -17,9 +19,10 @@ from jaxdiff.networks.gpt2 import Gpt2Spec
 from jaxdiff.networks.layers import Runtime
 from jaxdiff.networks.rotary import RotarySpec
 from jaxdiff.ops import skipping, vocabulary_head
-from jaxdiff.sampling import driver, left_to_right, phrases, verified
-from jaxdiff.sampling.rules import Rules
-from jaxdiff.sampling.token_choice import TokenChoice
+from jaxdiff.sampling import driver, phrases
+from jaxdiff.sampling.left_to_right import LeftToRight
+from jaxdiff.sampling.proposals import Proposer
+from jaxdiff.sampling.verified import Verified
 from jaxdiff.types import Task, Vocabulary
 from jaxdiff.utils import token_rows
 
@@ -45,7 +48,7 @@ SPECS = {
 _RNG = np.random.default_rng(0)
 SOURCE = tokens_of([_RNG.integers(4, SIZE, _RNG.integers(1, 9)).tolist() for _ in range(ROWS)], 8)
 PROMPT = empty_prompt(ROWS, ROOM)._replace(source=SOURCE)
-GREEDY, DRAWN = TokenChoice(greedy=True), TokenChoice(temperature=0.8, top_k=6, top_p=0.95)
+GREEDY, DRAWN = {"greedy": True}, {"temperature": 0.8, "top_k": 6, "top_p": 0.95}
 
 
 def network(name):
@@ -55,37 +58,42 @@ def network(name):
     return networks.bind(SPECS[name], Runtime(), jax.device_put(params))
 
 
-def start(name, rules):
-    opening = TASK.decoder_start, VOCABULARY.bos
-    return left_to_right.start(TASK, network(name), PROMPT, opening, rules)
+@dataclasses.dataclass(frozen=True)
+class Scripted(Verified):
+    """Proposes the tokens of `script`."""
+
+    masks: int = 0
+    script: Any = None
+
+    def proposer(self, model):
+        class FromScript(Proposer):
+            def propose(_, model, ids, length, guesses):
+                places = length[:, None] + jnp.arange(self.window)
+                return jnp.take_along_axis(self.script, places, axis=1), jnp.zeros(len(ids))
+
+        return FromScript(self.window, self.masks, VOCABULARY.mask)
 
 
 @pytest.mark.parametrize(
-    ("name", "choice", "rules", "window", "masks"),
+    ("name", "options", "window", "masks"),
     [
-        ("bart", GREEDY, Rules(min_length=6, no_repeat_ngram_size=2), 3, 0),
-        ("bart", DRAWN, Rules(), 5, 2),
-        ("gpt2", DRAWN, Rules(min_length=5, max_length=11, no_repeat_ngram_size=3), 1, 1),
-        ("rotary", DRAWN, Rules(), ROOM, 0),
+        ("bart", GREEDY | {"min_length": 6, "no_repeat_ngram_size": 2}, 3, 0),
+        ("bart", DRAWN, 5, 2),
+        ("gpt2", DRAWN | {"min_length": 5, "max_length": 11, "no_repeat_ngram_size": 3}, 1, 1),
+        ("rotary", DRAWN, ROOM, 0),
     ],
 )
-def test_drafts_that_are_right_wrong_or_random_change_only_the_passes(
-    name, choice, rules, window, masks
-):
-    plain = jax.jit(
-        lambda: driver.run(left_to_right.sampler(start(name, rules), choice), keys_for(ROWS))
-    )()
+def test_drafts_that_are_right_wrong_or_random_change_only_the_passes(name, options, window, masks):
+    def run(sampler):
+        return to_the_end(Arm().sampler(TASK, network(name), PROMPT, sampler), keys_for(ROWS))
+
+    plain = jax.jit(lambda: run(LeftToRight(**options)).output)()
     texts = rows_of(plain.tokens)
     assert len(set(texts)) > ROWS // 3
 
     @jax.jit
     def with_drafts(script):
-        def draft(ids, length, guesses):
-            drafts = jnp.take_along_axis(script, length[:, None] + jnp.arange(window), axis=1)
-            return drafts, jnp.zeros(len(ids))
-
-        drafting = verified.Drafting(window, masks, VOCABULARY.mask, draft)
-        return driver.sample(verified.sampler(start(name, rules), choice, drafting), keys_for(ROWS))
+        return run(Scripted(**options, window=window, masks=masks, script=script))
 
     right = tokens_of([[TASK.decoder_start, 1, *text, 2] for text in texts], 2 * ROOM + 4).ids
     wrong = jnp.zeros_like(right).at[:, 1].set(VOCABULARY.bos)
@@ -132,8 +140,8 @@ def test_a_diffusion_model_with_its_own_guesses_writes_its_left_to_right_text(me
 
     @jax.jit
     def plain():
-        decoding = left_to_right.start(TASK, net, PROMPT, opening)
-        return driver.run(left_to_right.sampler(decoding, TokenChoice()), keys_for(ROWS))
+        assert list(method.opening(TASK)) == opening
+        return driver.run(method.sampler(TASK, net, PROMPT, LeftToRight()), keys_for(ROWS))
 
     options = {"sampler": "verified", "drafts": "own", "greedy": False}
     found = sample(method, TASK, net, ROWS, prompt=PROMPT, **options)
@@ -176,7 +184,7 @@ def test_the_losses_of_mask_groups_are_those_of_each_prefix_and_its_masks_read_a
         ({"sampler": "verified", "drafts": "own"}, "no guesses of its own"),
         ({"sampler": "verified", "drafts": "phrases"}, "no common phrases"),
         ({"sampler": "verified", "drafts": "look-up"}, "lookup"),
-        ({"sampler": "verified", "beams": 2}, "beams=1"),
+        ({"sampler": "verified", "beams": 2}, "only with sampler=beam"),
         ({"window": 3}, "only with sampler=verified"),
     ],
 )

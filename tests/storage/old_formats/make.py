@@ -1,7 +1,8 @@
 """Makes the archive that is named as its argument. Run it in an empty folder.
 
 format_1.tar.xz was made with jaxdiff at commit 86e1cc9, and format_2.tar.xz at 2f1a2d2, for the
-runs in the arguments that follow: bart bart-lora-ema. format_3.tar.xz is of 557d3fe, for gpt2.
+runs in the arguments that follow: bart bart-lora-ema. format_3.tar.xz is of 557d3fe, for gpt2, and
+format_4.tar.xz of a54eeba, for bart.
 expected.json has each workdir's text, and the losses with which that release went on for two more
 steps.
 """

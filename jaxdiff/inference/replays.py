@@ -1,10 +1,12 @@
-"""How an output came about: the drafts at the steps that changed it, as pieces of text."""
+"""How an output came about: the previews at the steps that changed it, as pieces of text."""
 
 import difflib
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from jaxdiff.data.tokenizer import Tokenizer
+from jaxdiff.inference.results import Answer, Result
+from jaxdiff.sampling.verified import Verified
 from jaxdiff.utils.integers import ceil_divide
 
 _MOST_FRAMES = 200
@@ -12,21 +14,21 @@ Kind = Literal["old", "new", "mask", "accepted", "rejected"]
 
 
 class Piece(NamedTuple):
-    """A token's text, and whether the frame before had it or what became of it as a draft."""
+    """A token's text, and whether the frame before had it or what became of it as a proposal."""
 
     text: str
     kind: Kind
 
 
 class Frame(NamedTuple):
-    """A draft, as it is shown."""
+    """A sampler's state, as it is shown."""
 
     step: int  # how many have been taken
     pieces: list[Piece]
 
 
 class Replay(NamedTuple):
-    """A text, and the drafts that led to it. A notebook shows them, with a slider."""
+    """A text, and the frames that led to it. A notebook shows them, with a slider."""
 
     text: str
     frames: list[Frame]
@@ -37,15 +39,23 @@ class Replay(NamedTuple):
         return embedded_replay(self.frames)
 
 
-def frames(tokenizer: Tokenizer, drafts: Sequence[list[int]], output: list[int]) -> list[Frame]:
-    """The drafts that differ from the one before, thinned out if many, and last the output."""
+def replay_of(tokenizer: Tokenizer, history: Sequence[Answer]) -> Replay:
+    """Returns the replay of a request's answers, from before its first pass to after its last."""
+    *before, last = history
+    previews = [answer.previews[last.chosen] for answer in before or history]
+    show = verified_frames if isinstance(last.request.sampler, Verified) else frames
+    return Replay(Result.of(tokenizer, last), show(tokenizer, previews, last.ids))
+
+
+def frames(tokenizer: Tokenizer, previews: Sequence[list[int]], output: list[int]) -> list[Frame]:
+    """Returns a frame for each preview that changed, thinned out if many, and for the output."""
     changed = [
-        (step, ids) for step, ids in enumerate(drafts) if not step or ids != drafts[step - 1]
+        (step, ids) for step, ids in enumerate(previews) if not step or ids != previews[step - 1]
     ]
     stride = ceil_divide(len(changed), _MOST_FRAMES)
     shown = changed[::stride]
     if shown[-1][1] != output:
-        shown.append((len(drafts), output))
+        shown.append((len(previews), output))
     befores = [shown[0][1], *(ids for _, ids in shown)]
     return [
         Frame(step, _pieces(tokenizer, before, ids))
@@ -54,16 +64,16 @@ def frames(tokenizer: Tokenizer, drafts: Sequence[list[int]], output: list[int])
 
 
 def verified_frames(
-    tokenizer: Tokenizer, drafts: Sequence[list[int]], output: list[int]
+    tokenizer: Tokenizer, previews: Sequence[list[int]], output: list[int]
 ) -> list[Frame]:
-    """For each pass: the settled text, the drafts accepted and rejected, and the token it chose.
+    """Returns for each pass the settled text, the proposals' fate, and the token that it chose.
 
-    `drafts` holds what each pass read. The last frame is the output alone.
+    `previews` holds what each pass read. The last frame is the output alone.
     """
     texts = tokenizer.pieces(output)
     shown = []
     settled = 0
-    for step, read in enumerate(drafts, 1):
+    for step, read in enumerate(previews, 1):
         pairs = enumerate(zip(read, output, strict=False))
         agreed = next((place for place, (x, y) in pairs if x != y), min(len(read), len(output)))
         parts: dict[Kind, list[str]] = {
@@ -75,7 +85,7 @@ def verified_frames(
         pieces = [Piece(text, kind) for kind, part in parts.items() for text in part if text]
         shown.append(Frame(step, pieces))
         settled = agreed + 1
-    last = Frame(len(drafts), [Piece(text, "old") for text in texts if text])
+    last = Frame(len(previews), [Piece(text, "old") for text in texts if text])
     return [*shown[:: ceil_divide(len(shown), _MOST_FRAMES)], last]
 
 

@@ -1,20 +1,30 @@
-"""The rows that `drafter` learns from: sources, each with what the model itself writes for it."""
+"""What training `drafter` takes from the model that is to learn to draft.
+
+That is its tokenizer, network, weights and way of writing, and its outputs as the targets.
+"""
 
 import dataclasses
 import heapq
 import itertools
 import logging
+from collections.abc import Collection
 
+import jax
 from ml_collections import ConfigDict
 
 from jaxdiff import config as configs
 from jaxdiff.data import examples
+from jaxdiff.data.tokenizer import Tokenizer
 from jaxdiff.distributed import hosts
-from jaxdiff.errors import require
+from jaxdiff.errors import UserError, require
+from jaxdiff.methods.drafter import Drafter
 from jaxdiff.model import describe, load
+from jaxdiff.networks import NetworkSpec
 from jaxdiff.settings import DataSettings, Settings
 from jaxdiff.storage.workdir import ModelMetadata
-from jaxdiff.training import teacher
+from jaxdiff.training import initialization, teacher
+from jaxdiff.training.origin import Origin
+from jaxdiff.types import Params, Task, Vocabulary
 from jaxdiff.utils.integers import ceil_divide
 
 log = logging.getLogger(__name__)
@@ -24,8 +34,47 @@ _MOST_HELD_OUT = 200
 _GREEDY = {"greedy": True, "beams": 1, "sampler": "plain"}
 
 
+def origin_of(settings: Settings) -> Origin:
+    """Returns what a run with these settings starts from."""
+    return (DraftedModel if isinstance(settings.method, Drafter) else Origin)(settings)
+
+
+class DraftedModel(Origin):
+    """The start of a `drafter` run: the model of `model.pretrained`, which stays as it is."""
+
+    @property
+    def base(self) -> ModelMetadata:
+        return base_of(self.settings.model.pretrained)
+
+    def rows(self) -> DataSettings:
+        return _own_outputs(self.settings)
+
+    def tokenizer(self, rows: DataSettings) -> Tokenizer:
+        return self.base.tokenizer
+
+    def planned_vocabulary(self) -> Vocabulary:
+        return self.base.tokenizer.vocabulary
+
+    def network_spec(self, vocabulary: Vocabulary) -> NetworkSpec:
+        spec = self.base.network_spec
+        initialization.check_model_keys(self.settings.model, spec)
+        return dataclasses.replace(spec, lora_rank=self.settings.train.lora_rank)
+
+    def params(self, spec: NetworkSpec) -> Params:
+        stored = jax.device_get(load(self.settings.model.pretrained).params)
+        return initialization.with_missing_params(spec, stored, self.settings.seed)
+
+    def base_task(self) -> Task:
+        return self.base.task
+
+    def refuse_overruled_keys(self, keys: Collection[str], saved: Settings | None) -> None:
+        for key in sorted({"data.tokenizer", "model.network"} & set(keys)):
+            name = self.settings.model.pretrained
+            raise UserError(f"{key} would do nothing: a drafter keeps that of {name}.")
+
+
 def base_of(name: str) -> ModelMetadata:
-    """The model that is to learn to draft."""
+    """Returns the model that is to learn to draft."""
     base = describe(name)
     require(
         base.settings.method_name == "arm" and base.settings.data.source,
@@ -39,22 +88,18 @@ def inherit(config: ConfigDict, name: str) -> None:
     base = base_of(name).settings
     if base.sample.beams > 1:
         log.warning("%s searches with beams. The drafter writes what it does with beams=1.", name)
-    greedy = base.sample.greedy or config.sample.greedy
-    one_text = configs.change_options(base.sample, {"sampler": "verified", "greedy": greedy}, "arm")
-    values = dataclasses.replace(base, sample=one_text).to_dict()
+    values = base.to_dict()
     inherited = {"data": {key: values["data"][key] for key in _INHERITED}}
-    inherited["sample"] = values["sample"]
+    inherited["sample"] = configs.sampler_for(base, {"sampler": "verified"}).options
     own = dict(configs.flatten(config))
     defaults = dict(configs.flatten(configs.defaults(config.method.name)))
     changes = {key: x for key, x in configs.flatten(inherited) if own[key] == defaults[key]}
     configs.override(config, changes)
 
 
-def rows_of(settings: Settings) -> DataSettings:
-    """Where a run's rows are read: where its settings say, or for a drafter in the cache."""
+def _own_outputs(settings: Settings) -> DataSettings:
+    """Returns where the sources are read, each with the model's own greedy output for it."""
     data = settings.data
-    if not settings.method.needs.drafts_only:
-        return data
     require(not hosts.several(), "drafter trains in one process, on as many devices as that has.")
     _check_lengths(data, settings.model.pretrained)
     wanted = settings.method.sources  # type: ignore[attr-defined]
@@ -72,10 +117,12 @@ def rows_of(settings: Settings) -> DataSettings:
         held_out, sources = sources[:count], sources[count:]
     require(sources and held_out, f"{data.train} has too few sources to train on and to score.")
 
-    base = load(settings.model.pretrained)
-    task = dataclasses.replace(base.metadata.task, room=data.room)
-    base.metadata = base.metadata._replace(task=task)
-    base.settings = dataclasses.replace(base.settings, data=data, sample=settings.sample)
+    base = load(settings.model.pretrained).engine
+    as_the_run = base.metadata._replace(
+        task=dataclasses.replace(base.metadata.task, room=data.room),
+        settings=dataclasses.replace(base.settings, data=data, sample=settings.sample),
+    )
+    base = dataclasses.replace(base, metadata=as_the_run)
     return DataSettings(
         train=str(teacher.outputs_file(base, sources[:wanted], _GREEDY)),
         eval=str(teacher.outputs_file(base, held_out, _GREEDY)),

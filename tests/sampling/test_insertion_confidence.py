@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import Stub, empty_prompt, keys_for, random_stub, rows_of, tokens_of
+from helpers import Stub, empty_prompt, keys_for, random_stub, rows_of, to_the_end, tokens_of
 
 from jaxdiff.data import infilling
 from jaxdiff.data.tokenizer import Tokenizer, learn_backend, read_backend
 from jaxdiff.methods import METHODS
-from jaxdiff.sampling import confident_insertion, driver
+from jaxdiff.sampling import insertion_confidence
+from jaxdiff.sampling.base import Conditioned
 from jaxdiff.storage import hub
 from jaxdiff.types import Task, Vocabulary, Words
 
@@ -21,8 +22,8 @@ TASK = Task(Vocabulary(SIZE, 0, 1, 2, mask=3), room=30, longest_target=30, mean_
 
 def run(method, net, prompt, task=TASK, words=None, **options):
     def sample(prompt, keys):
-        sampler = method.sampler(task, net, prompt, method.options(**options), words)
-        return driver.sample(sampler, keys)
+        model = Conditioned(method, task, net, prompt, net.encode(prompt.source), words)
+        return to_the_end(method.options(**options).bind(model), keys)
 
     return jax.jit(sample)(prompt, keys_for(len(prompt.expected)))
 
@@ -52,7 +53,7 @@ def test_surest_equals_a_walk_down_the_ranking():
     rng = np.random.default_rng(0)
     scores, ids = rng.normal(size=(200, 9)), rng.integers(4, size=(200, 9))
     eligible, count = rng.random((200, 9)) < 0.7, rng.integers(1, 6, 200)
-    chosen = confident_insertion.surest(*map(jnp.asarray, (scores, ids, eligible, count)))
+    chosen = insertion_confidence.surest(*map(jnp.asarray, (scores, ids, eligible, count)))
     for row in range(200):
         gap_of = {}
         for gap in np.argsort(-scores[row]):
@@ -119,7 +120,7 @@ def test_reading_each_row_at_its_own_width_changes_no_token(monkeypatch):
     arguments = method, random_stub(SIZE), prompt_of([30, 31, 32], [0, 2])
     narrow = rows_of(run(*arguments, steps=12, sampler="confidence").output.tokens)
     assert max(map(len, narrow)) > 12
-    monkeypatch.setattr(confident_insertion, "can_skip", lambda: False)
+    monkeypatch.setattr(insertion_confidence, "can_skip", lambda: False)
     assert rows_of(run(*arguments, steps=12, sampler="confidence").output.tokens) == narrow
 
 

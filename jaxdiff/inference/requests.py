@@ -1,0 +1,131 @@
+"""From what a user asks for to the tokens that a sampler is given."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jaxdiff.data.infilling import Draft, encode_draft, with_masks, word_ends
+from jaxdiff.errors import require
+from jaxdiff.sampling.base import MethodSampler, SamplerSpec
+from jaxdiff.sampling.canvas import CanvasSampler
+from jaxdiff.storage.workdir import ModelMetadata
+from jaxdiff.utils.values import convert
+
+
+class Job(NamedTuple):
+    """One text to write, as the user gave it."""
+
+    source: str = ""
+    draft: Draft | None = None  # a text with gaps, or keywords
+    tokens: int | Sequence[int] | None = None  # to add to the draft, or to each of its gaps
+    prefix: str = ""
+
+
+class Request(NamedTuple):
+    """One text to write, in tokens. Its random keys come from its `seed` and `number` alone."""
+
+    source: Sequence[int]
+    sampler: SamplerSpec
+    seed: int = 0
+    number: int = 0
+    job: Job = Job()
+    given: Sequence[int] = ()  # tokens that the text must keep
+    open_gaps: Sequence[int] = (0,)  # where it may grow; gap i lies before given token i
+    expected: float = 0.0  # about how many tokens to add; 0 if the user did not say
+    word_ends: Sequence[int] = ()  # the gaps that follow a given word
+
+
+def with_given_tokens(model: ModelMetadata, request: Request) -> Request:
+    """Returns the request with its job's prefix or draft. Refuses what the sampler cannot do."""
+    job = request.job
+    if job.draft is None:
+        return _with_prefix(model, request) if job.prefix else request
+    where = f"Draft {request.number + 1}"
+    if model.settings.method.needs.infills:
+        return _with_open_gaps(model, request, job.draft, where)
+    return _with_masks(model, request, job.draft, where)
+
+
+def _with_prefix(model: ModelMetadata, request: Request) -> Request:
+    settings, tokenizer, _, task, *_ = model
+    require(
+        settings.method.needs.infills or not isinstance(request.sampler, MethodSampler),
+        f"The sampler of {settings.method_name} takes no prefix. All of the built-in ones do.",
+    )
+    goes_on = request.job.source and task.continues_source and not tokenizer.chat
+    encode = tokenizer.encode_continuations if goes_on else tokenizer.encode
+    # A space belongs to the token after it, so the model is to write a last one.
+    [given] = encode([request.job.prefix.removesuffix(" ")])
+    room = _max_tokens(model, request)
+    require(
+        len(given) < room,
+        f"The prefix has {len(given):,} tokens, and the text has room for {room:,}. "
+        "max_length and data.max_target_len set that.",
+    )
+    return request._replace(given=given, open_gaps=[len(given)])
+
+
+def _with_open_gaps(model: ModelMetadata, request: Request, draft: Draft, where: str) -> Request:
+    tokens = request.job.tokens
+    require(
+        not isinstance(tokens, list | tuple),
+        f"{model.settings.method_name} chooses each gap's length. Give tokens as one number: "
+        "about how many to add in all.",
+    )
+    count = 0 if tokens is None else convert("tokens", tokens, int)
+    require(tokens is None or count >= 1, "tokens must be at least 1.")
+    given, open_gaps = encode_draft(model.tokenizer, draft, where)
+    require(
+        given or not count, f"{where} gives no text, so the number of tokens cannot be steered."
+    )
+    require(
+        len(given) + max(count, 1) <= model.task.room,
+        f"{where} has {len(given)} tokens and is to gain {count or 'more'}; "
+        f"there is room for {model.task.room}.",
+    )
+    ends = word_ends(model.tokenizer, draft)
+    return request._replace(given=given, open_gaps=open_gaps, expected=count, word_ends=ends)
+
+
+def _with_masks(model: ModelMetadata, request: Request, draft: Draft, where: str) -> Request:
+    name = model.settings.method_name
+    sampler, tokens = request.sampler, request.job.tokens
+    require(
+        hasattr(model.settings.method, "canvas_layout") and model.task.vocabulary.blank is None,
+        f"Infilling needs an insertion model, or a canvas without CTC, unlike this {name}."
+        + " It takes a prefix." * (not isinstance(sampler, MethodSampler)),
+    )
+    require(
+        tokens is not None,
+        f"A gap of unknown length needs an insertion model. {name} fills gaps whose lengths "
+        "tokens gives, as in tokens=3 or --tokens=2,3.",
+    )
+    require(
+        isinstance(sampler, CanvasSampler) and not (sampler.left_to_right or sampler.merge_repeats),
+        "Gaps of given lengths need sampler=confidence or paper, without merge_repeats.",
+    )
+    assert isinstance(sampler, CanvasSampler)
+    each = tokens if isinstance(tokens, list | tuple) else [tokens]
+    counts = [convert("tokens", count, int) for count in each]
+    require(min(counts, default=0) >= 0, "tokens must not be negative.")
+    room = _max_tokens(model, request)
+    require(sum(counts) <= room, f"tokens is {sum(counts):,} in all; there is room for {room}.")
+    given = with_masks(model.tokenizer, draft, counts, where)
+    require(
+        sampler.min_length - 2 <= len(given) <= room,
+        f"{where} has {len(given)} tokens with its gaps. There is room for {room}, and any "
+        "min_length must allow them.",
+    )
+    # Any minimum keeps the end token out of the gaps.
+    sampler = dataclasses.replace(sampler, min_length=sampler.min_length or 1)
+    return request._replace(sampler=sampler, given=given, open_gaps=[])
+
+
+def _max_tokens(model: ModelMetadata, request: Request) -> int:
+    """Returns the most tokens of text. `max_length` also counts what stands before them."""
+    task = model.task
+    limits = getattr(request.sampler, "max_length", 0), task.stock and task.stock.positions
+    before = max(1, len(task.opening)) if model.settings.method.needs.causal else 2
+    if task.continues_source:
+        before = len(request.source)
+    return max(0, min([task.room, *(limit - before for limit in limits if limit)]))

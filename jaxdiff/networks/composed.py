@@ -1,0 +1,54 @@
+"""Networks that are put together from the functions of others, so that none is ever patched."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from jaxtyping import Array, Int
+
+from jaxdiff import networks
+from jaxdiff.networks import lora
+from jaxdiff.networks.base import NetworkSpec
+from jaxdiff.networks.layers import Runtime
+from jaxdiff.types import Cache, Hidden, Matrix, Memory, Params
+
+
+@dataclass(frozen=True)
+class Composed:
+    """A `types.WindowNetwork` as its functions, any of which `dataclasses.replace` can swap."""
+
+    call: Callable[..., Any]
+    encode: Callable[..., Any]
+    decode: Callable[..., Any]
+    head: Callable[..., Any]
+    scalar: Callable[..., Any]
+    start_cache: Callable[..., Any]
+    extend: Callable[..., Any]
+
+    @classmethod
+    def of(cls, net: Any) -> "Composed":
+        """Returns the functions of `net`."""
+        return cls(net, net.encode, net.decode, net.head, net.scalar, net.start_cache, net.extend)
+
+    def __call__(self, *arguments: Any, **options: Any) -> tuple[Hidden, Cache]:
+        return self.call(*arguments, **options)
+
+
+def with_quantized_head(net: Any, matrix: Matrix) -> Composed:
+    """Returns `net` with `matrix` as its vocabulary projection."""
+    head = dataclasses.replace(net.head(), matrix=matrix, kernel=False)
+    return dataclasses.replace(Composed.of(net), head=lambda: head)
+
+
+def with_gated_adapters(
+    spec: NetworkSpec, runtime: Runtime, params: Params, token: int
+) -> Composed:
+    """Returns a network whose adapters act at `token` alone, which only its call can meet."""
+
+    def call(memory: Memory, ids: Int[Array, "batch length"], *rest: Any, **options: Any) -> Any:
+        net = networks.bind(spec, runtime, lora.gated(params, ids == token))
+        return net(memory, ids, *rest, **options)
+
+    plain = networks.bind(networks.without_adapters(spec), runtime, params)
+    return dataclasses.replace(Composed.of(plain), call=call)

@@ -1,0 +1,43 @@
+"""From what an older format stored to today's. No other code knows that there were older ones."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jaxdiff.errors import require
+
+FORMAT_VERSION = 4
+# Keys of model.json that later formats added, with what held before them.
+_BEFORE = {"strips_text": True, "cuts": (), "conventions": None, "stock": None}
+
+
+def migrate(model: Mapping[str, Any], settings: Mapping[str, Any]) -> tuple[dict, dict]:
+    """Returns a stored model.json and config as today's format has them, or refuses a newer one.
+
+    A config key that came later needs nothing here, since its default keeps the old behaviour.
+    """
+    version = model["format_version"]
+    require(
+        version <= FORMAT_VERSION,
+        f"it has format version {version}, and this release reads up to {FORMAT_VERSION}. "
+        "Upgrade jaxdiff.",
+    )
+    sample = dict(settings["sample"])
+    if sample.get("sampler", "plain") == "plain" and settings["method"]["name"] in (
+        "arm",
+        "drafter",
+    ):
+        sample["sampler"] = "beam" if sample.get("beams", 1) > 1 else "plain"
+    return _BEFORE | dict(model), {**settings, "sample": sample}
+
+
+def averages_all_weights(format_version: int) -> bool:
+    """Returns whether a checkpoint's "ema" has the names and shapes of its "params".
+
+    Since version 3 it holds only the trained weights, and for an adapter its product AB.
+    """
+    return format_version < 3
+
+
+def are_of_these_weights(results: Mapping[str, Any], step: int, fingerprint: str) -> bool:
+    """Returns whether stored scores are of these weights. Version 1 named only the step."""
+    return results.get("step") == step and results.get("weights", fingerprint) == fingerprint
