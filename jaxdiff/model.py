@@ -22,7 +22,7 @@ from jaxdiff.data.in_memory import Data, is_one
 from jaxdiff.data.infilling import Draft
 from jaxdiff.data.tokenizer import Tokenizer
 from jaxdiff.distributed import hardware, hosts, sharding
-from jaxdiff.errors import UserError, require
+from jaxdiff.errors import UserError, require, require_choice
 from jaxdiff.inference import likelihood
 from jaxdiff.inference.engine import Engine
 from jaxdiff.inference.likelihood import DRAWS
@@ -48,7 +48,9 @@ class Model:
     `results` holds the saved scores of its weights, as in `results.json`, or `None`. Many rows come
     as a list, a pandas or Polars frame or a `datasets.Dataset`; one string gives one result.
     `options` are the sampler's, such as `steps`, `temperature` or `max_length`; `sampler` is a name
-    or a sampler object. They, `seed` and `batch_size` default to the run's own.
+    or a sampler object. They and `batch_size` default to the run's own. `stop` is a string, or a
+    list of them, before which a text ends. `chat=False` makes a chat model go on from a string as
+    plain text. With no `seed`, tokens are drawn afresh in each call; scores use the run's seed.
     """
 
     def __init__(self, engine: Engine, results: dict[str, Any] | None = None) -> None:
@@ -85,14 +87,16 @@ class Model:
     ) -> Any:
         """Returns a `Result` for each of `texts`, or `num_samples` if the model takes no source.
 
-        A source is a string, the first of a pair, or a mapping with the columns that training read.
+        A source is a string, a list of messages with `role` and `content`, the first of a pair, or
+        a mapping with the columns that training read.
         Every text begins with `prefix`, of which there may be one for each source. With
         `num_return_sequences`, each source gets a list of so many drawn texts. With `lazy=True` the
         result is an iterator, which reads and answers `batch_size` sources at a time.
         """
-        config = self.engine.configure(seed, batch_size, options, num_return_sequences)
+        config = self.engine.configure_afresh(seed, batch_size, options, num_return_sequences)
+        lazy = convert("lazy", lazy, bool)
         jobs = _with_prefixes(sources_of(self.settings, texts, num_samples), prefix)
-        results = self.engine.generate(jobs, config, lazy=lazy)
+        results = self.engine.generate(jobs, config, lazy=lazy, strict=True)
         grouped = results if num_return_sequences is None else chunks(results, config.sequences)
         return grouped if lazy else _one_or_all(texts, grouped)
 
@@ -116,7 +120,7 @@ class Model:
         share out.
         """
         sequences = num_return_sequences
-        config = self.engine.configure(seed, batch_size, options, sequences, fills_gaps=True)
+        config = self.engine.configure_afresh(seed, batch_size, options, sequences, fills_gaps=True)
         rows = list(in_memory.each(drafts, "Draft", lambda record: record))
         are_pairs = bool(self.settings.data.source) and sources is None
         if are_pairs:
@@ -126,7 +130,7 @@ class Model:
         require(len(texts) == len(rows), f"There are {len(rows)} drafts but {len(texts)} sources.")
         found = in_memory.each(rows, "Draft", functools.partial(_draft_of, are_pairs))
         jobs = (Job(text, draft, tokens) for text, draft in zip(texts, found, strict=True))
-        results = self.engine.generate(jobs, config)
+        results = self.engine.generate(jobs, config, strict=True)
         grouped = results if sequences is None else chunks(results, config.sequences)
         return _one_or_all(drafts, grouped)
 
@@ -143,7 +147,7 @@ class Model:
         Each is a `Result`, whose `settled` grows. Leaving the loop stops the work.
         """
         return self.engine.stream(
-            self._one_job(source, prefix), self.engine.configure(seed, 1, options)
+            self._one_job(source, prefix), self.engine.configure_afresh(seed, 1, options)
         )
 
     def replay(
@@ -155,7 +159,7 @@ class Model:
         **options: Any,
     ) -> Replay:
         """Returns how one text comes about, with the result as `text`. A notebook shows it."""
-        config = self.engine.configure(seed, 1, options)
+        config = self.engine.configure_afresh(seed, 1, options)
         [replay] = self.engine.replays([self._one_job(source, prefix)], config)
         return replay
 
@@ -165,6 +169,7 @@ class Model:
         sources: Data | None = None,
         *,
         draws: int = DRAWS,
+        chat: bool = True,
         seed: int | None = None,
         batch_size: int | None = None,
     ) -> Any:
@@ -172,7 +177,8 @@ class Model:
 
         The end token counts. Under `mdm`, `dilm_s` and `dilm_m` it is an upper bound, estimated
         from so many `draws` of noise. A model that was trained on pairs needs `sources` too, unless
-        each row is a pair or has the columns that training read.
+        each row is a pair, has the columns that training read, or is a list of messages, whose last
+        is then scored.
         """
         scorer = likelihood.scorer(self.engine, seed, batch_size, draws)
         read = functools.partial(self._to_score, sources is None)
@@ -184,10 +190,11 @@ class Model:
                 len(texts) == len(rows), f"There are {len(rows)} targets but {len(texts)} sources."
             )
             rows = [(text, target) for text, (_, target) in zip(texts, rows, strict=True)]
+        chat = self.engine.configure(options={"chat": chat}).chat
         encoder = self.engine.encoder()
         task = self.engine.metadata.task
         pairs = [
-            likelihood.encode_pair(task, encoder, f"Target {number}", source, target)
+            likelihood.encode_pair(task, encoder, f"Target {number}", source, target, chat)
             for number, (source, target) in enumerate(rows, 1)
         ]
         for remark in encoder.remarks():
@@ -252,7 +259,10 @@ class Model:
         return export.read_metadata(folder).settings.sample == self.settings.sample
 
     def _one_job(self, source: Any, prefix: str | None) -> Job:
-        require(source is None or is_one(source), "Give one source: a string, or a mapping.")
+        require(
+            source is None or is_one(source),
+            "Give one source: a string, a list of messages, or a mapping.",
+        )
         require(
             (source is not None) == bool(self.settings.data.source),
             "This model needs a source." if source is None else "This model takes no source.",
@@ -304,6 +314,9 @@ def _one_or_all(asked: Any, results: Iterable[Any]) -> Any:
 
 def _with_prefixes(sources: Iterable[str], prefix: Any) -> Iterator[Job]:
     prefix = "" if prefix is None else prefix
+    require(
+        isinstance(prefix, Iterable), "prefix must be a string, or a list with one for each text."
+    )
     prefixes = list(in_memory.each(prefix, "Prefix", in_memory.text_of))
     if isinstance(prefix, str):
         return (Job(source, prefix=prefix) for source in sources)
@@ -321,12 +334,16 @@ def _draft_of(is_pair: bool, record: Any) -> Draft:
     return record[1] if is_pair else record
 
 
-def load(path: str | os.PathLike[str], checkpoint: str | int | None = None) -> Model:
+def load(
+    path: str | os.PathLike[str], checkpoint: str | int | None = None, *, dtype: str | None = None
+) -> Model:
     """Opens a workdir, an export, or a stock model as `arm`, on whatever devices are here.
 
     The last two may be named by a Hub id. A workdir gives its newest readable checkpoint, unless
-    `checkpoint` is a step or `"best"`, by validation loss.
+    `checkpoint` is a step or `"best"`, by validation loss. `dtype` is `"float32"` or `"bfloat16"`.
+    By default a stock model runs in float32, or on an accelerator in bfloat16 if it was so saved.
     """
+    require_choice("dtype", dtype or "auto", ("auto", "float32", "bfloat16"))
     hardware.check_not_on_cpu_by_mistake()
     hardware.use_compilation_cache()
     name = os.fspath(path)
@@ -349,11 +366,12 @@ def load(path: str | os.PathLike[str], checkpoint: str | int | None = None) -> M
         # The weights are of use without their scores.
         with contextlib.suppress(OSError, ValueError):
             results = read_json(folder / "results.json")
-    settings = metadata.settings
-    if not sharding.on_gpu() and settings.model.kernels != "none":
+    here = metadata.settings.model
+    if not sharding.on_gpu() and here.kernels != "none":
         # Kernels are a way to run the weights, and no part of them.
-        here = dataclasses.replace(settings.model, kernels="auto")
-        metadata = metadata._replace(settings=dataclasses.replace(settings, model=here))
+        here = dataclasses.replace(here, kernels="auto")
+    here = dataclasses.replace(here, dtype=dtype or here.dtype)
+    metadata = metadata._replace(settings=dataclasses.replace(metadata.settings, model=here))
     engine = Engine.of(metadata, params, step, folder, _fingerprint(params))
     if isinstance(results, dict) and not hub.is_export(folder):  # An export's are part of it.
         results = results if are_of_these_weights(results, step, engine.fingerprint) else None

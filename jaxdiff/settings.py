@@ -44,6 +44,7 @@ class DataSettings:
     target_budget: int = 128
     split_documents: bool = only_with(True, source="")
     tokenizer: str = ""
+    chat: bool = True
     vocabulary_size: int = 8192
     window: WindowSettings = WindowSettings()
 

@@ -50,7 +50,7 @@ class Vocabulary:
 
 @dataclass(frozen=True)
 class Framing:
-    """The control tokens that a network expects around a text, by their roles in a Vocabulary.
+    """The control tokens that a network expects around a text, by their roles or their ids.
 
     The defaults are BART's: a source is `<s> x </s>`, and the decoder starts from `</s>`. With no
     tokens around it, a source is a text to go on from, and one that is too long keeps its end.
@@ -58,10 +58,18 @@ class Framing:
     makes it go on from the source's last token.
     """
 
-    before_source: tuple[str, ...] = ("bos",)
-    after_source: tuple[str, ...] = ("eos",)
+    before_source: tuple[str | int, ...] = ("bos",)
+    after_source: tuple[str | int, ...] = ("eos",)
     decoder_start: str = "eos"
     opening: tuple[str, ...] | None = None
+
+    def around_source(self, vocabulary: Vocabulary) -> tuple[list[int], list[int]]:
+        """Returns the ids before a source, and those after it."""
+        before, after = (
+            [getattr(vocabulary, token) if isinstance(token, str) else token for token in side]
+            for side in (self.before_source, self.after_source)
+        )
+        return before, after
 
 
 @dataclass(frozen=True)
@@ -308,6 +316,7 @@ class Sampler(NamedTuple):
     candidates: int = 1
     same_keys: bool = False
     so_far: Callable[[Any], tuple[Tokens, Int[Array, "batch"]]] | None = None
+    log_probabilities: Callable[[Any], Float[Array, "batch length"] | None] | None = None
 
 
 class Method(Protocol):

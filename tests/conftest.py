@@ -71,3 +71,9 @@ def warnings(monkeypatch):
     handler.emit = lambda record: messages.append(record.getMessage())
     monkeypatch.setattr(logging.getLogger("jaxdiff"), "handlers", [handler])
     return messages
+
+
+@pytest.fixture(autouse=True)
+def no_fresh_seeds(monkeypatch):
+    """Or a test that draws with no seed would pass by chance."""
+    monkeypatch.setattr("jaxdiff.inference.engine.fresh_seed", lambda: 0)

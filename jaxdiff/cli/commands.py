@@ -196,7 +196,7 @@ def _replay(args: Namespace, model: Model, options: Flags) -> None:
     else:
         job_of = _source_job(options.pop("prefix", ""))
         jobs = (job_of(row) for row in _lines(args, model) if not row.is_blank)
-    config = model.engine.configure(args.seed, None, options, fills_gaps=fills_gaps)
+    config = model.engine.configure_afresh(args.seed, None, options, fills_gaps=fills_gaps)
     replayed, echoed = itertools.tee(jobs)
     for replay, job in zip(model.engine.replays(replayed, config), echoed, strict=True):
         terminal.show_replay(job.source, job.draft, replay.frames)
@@ -230,6 +230,7 @@ def _output_file(args: Namespace, model: Model) -> Claimed:
 
 def _score(args: Namespace, model: Model, options: Flags) -> None:
     """Each reference of each row. The summary goes to the log, and the rows to any --output."""
+    chat = model.engine.configure(options={"chat": options.pop("chat", True)}).chat
     for name in options:
         raise UserError(f"--{name} is an option of a sampler, and --mode=score uses none.")
     draws = DRAWS if args.draws is None else args.draws
@@ -249,6 +250,7 @@ def _score(args: Namespace, model: Model, options: Flags) -> None:
             f"The target at line {row.line} of {row.file or args.input}",
             row.source if data.source else None,
             target,
+            chat,
         )
         for row, target in texts
     )
@@ -277,7 +279,7 @@ def _write_predictions(
 ) -> None:
     output = _output_file(args, model)
     asked: Any = options.pop("num_return_sequences", None)
-    config = model.engine.configure(
+    config = model.engine.configure_afresh(
         args.seed, args.batch_size, options, asked, args.mode == "infill"
     )
     sequences = config.sequences
@@ -287,7 +289,7 @@ def _write_predictions(
     columns = ["source", *(["draft"] if args.mode == "infill" else []), "prediction", "unfinished"]
     if args.input:
         columns += ["line", "file"] if locations.may_be_several(args.input) else ["line"]
-    columns.append("passes")
+    columns += ["passes", "finish_reason"]
     blank = Counter[bool]()
 
     def records() -> Iterator[Record | None]:
@@ -302,6 +304,7 @@ def _write_predictions(
                     "prediction": str(prediction),
                     "unfinished": prediction.unfinished,
                     "passes": prediction.passes,
+                    "finish_reason": prediction.finish_reason,
                 }
                 yield {name: values[name] for name in columns}
         deque(predictions, maxlen=0)  # Its remarks come at its end.

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxdiff.data.conversations import Conversation, Message
 from jaxdiff.errors import UserError
 
 Cell = str | list[str]
@@ -29,7 +30,7 @@ def has_columns(row: Any, columns: Sequence[str]) -> bool:
 
 
 def cell(row: Any, column: str) -> Cell:
-    """The text in `column`, or the texts if it holds a list. A missing value is empty."""
+    """The text or chat in `column`, or the texts of another list. A missing value is empty."""
     if type(row) is not dict and not isinstance(row, Mapping):
         raise UserError("a row must be an object with named columns.")
     value = _in_row(row, column)
@@ -40,6 +41,8 @@ def cell(row: Any, column: str) -> Cell:
             f"there is no column {column!r}. The columns are: {', '.join(_names(row))[:300]}. "
             "data.source and data.target name the ones that are read."
         )
+    if messages := _messages(value):
+        return Conversation.of(messages)
     if _is_list(value):
         return [_text(item, column) for item in value]
     return _text(value, column)
@@ -96,9 +99,8 @@ def _in_list(items: Sequence[Any], path: str) -> Any:
     if re.fullmatch(r"-?[0-9]+", step):
         index = int(step)
         return _reach(items[index], rest) if -len(items) <= index < len(items) else None
-    turns = _turns(items)
-    if turns and step in ("system", "user", "assistant"):
-        return next((content for role, content in reversed(turns) if role == step), None)
+    if step in ("system", "user", "assistant") and (messages := _messages(items)):
+        return next((each["content"] for each in reversed(messages) if each["role"] == step), None)
     found = [_reach(item, rest if step == "*" else path) for item in items]
     if any(value is _ABSENT for value in found):
         return _ABSENT
@@ -109,16 +111,13 @@ def _implied(row: Mapping[str, Any], column: str) -> Any:
     """Columns that a row lacks but plainly has: SQuAD's first answer, and a chat's two sides."""
     if column == "answer":
         return _first_answer(_in_object(row, "answers"))
-    turns = next((turns for name in _CHAT_COLUMNS if (turns := _turns(row.get(name)))), None)
-    if column not in ("source", "target") or not turns:
+    messages = next(filter(None, (_messages(row.get(name)) for name in _CHAT_COLUMNS)), None)
+    if column not in ("source", "target") or not messages:
         return _ABSENT
-    has_reply = turns[-1][0] == "assistant"
+    has_reply = messages[-1]["role"] == "assistant"
     if column == "target":
-        return turns[-1][1] if has_reply else None
-    before = turns[:-1] if has_reply else turns
-    if len(before) == 1:
-        return before[0][1]
-    return "\n".join(f"{role}: {content}" for role, content in before)
+        return messages[-1]["content"] if has_reply else None
+    return (messages[:-1] if has_reply else messages) or None
 
 
 def _first_answer(answers: Any) -> Any:
@@ -131,10 +130,10 @@ def _first_answer(answers: Any) -> Any:
     return _reach(first, "text") if isinstance(first, Mapping) else first
 
 
-def _turns(messages: Any) -> list[tuple[str, str]]:
-    """A chat's roles and texts, or nothing if `messages` is no chat."""
-    turns = []
-    for message in messages if _is_list(messages) else ():
+def _messages(value: Any) -> list[Message]:
+    """A chat's messages as templates read them, or nothing if `value` is no chat."""
+    messages = []
+    for message in value if _is_list(value) else ():
         role = message.get("role", message.get("from")) if isinstance(message, Mapping) else None
         if not isinstance(role, str):
             return []
@@ -142,8 +141,11 @@ def _turns(messages: Any) -> list[tuple[str, str]]:
         if _is_list(content):  # of parts, some of which may be pictures
             parts = [part.get("text") if isinstance(part, Mapping) else part for part in content]
             content = joined([_text(part, "content") for part in parts])
-        turns.append((_ROLES.get(role, role), _text(content, "content")))
-    return turns
+        others = {k: x for k, x in message.items() if k not in ("from", "value") and x is not None}
+        messages.append(
+            others | {"role": _ROLES.get(role, role), "content": _text(content, "content")}
+        )
+    return messages
 
 
 def _text(value: Any, column: str) -> str:

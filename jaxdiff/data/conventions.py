@@ -1,80 +1,110 @@
-"""What a model's tokenizer_config.json says: its start and end tokens, and its chat template."""
+"""A pretrained model's tokenizer as `transformers` opens it, and what is known of it beside."""
 
-from dataclasses import dataclass
+import dataclasses
+import datetime
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from jaxdiff.errors import UserError, first_line, require
+import tokenizers
+
+from jaxdiff.errors import UserError, first_line
 from jaxdiff.utils.files import read_json
 
 CHAT_TEMPLATE = "chat_template.jinja"
-_PLACEHOLDER = "\ue000"  # a private character, which no template holds
+_GENERIC_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
+_VOCABULARY_FILES = ("vocab.*", "*.model")
 
 
-@dataclass(frozen=True)
-class Chat:
-    """The text around a user's one message, up to where the answer begins.
+class FixedPrompt(NamedTuple):
+    """The text around every source of a run that rendered its chat template only once."""
 
-    It is rendered once and stored, since some templates write the day's date.
-    """
-
-    template: str
     before: str
     after: str
-    trims: bool  # whether the template drops the white space at a message's ends
+    trims: bool  # whether the white space at a source's ends is dropped
 
 
 @dataclass(frozen=True)
 class Conventions:
-    """The tokens are spelt out, and empty where the model names none."""
+    """What a tokenizer.json does not say, or no longer says once it has been exported."""
 
-    bos: str = ""
-    eos: str = ""
-    chat: Chat | None = None
+    named_tokens: dict[str, str] = field(default_factory=dict, hash=False)  # such as `bos_token`
+    before: tuple[int, ...] = ()  # the tokens that the tokenizer puts around a text
+    after: tuple[int, ...] = ()
+    chat_template: str = ""
+    date: str = ""  # for a template that writes one, so that a run's training rows stay the same
+    fixed_prompt: FixedPrompt | None = None
+    is_stock: bool = False  # If so, tokens become text just as in `transformers`.
+    cleans_up: bool = False  # its `clean_up_tokenization_spaces`
+
+    @property
+    def eos(self) -> str:
+        """The end token, if the model names one."""
+        return self.named_tokens.get("eos_token", "")
+
+    @property
+    def bos(self) -> str:
+        """The start token, if the model names one. A token that also ends a text is its end."""
+        start = self.named_tokens.get("bos_token", "")
+        return "" if start == self.eos else start
+
+    def for_a_run(self, chat: bool) -> "Conventions":
+        """Returns those of a new run, whose outputs are to be spelt as its targets are."""
+        return Conventions(
+            self.named_tokens,
+            self.before,
+            self.after,
+            chat_template=self.chat_template if chat else "",
+            date=datetime.date.today().isoformat() if "strftime" in self.chat_template else "",
+        )
 
 
 def from_json(stored: dict[str, Any] | None) -> Conventions | None:
     """The inverse of `dataclasses.asdict`."""
     if stored is None:
         return None
-    return Conventions(stored["bos"], stored["eos"], stored["chat"] and Chat(**stored["chat"]))
+    found = Conventions(**stored)
+    prompt = found.fixed_prompt and FixedPrompt(*found.fixed_prompt)
+    around: dict[str, Any] = {"before": tuple(found.before), "after": tuple(found.after)}
+    return dataclasses.replace(found, fixed_prompt=prompt, **around)
 
 
-def read(folder: Path) -> Conventions:
-    """Of a model that `transformers` saved. A token that both starts and ends a text is its end."""
-    path = folder / "tokenizer_config.json"
-    config = read_json(path) if path.is_file() else {}
-    tokens = {
-        name: token["content"] if isinstance(token, dict) else token
-        for name in ("bos_token", "eos_token", "pad_token", "unk_token")
-        if (token := config.get(name))
-    }
-    template = config.get("chat_template")
-    if (folder / CHAT_TEMPLATE).is_file():
-        template = (folder / CHAT_TEMPLATE).read_text("utf-8")
-    if isinstance(template, list):
-        template = {each["name"]: each["template"] for each in template}.get("default")
-    bos = tokens.get("bos_token", "")
-    eos = tokens.get("eos_token", "")
-    chat = _rendered(template, tokens, folder) if template else None
-    return Conventions("" if bos == eos else bos, eos, chat)
+def read(folder: Path, chats: bool = False) -> tuple[tokenizers.Tokenizer, Conventions]:
+    """Returns the tokenizer of a model that `transformers` saved, with any template if it `chats`.
 
-
-def _rendered(template: str, tokens: dict[str, Any], folder: Path) -> Chat:
-    from transformers.utils.chat_template_utils import render_jinja_template  # slow to import
-
-    def around(message: str) -> str:
-        conversation = [{"role": "user", "content": message}]
-        texts, _ = render_jinja_template(
-            [conversation], chat_template=template, add_generation_prompt=True, **tokens
-        )
-        return texts[0]
-
+    `transformers` builds some tokenizers anew from their vocabularies, and theirs is what counts.
+    """
     try:
-        bare = around(_PLACEHOLDER)
-        trims = around(f" {_PLACEHOLDER} ") == bare
-    except Exception as error:  # A template may raise anything.
-        raise UserError(f"The chat template of {folder} fails: {first_line(error)}") from error
-    parts = bare.split(_PLACEHOLDER)
-    require(len(parts) == 2, f"The chat template of {folder} must hold a user's message once.")
-    return Chat(template, parts[0], parts[1], trims)
+        opened = _open(folder)
+        backend = tokenizers.Tokenizer.from_str(opened.backend_tokenizer.to_str())
+        backend.no_padding()
+        backend.no_truncation()
+        framed = backend.encode("a")
+    except Exception as error:  # tokenizers raises a bare Exception
+        raise UserError(f"No tokenizer could be read from {folder}: {first_line(error)}") from error
+    text = [place for place, sequence in enumerate(framed.sequence_ids) if sequence is not None]
+    first, last = (text[0], text[-1]) if text else (len(framed.ids), len(framed.ids))
+    templates = opened.chat_template if chats else None
+    is_bpe = isinstance(backend.model, tokenizers.models.BPE)  # whose spaces are never cleaned up
+    return backend, Conventions(
+        named_tokens={name: x for name, x in opened.special_tokens_map.items() if type(x) is str},
+        before=tuple(framed.ids[:first]),
+        after=tuple(framed.ids[last + 1 :]),
+        chat_template=(templates.get("default") if type(templates) is dict else templates) or "",
+        is_stock=True,
+        cleans_up=bool(opened.clean_up_tokenization_spaces) and not is_bpe,
+    )
+
+
+def _open(folder: Path) -> Any:
+    """A tokenizer.json that names no particular class is taken as it is."""
+    import transformers  # slow to import
+
+    path = folder / "tokenizer_config.json"
+    named = read_json(path).get("tokenizer_class") if path.is_file() else None
+    has_vocabulary = any(any(folder.glob(pattern)) for pattern in _VOCABULARY_FILES)
+    if not (has_vocabulary or (folder / "tokenizer.json").is_file()):
+        raise FileNotFoundError("it has no tokenizer.json. Set data.tokenizer.")
+    if named in _GENERIC_CLASSES or not (named or has_vocabulary):
+        return transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

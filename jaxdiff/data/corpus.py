@@ -16,6 +16,7 @@ import tokenizers
 from tqdm import tqdm
 
 from jaxdiff.data import examples, locations
+from jaxdiff.data.conversations import as_json, from_json
 from jaxdiff.data.encoding import Encoder, chunks
 from jaxdiff.data.examples import Example, Reading, Row, examples_of, read_rows
 from jaxdiff.data.tokenizer import Tokenizer, learn_backend, read_backend
@@ -25,7 +26,7 @@ from jaxdiff.types import Framing
 from jaxdiff.utils.files import cache_folder, read_json, write_json, write_text
 from jaxdiff.utils.locks import locked
 
-_CACHE_VERSION = 3  # Raise it when the same input would give other files.
+_CACHE_VERSION = 4  # Raise it when the same input would give other files.
 _SIDES = ("source", "target")
 _ROWS_FOR_TOKENIZER = 200_000
 _CHARACTERS_FOR_TOKENIZER = 50_000_000
@@ -103,11 +104,12 @@ def held_out_rows(data: DataSettings) -> list[Row]:
 
     def build(folder: Path) -> None:
         rows = examples.choose_held_out(lambda: read_rows(data.train, Reading.of(data)))
-        write_json(folder / "rows.json", [(row.source, row.references) for row in rows])
+        write_json(folder / "rows.json", [(as_json(row.source), row.references) for row in rows])
 
     folder = cached(["held out", locations.version(data.train), Reading.of(data)], build)
     return [
-        Row(source, tuple(references)) for source, references in read_json(folder / "rows.json")
+        Row(from_json(source), tuple(references))
+        for source, references in read_json(folder / "rows.json")
     ]
 
 
@@ -140,8 +142,7 @@ def training_corpus(
     reading = dataclasses.asdict(dataclasses.replace(data, eval="", test="", tokenizer=""))
     encoding = tokenizer.to_json(), tokenizer.strips, framing.before_source, framing.after_source
     key = ["tokens", locations.version(read.train), reading, not read.eval, encoding]
-    if tokenizer.chat:
-        key.append(dataclasses.asdict(tokenizer.chat))
+    key += [tokenizer.flat, tokenizer.conventions and dataclasses.asdict(tokenizer.conventions)]
     return Corpus(cached(key, build))
 
 
@@ -226,7 +227,8 @@ def _write(folder: Path, rows: Iterable[Example], encoder: Encoder, name: str) -
                 longest[side] = max(longest[side], int(lengths.max(initial=0)))
     require(
         total["target"],
-        f"{name} leaves no row with a target to train on. With no data.eval, some are held out.",
+        f"{name} leaves no row with a target to train on. With no data.eval, some are held out. "
+        + " ".join(encoder.cuts()),
     )
     summary = {"counts": encoder.counts, "remarks": encoder.remarks(), "cuts": encoder.cuts()}
     write_json(

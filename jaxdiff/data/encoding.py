@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import os
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,10 +10,12 @@ from typing import TypeVar
 
 import numpy as np
 
+from jaxdiff.data import chat_tokens
 from jaxdiff.data.columns import column_key
+from jaxdiff.data.conversations import Conversation, assistant_turns, messages_of
 from jaxdiff.data.templates import Template, Window
 from jaxdiff.data.tokenizer import Tokenizer
-from jaxdiff.errors import require
+from jaxdiff.errors import UserError, require
 from jaxdiff.settings import DataSettings
 from jaxdiff.types import Framing, Tokens
 
@@ -20,6 +23,7 @@ T = TypeVar("T")
 
 _CUTS = {
     "truncated_sources": ("sources were cut to", "max_source_len"),
+    "skipped_chats": ("chats were left out for being longer than", "max_source_len"),
     "truncated_targets": ("targets were cut to", "max_target_len"),
     "split_targets": ("texts were split at", "max_target_len"),
 }
@@ -27,17 +31,27 @@ _REMARKS = {
     "empty_targets": "rows were skipped for an empty target",
     "windows_not_found": "sources were left whole, since data.window found nothing to centre on",
     "unknown_words": "words are not in the tokenizer's vocabulary, and were read as unknown",
-    "unfinished": "outputs ran out of steps or room",
+    "too_long": "sources were too long for the model, and their outputs are empty",
+    "unfinished": "outputs ran out of steps or room, as their finish_reason says",
 }
+
+
+class TooLong(UserError):
+    """A source does not fit, and may not be cut."""
 
 
 class Encoder:
     """Encodes sources and targets, and keeps in `counts` how many were cut or skipped."""
 
-    def __init__(self, data: DataSettings, tokenizer: Tokenizer, framing: Framing) -> None:
+    def __init__(
+        self, data: DataSettings, tokenizer: Tokenizer, framing: Framing, longest_chat: int = 0
+    ) -> None:
+        """A chat that is to be answered may have `longest_chat` tokens, or `max_source_len`."""
+        self._longest_chat = longest_chat or data.max_source_len
         self._data = data
         self.tokenizer = tokenizer
         self._framing = framing
+        self._before, self._after = framing.around_source(tokenizer.vocabulary)
         self.window = _window(data)
         self.counts: Counter[str] = Counter()
         # How many texts would need each value of the key, to stay whole.
@@ -77,43 +91,117 @@ class Encoder:
             lost.append(self.tokenizer.decode(whole[start : start + len(whole) - len(kept)]))
         return lost
 
-    def sources(self, texts: Sequence[str]) -> list[list[int]]:
-        """Each text cut to its window and to the maximum length, with its control tokens."""
+    def sources(self, texts: Sequence[str], chat: bool = True) -> list[list[int]]:
+        """Returns each text's tokens, within its chat template or its control tokens.
+
+        A chat that is too long is refused, since its question comes last. Any other text is cut.
+        Without `chat`, only conversations go through a template.
+        """
         if not self._data.source:
             return [[] for _ in texts]
-        if self.window:
-            cut = [self.window.cut(text) for text in texts]
-            self.counts["windows_not_found"] += cut.count(None)
-            texts = [short or text for short, text in zip(cut, texts, strict=True)]
-        if chat := self.tokenizer.chat:
-            messages = self.tokenizer.encode_messages(texts, chat)
-            return [self._framed(*message) for message in messages]
-        vocabulary = self.tokenizer.vocabulary
-        before = [getattr(vocabulary, role) for role in self._framing.before_source]
-        after = [getattr(vocabulary, role) for role in self._framing.after_source]
-        return [self._framed(before, row, after) for row in self.whole(texts)]
+        texts = self._in_windows(texts)
+        conventions = self.tokenizer.conventions
+        if prompt := conventions and conventions.fixed_prompt:
+            parts = (chat_tokens.encode_in_fixed_prompt(self.tokenizer, prompt, x) for x in texts)
+            return [self._framed(*each) for each in parts]
+        if self.tokenizer.strips:
+            texts = [text.strip() for text in texts]
+        if self.tokenizer.chat:
+            return [self._joined(text, "", chat)[0] for text in texts]
+        rows = self.tokenizer.encode_sources(texts)
+        self.count_unknown(rows)
+        return [self._framed(self._before, row, self._after) for row in rows]
+
+    def with_continuation(
+        self, source: str, text: str, chat: bool = True
+    ) -> tuple[list[int], list[int]]:
+        """Returns the tokens of a source, and those of a text with which its output begins.
+
+        For a pretrained decoder the two are one text, and a token that spans both is the output's.
+        """
+        goes_on = bool(self._data.source) and self._framing.opening == ()
+        if goes_on and self.tokenizer.reads_special:
+            return self._joined(self._in_windows([source])[0], text, chat)
+        after_word = goes_on and source and not self.tokenizer.chat
+        encode = self.tokenizer.encode_continuations if after_word else self.tokenizer.encode
+        return self.sources([source], chat)[0], encode([text])[0]
+
+    def _joined(self, source: str, text: str, chat: bool) -> tuple[list[int], list[int]]:
+        if self.tokenizer.chat and (chat or isinstance(source, Conversation)):
+            before, own = self._chat(source, text)
+            if len(before) > self._longest_chat:
+                raise TooLong(
+                    f"The chat has {len(before):,} tokens, and the model reads at most "
+                    f"{self._longest_chat:,}."
+                )
+            return before, own
+        before, own = self._split(*self.tokenizer.encode_sources([source, source + text]), text)
+        self.count_unknown([before])
+        return self._framed(self._before, before, [] if text else self._after), own
 
     def targets(self, texts: Sequence[str]) -> list[list[list[int]]]:
         """The pieces of each text: none for an empty one, several for a document that is split."""
+        return self._in_pieces(self.whole([text if text.strip() else "" for text in texts]))
+
+    def pairs(self, rows: Sequence[tuple[str, str]]) -> list[tuple[list[int], list[int]]]:
+        """Returns a source with each piece of its target, and with each earlier turn of a chat."""
+        if not self.tokenizer.flat:
+            rows = [turn for row in rows for turn in assistant_turns(*row)]
+        if self._data.source and self.tokenizer.chat and not self.tokenizer.flat:
+            sources, whole = self._chats(rows)
+            targets = self._in_pieces(whole)
+        else:
+            sources = self.sources([row[0] for row in rows])
+            targets = self.targets([row[1] for row in rows])
+        return [
+            (source, piece)
+            for source, pieces in zip(sources, targets, strict=True)
+            for piece in pieces
+        ]
+
+    def _chats(self, rows: Sequence[tuple[str, str]]) -> tuple[list[list[int]], list[list[int]]]:
+        """Returns the prompts and the answers of those rows whose prompts fit."""
+        assert self.tokenizer.conventions
+        date = self.tokenizer.conventions.date
+        sources = self._in_windows([source for source, _ in rows])
+        answers = [target if target.strip() else "" for _, target in rows]
+        chats = [self._chat(*row, date) for row in zip(sources, answers, strict=True)]
+        self.lengths["max_source_len"].update(len(prompt) for prompt, _ in chats)
+        fitting = [chat for chat in chats if len(chat[0]) <= self._data.max_source_len]
+        self.counts["skipped_chats"] += len(chats) - len(fitting)
+        return [prompt for prompt, _ in fitting], [answer for _, answer in fitting]
+
+    def _chat(self, source: str, answer: str, date: str = "") -> tuple[list[int], list[int]]:
+        messages = messages_of(source)
+        prompt = chat_tokens.encode(self.tokenizer, messages, "", date)
+        joined = chat_tokens.encode(self.tokenizer, messages, answer, date) if answer else prompt
+        self.count_unknown([prompt])
+        return self._split(prompt, joined, answer)
+
+    def _split(self, alone: list[int], joined: list[int], text: str) -> tuple[list[int], list[int]]:
+        """Splits the `joined` tokens where they part from those of the source `alone`."""
+        shared = len(os.path.commonprefix([alone, joined]))  # type: ignore[type-var]  # noqa: RUF071
+        unknown = self.tokenizer.unknown
+        if alone[shared:] and joined[shared : shared + 1] == [unknown]:  # Whole words do not merge.
+            return alone, self.tokenizer.encode([text])[0]
+        return joined[:shared], joined[shared:]
+
+    def _in_windows(self, texts: Sequence[str]) -> Sequence[str]:
+        if not self.window:
+            return texts
+        cut = [self.window.cut(text) for text in texts]
+        self.counts["windows_not_found"] += cut.count(None)
+        return [short or text for short, text in zip(cut, texts, strict=True)]
+
+    def _in_pieces(self, rows: list[list[int]]) -> list[list[list[int]]]:
         room = self._data.room
         split = self._data.split_documents and not self._data.source
-        rows = self.whole([text if text.strip() else "" for text in texts])
         self.counts["empty_targets"] += rows.count([])
         self.lengths["max_target_len"].update(len(row) + 2 for row in rows if row)
         too_long = sum(len(row) > room for row in rows)
         self.counts["split_targets" if split else "truncated_targets"] += too_long
         most_pieces = None if split else 1
         return [list(itertools.islice(self._pieces(row, room), most_pieces)) for row in rows]
-
-    def pairs(self, rows: Sequence[tuple[str, str]]) -> list[tuple[list[int], list[int]]]:
-        """A source with each piece of its target."""
-        sources = self.sources([row[0] for row in rows])
-        targets = self.targets([row[1] for row in rows])
-        return [
-            (source, piece)
-            for source, pieces in zip(sources, targets, strict=True)
-            for piece in pieces
-        ]
 
     def pieces(self, text: str) -> list[list[int]]:
         """All of a text, in pieces that each fit as a target."""
@@ -134,8 +222,9 @@ class Encoder:
         )
         self.counts["truncated_sources"] += len(row) > room
         self.lengths["max_source_len"][len(before) + len(row) + len(after)] += 1
-        if not after and (not before or self._framing.opening == ()):
-            return [*before, *row[-room:]]  # The text goes on from the source's end.
+        goes_on = self._framing.opening == () and not (self.tokenizer.flat and after)
+        if goes_on or not (before or after):
+            return [*before, *row[-room:], *after]  # The text goes on from the source's end.
         return [*before, *next(self._pieces(row, room), []), *after]
 
     def whole(self, texts: Sequence[str]) -> list[list[int]]:

@@ -1,4 +1,4 @@
-"""Rows that a Python program holds: strings, pairs or mappings, in a list or a data frame."""
+"""Rows that a Python program holds: strings, pairs, mappings or chats, in a list or a frame."""
 
 import hashlib
 import os
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from jaxdiff.data.columns import cell
+from jaxdiff.data.conversations import as_json, is_conversation
 from jaxdiff.data.examples import Reading, Row
 from jaxdiff.data.templates import Template
 from jaxdiff.errors import UserError, require
@@ -23,8 +24,13 @@ _TEXT = Template("text")
 
 
 def is_one(data: Any) -> bool:
-    """Whether it is one string, or one row by its columns, in place of many."""
-    return isinstance(data, str | Mapping)
+    """Whether it is one string, one chat, or one row by its columns, in place of many."""
+    return isinstance(data, str | Mapping) or is_conversation(data)
+
+
+def as_row(record: Any) -> Any:
+    """Returns a chat as a row, whose target is the assistant's last message, and all else as is."""
+    return {"messages": record} if is_conversation(record) else record
 
 
 def records(data: Any, name: str) -> Iterable[Any]:
@@ -60,18 +66,27 @@ def each(data: Data, name: str, read: Callable[[Any], T]) -> Iterator[T]:
 def text_of(text: Any) -> str:
     """Refuses what is no string, or cannot be encoded."""
     require(isinstance(text, str), f"a string is needed, and not a {type(text).__name__}.")
-    return _TEXT.text({"text": text})
+    return _within_limit(_TEXT.text({"text": text}))
 
 
 def source_of(template: str, record: Record) -> str:
-    """A string, or a pair's first, is the source with its template filled in already."""
+    """A string, a chat or a pair's first is the source with its template filled in already."""
     if isinstance(record, Mapping):
-        return Template(template).text(record)
-    return text_of(record) if isinstance(record, str) else _TEXT.text({"text": _pair(record)[0]})
+        return _within_limit(Template(template).text(record))
+    return _within_limit(_TEXT.text({"text": record if is_one(record) else _pair(record)[0]}))
+
+
+def _within_limit(text: str) -> str:
+    require(
+        len(text) <= MAX_ROW_CHARACTERS,
+        f"it has {len(text):,} characters, and may have at most {MAX_ROW_CHARACTERS:,}.",
+    )
+    return text
 
 
 def row_of(reading: Reading, record: Record) -> Row:
     """A source with its references. Where no source is read, a string is the target."""
+    record = as_row(record)
     if isinstance(record, Mapping):
         references = Template(reading.target).alternatives(record)
     elif isinstance(record, str):
@@ -95,6 +110,7 @@ def kept_in_cache(data: Iterable[Record], reading: Reading, split: str) -> str:
     columns = [column for template in templates for column in template.columns]
 
     def line(record: Record) -> str:
+        record = as_row(record)
         if not isinstance(record, Mapping):
             values = [record] if isinstance(record, str) else list(_pair(record))
             values = values if reading.target else values[:1]
@@ -103,7 +119,7 @@ def kept_in_cache(data: Iterable[Record], reading: Reading, split: str) -> str:
                 f"it must fill the columns that data.source and data.target name: {columns}.",
             )
             record = dict(zip(columns, values, strict=True))
-        return json_line({column: cell(record, column) for column in columns})
+        return json_line({column: as_json(cell(record, column)) for column in columns})
 
     folder = cache_folder() / "rows"
     folder.mkdir(parents=True, exist_ok=True)

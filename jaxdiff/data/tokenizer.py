@@ -1,14 +1,16 @@
-"""Text to token ids and back. Text that spells a special token stays text."""
+"""Text to token ids and back."""
 
 import functools
+import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
-from jaxdiff.data.conventions import Chat, Conventions
+from jaxdiff.data import conventions as published
+from jaxdiff.data.conventions import Conventions
 from jaxdiff.errors import UserError, first_line
 from jaxdiff.types import Vocabulary
 
@@ -22,14 +24,6 @@ _SPELLINGS = {
 }
 
 
-class Message(NamedTuple):
-    """A text within a chat template."""
-
-    before: list[int]
-    text: list[int]
-    after: list[int]
-
-
 class Tokenizer:
     """A `tokenizers` backend, with the control tokens that a method needs."""
 
@@ -39,12 +33,14 @@ class Tokenizer:
         extra_tokens: Sequence[str] = (),
         strips: bool = False,
         conventions: Conventions | None = None,
+        flat: bool = False,
     ) -> None:
         """Adds the control tokens that `backend` lacks, after its own.
 
-        `strips` is for models of format version 1. They were trained on text without the white
-        space at its ends, and cut anywhere, and they go on so. `conventions` name the start and end
-        tokens, which are otherwise found by their usual spellings.
+        `conventions` are those of a pretrained model. They name the start and end tokens, which are
+        otherwise found by their usual spellings. Two flags keep a stored run as it was trained. One
+        that `strips` drops the white space at a text's ends, and cuts anywhere. For one that is
+        `flat`, a conversation is one text, and a special token's spelling is always text.
         """
         backend.no_padding()
         backend.no_truncation()
@@ -64,50 +60,74 @@ class Tokenizer:
         self.vocabulary = Vocabulary(size=max(backend.get_vocab().values()) + 1, **ids)
         self.strips = strips
         self.conventions = conventions
-        self.chat = conventions.chat if conventions else None
+        self.flat = flat
+        self.chat = conventions.chat_template if conventions else ""
+        self.reads_special = conventions is not None and not flat  # in a source
+        self.is_stock = conventions is not None and conventions.is_stock
         unknown = getattr(backend.model, "unk_token", None)
+        if isinstance(backend.model, models.Unigram) and self.reads_special:
+            unknown = conventions and conventions.named_tokens.get("unk_token")
         self.unknown: int | None = backend.token_to_id(unknown) if unknown else None
 
-    @property
+    @functools.cached_property
     def special(self) -> set[int]:
-        """The tokens that no text is encoded to, with or without a role."""
+        """The special tokens, with or without a role."""
         added = self._backend.get_added_tokens_decoder()
         return {number for number, token in added.items() if token.special}
 
     @property
     def adds_start(self) -> bool:
-        """Whether the model's own tokenizer puts the start token before a text."""
-        return self._backend.encode("a").ids[0] == self.vocabulary.bos
+        """Whether tokenizer.json puts the start token before a text."""
+        return self._backend.encode("a").ids[:1] == [self.vocabulary.bos]
+
+    def id_of(self, token: str) -> int | None:
+        """Returns the id of the token that is so spelt, if there is one."""
+        return self._backend.token_to_id(token)
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """Each text's tokens, with no control tokens around them."""
-        return self._encode(self._backend, texts)
+        """Returns each text's tokens, with none around them and no control token among them.
 
-    def encode_messages(self, texts: Sequence[str], chat: Chat) -> list[Message]:
-        """Each text is encoded with the template around it, since a token may span the two."""
-        texts = [text.strip() if chat.trims else text for text in texts]
-        prompts = [chat.before + text + chat.after for text in texts]
-        encodings = self._with_controls.encode_batch(prompts, add_special_tokens=False)
-        special = self.special
-        start = len(chat.before)
-        messages = []
-        for text, prompt, encoding in zip(texts, prompts, encodings, strict=True):
-            message = Message([], [], [])
-            for token, (first, last) in zip(encoding.ids, encoding.offsets, strict=True):
-                if first >= start + len(text):
-                    message.after.append(token)
-                elif last <= start:
-                    message.before.append(token)
-                elif token in special:
-                    message.text.extend(*self.encode_continuations([prompt[first:last]]))
-                else:
-                    message.text.append(token)
-            messages.append(message)
-        return messages
+        A pretrained model's sentinels, such as T5's `<extra_id_0>`, are read as such.
+        """
+        return self._encode(self._with_sentinels, texts)
+
+    def encode_sources(self, texts: Sequence[str]) -> list[list[int]]:
+        """As `encode`, but a pretrained model reads every special token, as in `transformers`."""
+        if not self.reads_special:
+            return self.encode(texts)
+        rows = self._with_special.encode_batch_fast(texts, add_special_tokens=False)
+        return [row.ids for row in rows]
+
+    def with_spans(self, text: str) -> list[tuple[int, int, int]]:
+        """Returns each token, special or not, with where its characters start and end."""
+        encoding = self._with_special.encode(text, add_special_tokens=False)
+        return [(token, *span) for token, span in zip(encoding.ids, encoding.offsets, strict=True)]
+
+    def special_spans(self, text: str) -> list[tuple[int, int]]:
+        """Returns where the text spells a special token, other than the unknown one."""
+        special = self.special - {self.unknown}
+        return [(first, last) for token, first, last in self.with_spans(text) if token in special]
 
     def encode_continuations(self, texts: Sequence[str]) -> list[list[int]]:
         """For texts that follow another, and so get no space put before their first word."""
         return self._encode(self._without_prefix, texts)
+
+    def text(self, ids: Sequence[int], goes_on: bool = False) -> str:
+        """Returns what a user sees of an output, or of the rest of one that `goes_on` from a word.
+
+        For a stock model that is `decode(ids, skip_special_tokens=True)` in `transformers`.
+        """
+        hidden = self.special if self.is_stock else {self.unknown} if self.reads_special else ()
+        shown = [token for token in ids if token not in hidden]
+        if goes_on:
+            text = self.decode_continuation(shown)
+        else:
+            text = self._spell(shown) if self.is_stock else self.decode(shown)
+        if self.conventions and self.conventions.cleans_up:
+            from transformers import PreTrainedTokenizerBase
+
+            return PreTrainedTokenizerBase.clean_up_tokenization(None, text)  # type: ignore[arg-type]
+        return text
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text, less any space that the tokenizer put before it. Control tokens are spelt."""
@@ -170,15 +190,28 @@ class Tokenizer:
         return " " if self._spell(self._a_word) == " a" else ""
 
     @functools.cached_property
-    def _with_controls(self) -> tokenizers.Tokenizer:
+    def _with_special(self) -> tokenizers.Tokenizer:
         """A copy reads the spelling of a special token as that token."""
         return tokenizers.Tokenizer.from_str(self.to_json())
 
     @functools.cached_property
+    def _with_sentinels(self) -> tokenizers.Tokenizer:
+        """Sentinels are special tokens that have no name or role. A chat model has none."""
+        if not self.conventions or self.flat or self.chat:
+            return self._backend
+        named = map(self.id_of, (*self.conventions.named_tokens.values(), "<unk>", "<mask>"))
+        sentinels = self.special - {*named, *self.vocabulary.control, self.unknown}
+        if not sentinels:
+            return self._backend
+        settings = json.loads(self.to_json())
+        for token in settings["added_tokens"]:
+            token["special"] &= token["id"] not in sentinels
+        return _spelling_special_tokens(json.dumps(settings))
+
+    @functools.cached_property
     def _without_prefix(self) -> tokenizers.Tokenizer:
         settings = self.to_json().replace('"add_prefix_space":true', '"add_prefix_space":false')
-        backend = tokenizers.Tokenizer.from_str(settings)
-        backend.encode_special_tokens = True
+        backend = _spelling_special_tokens(settings)
         if isinstance(backend.normalizer, normalizers.Prepend):
             backend.normalizer = None
         return backend
@@ -193,20 +226,21 @@ class Tokenizer:
         return self._backend.to_str()
 
 
-def read_backend(folder: Path) -> tokenizers.Tokenizer:
-    """From the folder's tokenizer.json, or else through `transformers` from its vocab files."""
-    path = folder / "tokenizer.json"
-    try:
-        if path.is_file():
-            return tokenizers.Tokenizer.from_file(str(path))
-        if not any(folder.glob("vocab.*")):
-            raise FileNotFoundError("it has no tokenizer.json. Set data.tokenizer.")
-        import transformers  # Slow to import, and needed only for the older files.
+def _spelling_special_tokens(settings: str) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer.from_str(settings)
+    backend.encode_special_tokens = True
+    return backend
 
-        return transformers.AutoTokenizer.from_pretrained(folder).backend_tokenizer
+
+def read_backend(folder: Path) -> tokenizers.Tokenizer:
+    """Returns the folder's tokenizer.json, or what `transformers` makes of its other files."""
+    path = folder / "tokenizer.json"
+    if not path.is_file():
+        return published.read(folder)[0]
+    try:
+        return tokenizers.Tokenizer.from_file(str(path))
     except Exception as error:  # tokenizers raises a bare Exception
-        where = path if path.is_file() else folder
-        raise UserError(f"No tokenizer could be read from {where}: {first_line(error)}") from error
+        raise UserError(f"No tokenizer could be read from {path}: {first_line(error)}") from error
 
 
 def learn_backend(kind: str, texts: Iterable[str], size: int) -> tokenizers.Tokenizer:

@@ -118,6 +118,11 @@ def agree(value: object) -> bool:
     return len(set(multihost_utils.process_allgather(checksum))) == 1
 
 
+def first_hosts(number: int) -> int:
+    """Returns the first process's `number`, which must be below 2^32."""
+    return int(multihost_utils.broadcast_one_to_all(np.uint32(number))) if several() else number
+
+
 def anyone(flag: bool) -> bool:
     """Whether `flag` is true in any process. It waits for them all."""
     return not agree(flag) or flag

@@ -279,6 +279,7 @@ def _record(question: Question, prediction: Result, lost: str) -> dict[str, Any]
         "prediction": str(prediction),
         "unfinished": prediction.unfinished,
         "passes": prediction.passes,
+        "finish_reason": prediction.finish_reason,
     }
 
 

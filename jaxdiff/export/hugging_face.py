@@ -1,6 +1,7 @@
 """The files that stock `transformers` reads."""
 
 import importlib.resources
+import json
 from pathlib import Path
 from typing import Any
 
@@ -42,47 +43,61 @@ def uses_chat(metadata: ModelMetadata) -> bool:
 
 
 def write_tokenizer(folder: Path, metadata: ModelMetadata) -> None:
-    """It frames a source as training did, and leaves text that spells a special token as text.
-
-    A chat template is itself text that spells them, so with one the tokenizer must read them.
-    """
+    """Writes a tokenizer that gives a source the tokens that it has here."""
     task = metadata.task
-    vocabulary = task.vocabulary
     backend = tokenizers.Tokenizer.from_str(metadata.tokenizer.to_json())
-    ids = {role: getattr(vocabulary, role) for role in ("pad", "bos", "eos", "mask")}
-    names = {role: backend.id_to_token(token) for role, token in ids.items() if token is not None}
-    before, after = _around_text(metadata)
-    spelt = {token: str(backend.id_to_token(token)) for token in [*before, *after]}
-    backend.post_processor = tokenizers.processors.TemplateProcessing(
-        single=[*map(spelt.get, before), "$A", *map(spelt.get, after)],
-        special_tokens=[(name, token) for token, name in spelt.items()],
-    )
-    chat = metadata.tokenizer.chat
-    if chat and uses_chat(metadata):
-        write_text(folder / CHAT_TEMPLATE, chat.template)
+    if not uses_chat(metadata) or metadata.tokenizer.flat:
+        before, after = _around_text(metadata)
+        spelt = {token: str(backend.id_to_token(token)) for token in [*before, *after]}
+        backend.post_processor = tokenizers.processors.TemplateProcessing(
+            single=[*map(spelt.get, before), "$A", *map(spelt.get, after)],
+            special_tokens=[(name, token) for token, name in spelt.items()],
+        )
+    if uses_chat(metadata):
+        write_text(folder / CHAT_TEMPLATE, metadata.tokenizer.chat)
     write_text(folder / "tokenizer.json", backend.to_str())
-    settings = {
+    conventions = metadata.tokenizer.conventions
+    settings: dict[str, Any] = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_max_length": metadata.settings.data.max_source_len,
         "model_input_names": ["input_ids", "attention_mask"],
-        "split_special_tokens": not uses_chat(metadata),
-        "clean_up_tokenization_spaces": False,
+        "split_special_tokens": not (uses_chat(metadata) or metadata.tokenizer.reads_special),
+        "clean_up_tokenization_spaces": bool(conventions and conventions.cleans_up),
     }
     if is_causal_lm(metadata):
         settings["padding_side"] = "left"
         if not metadata.tokenizer.chat:
             settings["model_max_length"] = metadata.settings.data.max_source_len + len(task.opening)
-    write_json(
-        folder / "tokenizer_config.json",
-        settings | {f"{role}_token": name for role, name in names.items()},
-    )
+    if metadata.network_spec.model_type == "qwen2" and not _is_qwens(backend):
+        # AutoTokenizer rebuilds this type's tokenizer as Qwen's own, unless this key is there.
+        settings["auto_map"] = {"AutoTokenizer": [None, "transformers.PreTrainedTokenizerFast"]}
+    write_json(folder / "tokenizer_config.json", settings | _named_tokens(metadata, backend))
+
+
+def _is_qwens(backend: tokenizers.Tokenizer) -> bool:
+    """Whether it splits and normalises a text as `Qwen2Tokenizer` does."""
+    from transformers import Qwen2Tokenizer  # slow to import
+
+    own, qwens = (json.loads(x.to_str()) for x in (backend, Qwen2Tokenizer().backend_tokenizer))
+    return all(own[part] == qwens[part] for part in ("normalizer", "pre_tokenizer"))
+
+
+def _named_tokens(metadata: ModelMetadata, backend: tokenizers.Tokenizer) -> dict[str, Any]:
+    """Those of the model that it began from, which a chat template may write, and then ours."""
+    tokenizer = metadata.tokenizer
+    unknown = [tokenizer.id_of(spelling) for spelling in ("<unk>", "[UNK]")]
+    ids = {role: getattr(tokenizer.vocabulary, role) for role in ("pad", "bos", "eos", "mask")}
+    ids["unk"] = next((token for token in unknown if token in tokenizer.special), None)
+    if uses_chat(metadata) and not tokenizer.flat:
+        del ids["bos"]
+    ours = {f"{role}_token": backend.id_to_token(x) for role, x in ids.items() if x is not None}
+    return ours | (tokenizer.conventions.named_tokens if tokenizer.conventions else {})
 
 
 def _around_text(metadata: ModelMetadata) -> tuple[list[int], list[int]]:
     """A causal model is also given its opening: after the source, or with none before the text."""
     task = metadata.task
-    before = [getattr(task.vocabulary, role) for role in task.framing.before_source]
-    after = [getattr(task.vocabulary, role) for role in task.framing.after_source]
+    before, after = task.framing.around_source(task.vocabulary)
     if not is_causal_lm(metadata):
         return before, after
     if metadata.settings.data.source:
@@ -141,7 +156,7 @@ def _left_to_right(metadata: ModelMetadata) -> dict[str, Any]:
         return settings | {
             "num_beams": sample.beams,
             "length_penalty": sample.length_penalty,
-            "early_stopping": sample.early_stopping,
+            "early_stopping": "never" if sample.exact_stopping else sample.early_stopping,
             "renormalize_logits": not task.stock,
         }
     if sample.greedy:

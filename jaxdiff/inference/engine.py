@@ -17,23 +17,25 @@ from typing import Any, NamedTuple
 from jax.sharding import Mesh
 
 from jaxdiff.config import sampler_for
-from jaxdiff.data.encoding import Encoder, chunks, padded_width
+from jaxdiff.data import in_memory
+from jaxdiff.data.encoding import Encoder, TooLong, chunks, padded_width
 from jaxdiff.data.infilling import token_kinds
 from jaxdiff.data.tokenizer import Tokenizer
-from jaxdiff.distributed import sharding
+from jaxdiff.distributed import hosts, sharding
 from jaxdiff.errors import require
 from jaxdiff.inference.model_spec import ModelSpec, choose_runtime, sampled_spec
 from jaxdiff.inference.replays import Replay, replay_of
-from jaxdiff.inference.requests import Job, Request, with_given_tokens
-from jaxdiff.inference.results import Answer, Result
+from jaxdiff.inference.requests import Job, Request, encoded, require_room
+from jaxdiff.inference.results import Answer, Result, at_stop
 from jaxdiff.inference.scheduler import Scheduler
 from jaxdiff.networks import lora
 from jaxdiff.sampling.base import SamplerSpec
 from jaxdiff.settings import Settings
-from jaxdiff.storage.workdir import ModelMetadata
+from jaxdiff.storage.workdir import ModelMetadata, positions_of
 from jaxdiff.types import Params
 from jaxdiff.utils.limits import check_limit
 from jaxdiff.utils.progress import progress_bar
+from jaxdiff.utils.randomness import fresh_seed
 from jaxdiff.utils.values import convert
 
 log = logging.getLogger(__name__)
@@ -41,6 +43,8 @@ log = logging.getLogger(__name__)
 _BATCHES_SORTED_TOGETHER = 32
 _REPLAYS_AT_A_TIME = 4
 _LONGEST_WARM_PREFIX = 32
+_MOST_STOPS = 64
+_LONGEST_STOP = 1000
 
 
 class GenerationConfig(NamedTuple):
@@ -51,6 +55,9 @@ class GenerationConfig(NamedTuple):
     seed: int
     batch_size: int
     sequences: int  # texts for each job
+    stop: tuple[str, ...] = ()
+    chat: bool = True  # whether a string goes through the chat template, if there is one
+    new_tokens: int = 0  # for which the call asked, and so a source must leave room
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +106,18 @@ class Engine:
 
     def encoder(self) -> Encoder:
         """Returns what turns texts into tokens as training did, with counts of its own."""
-        return Encoder(self.settings.data, self.tokenizer, self.metadata.task.framing)
+        framing = self.metadata.task.framing
+        return Encoder(self.settings.data, self.tokenizer, framing, self.longest_source)
+
+    @property
+    def longest_source(self) -> int:
+        """In tokens. A fine-tuned chat model reads as many as its positions hold."""
+        data = self.settings.data
+        if self.metadata.task.stock or self.tokenizer.flat or not self.tokenizer.chat:
+            return data.max_source_len
+        positions = positions_of(self.metadata.network_spec, data)
+        # With a slot in each gap, a target takes twice its length.
+        return max(data.max_source_len, positions - 2 * data.max_target_len)
 
     def configure(
         self,
@@ -109,7 +127,17 @@ class Engine:
         sequences: int | None = None,
         fills_gaps: bool = False,
     ) -> GenerationConfig:
-        """Checks a call's arguments. Those that are None are the run's own."""
+        """Checks a call's arguments. Those that are None are the run's own.
+
+        Beside the sampler's, the `options` may be `stop` and `chat`.
+        """
+        options = dict(options)
+        stop = _stop_strings(options.pop("stop", None))
+        chat = convert("chat", options.pop("chat", True), bool)
+        require(
+            chat or self.metadata.task.stock or not self.tokenizer.chat,
+            "This model was trained with its chat template, and so takes no chat=False.",
+        )
         seed = convert("seed", self.settings.seed if seed is None else seed, int)
         batch_size = self.settings.eval.batch_size if batch_size is None else batch_size
         batch_size = convert("batch_size", batch_size, int)
@@ -122,7 +150,15 @@ class Engine:
         sampler, chosen = sampler_for(
             self.settings, options, fills_gaps=fills_gaps, draws=sequences > 1
         )
-        return GenerationConfig(sampler, chosen, seed, batch_size, sequences)
+        asked = chosen["max_new_tokens"] if "max_new_tokens" in options else 0
+        return GenerationConfig(sampler, chosen, seed, batch_size, sequences, stop, chat, asked)
+
+    def configure_afresh(self, seed: int | None, *rest: Any, **more: Any) -> GenerationConfig:
+        """As `configure`, but with no `seed` a call that draws its tokens gets a new one."""
+        config = self.configure(seed, *rest, **more)
+        if seed is not None or config.options.get("greedy", False):
+            return config
+        return config._replace(seed=hosts.first_hosts(fresh_seed()))
 
     def generate(
         self,
@@ -131,19 +167,21 @@ class Engine:
         *,
         counts: Counter[str] | None = None,
         lazy: bool = False,
+        strict: bool = False,
         timed: bool = False,
         show_progress: bool = False,
         total: int | None = None,
     ) -> Iterator[Result]:
         """Yields each job's results in turn. If `lazy`, it reads no further ahead than a batch.
 
-        What was cut or left unfinished is logged, and added to any `counts`.
+        What was cut or left unfinished is logged, and added to any `counts`. A source that is too
+        long is marked as such, or if `strict` refused.
         """
         encoder = self.encoder()
-        requests = self._requests(jobs, config, encoder)
+        requests = self._requests(jobs, config, encoder, strict)
         with progress_bar("Generating", total, shown=show_progress) as bar:
             for answer in self.answers(requests, config, lazy, timed, bar):
-                encoder.counts["unfinished"] += answer.finish_reason != "end"
+                encoder.counts["unfinished"] += answer.finish_reason in ("length", "steps")
                 yield Result.of(self.tokenizer, answer)
         for remark in encoder.remarks():
             log.warning(remark)
@@ -165,8 +203,12 @@ class Engine:
             # A last batch is filled up, to save a compilation.
             size = self._batch_size_for(len(group), most)
             scheduler = scheduler or self._scheduler(config, size, timed)
-            ended = {}
-            for answer in scheduler.run(group):
+            ended = {
+                (request.number, sequence): Answer(request, sequence, [], "too_long")
+                for request, sequence in itertools.product(group, range(config.sequences))
+                if request.is_too_long
+            }
+            for answer in scheduler.run(each for each in group if not each.is_too_long):
                 ended[answer.request.number, answer.sequence] = answer
                 if bar is not None and not answer.sequence:
                     bar.update()
@@ -194,8 +236,8 @@ class Engine:
     def warm_up(self, configs: Sequence[GenerationConfig], longest: int, stream: bool) -> None:
         """Compiles each config for every width to which sources of up to `longest` are padded."""
         task, data = self.metadata.task, self.settings.data
-        lengths = range(1, min(longest, data.max_source_len) + 1) if data.source else [0]
-        widths = {padded_width(length, data.max_source_len) for length in lengths}
+        lengths = range(1, min(longest, self.longest_source) + 1) if data.source else [0]
+        widths = {padded_width(length, self.longest_source) for length in lengths}
         # A prefix may take a stock model to a larger cache.
         prefixes = {0, min(_LONGEST_WARM_PREFIX, task.room) if task.stock else 0}
         sizes = {configs[0].batch_size, *[1] * stream}
@@ -209,12 +251,20 @@ class Engine:
         self._warm_sizes.add(configs[0].batch_size)
 
     def _requests(
-        self, jobs: Iterable[Job], config: GenerationConfig, encoder: Encoder
+        self, jobs: Iterable[Job], config: GenerationConfig, encoder: Encoder, strict: bool = True
     ) -> Iterator[Request]:
         for number, job in enumerate(jobs):
-            [source] = encoder.sources([job.source])
-            request = Request(source, config.sampler, config.seed, number, job)
-            request = with_given_tokens(self.metadata, request)
+            request = Request([], config.sampler, config.seed, number, job, stop=config.stop)
+            try:
+                request = encoded(self.metadata, encoder, request, config.chat)
+                require_room(self.metadata, request, config.new_tokens)
+            except TooLong as error:
+                if strict:
+                    raise TooLong(f"Source {number + 1}: {error}") from error
+                if not encoder.counts["too_long"]:
+                    log.warning("Source %d: %s", number + 1, error)
+                encoder.counts["too_long"] += 1
+                request = request._replace(is_too_long=True)
             encoder.count_unknown([list(request.given)])
             yield request
 
@@ -225,8 +275,9 @@ class Engine:
             self._packed.clear()  # One copy beside the weights is enough.
             packed = self._packed[quantize] = spec.pack(self.params, mesh, quantize == "int8")
         kinds = functools.partial(token_kinds, self.tokenizer)
-        width = self.settings.data.max_source_len
-        return Scheduler(spec, packed, mesh, size, width, config.sequences, kinds, timed)
+        stops = functools.partial(at_stop, self.tokenizer) if config.stop else None
+        width = self.longest_source
+        return Scheduler(spec, packed, mesh, size, width, config.sequences, kinds, timed, stops)
 
     def _batch_size_for(self, count: int, most: int) -> int:
         """Returns a smaller batch for a few requests, and if there is one a size that is warm."""
@@ -234,3 +285,16 @@ class Engine:
         if warm and count <= most:
             return next((size for size in warm if size >= count), warm[-1])
         return min(most, 1 << (count - 1).bit_length())
+
+
+def _stop_strings(given: Any) -> tuple[str, ...]:
+    """Returns one string, a list of them or None as a tuple."""
+    require(
+        isinstance(given, str | list | tuple | None), "stop must be a string or a list of them."
+    )
+    stops = tuple(in_memory.each(() if given is None else given, "Stop string", in_memory.text_of))
+    require(
+        len(stops) <= _MOST_STOPS and all(0 < len(stop) <= _LONGEST_STOP for stop in stops),
+        f"stop takes at most {_MOST_STOPS} strings, of 1 to {_LONGEST_STOP:,} characters.",
+    )
+    return stops

@@ -103,11 +103,11 @@ def scorer(
     draws = convert("draws", draws, int)
     require(draws >= 2 and draws % 2 == 0, "draws must be an even number, at least 2.")
     check_limit("draws", draws)
-    config = engine.configure(seed, batch_size)
+    config = engine.configure(engine.settings.seed if seed is None else seed, batch_size)
     key = root_key(config.seed, "score")
 
     def score(pairs: Sequence[Pair]) -> list[Likelihood]:
-        batch = padded(spec, pairs, engine.settings.data.max_source_len)
+        batch = padded(spec, pairs, engine.longest_source)
         hashes = np.array([zlib.crc32(repr(pair).encode()) for pair in pairs], np.uint32)
         batch, hashes = sharding.place((batch, hashes), sharding.by_rows(mesh))
         scores = score_batch(spec, mesh, draws, engine.params, batch, key, hashes)
@@ -119,13 +119,17 @@ def scorer(
     return functools.partial(in_batches, score, batch_size=config.batch_size, mesh=mesh)
 
 
-def encode_pair(task: Task, encoder: Encoder, where: str, source: str | None, target: str) -> Pair:
+def encode_pair(
+    task: Task, encoder: Encoder, where: str, source: str | None, target: str, chat: bool = True
+) -> Pair:
     """Refuses a target that does not fit, since a cut one would have another likelihood."""
     require(isinstance(target, str), f"{where} is not a string.")
-    texts = [in_memory.text_of(target)]
-    before = [] if source is None else encoder.sources([source])[0]
-    goes_on = source and task.continues_source and not encoder.tokenizer.chat
-    [ids] = encoder.tokenizer.encode_continuations(texts) if goes_on else encoder.whole(texts)
+    text = in_memory.text_of(target)
+    text = text.strip() if encoder.tokenizer.strips else text
+    before, ids = [], encoder.tokenizer.encode([text])[0]
+    if source is not None:
+        before, ids = encoder.with_continuation(source, text, chat)
+    encoder.count_unknown([ids])
     room = task.room_after(len(before))
     require(len(ids) <= room, f"{where} has {len(ids):,} tokens, and there is room for {room:,}.")
     return before, ids

@@ -62,7 +62,8 @@ class Rows(NamedTuple):
 def as_rows(program: Program, requests: Sequence[Request]) -> Rows:
     """Returns the requests as padded arrays."""
     task = program.model_spec.task
-    sources, samplers, seeds, numbers, _, given, gaps, expected, ends = zip(*requests, strict=True)
+    columns = zip(*requests, strict=True)
+    sources, samplers, seeds, numbers, _, given, gaps, expected, ends, *_ = columns
 
     def array(values: Sequence[Any], dtype: type) -> Any:
         return np.array(values, dtype)

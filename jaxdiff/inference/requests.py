@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from jaxdiff.data.encoding import Encoder, TooLong
 from jaxdiff.data.infilling import Draft, encode_draft, with_masks, word_ends
 from jaxdiff.errors import require
 from jaxdiff.sampling.base import MethodSampler, SamplerSpec
@@ -33,29 +34,55 @@ class Request(NamedTuple):
     open_gaps: Sequence[int] = (0,)  # where it may grow; gap i lies before given token i
     expected: float = 0.0  # about how many tokens to add; 0 if the user did not say
     word_ends: Sequence[int] = ()  # the gaps that follow a given word
+    stop: Sequence[str] = ()  # strings before the first of which the text ends
+    is_too_long: bool = False  # If so, it is not run, and its text is empty.
 
 
-def with_given_tokens(model: ModelMetadata, request: Request) -> Request:
-    """Returns the request with its job's prefix or draft. Refuses what the sampler cannot do."""
+def encoded(model: ModelMetadata, encoder: Encoder, request: Request, chat: bool) -> Request:
+    """Returns the request with the tokens of its job. Refuses what the sampler cannot do."""
     job = request.job
+    if job.prefix:
+        return _with_prefix(model, encoder, request, chat)
+    request = request._replace(source=encoder.sources([job.source], chat)[0])
     if job.draft is None:
-        return _with_prefix(model, request) if job.prefix else request
+        return request
+    require(not request.stop, "stop does not apply to a draft, all of which is kept.")
     where = f"Draft {request.number + 1}"
     if model.settings.method.needs.infills:
         return _with_open_gaps(model, request, job.draft, where)
     return _with_masks(model, request, job.draft, where)
 
 
-def _with_prefix(model: ModelMetadata, request: Request) -> Request:
-    settings, tokenizer, _, task, *_ = model
+def require_room(model: ModelMetadata, request: Request, new_tokens: int) -> None:
+    """Refuses a request whose stock model has no positions for `new_tokens`, or for any."""
+    task = model.task
+    if not task.stock:
+        return
+    before = len(request.given) + (len(request.source) if task.continues_source else 1)
+    limit = getattr(request.sampler, "max_length", 0)
+    if limit and task.continues_source and before >= limit:
+        raise TooLong(
+            f"max_length={limit} counts the source, which has {before:,} tokens. "
+            "max_new_tokens counts only the output."
+        )
+    if before + max(new_tokens, 1) > task.stock.positions:
+        raise TooLong(
+            f"The model has {task.stock.positions:,} positions. After {before:,} given tokens "
+            f"they leave room for {task.stock.positions - before:,} new ones, and not "
+            f"{max(new_tokens, 1):,}."
+        )
+
+
+def _with_prefix(model: ModelMetadata, encoder: Encoder, request: Request, chat: bool) -> Request:
+    settings = model.settings
     require(
         settings.method.needs.infills or not isinstance(request.sampler, MethodSampler),
         f"The sampler of {settings.method_name} takes no prefix. All of the built-in ones do.",
     )
-    goes_on = request.job.source and task.continues_source and not tokenizer.chat
-    encode = tokenizer.encode_continuations if goes_on else tokenizer.encode
     # A space belongs to the token after it, so the model is to write a last one.
-    [given] = encode([request.job.prefix.removesuffix(" ")])
+    prefix = request.job.prefix.removesuffix(" ")
+    source, given = encoder.with_continuation(request.job.source, prefix, chat)
+    request = request._replace(source=source)
     room = _max_tokens(model, request)
     require(
         len(given) < room,

@@ -1,13 +1,18 @@
 """From the tokens that a sampler wrote to the text that a user gets."""
 
+import bisect
 import os
+import re
+from collections.abc import Sequence
 from typing import Literal, NamedTuple, Self
 
 from jaxdiff.data.infilling import completed
 from jaxdiff.data.tokenizer import Tokenizer
 from jaxdiff.inference.requests import Request
 
-FinishReason = Literal["end", "length", "steps"]
+FinishReason = Literal["end", "stop", "length", "steps", "too_long"]
+# The starts of what `clean_up_tokenization_spaces` joins to the word before, as in "do n't".
+_MAY_JOIN = re.compile(r" (n'?|'[vr]?)?\Z")
 
 
 class Answer(NamedTuple):
@@ -16,25 +21,30 @@ class Answer(NamedTuple):
     request: Request
     sequence: int  # which of its texts
     ids: list[int]
-    passes: int
     finish_reason: FinishReason | None  # None while it goes on
-    settled: int  # how many of the first `ids` are final
-    seconds: float  # its share of the time that its batches took
-    previews: list[list[int]]  # of each candidate, as a replay shows them
-    chosen: int  # the candidate that `ids` are of, once it has ended
+    passes: int = 0
+    settled: int = 0  # how many of the first `ids` are final
+    seconds: float = 0.0  # its share of the time that its batches took
+    previews: Sequence[list[int]] = ()  # of each candidate, as a replay shows them
+    chosen: int = 0  # the candidate that `ids` are of, once it has ended
+    log_probabilities: list[float] | None = None  # of `ids`
 
 
 class Result(str):
     """A generated text. It is a `str`, and also has:
 
     - `tokens`: the ids that the sampler wrote, without the start and end tokens
+    - `logprobs`: each one's log-probability before any temperature or rule, under `plain`,
+      `verified` and a canvas's `confidence`; otherwise `None`
     - `passes`: how many passes of the network it took
-    - `finish_reason`: `"end"` if the model ended it, `"length"` if it reached a limit on its
-      length, `"steps"` if the sampler ran out of steps, and in a stream `None` until the last
+    - `finish_reason`: `"end"` if the model ended it, `"stop"` at a stop string, `"length"` at a
+      limit on its length, `"steps"` if the sampler ran out of steps, and in a stream `None` until
+      the last. In a file, `"too_long"` marks a source that was refused
     - `settled`: the start of it that no later pass will change
     """
 
     tokens: list[int]
+    logprobs: list[float] | None
     passes: int
     finish_reason: FinishReason | None
     settled: str
@@ -43,20 +53,56 @@ class Result(str):
     @classmethod
     def of(cls, tokenizer: Tokenizer, answer: Answer) -> Self:
         """Decodes an answer. A character of which only some bytes are settled is not."""
-        text = _decode(tokenizer, answer.request, answer.ids)
+        request = answer.request
+        text = "" if request.is_too_long else _decode(tokenizer, request, answer.ids)
+        text = text[: _stop_place(request, text)]
         result = cls(text)
-        result.tokens, result.passes = answer.ids, answer.passes
-        result.finish_reason, result.seconds = answer.finish_reason, answer.seconds
+        result.tokens, result.logprobs = answer.ids, answer.log_probabilities
+        result.passes, result.seconds = answer.passes, answer.seconds
+        result.finish_reason = answer.finish_reason
         result.settled = text
         if not answer.finish_reason:
-            start = _decode(tokenizer, answer.request, answer.ids[: answer.settled])
-            result.settled = os.path.commonprefix([text, start.rstrip("\ufffd")])  # noqa: RUF071
+            start = _decode(tokenizer, request, answer.ids[: answer.settled]).rstrip("\ufffd")
+            if tokenizer.conventions and tokenizer.conventions.cleans_up:
+                start = _MAY_JOIN.sub("", start)
+            start = _without_start_of_stop(request, start)
+            result.settled = os.path.commonprefix([text, start])  # noqa: RUF071
         return result
 
     @property
     def unfinished(self) -> bool:
-        """Whether anything but the model's own end stopped it."""
-        return self.finish_reason != "end"
+        """Whether a limit stopped it, and not its end token or a stop string."""
+        return self.finish_reason not in ("end", "stop")
+
+
+def at_stop(tokenizer: Tokenizer, answer: Answer) -> Answer:
+    """Ends the answer at the first of its settled tokens that completes a stop string, if any."""
+
+    def has_stop(count: int) -> bool:
+        text = _decode(tokenizer, answer.request, answer.ids[:count])
+        return _stop_place(answer.request, text) is not None
+
+    final = len(answer.ids) if answer.finish_reason else answer.settled
+    if not has_stop(final):
+        return answer
+    count = bisect.bisect_left(range(final), True, key=has_stop)
+    scores = answer.log_probabilities and answer.log_probabilities[:count]
+    return answer._replace(ids=answer.ids[:count], finish_reason="stop", log_probabilities=scores)
+
+
+def _stop_place(request: Request, text: str) -> int | None:
+    """Returns where the first stop string after the prefix begins."""
+    places = (text.find(stop, len(request.job.prefix)) for stop in request.stop)
+    return min((place for place in places if place >= 0), default=None)
+
+
+def _without_start_of_stop(request: Request, text: str) -> str:
+    """Holds back an end that may yet become a stop string."""
+    first = max(len(request.job.prefix), len(text) - max(map(len, request.stop), default=0))
+    for place in range(first, len(text)):
+        if any(stop.startswith(text[place:]) for stop in request.stop):
+            return text[:place]
+    return text
 
 
 def _decode(tokenizer: Tokenizer, request: Request, ids: list[int]) -> str:
@@ -65,6 +111,6 @@ def _decode(tokenizer: Tokenizer, request: Request, ids: list[int]) -> str:
     if job.draft is not None:
         return completed(tokenizer, job.draft, ids)
     if not job.prefix:
-        return tokenizer.decode(ids)
-    rest = tokenizer.decode_continuation(ids[len(request.given) :])
+        return tokenizer.text(ids)
+    rest = tokenizer.text(ids[len(request.given) :], goes_on=True)
     return job.prefix + (rest.removeprefix(" ") if job.prefix.endswith(" ") else rest)

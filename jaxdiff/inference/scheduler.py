@@ -68,6 +68,7 @@ class Scheduler:
     sequences: int = 1
     token_kinds: Callable[[], tuple[np.ndarray, ...]] = tuple  # all of a Words but its `ends`
     timed: bool = False  # If so, compiling is kept out of the answers' seconds.
+    at_stop: Callable[[Answer], Answer] | None = None  # may end an answer after any pass
 
     def run(self, requests: Iterable[Request], every_pass: bool = False) -> Iterator[Answer]:
         """Yields each text's answer as it ends, or with `every_pass` from before the first on.
@@ -98,7 +99,8 @@ class Scheduler:
         running = self._start(program, shared, pending.popleft())
         waiting = _Batch(running.arrays, {})
         by_row = program.sampler.by_row
-        most_steps = 0 if every_pass else driver.NO_LIMIT
+        watches = every_pass or self.at_stop is not None
+        most_steps = 0 if watches else driver.NO_LIMIT
         while running.texts or waiting.texts or pending:
             has_place = not running.wanted().all() if by_row else not running.texts
             if has_place and pending and not waiting.texts:
@@ -110,10 +112,14 @@ class Scheduler:
                 progress = self._advance(program, shared, running, until_any, most_steps)
                 most_steps = max(most_steps, 1)
                 for place, text in list(running.texts.items()):
-                    if progress.stopped[place]:
+                    if not (progress.stopped[place] or watches):
+                        continue
+                    answer = self._answer(text, jax.tree.map(itemgetter(place), progress))
+                    answer = self.at_stop(answer) if self.at_stop else answer
+                    if answer.finish_reason:
                         del running.texts[place]
-                    if progress.stopped[place] or every_pass:
-                        yield self._answer(text, jax.tree.map(itemgetter(place), progress))
+                    if answer.finish_reason or every_pass:
+                        yield answer
 
     def _start(self, program: Program, shared: Shared, requests: Sequence[Request]) -> _Batch:
         """Encodes the requests as a new batch. Copies of the last one fill it up."""
@@ -157,8 +163,9 @@ class Scheduler:
             task = dataclasses.replace(spec.task, room=padded_width(needed, spec.task.room))
             spec = dataclasses.replace(spec, task=task)
         has_words = any(
-            isinstance(sampler, InsertionSampler) and (word_ends or sampler.compares_words)
-            for _, sampler, *_, word_ends in requests
+            isinstance(each.sampler, InsertionSampler)
+            and (each.word_ends or each.sampler.compares_words)
+            for each in requests
         )
         width = padded_width(max(len(each.source) for each in requests), self.max_source_len)
         sampler = untraced(requests[0].sampler)
@@ -182,6 +189,7 @@ class Scheduler:
 
     def _answer(self, text: _Text, row: Progress) -> Answer:
         ids, length = row.output.tokens if row.stopped else row.text
+        scores = row.log_probabilities
         reason: FinishReason | None = "end" if row.stopped else None
         if row.stopped and row.output.unfinished:
             grows = self.model_spec.method.needs.infills
@@ -197,6 +205,7 @@ class Scheduler:
             seconds=text.seconds,
             previews=[each[:size].tolist() for each, size in zip(*row.previews, strict=True)],
             chosen=int(row.chosen),
+            log_probabilities=None if scores is None else scores[:length].tolist(),
         )
 
 

@@ -103,8 +103,6 @@ class NetworkSpec(abc.ABC):
     model_type: ClassVar[str | None] = None
     # Whether `transformers` runs it as a decoder alone.
     is_causal_lm: ClassVar[bool] = False
-    # Whether tokenizer_config.json gives its start and end tokens, and any chat template.
-    has_conventions: ClassVar[bool] = False
     # Whether an export's PyTorch samplers for two_step and mdm can drive it.
     has_torch_samplers: ClassVar[bool] = True
 

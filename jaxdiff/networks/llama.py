@@ -49,7 +49,6 @@ class LlamaSpec(prefix_lm.PrefixLmSpec):
 
     layer_stacks: ClassVar = ("layers",)
     model_type: ClassVar = "llama"
-    has_conventions: ClassVar = True
     is_causal_lm: ClassVar = True
     has_torch_samplers: ClassVar = False
     architecture: ClassVar[str] = "LlamaForCausalLM"

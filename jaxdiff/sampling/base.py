@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxdiff.errors import require
 from jaxdiff.sampling.token_choice import TokenChoice, is_on, traced
@@ -80,6 +80,10 @@ class SamplerSpec(TokenChoice):
         text = self.finish(model, state).tokens
         return text, jnp.zeros_like(text.length)
 
+    def log_probabilities(self, model: Any, state: Any) -> Float[Array, "batch length"] | None:
+        """Returns those of the tokens of `finish`, before any temperature or rule, or None."""
+        return None
+
     def max_steps(self, model: Any) -> Count:
         """Returns the number of steps after which a row stops, even if it is not done."""
         return self.steps
@@ -121,6 +125,7 @@ class SamplerSpec(TokenChoice):
             done=functools.partial(self.done, prepared),
             draft=functools.partial(self.preview, prepared),
             so_far=functools.partial(self.so_far, prepared),
+            log_probabilities=functools.partial(self.log_probabilities, prepared),
             same_keys=self.same_keys,
         )
 

@@ -42,6 +42,7 @@ class BeamSearch(LeftToRight):
     beams: int = 4
     length_penalty: float = traced(1.0)
     early_stopping: bool = False  # If so, a search ends once `beams` of its texts have.
+    exact_stopping: bool = False  # If so, it goes on while a text of the full length could win.
 
     def init(self, model: Decoding) -> BeamState:
         batch = len(model.end) // self.beams
@@ -82,12 +83,18 @@ class BeamSearch(LeftToRight):
 
         cache_rows = beams * jnp.arange(batch)[:, None] + jnp.take_along_axis(parent, order, axis=1)
         cache = jax.tree.map(lambda x: x[cache_rows.ravel()], cache)
+        if self.exact_stopping:
+            longest = jnp.maximum(model.end[::beams, None] - 1 - prefix_length, 1.0)
+            scale = jnp.where(length_penalty > 0, longest**length_penalty, scale)
         cannot_improve = alive.scores[:, 0] / scale[:, 0] <= ended.scores[:, -1]
         has_enough = self.early_stopping & (ended.scores[:, -1] > -jnp.inf)
         return BeamState(alive, ended, cache, state.done | cannot_improve | has_enough)
 
     def finish(self, model: Decoding, state: BeamState) -> Output:
         return model._replace(end=model.end[:: self.beams]).read_output(state.ended.ids[:, 0])
+
+    def log_probabilities(self, model: Decoding, state: BeamState) -> None:
+        return None  # It keeps only their sums.
 
     def done(self, model: Decoding, state: BeamState) -> Bool[Array, "batch"]:
         return state.done

@@ -116,15 +116,19 @@ class CanvasSampler(SamplerSpec):
         A text that has no end within `max_length` is cut, and unfinished.
         """
         vocabulary = model.task.vocabulary
+        keep = self.output_places(model, canvas)
+        fits = jnp.cumsum(keep, axis=1) <= model.longest
+        unfinished = ~token_rows.has_end(canvas, vocabulary) | (keep & ~fits).any(axis=1)
+        return Output(token_rows.compact(canvas, keep & fits, vocabulary.pad), unfinished)
+
+    def output_places(self, model: Denoiser, canvas: Canvas) -> Places:
+        """Returns the places whose tokens make up the text, however long it is."""
+        vocabulary = model.task.vocabulary
         is_ctc = vocabulary.blank is not None
         keep = token_rows.is_text(canvas, vocabulary)
         if is_ctc or self.merge_repeats:
             keep &= ~token_rows.repeats(canvas) | (model.given[:, : canvas.shape[1]] != model.mask)
-        if not is_ctc:
-            keep &= token_rows.before_end(canvas, vocabulary)
-        fits = jnp.cumsum(keep, axis=1) <= model.longest
-        unfinished = ~token_rows.has_end(canvas, vocabulary) | (keep & ~fits).any(axis=1)
-        return Output(token_rows.compact(canvas, keep & fits, vocabulary.pad), unfinished)
+        return keep if is_ctc else keep & token_rows.before_end(canvas, vocabulary)
 
     def with_settled(
         self, model: Denoiser, canvas: Canvas, is_final: Places

@@ -33,6 +33,7 @@ class ConfidenceState(NamedTuple):
     done: Bool[Array, "batch"]
     changing: Bool[Array, "batch"]  # whether the last pass changed the text
     token_keys: Keys
+    confidence: Scores  # each token's log-probability when it was last predicted; 0 if given
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class Confidence(CanvasSampler):
             done=jnp.zeros(rows, bool),
             changing=jnp.zeros(rows, bool),
             token_keys=jax.random.split(jax.random.key(0), rows),  # The first pass replaces them.
+            confidence=jnp.zeros(model.given.shape),
         )
 
     def step(
@@ -94,7 +96,10 @@ class Confidence(CanvasSampler):
         is_or_was_text = is_text | text_places(state.guess, vocabulary)
         changing = (is_or_was_text & ~is_same).any(axis=1)
         kept |= done[:, None]
-        return ConfidenceState(guess, kept, committed, unchanged, done, changing, token_keys)
+        confidence = jnp.where(wanted, confidence, state.confidence)
+        return ConfidenceState(
+            guess, kept, committed, unchanged, done, changing, token_keys, confidence
+        )
 
     def finish(self, model: Denoiser, state: ConfidenceState) -> Output:
         """A text that was still being revised when the steps ran out is unfinished."""
@@ -109,6 +114,9 @@ class Confidence(CanvasSampler):
 
     def so_far(self, model: Denoiser, state: ConfidenceState) -> tuple[Tokens, Counts]:
         return self.with_settled(model, state.guess, state.committed)
+
+    def log_probabilities(self, model: Denoiser, state: ConfidenceState) -> Scores:
+        return token_rows.compact(state.confidence, self.output_places(model, state.guess), 0).ids
 
     def check(self) -> None:
         super().check()

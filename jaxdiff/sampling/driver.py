@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxdiff.sampling import mbr
 from jaxdiff.types import Count, Keys, Output, Sampler, Tokens
@@ -32,6 +32,7 @@ class Progress(NamedTuple):
     settled: Int[Array, "batch"]  # how many of that text's first tokens are final
     previews: Tokens  # of each candidate, on the second axis
     chosen: Int[Array, "batch"]  # the candidate that is the `output`
+    log_probabilities: Float[Array, "batch length"] | None  # of the tokens of `output`
 
 
 def run(sampler: Sampler, keys: Keys) -> Output:
@@ -101,6 +102,7 @@ def progress(sampler: Sampler, loop: Loop) -> Progress:
     first = count * jnp.arange(len(chosen))
     done, stopped = (_for_all_candidates(sampler, x) for x in _status(sampler, loop))
     can_be_done = sampler.done is not None and sampler.done(loop.state) is not None
+    scores = sampler.log_probabilities(loop.state) if sampler.log_probabilities else None
     return Progress(
         output=jax.tree.map(lambda x: x[first + chosen], output),
         passes=loop.passes.reshape(-1, count).max(axis=1),
@@ -110,6 +112,7 @@ def progress(sampler: Sampler, loop: Loop) -> Progress:
         settled=settled[first],
         previews=jax.tree.map(lambda x: x.reshape(len(first), count, *x.shape[1:]), previews),
         chosen=chosen,
+        log_probabilities=None if scores is None else scores[first + chosen],
     )
 
 

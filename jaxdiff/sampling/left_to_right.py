@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxdiff.errors import require
 from jaxdiff.ops import vocabulary_head
@@ -23,6 +24,7 @@ from jaxdiff.utils import token_rows
 
 Ids = Int[Array, "batch length"]
 Lengths = Int[Array, "batch"]
+Scores = Float[Array, "batch length"]
 
 
 class Decoding(NamedTuple):
@@ -108,6 +110,7 @@ class DecodingState(NamedTuple):
     ids: Ids
     length: Lengths
     cache: Cache
+    log_probabilities: Scores  # of `ids`
 
 
 @dataclass(frozen=True)
@@ -125,22 +128,23 @@ class LeftToRight(SamplerSpec):
 
     def init(self, model: Decoding) -> Any:
         length = jnp.full_like(model.end, model.given)
-        return DecodingState(model.first_ids(), length, model.first_cache())
+        ids = model.first_ids()
+        return DecodingState(ids, length, model.first_cache(), jnp.zeros(ids.shape))
 
     def step(self, model: Decoding, state: Any, index: Index, keys: Keys) -> Any:
         """Reads the last token, and chooses the one after it."""
         place = model.given + index
         places = jnp.broadcast_to(place, (len(state.ids), 1))
         hidden, cache = model.extend(state.cache, state.ids, place)
-        has_rules = is_on(self.repetition_penalty, off=1) or is_on(self.min_length)
-        if has_rules or self.no_repeat_ngram_size or model.forces_end:
-            logits = vocabulary_head.logits(hidden[:, None], model.head)
-            token = self.pick(keys, self.apply_rules(model, state.ids, places, logits)[:, 0])
-        else:
-            token = self.choose(keys, hidden, model.head)
-        ids = write_rows(state.ids, model.or_fixed(places, token[:, None]), places[:, 0], axis=1)
-        ids = jnp.where(self.done(model, state)[:, None], state.ids, ids)
-        return DecodingState(ids, places[:, 0] + 1, cache)
+        logits = vocabulary_head.logits(hidden[:, None], model.head)
+        token = self.pick(keys, self.apply_rules(model, state.ids, places, logits)[:, 0])
+        ids, scores = with_tokens(
+            state, places[:, 0], model.or_fixed(places, token[:, None]), logits
+        )
+        was_done = self.done(model, state)[:, None]
+        ids = jnp.where(was_done, state.ids, ids)
+        scores = jnp.where(was_done, state.log_probabilities, scores)
+        return DecodingState(ids, places[:, 0] + 1, cache, scores)
 
     def apply_rules(self, model: Decoding, ids: Ids, places: Places, logits: Logits) -> Logits:
         """Returns the logits for each of `places`, under the rules on the tokens before it."""
@@ -167,6 +171,11 @@ class LeftToRight(SamplerSpec):
 
     def so_far(self, model: Decoding, state: Any) -> tuple[Tokens, Lengths]:
         return self.preview(model, state), model.text_length(state.ids, state.length)
+
+    def log_probabilities(self, model: Decoding, state: Any) -> Scores | None:
+        is_text = token_rows.is_text(state.ids, model.task.vocabulary)
+        is_text &= model.written(state.ids, model.end)
+        return token_rows.compact(state.log_probabilities, is_text, 0).ids
 
     def max_steps(self, model: Decoding) -> int:
         return model.num_steps
@@ -202,6 +211,14 @@ class LeftToRight(SamplerSpec):
             not (self.max_length and self.max_new_tokens),
             "Give max_length or max_new_tokens, and not both.",
         )
+
+
+def with_tokens(state: Any, start: Lengths, tokens: Ids, logits: Logits) -> tuple[Ids, Scores]:
+    """Returns the state's ids and their log-probabilities, with `tokens` from `start` on."""
+    chosen = jnp.take_along_axis(logits, tokens[..., None], axis=2)[..., 0]
+    scores = chosen - jax.nn.logsumexp(logits, axis=2)
+    ids = write_rows(state.ids, tokens, start, axis=1)
+    return ids, write_rows(state.log_probabilities, scores, start, axis=1)
 
 
 def split_opening(task: Task, source: Tokens, opening: Sequence[int]) -> tuple[Tokens, Ids]:

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from jaxdiff.errors import require, require_choice
+from jaxdiff.errors import require, require_choice, suggestion
 from jaxdiff.sampling.base import SAMPLERS, Conditioned, MethodSampler, SamplerSpec
 from jaxdiff.sampling.beam_search import BeamSearch
 from jaxdiff.sampling.ddim import Ddim
@@ -19,6 +19,7 @@ _INSTEAD = {
     "min_length": " An insertion model's infill takes about how many tokens to add.",
     "max_length": " An insertion model's infill takes about how many tokens to add.",
     "max_new_tokens": " A canvas takes max_length.",
+    "max_tokens": " A canvas takes max_length.",
 }
 
 
@@ -75,6 +76,8 @@ def choose_sampler(
     The model may be `causal`. The call may need a sampler that `fills_gaps`, or that `draws`.
     """
     given = dict(given)
+    if "temperature" in given and convert("temperature", given["temperature"], float) == 0:
+        given = {key: x for key, x in given.items() if key not in _UNSHAPED} | {"greedy": True}
     named: Any = given.get("sampler")
     is_the_users = isinstance(named, SamplerSpec) or (isinstance(named, str) and named in SAMPLERS)
     if draws and "greedy" in own and "greedy" not in given and not is_the_users:
@@ -161,11 +164,9 @@ def _typed(given: Options, known: Options, owner: str) -> dict[str, Any]:
     """Returns flags or keywords in the types of the `known` options, and refuses any other."""
     typed = {}
     for key, value in given.items():
-        require(
-            key in known,
-            f"The option {key} does not apply to {owner}, whose options are: "
-            f"{', '.join(sorted(known))}.{_INSTEAD.get(key, '')}",
-        )
+        hint = _INSTEAD.get(key) if "max_new_tokens" not in known else ""
+        hint = hint or suggestion(key, known) or f" Its options are: {', '.join(sorted(known))}."
+        require(key in known, f"The option {key} does not apply to {owner}.{hint}")
         typed[key] = convert(key, value, type(known[key]))
         if isinstance(typed[key], int | float):
             check_limit(f"sample.{key}", typed[key], called=key)

@@ -22,7 +22,7 @@ from jaxdiff.ops.attention import write_rows
 from jaxdiff.sampling import phrases
 from jaxdiff.sampling.base import Conditioned
 from jaxdiff.sampling.canvas import check_lengths
-from jaxdiff.sampling.left_to_right import Decoding, Ids, LeftToRight, Lengths
+from jaxdiff.sampling.left_to_right import Decoding, Ids, LeftToRight, Lengths, Scores, with_tokens
 from jaxdiff.sampling.proposals import Guessing, Proposer
 from jaxdiff.sampling.rules import Logits, Places
 from jaxdiff.sampling.token_choice import is_on
@@ -40,6 +40,7 @@ class VerifiedState(NamedTuple):
     length: Lengths  # of the settled ones
     cache: Cache
     expected_accepted: Float[Array, "batch"]
+    log_probabilities: Scores  # of the settled tokens
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,8 @@ class Verified(LeftToRight):
         cache = model.net.start_cache(model.memory, cache_slots(model, proposer))
         no_guesses = jnp.zeros((len(ids), 0, model.head.bias.size))
         proposed, expected = proposer.propose(model, ids, length, no_guesses)
-        return VerifiedState(write_rows(ids, proposed, length, axis=1), length, cache, expected)
+        ids = write_rows(ids, proposed, length, axis=1)
+        return VerifiedState(ids, length, cache, expected, jnp.zeros(ids.shape))
 
     def step(self, model: Decoding, state: VerifiedState, index: Index, keys: Keys) -> Any:
         """Takes a pass, which reads the proposals if enough of them are expected to stand."""
@@ -90,7 +92,7 @@ class Verified(LeftToRight):
         chosen = self.choose_at(model, keys, ruled, places, proposed)
         accepted = jnp.cumprod(chosen[:, :-1] == proposed[:, :-1], axis=1).sum(axis=1)
 
-        ids = write_rows(state.ids, chosen, state.length, axis=1)
+        ids, scores = with_tokens(state, state.length, chosen, logits[:, :count])
         length = jnp.minimum(state.length + accepted + 1, model.end)
         group = count + accepted[:, None] * proposer.masks + jnp.arange(proposer.masks)
         guesses = jnp.take_along_axis(logits, group[..., None], axis=1)
@@ -99,7 +101,9 @@ class Verified(LeftToRight):
 
         was_done = self.done(model, state)
         ids = jnp.where(was_done[:, None], state.ids, ids)
-        return VerifiedState(ids, jnp.where(was_done, state.length, length), cache, expected)
+        scores = jnp.where(was_done[:, None], state.log_probabilities, scores)
+        length = jnp.where(was_done, state.length, length)
+        return VerifiedState(ids, length, cache, expected, scores)
 
     def choose_at(
         self, model: Decoding, keys: Keys, logits: Logits, places: Places, proposed: Places

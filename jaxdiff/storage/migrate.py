@@ -5,9 +5,9 @@ from typing import Any
 
 from jaxdiff.errors import require
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 # Keys of model.json that later formats added, with what held before them.
-_BEFORE = {"strips_text": True, "cuts": (), "conventions": None, "stock": None}
+_BEFORE = {"strips_text": True, "cuts": (), "conventions": None, "stock": None, "flat": True}
 
 
 def migrate(model: Mapping[str, Any], settings: Mapping[str, Any]) -> tuple[dict, dict]:
@@ -27,7 +27,19 @@ def migrate(model: Mapping[str, Any], settings: Mapping[str, Any]) -> tuple[dict
         "drafter",
     ):
         sample["sampler"] = "beam" if sample.get("beams", 1) > 1 else "plain"
-    return _BEFORE | dict(model), {**settings, "sample": sample}
+    model = _BEFORE | dict(model)
+    if version < 5 and model["conventions"]:
+        model["conventions"] = _with_fixed_prompt(**model["conventions"])
+    return model, {**settings, "sample": sample}
+
+
+def _with_fixed_prompt(bos: str, eos: str, chat: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Version 4 named two tokens, and rendered a chat template once, around one message."""
+    named = {name: token for name, token in (("bos_token", bos), ("eos_token", eos)) if token}
+    if not chat:
+        return {"named_tokens": named}
+    prompt = chat["before"], chat["after"], chat["trims"]
+    return {"named_tokens": named, "chat_template": chat["template"], "fixed_prompt": prompt}
 
 
 def averages_all_weights(format_version: int) -> bool:

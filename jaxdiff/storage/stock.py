@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from jaxdiff import config as configs
-from jaxdiff.data import conventions
-from jaxdiff.data.tokenizer import Tokenizer, read_backend
+from jaxdiff.data import chat_templates, conventions
+from jaxdiff.data.tokenizer import Tokenizer
 from jaxdiff.errors import require
 from jaxdiff.networks import NetworkSpec, pretrained
 from jaxdiff.storage import hub
-from jaxdiff.storage.workdir import ModelMetadata, framing_of
+from jaxdiff.storage.workdir import ModelMetadata, framing_of, positions_of
 from jaxdiff.types import Stock, Task, Vocabulary
 from jaxdiff.utils.files import partial_name, read_json
 
@@ -27,24 +27,27 @@ _SUPPORTED: dict[str, Any] = {
     **dict.fromkeys(("bos_token_id", "eos_token_id", "decoder_start_token_id")),
     **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id")),
 }
-_NEW_TOKENS = 20  # if neither limit on the length is given
-_MOST_POSITIONS = 8192  # T5 has no limit, and some models one that no cache here could fill
-# Not supported, unless they have these values, which turn them off.
+_NEW_TOKENS = 1024  # if neither limit on the length is given
+_ROOM_AFTER_A_CUT = 64  # for the output of a decoder whose source was too long
+# Not supported, unless they have these values, which turn them off. No other key changes the text.
 _TURNED_OFF: dict[str, Any] = {
     **{"encoder_repetition_penalty": 1, "encoder_no_repeat_ngram_size": 0},
     **{"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "min_p": 0, "min_new_tokens": 0},
     **{"num_beam_groups": 1, "diversity_penalty": 0, "num_return_sequences": 1},
-    **{"renormalize_logits": False, "remove_invalid_values": False, "token_healing": False},
+    **{"renormalize_logits": False, "token_healing": False},
     **{"bad_words_ids": [], "suppress_tokens": [], "begin_suppress_tokens": []},
-    "exponential_decay_length_penalty": None,
+    **{
+        "guidance_scale": 1,
+        "penalty_alpha": 0,
+        "top_h": 1,
+        "sequence_bias": [],
+        "stop_strings": [],
+    },
+    **{"force_words_ids": [], "forced_decoder_ids": [], "constraints": []},
+    **dict.fromkeys(("exponential_decay_length_penalty", "dola_layers", "watermarking_config")),
 }
-_WITHOUT_EFFECT_ON_THE_TEXT = {
-    *("_from_model_config", "_commit_hash", "transformers_version", "pad_token_id", "use_cache"),
-    *("output_attentions", "output_hidden_states", "output_scores", "output_logits"),
-    *("return_dict_in_generate", "prompt_lookup_num_tokens", "max_matching_ngram_size"),
-    *("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold"),
-    *("assistant_lookbehind", "target_lookbehind"),
-}
+_OF_DRAWS = ("typical_p", "epsilon_cutoff", "eta_cutoff", "min_p", "top_h")
+_OF_BEAMS = ("num_beam_groups", "diversity_penalty", "renormalize_logits")
 
 
 def is_stock(folder: Path) -> bool:
@@ -71,8 +74,10 @@ def read_metadata(folder: Path, name: str) -> ModelMetadata:
     """`name` is the model's, as the user gave it."""
     spec = read_spec(folder, name)
     own_tokens = spec.vocabulary
-    named = conventions.read(folder) if spec.has_conventions else None
-    tokenizer = Tokenizer(read_backend(folder), conventions=named)
+    backend, named = conventions.read(folder, chats=spec.is_causal_lm)
+    if named.chat_template:  # A broken one is to be refused before the weights are read.
+        chat_templates.render(named, [{"role": "user", "content": "a"}])
+    tokenizer = Tokenizer(backend, conventions=named)
     vocabulary = tokenizer.vocabulary
     require(
         set(range(own_tokens, vocabulary.size)) <= tokenizer.special,
@@ -81,13 +86,12 @@ def read_metadata(folder: Path, name: str) -> ModelMetadata:
     spec = dataclasses.replace(spec, vocabulary=max(own_tokens, max(vocabulary.control) + 1))
 
     config = configs.defaults("arm")
-    limits = [limit for _, limit in spec.length_limits(config.data).values()]
-    positions = min([*limits, _MOST_POSITIONS])
+    positions = positions_of(spec, config.data)
     config.data.tokenizer = name
-    config.model.update(pretrained=name, network=spec.kind)
+    config.model.update(pretrained=name, network=spec.kind, dtype=_dtype(folder))
     generation = _generation_config(folder, name)
     options = _options(generation, name)
-    for_the_text = 0 if spec.has_encoder else min(options.get("max_new_tokens", 1), positions // 2)
+    for_the_text = 0 if spec.has_encoder else min(_ROOM_AFTER_A_CUT, positions // 4)
     config.data.update(max_source_len=positions - for_the_text, max_target_len=positions)
     configs.override(config, {f"sample.{key}": value for key, value in options.items()})
     settings = configs.freeze(config)
@@ -105,6 +109,12 @@ def read_metadata(folder: Path, name: str) -> ModelMetadata:
     return ModelMetadata(settings, tokenizer, spec, task, data_digest="")
 
 
+def _dtype(folder: Path) -> str:
+    """Only a model that was saved in bfloat16 is to run in it, and only on an accelerator."""
+    config = read_json(folder / "config.json")
+    return "auto" if config.get("dtype", config.get("torch_dtype")) == "bfloat16" else "float32"
+
+
 def _generation_config(folder: Path, name: str) -> dict[str, Any]:
     """The supported keys. Older models keep them in config.json."""
     model = read_json(folder / "config.json")
@@ -115,9 +125,13 @@ def _generation_config(folder: Path, name: str) -> dict[str, Any]:
         file = "config.json"
         values = {key: model[key] for key in model if key in _SUPPORTED | _TURNED_OFF}
     values = {key: value for key, value in values.items() if value is not None}
-    for key in sorted(values.keys() - _SUPPORTED.keys() - _WITHOUT_EFFECT_ON_THE_TEXT):
+    idle = [
+        *_OF_DRAWS * (not values.get("do_sample")),
+        *_OF_BEAMS * (values.get("num_beams", 1) == 1),
+    ]
+    for key in sorted(values.keys() & _TURNED_OFF.keys() - set(idle)):
         require(
-            values[key] == _TURNED_OFF.get(key),
+            values[key] == _TURNED_OFF[key],
             f"The {file} of {name} sets {key}={values[key]}, which is not supported. To run the "
             "model without it, take it out in a copy of the folder.",
         )
@@ -138,6 +152,8 @@ def _options(generation: Mapping[str, Any], name: str) -> dict[str, Any]:
         return options | {key: generation[key] for key in drawing} | {"sampler": "verified"}
     require(not generation["do_sample"], f"{name} samples within beams, which is not supported.")
     search = {key: generation[key] for key in ("length_penalty", "early_stopping")}
+    if search["early_stopping"] == "never":
+        search |= {"early_stopping": False, "exact_stopping": True}
     return options | search | {"sampler": "beam", "beams": generation["num_beams"]}
 
 

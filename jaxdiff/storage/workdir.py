@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from jaxdiff import config as configs
 from jaxdiff import networks
 from jaxdiff.data import conventions
+from jaxdiff.data.conversations import as_json
 from jaxdiff.data.corpus import validation_rows
 from jaxdiff.data.tokenizer import Tokenizer, read_backend
 from jaxdiff.distributed import hosts
@@ -23,6 +24,7 @@ from jaxdiff.utils import locks
 from jaxdiff.utils.files import atomic, json_line, read_json, write_json, write_text
 
 HELD_OUT_OF = "held out of "  # how results name the rows in HELD_OUT
+_MOST_POSITIONS = 8192  # T5 has no limit, and some models one that no cache here could fill
 
 # What may differ when a run is resumed. The training data is compared by its tokens, not its name.
 _MAY_CHANGE = (
@@ -72,6 +74,7 @@ def summary(metadata: ModelMetadata) -> dict[str, Any]:
         "data_digest": metadata.data_digest,
         "cuts": metadata.cuts,
         "strips_text": metadata.tokenizer.strips,
+        "flat": metadata.tokenizer.flat,
         "conventions": named and dataclasses.asdict(named),
         "stock": stock and dataclasses.asdict(stock),
     }
@@ -89,7 +92,7 @@ def write_metadata(folder: Claimed, metadata: ModelMetadata, rows: DataSettings)
         with atomic(folder / HELD_OUT) as file:
             for source, references, *_ in validation_rows(rows):
                 target = references if len(references) > 1 else references[0]
-                file.write(json_line({"source": source, "target": target}))
+                file.write(json_line({"source": as_json(source), "target": target}))
 
 
 def write_phrases(folder: Path, task: Task) -> None:
@@ -100,18 +103,32 @@ def write_phrases(folder: Path, task: Task) -> None:
         (folder / PHRASES).unlink(missing_ok=True)
 
 
+def positions_of(spec: networks.NetworkSpec, data: DataSettings) -> int:
+    """Returns how many tokens the network reads in generation."""
+    return min([_MOST_POSITIONS, *(limit for _, limit in spec.length_limits(data).values())])
+
+
 def framing_of(
     spec: networks.NetworkSpec, stock: Stock | None, tokenizer: Tokenizer | None = None
 ) -> Framing:
-    """The network's, unless the model goes on from its source as it was taught to.
+    """Returns the network's framing, with the tokens that a pretrained tokenizer adds to a source.
 
-    A stock decoder does, and so does any model with a chat template.
+    A stock decoder goes on from its source, and so does any model with a chat template.
     """
     continues = stock is not None and not stock.opening
-    if tokenizer and tokenizer.conventions and (continues or tokenizer.chat):
+    conventions = tokenizer and tokenizer.conventions
+    if not (tokenizer and conventions):
+        return Framing((), (), opening=()) if continues else spec.framing
+    before: tuple[str | int, ...] = conventions.before
+    if tokenizer.flat:
         before = ("bos",) if tokenizer.adds_start and not tokenizer.chat else ()
-        return Framing(before, (), "bos" if tokenizer.conventions.bos else "eos", opening=())
-    return Framing((), (), opening=()) if continues else spec.framing
+    if continues or tokenizer.chat:
+        return Framing(before, conventions.after, "bos" if conventions.bos else "eos", opening=())
+    if spec.has_encoder and (conventions.before or conventions.after):
+        return dataclasses.replace(
+            spec.framing, before_source=before, after_source=conventions.after
+        )
+    return spec.framing
 
 
 def read_metadata(folder: Path) -> ModelMetadata:
@@ -140,7 +157,8 @@ def describe(folder: Path, model: Mapping[str, Any], saved: Mapping[str, Any]) -
     spec = networks.spec_from_json(model["network"])
     strips = model["strips_text"]
     named = conventions.from_json(model["conventions"])
-    tokenizer = Tokenizer(read_backend(folder), settings.method.needs.extra_tokens, strips, named)
+    extra_tokens = settings.method.needs.extra_tokens
+    tokenizer = Tokenizer(read_backend(folder), extra_tokens, strips, named, model["flat"])
     stock = None
     if stored := model["stock"]:
         stock = Stock(

@@ -32,8 +32,8 @@ def new_tokenizer(settings: Settings, rows: DataSettings | None = None) -> Token
     data = settings.data
     named = None
     if settings.model.pretrained:
-        backend = _pretrained_backend(settings.model.pretrained, data.tokenizer)
-        named = _conventions(settings.model.pretrained)
+        backend, named = _pretrained_tokenizer(settings.model.pretrained, data.tokenizer)
+        named = named and named.for_a_run(data.chat)
     elif data.tokenizer in LEARNED:
         backend = corpus.learned_backend(rows or data, data.tokenizer, data.vocabulary_size)
     else:
@@ -148,28 +148,25 @@ def _stored_model(folder: Path) -> dict:
     return migrate(marker, marker["settings"])[0]
 
 
-def _conventions(model: str) -> conventions.Conventions | None:
-    with hub.opened(model, [hub.EXPORT_MARKER, *hub.TOKENIZER_FILES]) as folder:
-        if hub.is_export(folder):
-            return conventions.from_json(_stored_model(folder)["conventions"])
-        return conventions.read(folder) if _stored_spec(folder).has_conventions else None
-
-
 def _named_backend(name: str) -> tokenizers.Tokenizer:
     with hub.opened(name, hub.TOKENIZER_FILES) as folder:
         return read_backend(folder)
 
 
-def _pretrained_backend(model: str, tokenizer: str) -> tokenizers.Tokenizer:
+def _pretrained_tokenizer(
+    model: str, tokenizer: str
+) -> tuple[tokenizers.Tokenizer, conventions.Conventions | None]:
     """Embeddings mean nothing under other ids, so none is learned, and an export keeps its own."""
     folder = hub.fetch(model, [hub.EXPORT_MARKER, *hub.TOKENIZER_FILES])
-    if hub.is_export(folder) or tokenizer in LEARNED:
-        if tokenizer != model:
-            log.info(
-                "The tokenizer is that of %s, and data.tokenizer=%s is not read.", model, tokenizer
-            )
-        return _named_backend(model)
-    backend = _named_backend(tokenizer)
+    if tokenizer != model and (hub.is_export(folder) or tokenizer in LEARNED):
+        log.info(
+            "The tokenizer is that of %s, and data.tokenizer=%s is not read.", model, tokenizer
+        )
+        tokenizer = model
+    if hub.is_export(folder):
+        return _named_backend(model), conventions.from_json(_stored_model(folder)["conventions"])
+    with hub.opened(tokenizer, hub.TOKENIZER_FILES) as files:
+        backend, named = conventions.read(files, chats=stored_spec(model).is_causal_lm)
     if tokenizer != model and (folder / "tokenizer.json").is_file():
         own = read_backend(folder).get_vocab()
         if any(own.get(token, number) != number for token, number in backend.get_vocab().items()):
@@ -179,7 +176,7 @@ def _pretrained_backend(model: str, tokenizer: str) -> tokenizers.Tokenizer:
                 tokenizer,
                 model,
             )
-    return backend
+    return backend, named
 
 
 def _stored_spec(folder: Path) -> NetworkSpec:

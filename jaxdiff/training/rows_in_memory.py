@@ -30,7 +30,7 @@ def with_rows(
         if isinstance(data, str | os.PathLike):
             changes[key] = os.fspath(data)
             continue
-        records = iter(in_memory.records(data, split))
+        records = map(in_memory.as_row, in_memory.records(data, split))
         first = list(itertools.islice(records, 1))
         source = changes.get("data.source", config.data.source)
         # With no rows to score on, some training rows are held out, and need their targets.

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxdiff.data import corpus, examples
+from jaxdiff.data.conversations import as_json
 from jaxdiff.data.encoding import chunks
 from jaxdiff.data.examples import Reading, Row
 from jaxdiff.distributed import hosts
@@ -66,7 +67,8 @@ def outputs_file(model: Engine, sources: Sequence[str], options: dict[str, Any])
     """Returns a JSON Lines file in the cache, of each source with the model's output for it."""
     data = model.settings.data
     reading = data.source, data.max_source_len, data.max_target_len, data.window
-    config = model.configure(batch_size=_BATCH_SIZE, options=options)
+    # Its length is a limit, and a source need not leave room for all of it.
+    config = model.configure(model.settings.seed, _BATCH_SIZE, options)._replace(new_tokens=0)
     identity = [model.fingerprint, repr((model.metadata.task, reading, config.sampler))]
 
     def outputs(some: list[str]) -> list[str]:
@@ -80,7 +82,7 @@ def outputs_file(model: Engine, sources: Sequence[str], options: dict[str, Any])
         with atomic(folder / "rows.jsonl") as file, progress_bar("Writing", len(sources)) as bar:
             for some in chunks(sources, _SOURCES_A_FILE):
                 for source, output in zip(some, outputs(some), strict=True):
-                    file.write(json_line({"source": source, "target": output}))
+                    file.write(json_line({"source": as_json(source), "target": output}))
                 bar.update(len(some))
 
     return corpus.cached(["rows with outputs", identity, sources], write_all) / "rows.jsonl"
@@ -97,8 +99,7 @@ def _options(teacher: Engine, data: DataSettings) -> dict[str, Any]:
     own = teacher.settings.sample
     options: dict[str, Any] = {"greedy": True} if hasattr(own, "greedy") else {}
     if getattr(own, "max_new_tokens", 0):
-        longest = max(own.max_new_tokens, data.max_target_len, data.target_budget)
-        options["max_new_tokens"] = longest
+        options["max_new_tokens"] = max(data.max_target_len, data.target_budget)
     return options
 
 

@@ -1,5 +1,6 @@
 """One key for each row, so that no draw depends on the devices, the microbatches or the padding."""
 
+import secrets
 import zlib
 
 import jax
@@ -11,6 +12,11 @@ from jaxdiff.types import Keys
 
 def _number(label: str | ArrayLike) -> ArrayLike:
     return jnp.uint32(zlib.crc32(label.encode())) if isinstance(label, str) else label
+
+
+def fresh_seed() -> int:
+    """Returns a seed from the operating system."""
+    return secrets.randbits(32)
 
 
 def root_key(seed: ArrayLike, purpose: str) -> Key[Array, ""]:

@@ -107,17 +107,72 @@ def requests(kind, arguments):
 def test_the_harness_gets_what_its_own_hf_model_gives(tmp_path):
     peer, tokenizer = save_language_model(tmp_path / "base", "llama", chat=True)
     tokenizer.pad_token = tokenizer.eos_token
-    theirs = HFLM(peer, tokenizer=tokenizer, add_bos_token=True)
+    theirs = HFLM(peer, tokenizer=tokenizer)
     ours = JaxdiffLM(tmp_path / "base")
     pairs = [(source, f" {target}") for source, target in zip(SOURCES, TARGETS[:-1], strict=False)]
     pairs += [("w1 w2 " * 50, " w3"), ("w1 ", "w2"), *(("w1", f" w{n}") for n in range(13))]
     asked = requests("loglikelihood", pairs)
     np.testing.assert_allclose(ours.loglikelihood(asked), theirs.loglikelihood(asked), atol=1e-3)
 
-    theirs = HFLM(peer, tokenizer=tokenizer, add_bos_token=False)
     asked = requests("loglikelihood_rolling", [("w1 w2 w5",), (" ".join(SOURCES * 3),)])
     expected = theirs.loglikelihood_rolling(asked)
     np.testing.assert_allclose(ours.loglikelihood_rolling(asked), expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("kind", "chat"), [("llama", False), ("llama", True), ("t5", False)])
+def test_a_task_of_each_type_has_the_responses_of_the_hf_model(kind, chat, tmp_path):
+    peer, tokenizer = save_language_model(tmp_path / "base", kind, chat=kind == "llama")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    rows = [{"text": source, "choices": ["w1 w2", "w3"], "label": 1} for source in SOURCES[:4]]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    common = {"dataset_path": "json", "test_split": "test", "doc_to_text": "text"}
+    common |= {"dataset_kwargs": {"data_files": {"test": str(tmp_path / "rows.jsonl")}}}
+    # One candidate makes a draw certain, unless these settings are dropped or turn greedy off.
+    drawn = {
+        "do_sample": True,
+        "temperature": 5.0,
+        "top_k": 1,
+        "max_new_tokens": 6,
+        "until": ["w2"],
+    }
+    by_type = {
+        "multiple_choice": {"doc_to_choice": "choices", "doc_to_target": "label"},
+        "loglikelihood": {"doc_to_target": " w4 w5"},
+        "loglikelihood_rolling": {"doc_to_target": "text"},
+        "generate_until": {"doc_to_target": "w1", "generation_kwargs": drawn},
+    }
+    if kind == "t5":  # whose `hf` model adds the context's length to the limit
+        del by_type["generate_until"]
+
+    def responses(model):
+        tasks = [
+            common | own | {"task": name, "output_type": name} for name, own in by_type.items()
+        ]
+        manager = TaskManager(include_defaults=False)
+        options = {"task_manager": manager, "apply_chat_template": chat, "bootstrap_iters": 0}
+        samples = lm_eval.simple_evaluate(model, tasks=tasks, **options)["samples"]
+        return {name: [sample["resps"] for sample in samples[name]] for name in by_type}
+
+    ours = responses(JaxdiffLM(tmp_path / "base", window=2))
+    theirs = responses(HFLM(peer, tokenizer=tokenizer))
+    assert ours.pop("generate_until", None) == theirs.pop("generate_until", None)
+    for name, expected in theirs.items():
+        np.testing.assert_allclose(ours[name], expected, atol=1e-3)
+
+
+def test_a_task_may_draw_and_options_of_the_model_leave_greedy_on(tmp_path):
+    stock_models.save(tmp_path, "gpt2", do_sample=True)
+    model = JaxdiffLM(tmp_path, window=2)
+    for settings, count in [({}, 1), ({"do_sample": True, "temperature": 5.0}, 4)]:
+        asked = requests("generate_until", [("w1", settings | {"max_gen_toks": 6})] * 4)
+        assert len(set(model.generate_until(asked))) == count
+
+
+def test_a_continuation_that_merges_with_its_context_is_not_certain(tmp_path):
+    stock_models.save(tmp_path, "gpt2")
+    asked = requests("loglikelihood", [("w2 w1", "2"), ("w2", " w12")])
+    merged, apart = JaxdiffLM(tmp_path).loglikelihood(asked)
+    assert merged == apart and merged[0] < 0
 
 
 def test_a_stock_decoder_goes_on_from_a_tasks_context_up_to_a_stop_string(tmp_path):

@@ -70,7 +70,7 @@ CHANGED_OPTIONS = {
     "no_repeat_ngram_size": {"no_repeat_ngram_size": 1},
 }
 # They are to keep the text, or need a real network. Each has tests of its own.
-OF_SPEED = ("window", "drafts", "quantize", "early_stopping")
+OF_SPEED = ("window", "drafts", "quantize", "early_stopping", "exact_stopping")
 ONE_TEXT = ("arm", "sampler"), ("ilm", "sampler")
 # What an option needs before it applies.
 PRECONDITIONS = {"length_penalty": {"beams": 3, "length_penalty": 0.0}}

@@ -94,12 +94,9 @@ def test_a_stock_model_writes_the_text_of_generate(kind, chat, generation, tmp_p
 def test_a_chat_template_keeps_its_ends_and_a_users_text_stays_text(tmp_path):
     _, tokenizer = save_language_model(tmp_path, "llama", chat=True)
     encoder = jaxdiff.load(tmp_path).engine.encoder()
-    plain, spelt, long = encoder.sources(["\n w1 w2 ", "w1 <|end|>", "w3 " + "w1 " * 100])
+    plain, spelt = encoder.sources(["\n w1 w2 ", "w1 <|end|>"])
     assert plain == stock_models.prompt_of(tokenizer, "w1 w2")[0].tolist()
     assert spelt == stock_models.prompt_of(tokenizer, "w1 < | e n d | >")[0].tolist()
-    assert tokenizer.decode(long).startswith("<|start|> user w3 w1")
-    assert tokenizer.decode(long).endswith("w1 <|end|> <|start|> assistant")
-    assert encoder.counts["truncated_sources"] == 1
 
 
 def tuned(tmp_path, method, steps=3, **changes):
@@ -191,7 +188,7 @@ def test_what_would_give_other_logits_is_refused(change, message, tmp_path):
 
 
 def test_a_users_network_keeps_a_name_that_we_took_later():
-    registry = Registry("network", yielding=("llama",))
+    registry = Registry("network")
     registry.update(llama="ours", bart="ours")
     registry.built_in = tuple(registry)
     registry.add("llama", "theirs")

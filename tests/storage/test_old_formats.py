@@ -15,7 +15,7 @@ from jaxdiff.training.loop import train
 from jaxdiff.training.runs import settle
 
 RUNS = [(1, "bart"), (1, "bart-lora-ema"), (1, "gpt2"), (1, "rotary"), (2, "bart-lora-ema")]
-RUNS += [(3, "gpt2"), (4, "bart")]
+RUNS += [(3, "gpt2"), (4, "bart"), (4, "chat")]
 pytestmark = pytest.mark.parametrize(("version", "name"), RUNS)
 
 
@@ -32,10 +32,10 @@ def test_a_workdir_and_its_export_give_the_same_text(expected, name):
     assert len(set(expected["texts"])) > 1
     for folder in (name, f"{name}-export"):
         model = jaxdiff.load(folder)
-        assert model.generate(expected["sources"]) == expected["texts"]
+        assert model.generate(expected["sources"], seed=0) == expected["texts"]
         assert model.results["step"] == 40
     jaxdiff.load(name).export("again")
-    assert jaxdiff.load("again").generate(expected["sources"]) == expected["texts"]
+    assert jaxdiff.load("again").generate(expected["sources"], seed=0) == expected["texts"]
 
 
 def test_a_workdir_resumes_with_the_losses_of_that_release(expected, version, name):

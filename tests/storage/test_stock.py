@@ -21,6 +21,7 @@ BEAMS = {"num_beams": 3, "length_penalty": 2.0, "early_stopping": True}
     [
         ("bart", SUMMARISER),
         ("bart", SUMMARISER | BEAMS),
+        ("bart", SUMMARISER | BEAMS | {"early_stopping": "never"}),
         ("bart", {"forced_eos_token_id": None, "max_new_tokens": 9}),
         ("gpt2", {"max_new_tokens": 12}),
         ("gpt2", {"min_length": 8, "max_length": 14, "no_repeat_ngram_size": 2}),
@@ -31,7 +32,7 @@ def test_its_generation_config_gives_the_text_of_transformers(tmp_path, kind, ge
     expected = stock_models.generate(peer, tmp_path)
     assert len(set(expected)) > 3
     model = jaxdiff.load(tmp_path)
-    assert model.settings.sample.sampler == ("plain" if "num_beams" in generation else "verified")
+    assert model.settings.sample.sampler == ("beam" if "num_beams" in generation else "verified")
     assert model.generate(SOURCES) == expected
 
 
@@ -65,7 +66,9 @@ def test_int8_is_near_float32_and_verified_keeps_its_text_at_any_batch_size(tmp_
 def test_a_prompt_that_is_too_long_keeps_its_end_and_a_model_that_samples_can_be_greedy(tmp_path):
     peer = stock_models.save(tmp_path, "gpt2", max_new_tokens=12, do_sample=True, temperature=0.7)
     words = " ".join(SOURCES).split()
-    expected = stock_models.generate(peer, tmp_path, [" ".join(words[-20:])], do_sample=False)
+    expected = stock_models.generate(
+        peer, tmp_path, [" ".join(words[-24:])], do_sample=False, max_new_tokens=8
+    )
     assert jaxdiff.load(tmp_path).generate([" ".join(words)], greedy=True) == expected != [""]
 
 
@@ -74,7 +77,6 @@ def test_a_prompt_that_is_too_long_keeps_its_end_and_a_model_that_samples_can_be
     [
         {"typical_p": 0.5, "do_sample": True},
         {"bad_words_ids": [[5]]},
-        {"a_key_of_the_future": True},
         {"eos_token_id": [4, 5]},
         {"forced_bos_token_id": 99},
     ],
@@ -85,3 +87,12 @@ def test_a_setting_that_is_not_supported_is_refused(tmp_path, setting):
     path.write_text(json.dumps(json.loads(path.read_text()) | setting))
     with pytest.raises(jaxdiff.UserError, match=next(iter(setting))):
         jaxdiff.load(tmp_path)
+
+
+def test_a_setting_that_changes_nothing_is_no_obstacle(tmp_path):
+    stock_models.save(tmp_path, "bart")
+    path = tmp_path / "generation_config.json"
+    plain = jaxdiff.load(tmp_path).settings
+    idle = {"cache_implementation": "static", "typical_p": 0.5, "diversity_penalty": 1.0}
+    path.write_text(json.dumps(json.loads(path.read_text()) | idle))
+    assert jaxdiff.load(tmp_path).settings == plain

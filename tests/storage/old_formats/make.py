@@ -2,7 +2,7 @@
 
 format_1.tar.xz was made with jaxdiff at commit 86e1cc9, and format_2.tar.xz at 2f1a2d2, for the
 runs in the arguments that follow: bart bart-lora-ema. format_3.tar.xz is of 557d3fe, for gpt2, and
-format_4.tar.xz of a54eeba, for bart.
+format_4.tar.xz of a54eeba, for bart chat.
 expected.json has each workdir's text, and the losses with which that release went on for two more
 steps.
 """
@@ -22,6 +22,12 @@ RUNS = {
     "bart-lora-ema": (
         "arm",
         {"model.pretrained": "bart-export", "train.lora_rank": 2, "train.ema_decay": 0.9},
+    ),
+    "chat": (
+        "arm",
+        {"model.pretrained": "chat-base", "data.tokenizer": "", "data.max_source_len": 7}
+        | {"model.layers": 0, "model.width": 0, "model.heads": 0, "train.lora_rank": 1}
+        | {"data.vocabulary_size": 8192},
     ),
     "gpt2": ("mdm", {"model.network": "gpt2", "train.ema_decay": 0.9}),
     "rotary": ("dilm_m", {"model.network": "rotary", "train.optimizer": "muon", "data.eval": ""}),
@@ -60,6 +66,12 @@ def main():
     expected = {}
     archive_name, *names = sys.argv[1:]
     names = names or list(RUNS)
+    if "chat" in names:  # It needs the folder tests on the path.
+        import stock_models
+
+        words = ["red", "blue", "緑", "黒い"]
+        sizes = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1}
+        stock_models.save_language_model("chat-base", "llama", words, chat=True, **sizes)
     for name in names:
         method, changes = RUNS[name]
         config, changes = from_words("", method)[0], COMMON | changes
