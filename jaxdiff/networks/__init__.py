@@ -13,7 +13,7 @@ from flax import nnx
 from jaxtyping import Array, Key
 
 from jaxdiff.errors import require
-from jaxdiff.networks import lora
+from jaxdiff.networks import config_values, lora
 from jaxdiff.networks.base import NETWORKS, Decoder, NetworkSpec
 from jaxdiff.networks.layers import Linear, Runtime
 from jaxdiff.ops import projection
@@ -36,9 +36,15 @@ def spec_to_json(spec: NetworkSpec) -> dict[str, Any]:
 
 def spec_from_json(stored: Mapping[str, Any]) -> NetworkSpec:
     """The inverse of `spec_to_json`. A spec is hashed, so JSON's lists become tuples again."""
+    is_spec = isinstance(stored, Mapping) and isinstance(stored.get("kind"), str)
+    require(is_spec, "the network must be a JSON object that names its kind.")
     fields = {name: _with_tuples(x) for name, x in stored.items()}
-    del fields["kind"]
-    return NETWORKS.saved(stored["kind"])(**fields)
+    kind = fields.pop("kind")
+    spec_class = NETWORKS.saved(kind)
+    config_values.check_stored(spec_class, fields, kind in NETWORKS.built_in)
+    spec = spec_class(**fields)
+    spec.check_sizes({})
+    return spec
 
 
 def initial_params(spec: NetworkSpec, key: Key[Array, ""]) -> Params:

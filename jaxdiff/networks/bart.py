@@ -12,7 +12,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from jaxdiff.errors import require
-from jaxdiff.networks import pretrained
+from jaxdiff.networks import config_values, pretrained
 from jaxdiff.networks.base import Decoder, NetworkRequest, NetworkSpec, Tensors, register_network
 from jaxdiff.networks.conditioning import ScalarHead, TimeShift
 from jaxdiff.networks.layers import Runtime, embedding, layer_norm, linear
@@ -48,6 +48,15 @@ class BartSpec(NetworkSpec):
     head_weights: ClassVar = ("final_logits_bias",)
     has_encoder: ClassVar = True
     model_type: ClassVar = "bart"
+    size_keys: ClassVar = {
+        "vocabulary": "vocab_size",
+        "width": "d_model",
+        "heads": "encoder_attention_heads",
+        "hidden_width": "encoder_ffn_dim",
+        "encoder_layers": "encoder_layers",
+        "decoder_layers": "decoder_layers",
+        "positions": "max_position_embeddings",
+    }
 
     @classmethod
     def from_scratch(cls, request: NetworkRequest) -> Self:
@@ -79,24 +88,22 @@ class BartSpec(NetworkSpec):
             "data.max_target_len": (data.max_target_len, self.positions),
         }
 
+    def check_sizes(self, keys: Mapping[str, str]) -> None:
+        config_values.require_multiple(self, keys, "width", "heads")
+
     @classmethod
     def from_hugging_face(cls, config: Mapping[str, Any]) -> Self:
         pretrained.require_supported(config, activation_function="gelu", tie_word_embeddings=True)
+        sizes = config_values.sizes(config, cls.size_keys)
         for size in ("attention_heads", "ffn_dim"):
             require(
                 config[f"encoder_{size}"] == config[f"decoder_{size}"],
                 f"encoder_{size} and decoder_{size} differ, which is not supported.",
             )
         return cls(
-            vocabulary=config["vocab_size"],
-            width=config["d_model"],
-            heads=config["encoder_attention_heads"],
-            hidden_width=config["encoder_ffn_dim"],
-            encoder_layers=config["encoder_layers"],
-            decoder_layers=config["decoder_layers"],
-            positions=config["max_position_embeddings"],
-            causal=True,
-            scale_embedding=config.get("scale_embedding", False),
+            **sizes,
+            causal=config_values.flag(config, "is_causal", True),
+            scale_embedding=config_values.flag(config, "scale_embedding"),
         )
 
     def read_hugging_face(self, tensors: Tensors) -> Tensors:

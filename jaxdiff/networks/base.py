@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
@@ -101,6 +101,12 @@ class NetworkSpec(abc.ABC):
     is_masked_lm: ClassVar[bool] = False
     # The `model_type` in the config.json of the Hugging Face models that it reads.
     model_type: ClassVar[str | None] = None
+    # The keys of that config.json, by the fields of the sizes that they give.
+    size_keys: ClassVar[Mapping[str, str]] = {}
+    # The names in its files of the token embeddings and the head, if it can be `untied`.
+    table_names: ClassVar[tuple[str, ...]] = ()
+    # Whether its files hold a layer's matrix as [inputs, outputs].
+    stores_inputs_first: ClassVar[bool] = False
     # Whether `transformers` runs it as a decoder alone.
     is_causal_lm: ClassVar[bool] = False
     # Whether an export's PyTorch samplers for two_step and mdm can drive it.
@@ -137,6 +143,14 @@ class NetworkSpec(abc.ABC):
     def length_limits(self, data: DataSettings) -> dict[str, tuple[int, int]]:
         """By the keys that set it: the longest sequence that a table gets, and the table's rows."""
         return {}
+
+    def check_sizes(self, keys: Mapping[str, str]) -> None:
+        """Refuses sizes that do not fit each other. `keys` has the fields' names in their file."""
+        return
+
+    def untied(self, changed: Collection[str], vocabulary: int) -> Self | None:
+        """Returns the spec in which these tables can change on their own, or None if none can."""
+        return None
 
     @classmethod
     def from_hugging_face(cls, config: Mapping[str, Any]) -> Self:

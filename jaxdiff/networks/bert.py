@@ -7,7 +7,8 @@ from typing import Any, ClassVar, Self
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxdiff.networks import prefix_lm, pretrained
+from jaxdiff.errors import require
+from jaxdiff.networks import config_values, prefix_lm, pretrained
 from jaxdiff.networks.base import NetworkRequest, Tensors, register_network
 from jaxdiff.networks.layers import Runtime, embedding, layer_norm, linear
 from jaxdiff.networks.masked_lm import Ids, MaskedLm, MaskedLmSpec, Transform
@@ -60,6 +61,15 @@ class BertSpec(MaskedLmSpec):
     lora_rank: int = 0
 
     model_type: ClassVar = "bert"
+    size_keys: ClassVar = {
+        "vocabulary": "vocab_size",
+        "width": "hidden_size",
+        "heads": "num_attention_heads",
+        "hidden_width": "intermediate_size",
+        "layers": "num_hidden_layers",
+        "positions": "max_position_embeddings",
+        "segments": "type_vocab_size",
+    }
     marks_second_segment: ClassVar[bool] = True
 
     @classmethod
@@ -75,6 +85,9 @@ class BertSpec(MaskedLmSpec):
     def build(self, runtime: Runtime, rngs: nnx.Rngs) -> "Bert":
         return Bert(self, runtime, rngs)
 
+    def check_sizes(self, keys: Mapping[str, str]) -> None:
+        config_values.require_multiple(self, keys, "width", "heads")
+
     @classmethod
     def from_hugging_face(cls, config: Mapping[str, Any]) -> Self:
         pretrained.require_supported(
@@ -85,14 +98,8 @@ class BertSpec(MaskedLmSpec):
             tie_word_embeddings=True,
         )
         return cls(
-            vocabulary=config["vocab_size"],
-            width=config["hidden_size"],
-            heads=config["num_attention_heads"],
-            hidden_width=config["intermediate_size"],
-            layers=config["num_hidden_layers"],
-            positions=config["max_position_embeddings"],
-            segments=config["type_vocab_size"],
-            norm_epsilon=config.get("layer_norm_eps", 1e-12),
+            **config_values.sizes(config, cls.size_keys),
+            norm_epsilon=config_values.number(config, "layer_norm_eps", 1e-12),
         )
 
     def read_hugging_face(self, tensors: Tensors) -> Tensors:
@@ -115,7 +122,9 @@ class RobertaSpec(BertSpec):
     @classmethod
     def from_hugging_face(cls, config: Mapping[str, Any]) -> Self:
         spec = super().from_hugging_face(config)
-        unused = config.get("pad_token_id", 1) + 1
+        unused = config_values.size({"pad_token_id": 1, **config}, "pad_token_id", "first_position")
+        unused += 1
+        require(unused < spec.positions, "pad_token_id leaves none of max_position_embeddings.")
         return replace(spec, positions=spec.positions - unused, first_position=unused)
 
     def read_hugging_face(self, tensors: Tensors) -> Tensors:

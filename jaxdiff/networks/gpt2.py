@@ -4,8 +4,8 @@ A source comes before the target. It is read left to right, as in pretraining, a
 a sampler's steps. Names follow Hugging Face's.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from jaxdiff.networks import prefix_lm, pretrained
+from jaxdiff.errors import require
+from jaxdiff.networks import config_values, prefix_lm, pretrained
 from jaxdiff.networks.base import Decoder, NetworkRequest, Tensors, register_network
 from jaxdiff.networks.conditioning import ScalarHead, TimeShift
 from jaxdiff.networks.layers import Runtime, embedding, layer_norm, linear
@@ -28,7 +29,7 @@ from jaxdiff.types import Head, Hidden, Keys, Positions, Prefix, Tokens
 @register_network("gpt2")
 @dataclass(frozen=True)
 class Gpt2Spec(prefix_lm.PrefixLmSpec):
-    """One pre-norm stack, with learned positions and tied embeddings."""
+    """One pre-norm stack, with learned positions."""
 
     vocabulary: int
     width: int
@@ -39,9 +40,20 @@ class Gpt2Spec(prefix_lm.PrefixLmSpec):
     timed: bool = False
     scalar_head: bool = False
     lora_rank: int = 0
+    tied: bool = True
+    scales_scores: bool = True  # of attention, by 1/√depth
 
     layer_stacks: ClassVar = ("h",)
     model_type: ClassVar = "gpt2"
+    size_keys: ClassVar = {
+        "vocabulary": "vocab_size",
+        "width": "n_embd",
+        "heads": "n_head",
+        "layers": "n_layer",
+        "positions": "n_positions",
+    }
+    table_names: ClassVar = ("transformer.wte.weight", "lm_head.weight")
+    stores_inputs_first: ClassVar = True
     is_causal_lm: ClassVar = True
     has_torch_samplers: ClassVar = False
 
@@ -53,6 +65,12 @@ class Gpt2Spec(prefix_lm.PrefixLmSpec):
     def build(self, runtime: Runtime, rngs: nnx.Rngs) -> "Gpt2":
         return Gpt2(self, runtime, rngs)
 
+    def untied(self, changed: Collection[str], vocabulary: int) -> Self:
+        return replace(self, tied=False, vocabulary=vocabulary)
+
+    def check_sizes(self, keys: Mapping[str, str]) -> None:
+        config_values.require_multiple(self, keys, "width", "heads")
+
     @classmethod
     def from_hugging_face(cls, config: Mapping[str, Any]) -> Self:
         pretrained.require_supported(
@@ -60,13 +78,15 @@ class Gpt2Spec(prefix_lm.PrefixLmSpec):
             activation_function="gelu_new",
             layer_norm_epsilon=1e-5,
             scale_attn_by_inverse_layer_idx=False,
+            is_causal=True,
         )
+        sizes = config_values.sizes(config, cls.size_keys)
+        is_fourfold = config.get("n_inner") in (None, 4 * sizes["width"])
+        require(is_fourfold, "only an n_inner of 4 times n_embd is supported.")
         return cls(
-            vocabulary=config["vocab_size"],
-            width=config["n_embd"],
-            heads=config["n_head"],
-            layers=config["n_layer"],
-            positions=config["n_positions"],
+            **sizes,
+            tied=config_values.flag(config, "tie_word_embeddings", True),
+            scales_scores=config_values.flag(config, "scale_attn_weights", True),
         )
 
     def read_hugging_face(self, tensors: Tensors) -> Tensors:
@@ -76,11 +96,13 @@ class Gpt2Spec(prefix_lm.PrefixLmSpec):
             for name, tensor in tensors.items()
             if not name.endswith((".attn.bias", ".attn.masked_bias"))
         }
-        pretrained.drop_tied_copies(tensors, "wte.weight", ["lm_head.weight"])
+        if self.tied:
+            pretrained.drop_tied_copies(tensors, "wte.weight", ["lm_head.weight"])
         return tensors
 
     def with_new_tokens(self, params: Tensors, count: int) -> Tensors:
-        return params | {"wte.embedding": pretrained.with_new_rows(params["wte.embedding"], count)}
+        tables = {"wte.embedding", "lm_head.embedding"} & params.keys()
+        return params | {name: pretrained.with_new_rows(params[name], count) for name in tables}
 
     def hugging_face_config(self, model: ModelSettings) -> dict[str, Any] | None:
         if self.timed or self.scalar_head or not self.causal:
@@ -93,10 +115,12 @@ class Gpt2Spec(prefix_lm.PrefixLmSpec):
             "n_head": self.heads,
             "n_layer": self.layers,
             "n_positions": self.positions,
+            "tie_word_embeddings": self.tied,
+            "scale_attn_weights": self.scales_scores,
         }
 
     def write_hugging_face(self, tensors: Tensors) -> Tensors:
-        return pretrained.renamed(tensors, {"^": "transformer."})
+        return pretrained.renamed(tensors, {"^(?!lm_head)": "transformer."})
 
 
 class Gpt2Memory(NamedTuple):
@@ -111,6 +135,7 @@ class Block(nnx.Module):
 
     def __init__(self, spec: Gpt2Spec, runtime: Runtime, rngs: nnx.Rngs) -> None:
         self.heads = spec.heads
+        self.scales_scores = spec.scales_scores
         self.runtime = runtime
         width = spec.width
         output_scale = (2 * spec.layers) ** -0.5
@@ -131,6 +156,8 @@ class Block(nnx.Module):
         """Also returns what x attended to: itself, written into `past` if that is given."""
         parts = jnp.split(unfused(self.attn["c_attn"](self.ln_1(x))), 3, axis=-1)
         queries, keys, values = (split_heads(part, self.heads) for part in parts)
+        if not self.scales_scores:  # `attend` always does.
+            queries *= queries.shape[-1] ** 0.5
         context = KeysValues(keys, values)
         if past is not None:
             context = past.write(context, layout.slot)
@@ -153,6 +180,8 @@ class Gpt2(Decoder):
         self.wpe = embedding(spec.positions, spec.width, rngs)
         self.h = nnx.List([Block(spec, runtime, rngs) for _ in range(spec.layers)])
         self.ln_f = layer_norm(spec.width, rngs)
+        if not spec.tied:
+            self.lm_head = embedding(spec.vocabulary, spec.width, rngs)
         if spec.timed:
             self.time_shift = TimeShift(spec.width, runtime, rngs)
         if spec.scalar_head:
@@ -193,7 +222,8 @@ class Gpt2(Decoder):
         return self.ln_f(x), None if cache is None else contexts
 
     def head(self) -> Head:
-        return self.runtime.head(self.wte.embedding[...], jnp.zeros(self.spec.vocabulary))
+        table = self.wte if self.spec.tied else self.lm_head
+        return self.runtime.head(table.embedding[...], jnp.zeros(self.spec.vocabulary))
 
     def scalar(self, hidden: Hidden) -> Float[Array, "batch length"]:
         return self.scalar_head(hidden)

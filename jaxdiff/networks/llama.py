@@ -1,11 +1,11 @@
-"""Llama (Touvron et al., 2023), SmolLM2, Qwen2 and Qwen3, causal or bidirectional over the target.
+"""Llama (Touvron et al., 2023), SmolLM2, Mistral and Qwen, causal or bidirectional over the target.
 
 A source comes before the target. It is read left to right, as in pretraining, and once for all of
 a sampler's steps. Names follow Hugging Face's.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from jaxdiff.networks import prefix_lm, pretrained, rope
+from jaxdiff.errors import require
+from jaxdiff.networks import config_values, prefix_lm, pretrained, rope
 from jaxdiff.networks.base import Decoder, NetworkRequest, Tensors, register_network
 from jaxdiff.networks.conditioning import ScalarHead, TimeShift
 from jaxdiff.networks.layers import Runtime, apply_rope, embedding, linear, rms_norm
@@ -49,11 +50,25 @@ class LlamaSpec(prefix_lm.PrefixLmSpec):
 
     layer_stacks: ClassVar = ("layers",)
     model_type: ClassVar = "llama"
+    size_keys: ClassVar = {
+        "vocabulary": "vocab_size",
+        "width": "hidden_size",
+        "heads": "num_attention_heads",
+        "hidden_width": "intermediate_size",
+        "layers": "num_hidden_layers",
+        "positions": "max_position_embeddings",
+        "key_value_heads": "num_key_value_heads",
+        "head_dim": "head_dim",
+    }
+    table_names: ClassVar = ("model.embed_tokens.weight", "lm_head.weight")
     is_causal_lm: ClassVar = True
     has_torch_samplers: ClassVar = False
     architecture: ClassVar[str] = "LlamaForCausalLM"
     always_biases_inputs: ClassVar[bool] = False  # of attention: queries, keys and values
     normalizes_heads: ClassVar[bool] = False  # of queries and keys
+    # The switches that `transformers` reads for this type, and its values for absent keys.
+    bias_keys: ClassVar[tuple[str, ...]] = ("attention_bias", "mlp_bias")
+    absent_keys: ClassVar[Mapping[str, int]] = {}
 
     @classmethod
     def from_scratch(cls, request: NetworkRequest) -> Self:
@@ -81,26 +96,40 @@ class LlamaSpec(prefix_lm.PrefixLmSpec):
         layer = projections + attention + 3 * self.width * self.hidden_width
         return 2 * (self.layers * length * layer + target * self.width * self.vocabulary)
 
+    def check_sizes(self, keys: Mapping[str, str]) -> None:
+        config_values.require_multiple(self, keys, "heads", "key_value_heads")
+        require(self.head_dim % 2 == 0, f"head_dim is {self.head_dim}, but RoPE needs it even.")
+        rope.check(self.rope)
+
+    def untied(self, changed: Collection[str], vocabulary: int) -> Self:
+        return replace(self, tied=False, vocabulary=vocabulary)
+
     @classmethod
     def from_hugging_face(cls, config: Mapping[str, Any]) -> Self:
         pretrained.require_supported(
-            config, hidden_act="silu", use_sliding_window=False, quantization_config=None
+            config,
+            hidden_act="silu",
+            use_sliding_window=False,
+            quantization_config=None,
+            is_causal=True,
         )
-        heads = config["num_attention_heads"]
+        config = {**cls.absent_keys, **config}
+        width = config_values.size(config, "hidden_size", "width")
+        heads = config_values.size(config, "num_attention_heads", "heads")
+        require(
+            config.get("head_dim") is not None or width % heads == 0,
+            f"hidden_size is {width}, but must be a multiple of num_attention_heads, {heads}.",
+        )
+        config = config_values.with_defaults(
+            config, num_key_value_heads=heads, head_dim=width // heads
+        )
+        fields = config_values.sizes(config, cls.size_keys)
+        fields |= {key: config_values.flag(config, key) for key in cls.bias_keys}
         return cls(
-            vocabulary=config["vocab_size"],
-            width=config["hidden_size"],
-            heads=heads,
-            key_value_heads=config.get("num_key_value_heads") or heads,
-            head_dim=config.get("head_dim") or config["hidden_size"] // heads,
-            hidden_width=config["intermediate_size"],
-            layers=config["num_hidden_layers"],
-            positions=config["max_position_embeddings"],
+            **fields,
             rope=tuple(sorted(rope.parameters_of(config).items())),
-            epsilon=config.get("rms_norm_eps", 1e-6),
-            tied=config.get("tie_word_embeddings", False),
-            attention_bias=config.get("attention_bias", False),
-            mlp_bias=config.get("mlp_bias", False),
+            epsilon=config_values.number(config, "rms_norm_eps", 1e-6),
+            tied=config_values.flag(config, "tie_word_embeddings"),
         )
 
     def read_hugging_face(self, tensors: Tensors) -> Tensors:
@@ -142,6 +171,32 @@ class LlamaSpec(prefix_lm.PrefixLmSpec):
         return pretrained.renamed(pretrained.transposed(self, tensors), {"^(?!lm_head)": "model."})
 
 
+@register_network("mistral")
+@dataclass(frozen=True)
+class MistralSpec(LlamaSpec):
+    """Llama, whose positions end at any sliding window, so that the window hides no token."""
+
+    window: int = 0  # 0 for none
+
+    model_type: ClassVar = "mistral"
+    architecture: ClassVar = "MistralForCausalLM"
+    bias_keys: ClassVar = ()
+    absent_keys: ClassVar = {"num_key_value_heads": 8, "sliding_window": 4096}
+
+    @classmethod
+    def from_hugging_face(cls, config: Mapping[str, Any]) -> Self:
+        spec = super().from_hugging_face(config)
+        config = {**cls.absent_keys, **config}
+        if config["sliding_window"] is None:
+            return spec
+        window = config_values.size(config, "sliding_window", "positions")
+        return replace(spec, window=window, positions=min(spec.positions, window))
+
+    def hugging_face_config(self, model: ModelSettings) -> dict[str, Any] | None:
+        config = super().hugging_face_config(model)
+        return config and config | {"sliding_window": self.window or None}
+
+
 @register_network("qwen2")
 @dataclass(frozen=True)
 class Qwen2Spec(LlamaSpec):
@@ -150,6 +205,8 @@ class Qwen2Spec(LlamaSpec):
     model_type: ClassVar = "qwen2"
     architecture: ClassVar = "Qwen2ForCausalLM"
     always_biases_inputs: ClassVar = True
+    bias_keys: ClassVar = ()
+    absent_keys: ClassVar = {"num_key_value_heads": 32}
 
 
 @register_network("qwen3")
@@ -160,6 +217,8 @@ class Qwen3Spec(LlamaSpec):
     model_type: ClassVar = "qwen3"
     architecture: ClassVar = "Qwen3ForCausalLM"
     normalizes_heads: ClassVar = True
+    bias_keys: ClassVar = ("attention_bias",)
+    absent_keys: ClassVar = {"num_key_value_heads": 32, "head_dim": 128}
 
 
 class LlamaMemory(NamedTuple):

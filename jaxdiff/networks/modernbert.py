@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxdiff.errors import require
-from jaxdiff.networks import prefix_lm, pretrained
+from jaxdiff.networks import config_values, prefix_lm, pretrained
 from jaxdiff.networks.base import NetworkRequest, Tensors, register_network
 from jaxdiff.networks.layers import Runtime, layer_norm, linear, rotate
 from jaxdiff.networks.masked_lm import Ids, MaskedLm, MaskedLmSpec, Transform
@@ -55,6 +55,14 @@ class ModernBertSpec(MaskedLmSpec):
     lora_rank: int = 0
 
     model_type: ClassVar = "modernbert"
+    size_keys: ClassVar = {
+        "vocabulary": "vocab_size",
+        "width": "hidden_size",
+        "heads": "num_attention_heads",
+        "hidden_width": "intermediate_size",
+        "layers": "num_hidden_layers",
+        "positions": "max_position_embeddings",
+    }
 
     @classmethod
     def from_scratch(cls, request: NetworkRequest) -> Self:
@@ -76,6 +84,13 @@ class ModernBertSpec(MaskedLmSpec):
         layer = length * (4 * self.width + 3 * self.hidden_width + 2 * length)
         return 2 * self.width * (self.layers * layer + target * self.vocabulary)
 
+    def check_sizes(self, keys: Mapping[str, str]) -> None:
+        config_values.require_multiple(self, keys, "width", "heads", twice=True)
+        require(
+            isinstance(self.is_global, tuple) and len(self.is_global) == self.layers,
+            f"{'layer_types' if keys else 'is_global'} must have an entry for each layer.",
+        )
+
     @classmethod
     def from_hugging_face(cls, config: Mapping[str, Any]) -> Self:
         """`transformers` 5 saves `layer_types` and `rope_parameters` in place of older keys."""
@@ -87,20 +102,15 @@ class ModernBertSpec(MaskedLmSpec):
             tie_word_embeddings=True,
             **dict.fromkeys(("attention_bias", "mlp_bias", "norm_bias", "classifier_bias"), False),
         )
-        layers = config["num_hidden_layers"]
-        is_global = tuple(kind == "full_attention" for kind in config.get("layer_types") or ())
+        config = {"global_attn_every_n_layers": 3, "local_attention": 128, **config}
+        sizes = config_values.sizes(config, cls.size_keys)
         return cls(
-            vocabulary=config["vocab_size"],
-            width=config["hidden_size"],
-            heads=config["num_attention_heads"],
-            hidden_width=config["intermediate_size"],
-            layers=layers,
-            positions=config["max_position_embeddings"],
-            is_global=is_global or _every(config["global_attn_every_n_layers"], layers),
-            reach=config["local_attention"] // 2,
-            global_base=_rotary_base(config, "full_attention", "global_rope_theta"),
-            local_base=_rotary_base(config, "sliding_attention", "local_rope_theta"),
-            norm_epsilon=config["norm_eps"],
+            **sizes,
+            is_global=_global_layers(config, sizes["layers"]),
+            reach=config_values.size(config, "local_attention", "reach") // 2,
+            global_base=_rotary_base(config, "full_attention", "global_rope_theta", 160_000.0),
+            local_base=_rotary_base(config, "sliding_attention", "local_rope_theta", 10_000.0),
+            norm_epsilon=config_values.number(config, "norm_eps", 1e-5),
         )
 
     def read_hugging_face(self, tensors: Tensors) -> Tensors:
@@ -113,13 +123,25 @@ def _every(period: int, layers: int) -> tuple[bool, ...]:
     return tuple(number % period == 0 for number in range(layers))
 
 
-def _rotary_base(config: Mapping[str, Any], layer_type: str, older_key: str) -> float:
+def _global_layers(config: Mapping[str, Any], layers: int) -> tuple[bool, ...]:
+    kinds = config.get("layer_types")
+    if kinds is None:
+        return _every(config_values.size(config, "global_attn_every_n_layers", "layers"), layers)
+    known = "full_attention", "sliding_attention"
+    require(
+        isinstance(kinds, list) and all(kind in known for kind in kinds),
+        f"layer_types must be a list of {' and '.join(known)}.",
+    )
+    return tuple(kind == "full_attention" for kind in kinds)
+
+
+def _rotary_base(config: Mapping[str, Any], kind: str, older_key: str, default: float) -> float:
     require(not config.get("rope_scaling"), "rope_scaling is not supported.")
-    if "rope_parameters" not in config:
-        return config[older_key]
-    parameters = config["rope_parameters"][layer_type]
+    parameters = config_values.section(config_values.section(config, "rope_parameters"), kind)
     pretrained.require_supported(parameters, rope_type="default")
-    return parameters["rope_theta"]
+    if "rope_theta" in parameters:
+        return config_values.number(parameters, "rope_theta", above=1)
+    return config_values.number(config, older_key, default, above=1)
 
 
 def _norm(spec: ModernBertSpec, rngs: nnx.Rngs) -> nnx.LayerNorm:

@@ -2,36 +2,34 @@
 
 import contextlib
 import dataclasses
-import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
-from safetensors import safe_open
 
-from jaxdiff.errors import UserError, first_line, require
-from jaxdiff.networks import param_shapes, torch_file, weight_roles
+from jaxdiff.errors import UserError, require
+from jaxdiff.networks import config_values, param_shapes, peft, weight_files, weight_roles
 from jaxdiff.networks.base import NETWORKS, NetworkSpec, Tensors
-from jaxdiff.utils.files import read_json
+from jaxdiff.utils import model_files
+from jaxdiff.utils.limits import MAX_ADDED_TOKENS, NETWORK_SIZES
 
 OWN_TYPE = "jaxdiff"  # the model_type of an export that `transformers` cannot run
-_SAFETENSORS_TYPES: dict[str, Any] = {
-    **{"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16},
-    **{"I64": np.int64, "I32": np.int32, "U8": np.uint8, "BOOL": np.bool_},
-}
 
 
 def model_type(folder: Path) -> str | None:
     """As the folder's config.json gives it."""
-    require((folder / "config.json").is_file(), f"{folder} has no config.json.")
-    return read_json(folder / "config.json").get("model_type")
+    found = model_files.read_object(folder / "config.json").get("model_type")
+    require(isinstance(found, str | None), f"{folder}: model_type is {found!r}, which is no name.")
+    return found
 
 
 def read_spec(folder: Path) -> NetworkSpec:
     """The spec of a model that `transformers` saved, from the network that reads its type."""
+    base, adapter = _parts(folder)
+    if adapter:
+        return peft.adapted_spec(read_spec(base), adapter)
     readers = {kind.model_type: kind for kind in NETWORKS.values() if kind.model_type}
     found = model_type(folder) or ""
     require(
@@ -39,12 +37,14 @@ def read_spec(folder: Path) -> NetworkSpec:
         f"{folder} holds a model of type {found!r}. "
         f"The supported types are: {', '.join(sorted(readers))}.",
     )
-    config = read_json(folder / "config.json")
+    config = model_files.read_object(folder / "config.json")
     with _naming(folder):
         try:
-            return readers[found].from_hugging_face(config)
+            spec = readers[found].from_hugging_face(config)
         except KeyError as error:
             raise UserError(f"config.json lacks the key {error}.") from error
+        spec.check_sizes(spec.size_keys)
+    return spec
 
 
 def read_params(folder: Path, spec: NetworkSpec) -> dict[str, Any]:
@@ -56,16 +56,29 @@ def mapped_params(folder: Path, spec: NetworkSpec) -> dict[str, Any]:
     """The weights that the folder has, with rows for any tokens that `spec` has beyond those.
 
     They are views of the files, in the files' types, and take no memory until they are copied.
+    Only the matrices that a PEFT adapter changes are in memory, and in float32.
     """
-    tensors = dict(_read_tensors(folder))
+    base, adapter = _parts(folder)
+    tensors = weight_files.read(base)
     if model_type(folder) == OWN_TYPE:
-        rank = read_json(folder / "config.json").get("lora_rank", 0)  # Only a drafter has any.
-        with_its_adapters = dataclasses.replace(spec, lora_rank=rank)
-        return _match(folder, with_hugging_face_names(tensors), with_its_adapters)
-    stored = read_spec(folder)
-    with _naming(folder):
-        tensors = stored.read_hugging_face(tensors)
-    params = _match(folder, tensors, stored)
+        config = {"lora_rank": 0} | model_files.read_object(folder / "config.json")
+        with _naming(folder):
+            rank = config_values.size(config, "lora_rank", "lora_rank")  # Only a drafter has any.
+            _check_depth(spec, tensors, {})
+        stored = dataclasses.replace(spec, lora_rank=rank)
+        named = with_hugging_face_names(tensors)
+    else:
+        stored = read_spec(folder)
+        if adapter:
+            tensors = peft.merge(tensors, stored, adapter)
+        with _naming(adapter or folder):
+            _check_depth(stored, tensors, stored.size_keys)
+            _check_same_sizes(spec, stored)
+            named = stored.read_hugging_face(dict(tensors))
+    params = _match(adapter or folder, named, stored)
+    # GPT-2's files may hold the score of a masked key, which is no weight.
+    weights = {name: x for name, x in tensors.items() if not name.endswith(".masked_bias")}
+    weight_files.require_finite(base, weights)
     added = spec.vocabulary - stored.vocabulary
     return stored.with_new_tokens(params, added) if added else params
 
@@ -76,9 +89,11 @@ def with_hugging_face_names(params: Mapping[str, Any]) -> Tensors:
 
 
 def require_supported(config: Mapping[str, Any], **supported: Any) -> None:
-    """Refuses a config.json that gives one of these keys another value."""
+    """Refuses a config.json that gives one of these keys another value. Null counts as false."""
     for name, value in supported.items():
-        require(config.get(name, value) == value, f"only {name}={value} is supported.")
+        given = config.get(name, value)
+        is_off = value is False and given is None
+        require(given == value or is_off, f"only {name}={value} is supported.")
 
 
 def renamed(tensors: Tensors, names: Mapping[str, str], unused: str | None = None) -> Tensors:
@@ -104,7 +119,9 @@ def drop_tied_copies(tensors: Tensors, original: str, copies: Iterable[str]) -> 
     for name in copies:
         if name in tensors:
             copy = tensors.pop(name)
-            is_same = np.array_equal(copy, tensors.setdefault(original, copy))
+            kept = tensors.setdefault(original, copy)
+            # The slower comparison leaves a NaN to be reported as one.
+            is_same = np.array_equal(copy, kept) or np.array_equal(copy, kept, equal_nan=True)
             require(is_same, f"{name} differs from the embedding that it is tied to.")
 
 
@@ -137,30 +154,36 @@ def _naming(folder: Path) -> Iterator[None]:
         raise UserError(f"{folder}: {error}") from error
 
 
-def _read_tensors(folder: Path) -> Iterable[tuple[str, np.ndarray]]:
-    paths = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
-    require(paths, f"{folder} has no model.safetensors or pytorch_model.bin.")
-    for path in paths:
-        try:
-            yield from torch_file.read(path).items() if path.suffix == ".bin" else _mapped(path)
-        except MemoryError:
-            raise
-        except Exception as error:  # A damaged pickle may raise anything.
-            raise UserError(f"{path} is damaged or cannot be read: {first_line(error)}") from error
+def _parts(folder: Path) -> tuple[Path, Path | None]:
+    """Returns the folder of the model's own weights, and that of any adapter on them."""
+    base, adapter = folder / model_files.BASE_LINK, folder / model_files.ADAPTER_LINK
+    return (base.resolve(), adapter.resolve()) if adapter.is_symlink() else (folder, None)
 
 
-def _mapped(path: Path) -> Iterable[tuple[str, np.ndarray]]:
-    """`safetensors` checks the file, but would copy each tensor that it gave."""
-    with safe_open(path, framework="numpy") as file:
-        names = file.keys()
-    content = np.asarray(np.memmap(path, np.uint8, "r"))
-    start = 8 + int.from_bytes(content[:8].tobytes(), "little")
-    header = json.loads(content[8:start].tobytes())
-    for name in names:
-        entry = header[name]
-        require(entry["dtype"] in _SAFETENSORS_TYPES, f"{name} is of type {entry['dtype']}.")
-        data = content[start:][slice(*entry["data_offsets"])]
-        yield name, data.view(_SAFETENSORS_TYPES[entry["dtype"]]).reshape(entry["shape"])
+def _check_depth(spec: NetworkSpec, tensors: Tensors, keys: Mapping[str, str]) -> None:
+    """Refuses layers that the files lack, which would take long to build only to be missed."""
+    if spec.kind not in NETWORKS.built_in:
+        return
+    numbers = {found[1] for name in tensors if (found := re.search(r"\.(\d+)\.", name))}
+    for field in ("layers", "encoder_layers", "decoder_layers"):
+        depth = getattr(spec, field, 0)
+        require(
+            depth <= len(numbers),
+            f"{keys.get(field, field)} is {depth}, but it lacks tensors for more than "
+            f"{len(numbers)} layers.",
+        )
+
+
+def _check_same_sizes(spec: NetworkSpec, stored: NetworkSpec) -> None:
+    """An export describes its network twice, and only config.json is matched with the tensors."""
+    for field in sorted(NETWORK_SIZES.keys() - {"vocabulary", "lora_rank"}):
+        wanted, found = getattr(spec, field, None), getattr(stored, field, None)
+        require(wanted == found, f"the network has {field}={wanted}, but config.json has {found}.")
+    require(
+        0 <= spec.vocabulary - stored.vocabulary <= MAX_ADDED_TOKENS,
+        f"the network has vocabulary={spec.vocabulary}, but config.json has {stored.vocabulary}, "
+        f"to which at most {MAX_ADDED_TOKENS:,} tokens can be added.",
+    )
 
 
 def _match(folder: Path, tensors: Tensors, spec: NetworkSpec) -> Tensors:

@@ -12,27 +12,55 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxdiff.errors import require
+from jaxdiff.networks import config_values
 
 Frequencies = Float[np.ndarray, "depth/2"]
 # `dynamic` stretches only past max_position_embeddings, which no text here reaches.
 TYPES = ("default", "dynamic", "linear", "llama3", "yarn")
+_ORIGINAL = "original_max_position_embeddings"
+_REQUIRED = {
+    "linear": ("factor",),
+    "llama3": ("factor", _ORIGINAL, "low_freq_factor", "high_freq_factor"),
+    "yarn": ("factor", _ORIGINAL),
+}
 
 
 def parameters_of(config: Mapping[str, Any]) -> dict[str, Any]:
     """From a config.json, where `transformers` 4 had `rope_theta` and `rope_scaling` apart."""
-    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    rope = {key: value for key, value in given.items() if value is not None}
+    given = config_values.section(config, "rope_scaling")
+    given = given or config_values.section(config, "rope_parameters")
+    # A spec is hashed, and only the types that are refused read a list.
+    rope = {key: x for key, x in given.items() if not isinstance(x, list | dict | None)}
     rope.setdefault("rope_theta", config.get("rope_theta", 10_000.0))
     kind = rope.setdefault("rope_type", rope.pop("type", "default"))
-    require(kind in TYPES, f"rope_type={kind} is not supported. These are: {', '.join(TYPES)}.")
     require(
-        rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1)) == 1,
+        rope.get("partial_rotary_factor", config.get("partial_rotary_factor")) in (None, 1),
         "only partial_rotary_factor=1 is supported.",
     )
-    require(not {"mscale", "mscale_all_dim"} & rope.keys(), "YaRN's mscale is not supported.")
+    has_mscale = rope.get("mscale") and rope.get("mscale_all_dim")
+    require(not has_mscale, "YaRN's mscale is not supported.")
+    positions = config["max_position_embeddings"]
     if kind in ("llama3", "yarn"):
-        rope.setdefault("original_max_position_embeddings", config["max_position_embeddings"])
+        rope[_ORIGINAL] = config.get(_ORIGINAL) or rope.get(_ORIGINAL, positions)
+    if kind == "yarn":
+        rope.setdefault("factor", positions / config_values.number(rope, _ORIGINAL, above=0))
+        if "truncate" in given:
+            rope["truncate"] = config_values.flag(given, "truncate")
     return rope
+
+
+def check(pairs: Any) -> None:
+    """Refuses a spec's pairs of keys and values, unless they give finite frequencies."""
+    are_pairs = isinstance(pairs, tuple) and all(type(x) is tuple and len(x) == 2 for x in pairs)
+    require(are_pairs, "rope must be a list of pairs.")
+    rope = dict(pairs)
+    kind = rope.get("rope_type", "")
+    require(kind in TYPES, f"rope_type={kind} is not supported. These are: {', '.join(TYPES)}.")
+    for key in ("rope_theta", *_REQUIRED.get(kind, ())):
+        require(key in rope, f"rope_type={kind} needs the key {key}.")
+        config_values.number(rope, key, above=1 if key == "rope_theta" else 0)
+    for key in ("attention_factor", "beta_fast", "beta_slow"):
+        config_values.number(rope, key, 0)
 
 
 def plain(depth: int, base: float) -> Frequencies:
@@ -76,8 +104,8 @@ def _yarn_share(depth: int, rope: Mapping[str, Any]) -> Frequencies:
         frequency = 2 * math.pi * turns / rope["original_max_position_embeddings"]
         return -depth / 2 * math.log(frequency, rope["rope_theta"])
 
-    first = pair_that_makes(rope.get("beta_fast", 32))
-    last = pair_that_makes(rope.get("beta_slow", 1))
+    first = pair_that_makes(rope.get("beta_fast") or 32)
+    last = pair_that_makes(rope.get("beta_slow") or 1)
     if rope.get("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, depth - 1)

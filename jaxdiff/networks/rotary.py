@@ -4,6 +4,7 @@ Time enters through adaptive layer norm. A source that sees only itself, as it d
 form, is encoded once for all the steps of a sampler.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -13,7 +14,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from jaxdiff.errors import require
-from jaxdiff.networks import prefix_lm
+from jaxdiff.networks import config_values, prefix_lm
 from jaxdiff.networks.base import Decoder, NetworkRequest, NetworkSpec, register_network
 from jaxdiff.networks.layers import (
     TIME_FEATURES,
@@ -77,6 +78,9 @@ class RotarySpec(NetworkSpec):
 
     def build(self, runtime: Runtime, rngs: nnx.Rngs) -> "Rotary":
         return Rotary(self, runtime, rngs)
+
+    def check_sizes(self, keys: Mapping[str, str]) -> None:
+        config_values.require_multiple(self, keys, "width", "heads", twice=True)
 
     def can_cache(self, has_source: bool) -> bool:
         return not (self.neighbours or (has_source and self.source_sees_target))

@@ -1,7 +1,7 @@
-"""T5 (Raffel et al., 2020), its version 1.1 and Flan-T5. Names follow Hugging Face's."""
+"""T5 (Raffel et al., 2020), its version 1.1, Flan-T5 and mT5. Names follow Hugging Face's."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -11,8 +11,8 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from jaxdiff.errors import require_choice
-from jaxdiff.networks import pretrained
+from jaxdiff.errors import require, require_choice
+from jaxdiff.networks import config_values, pretrained
 from jaxdiff.networks.base import Decoder, NetworkRequest, NetworkSpec, Tensors, register_network
 from jaxdiff.networks.conditioning import ScalarHead, TimeShift
 from jaxdiff.networks.layers import Runtime, embedding, linear, rms_norm
@@ -50,7 +50,20 @@ class T5Spec(NetworkSpec):
     framing: ClassVar = Framing((), ("eos",), decoder_start="pad", opening=("pad",))
     has_encoder: ClassVar = True
     model_type: ClassVar = "t5"
+    size_keys: ClassVar = {
+        "vocabulary": "vocab_size",
+        "width": "d_model",
+        "heads": "num_heads",
+        "head_dim": "d_kv",
+        "hidden_width": "d_ff",
+        "encoder_layers": "num_layers",
+        "decoder_layers": "num_decoder_layers",
+        "buckets": "relative_attention_num_buckets",
+        "max_distance": "relative_attention_max_distance",
+    }
+    table_names: ClassVar = ("shared.weight", "lm_head.weight")
     has_torch_samplers: ClassVar = False
+    architecture: ClassVar[str] = "T5ForConditionalGeneration"
 
     @classmethod
     def from_scratch(cls, request: NetworkRequest) -> Self:
@@ -81,24 +94,37 @@ class T5Spec(NetworkSpec):
     def model_keys(self) -> dict[str, Any]:
         return super().model_keys() | {"layers": self.decoder_layers}
 
+    def check_sizes(self, keys: Mapping[str, str]) -> None:
+        distance, buckets = (keys.get(field, field) for field in ("max_distance", "buckets"))
+        require(
+            self.max_distance > self.buckets // 2,
+            f"{distance} is {self.max_distance}, but must be more than half of {buckets}.",
+        )
+
+    def untied(self, changed: Collection[str], vocabulary: int) -> Self | None:
+        """The encoder and the decoder always share a table, so only a head apart can change."""
+        is_head_alone = set(changed) == {"lm_head"} and vocabulary == self.vocabulary
+        return self if is_head_alone and not self.tied else None
+
     @classmethod
     def from_hugging_face(cls, config: Mapping[str, Any]) -> Self:
+        pretrained.require_supported(config, is_causal=True)
         feed_forward = config.get("feed_forward_proj", "relu")
         require_choice("feed_forward_proj", feed_forward, ("relu", "gated-gelu"))
+        config = config_values.with_defaults(
+            config,
+            num_decoder_layers=config["num_layers"],
+            relative_attention_num_buckets=32,
+            relative_attention_max_distance=128,
+            tie_word_embeddings=True,
+        )
+        # `transformers` 5 calls every T5 tied, and tells the two kinds apart by the scale.
+        was_tied = config_values.flag(config, "tie_word_embeddings")
         return cls(
-            vocabulary=config["vocab_size"],
-            width=config["d_model"],
-            heads=config["num_heads"],
-            head_dim=config["d_kv"],
-            hidden_width=config["d_ff"],
-            encoder_layers=config["num_layers"],
-            decoder_layers=config.get("num_decoder_layers") or config["num_layers"],
-            buckets=config.get("relative_attention_num_buckets", 32),
-            max_distance=config.get("relative_attention_max_distance", 128),
-            epsilon=config.get("layer_norm_epsilon", 1e-6),
+            **config_values.sizes(config, cls.size_keys),
+            epsilon=config_values.number(config, "layer_norm_epsilon", 1e-6),
             gated=feed_forward == "gated-gelu",
-            # `transformers` 5 calls every T5 tied, and tells the two kinds apart by the scale.
-            tied=config.get("scale_decoder_outputs", config.get("tie_word_embeddings", True)),
+            tied=config_values.flag(config, "scale_decoder_outputs", was_tied),
         )
 
     def read_hugging_face(self, tensors: Tensors) -> Tensors:
@@ -119,8 +145,8 @@ class T5Spec(NetworkSpec):
         if self.timed or self.scalar_head or not self.causal:
             return None
         return {
-            "model_type": "t5",
-            "architectures": ["T5ForConditionalGeneration"],
+            "model_type": self.model_type,
+            "architectures": [self.architecture],
             "vocab_size": self.vocabulary,
             "d_model": self.width,
             "num_heads": self.heads,
@@ -138,6 +164,21 @@ class T5Spec(NetworkSpec):
 
     def write_hugging_face(self, tensors: Tensors) -> Tensors:
         return pretrained.transposed(self, tensors)
+
+
+@register_network("mt5")
+@dataclass(frozen=True)
+class Mt5Spec(T5Spec):
+    """mT5 (Xue et al., 2021): T5 1.1, which never scales its last states."""
+
+    model_type: ClassVar = "mt5"
+    architecture: ClassVar = "MT5ForConditionalGeneration"
+
+    @classmethod
+    def from_hugging_face(cls, config: Mapping[str, Any]) -> Self:
+        return super().from_hugging_face(
+            {"feed_forward_proj": "gated-gelu", **config, "scale_decoder_outputs": False}
+        )
 
 
 class T5Memory(NamedTuple):

@@ -10,7 +10,7 @@ import numpy as np
 from jaxdiff import networks
 from jaxdiff.distributed import sharding
 from jaxdiff.errors import require, require_choice
-from jaxdiff.networks import NetworkSpec, averaging, pretrained
+from jaxdiff.networks import NetworkSpec, averaging, pretrained, weight_files
 from jaxdiff.settings import TrainSettings
 from jaxdiff.storage.checkpoint import best_step, restore, saved_steps
 from jaxdiff.storage.migrate import averages_all_weights
@@ -21,10 +21,13 @@ from jaxdiff.utils.files import read_log
 
 def read_hugging_face(folder: Path, spec: NetworkSpec) -> Params:
     """Of a stock model or an export, a tensor at a time. Matrices in bfloat16 stay so."""
+    tensors = pretrained.mapped_params(folder, spec)  # Refuses a wrong spec before it is built.
+    missing = sorted(networks.param_shapes(spec).keys() - tensors.keys())
+    require(not missing, f"{folder} lacks tensors ({len(missing)}): {', '.join(missing[:5])}.")
     matrices = networks.weight_roles(spec).layer_matrices
     layout = sharding.replicated(sharding.make_mesh())
     params = {}
-    for name, tensor in pretrained.mapped_params(folder, spec).items():
+    for name, tensor in tensors.items():
         stays = name in matrices and tensor.dtype == jnp.bfloat16
         params[name] = sharding.place(np.array(tensor, None if stays else np.float32), layout)
     return params
@@ -41,7 +44,14 @@ def read_final(
     folder: Path, spec: NetworkSpec, train: TrainSettings, checkpoint: str | int | None = None
 ) -> tuple[int, Params]:
     """The weights that are scored and exported: the moving average, if there is one."""
-    step = _chosen_step(folder, checkpoint)
+    step, params = _read_averaged(folder, spec, train, _chosen_step(folder, checkpoint))
+    weight_files.require_finite(folder, params)
+    return step, params
+
+
+def _read_averaged(
+    folder: Path, spec: NetworkSpec, train: TrainSettings, step: int | None
+) -> tuple[int, Params]:
     if not train.ema_decay:
         return read_trained(folder, spec, step)
     params: Any = networks.param_shapes(spec)

@@ -4,6 +4,22 @@ from jaxdiff.errors import require
 
 MAX_ROW_CHARACTERS = 2_000_000
 MAX_NESTING = 200
+MAX_MODEL_JSON_BYTES = 20_000_000  # a config.json, an adapter's config, or an index of shards
+MAX_ADDED_TOKENS = 4_096  # beyond those that a pretrained model has embeddings for
+# The least and the most, by the field of a network's spec.
+NETWORK_SIZES = {
+    **dict.fromkeys(("layers", "encoder_layers", "decoder_layers"), (1, 512)),
+    **dict.fromkeys(("heads", "key_value_heads"), (1, 512)),
+    **dict.fromkeys(("width", "head_dim"), (1, 32_768)),
+    **dict.fromkeys(("source_positions", "first_position", "window", "reach"), (0, 100_000_000)),
+    "positions": (1, 100_000_000),
+    "vocabulary": (1, 4_194_304),
+    "hidden_width": (1, 262_144),
+    "segments": (1, 4_096),
+    "buckets": (4, 131_072),
+    "max_distance": (1, 1_000_000),
+    "lora_rank": (0, 4_096),
+}
 
 _ANY_OTHER = 10**18
 _LIMITS = {
