@@ -9,21 +9,33 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxdiff.errors import UserError, first_line
+from jaxdiff.errors import UserError, first_line, require
+from jaxdiff.storage import adapters
+from jaxdiff.utils import model_files
 from jaxdiff.utils.files import cache_folder, read_json, write_json
+from jaxdiff.utils.model_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, WEIGHTS
 
 log = logging.getLogger(__name__)
 
 EXPORT_MARKER = "jaxdiff.json"
-TOKENIZER_FILES = ["config.json", "tokenizer*.json", "vocab.*", "merges.txt", "chat_template.jinja"]
+# A tokenizer needs every file of one of these.
+_VOCABULARIES = (
+    *(["tokenizer.json"], ["vocab.json", "merges.txt"], ["vocab.txt"]),
+    *(["spiece.model"], ["tokenizer.model"], ["sentencepiece.bpe.model"]),
+)
+TOKENIZER_FILES = [
+    *("config.json", "tokenizer_config.json", "added_tokens.json", "special_tokens_map.json"),
+    "chat_template.jinja",
+    *(file for files in _VOCABULARIES for file in files),
+]
 CONFIG_FILES = ["config.json", EXPORT_MARKER]
 SAFETENSORS = "model*.safetensors"
 PICKLED_WEIGHTS = "pytorch_model*.bin"
-MODEL_FILES = [*CONFIG_FILES, SAFETENSORS, PICKLED_WEIGHTS]
+# Of these a fetch takes only the files that are read.
+_WEIGHT_FILES = [SAFETENSORS, PICKLED_WEIGHTS, *WEIGHTS, ADAPTER_CONFIG, *ADAPTER_WEIGHTS]
+MODEL_FILES = [*CONFIG_FILES, *_WEIGHT_FILES]
 
 _PATIENCE_SECONDS = 10  # for the Hub's first answer
-# A whole model has a file from each of these groups.
-_ESSENTIALS = (["config.json"], [SAFETENSORS, PICKLED_WEIGHTS], ["tokenizer*.json", "vocab.*"])
 
 
 def is_id(name: str) -> bool:
@@ -43,12 +55,50 @@ def is_export(folder: Path) -> bool:
     return (folder / EXPORT_MARKER).is_file()
 
 
+def has_tokenizer(folder: Path) -> bool:
+    """Whether the folder has a whole vocabulary, in any of the forms that `transformers` reads."""
+    return any(all((folder / file).is_file() for file in files) for files in _VOCABULARIES)
+
+
 def fetch(name: str, patterns: list[str]) -> Path:
     """A folder with the files of `name` that match `patterns`.
 
     `name` is a folder, a Hub id, or a Hub id with `@REVISION`. If the Hub fails, a whole cached
-    copy serves.
+    copy serves. For a PEFT adapter, the folder also has what it takes from its base model.
     """
+    folder = _fetch(name, patterns)
+    return _on_its_base(name, folder, patterns) if model_files.is_adapter(folder) else folder
+
+
+def _on_its_base(name: str, adapter: Path, patterns: list[str]) -> Path:
+    """The network is the base's. The tokenizer and generation config are the adapter's, if any."""
+    with _named(adapter, name):
+        config = adapters.read_config(adapter)
+    base_name = config["base_model_name_or_path"]
+    if is_local(base_name):
+        require(
+            Path(base_name).expanduser().is_dir(),
+            f"{name} is an adapter for {base_name}, which is not a folder here. Set "
+            f"base_model_name_or_path in its {ADAPTER_CONFIG} to that model's folder or Hub id.",
+        )
+    elif config.get("revision"):
+        base_name += f"@{config['revision']}"
+    try:
+        base = _fetch(base_name, patterns).absolute()
+    except UserError as error:
+        raise UserError(f"{name} is an adapter, and its base model {error}") from error
+    require(
+        not model_files.is_adapter(base),
+        f"The base model of {name}, {base_name}, is an adapter too.",
+    )
+    adapter = adapter.absolute()
+    own = [file for file in [*TOKENIZER_FILES, "generation_config.json"] if file != "config.json"]
+    inherited = ["generation_config.json"] if has_tokenizer(adapter) else own
+    files = [base / file for file in ["config.json", *inherited]] + [adapter / x for x in own]
+    return adapters.linked_folder(base, adapter, tuple(filter(Path.is_file, files)))
+
+
+def _fetch(name: str, patterns: list[str]) -> Path:
     if Path(name).expanduser().is_dir():
         return Path(name).expanduser()
     try:
@@ -70,8 +120,14 @@ def opened(name: str, patterns: list[str]) -> Iterator[Path]:
     They would otherwise name it by its place in the cache.
     """
     folder = fetch(name, patterns)
-    try:
+    with _named(folder, name):
         yield folder
+
+
+@contextlib.contextmanager
+def _named(folder: Path, name: str) -> Iterator[None]:
+    try:
+        yield
     except UserError as error:
         raise UserError(str(error).replace(str(folder), name)) from error
 
@@ -98,20 +154,43 @@ def _download(name: str, patterns: list[str]) -> Path:
     # The listing only helps a later fetch, and the folder may be read-only.
     with contextlib.suppress(OSError):
         write_json(_listing(name), listed)
-    for file in files:
+
+    def download(file: str, revision: str) -> Path:
         path = huggingface_hub.hf_hub_download(
             repository, file, revision=revision or None, tqdm_class=BarIfSlow
         )
-        folder = Path(path).parents[file.count("/")]
-        revision = folder.name  # All from one commit, though the branch may move.
+        return Path(path).parents[file.count("/")]
+
+    folder = download(files[0], revision)
+    commit = folder.name  # All from one commit, though the branch may move.
+    for file in files[1:]:
+        download(file, commit)
+    with _named(folder, name):
+        shards = _shards(folder, files)
+    for shard in shards:
+        download(shard, commit)
     return folder
 
 
 def _wanted(files: list[str], patterns: list[str]) -> list[str]:
-    """Weights come in one form, and as safetensors if there are any."""
-    if fnmatch.filter(files, SAFETENSORS):
-        patterns = [pattern for pattern in patterns if pattern != PICKLED_WEIGHTS]
-    return [file for file in files if any(fnmatch.fnmatch(file, pattern) for pattern in patterns)]
+    """Returns the files to fetch, but for shards, which only their index can name."""
+    weights = [name for name in WEIGHTS if name in files][:1]
+    if ADAPTER_CONFIG in files and not weights:  # Its tensors may change the network's spec.
+        weights = [ADAPTER_CONFIG, *[name for name in ADAPTER_WEIGHTS if name in files][:1]]
+    elif not _matches(WEIGHTS[0], patterns):
+        weights = []
+    others = [file for file in files if not _matches(file, _WEIGHT_FILES)]
+    return [file for file in others if _matches(file, patterns)] + weights
+
+
+def _matches(file: str, patterns: list[str]) -> bool:
+    return any(fnmatch.fnmatch(file, pattern) for pattern in patterns)
+
+
+def _shards(folder: Path, files: list[str]) -> list[str]:
+    """Returns the files that any index among `files` names."""
+    indexes = [folder / file for file in files if model_files.is_index(folder / file)]
+    return sorted({shard for path in indexes for shard in model_files.read_index(path).values()})
 
 
 def _listing(name: str) -> Path:
@@ -134,12 +213,29 @@ def _cached(name: str, patterns: list[str]) -> Path | None:
         return None
     folder = Path(found)
     try:
-        files = _wanted(read_json(_listing(name)), patterns)
-        is_whole = all((folder / file).exists() for file in files)
+        listed = read_json(_listing(name))
     except (OSError, ValueError):  # Another program filled the cache.
-        asked_for = [group for group in _ESSENTIALS if set(group) & set(patterns)]
-        is_whole = all(any(any(folder.glob(pattern)) for pattern in group) for group in asked_for)
-    return folder if is_whole else None
+        listed = [path.name for path in folder.iterdir()]
+        if not _has_essentials(folder, patterns):
+            return None
+    files = _wanted(listed, patterns)
+    try:
+        needed = [*files, *_shards(folder, files)]
+    except UserError:  # The index itself is missing or damaged.
+        return None
+    return folder if files and all((folder / file).exists() for file in needed) else None
+
+
+def _has_essentials(folder: Path, patterns: list[str]) -> bool:
+    """Whether the folder has a config, weights and a tokenizer, as far as they are asked for."""
+    if model_files.is_adapter(folder):
+        return bool(model_files.find(folder, ADAPTER_WEIGHTS))
+    found = {
+        "config.json": (folder / "config.json").is_file(),
+        "model.safetensors": model_files.find(folder),
+        "tokenizer.json": has_tokenizer(folder),
+    }
+    return all(is_there for file, is_there in found.items() if _matches(file, patterns))
 
 
 def _reason(name: str, error: Exception) -> str:

@@ -7,13 +7,16 @@ import pytest
 import tokenizers
 from local_hub import LocalHub
 
+INDEX = "model.safetensors.index.json"
 FILES = {"config.json": "{}", "model-1.safetensors": "one", "model-2.safetensors": "two"}
+FILES[INDEX] = json.dumps({"weight_map": {"a": "model-1.safetensors", "b": "model-2.safetensors"}})
+UNREAD = ("pytorch_model.bin", "model-3.safetensors", "adapter_config.json", "adapter_model.bin")
 FETCH = """
 import json
 from jaxdiff.storage import hub
 hub._PATIENCE_SECONDS = 2
 folder = hub.fetch("someone/model", hub.{})
-print(json.dumps({{path.name: path.read_text() for path in folder.iterdir()}}))
+print(json.dumps({{path.name: path.read_text() for path in folder.iterdir() if path.is_file()}}))
 """
 
 
@@ -35,9 +38,8 @@ def fetched(hub, home, patterns="MODEL_FILES"):
 
 def holding_a_model():
     hub = LocalHub("someone")
-    hub.files["someone/model"] = {name: text.encode() for name, text in FILES.items()} | {
-        "pytorch_model.bin": b"again"
-    }
+    hub.files["someone/model"] = {name: text.encode() for name, text in FILES.items()}
+    hub.files["someone/model"] |= dict.fromkeys(UNREAD, b"stale")
     return hub
 
 
@@ -86,6 +88,45 @@ def test_pickled_weights_are_fetched_where_there_are_no_others(tmp_path):
     with LocalHub("someone") as hub:
         hub.files["someone/model"] = {"config.json": b"{}", "pytorch_model.bin": b"only"}
         assert fetched(hub, tmp_path) == {"config.json": "{}", "pytorch_model.bin": "only"}
+
+
+def test_an_index_cannot_fetch_from_outside_its_folder(tmp_path):
+    with holding_a_model() as hub:
+        hub.files["someone/model"][INDEX] = b'{"weight_map": {"a": "../model.safetensors"}}'
+        assert "not the name of a file in its own folder" in fetched(hub, tmp_path)
+    assert set(hub.downloaded) == {"config.json", INDEX}
+
+
+@pytest.mark.parametrize(
+    "vocabulary", [["spiece.model"], ["tokenizer.model"], ["vocab.json", "merges.txt"]]
+)
+def test_a_tokenizer_is_fetched_whole_and_serves_from_the_cache(tmp_path, vocabulary):
+    names = ["config.json", "tokenizer_config.json", "added_tokens.json", "special_tokens_map.json"]
+    files = dict.fromkeys([*names, *vocabulary], "{}")
+    with LocalHub("someone") as hub:
+        hub.files["someone/model"] = dict.fromkeys([*files, "model.safetensors"], b"{}")
+        assert fetched(hub, tmp_path, "TOKENIZER_FILES") == files
+        shutil.rmtree(tmp_path / "jaxdiff")  # as if another program had filled the cache
+        hub.refusals["/"] = 429, ""
+        assert fetched(hub, tmp_path, "TOKENIZER_FILES") == files
+        if len(vocabulary) > 1:
+            next(tmp_path.rglob("merges.txt")).unlink()
+            assert "the cache lacks some files" in fetched(hub, tmp_path, "TOKENIZER_FILES")
+
+
+def test_an_adapter_is_fetched_with_its_base_and_opens_again_without_the_hub(tmp_path):
+    config = {"peft_type": "LORA", "base_model_name_or_path": "someone/base", "revision": "v2"}
+    adapter = {"adapter_config.json": json.dumps(config), "adapter_model.safetensors": "factors"}
+    with holding_a_model() as hub:
+        hub.files["someone/base"] = hub.files["someone/model"] | {"tokenizer.json": b"base's"}
+        hub.files["someone/model"] = {name: text.encode() for name, text in adapter.items()}
+        hub.refusals["base/revision/main"] = hub.refusals["base/resolve/main"] = 404, ""
+        patterns = "MODEL_FILES + hub.TOKENIZER_FILES"
+        expected = {"config.json": "{}", "tokenizer.json": "base's"}
+        assert fetched(hub, tmp_path, patterns) == expected
+        assert set(hub.downloaded) == {*adapter, *FILES, "tokenizer.json"}
+        hub.refusals["/"] = 429, ""
+        assert fetched(hub, tmp_path, patterns) == expected
 
 
 def test_an_unsupported_model_is_refused_by_its_name_before_its_weights_are_fetched(tmp_path):
