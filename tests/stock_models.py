@@ -50,6 +50,62 @@ def save_masked_lm(folder, kind, words):
     backend.save(str(folder / "tokenizer.json"))
 
 
+_STACK = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1}
+_STACK |= {"max_position_embeddings": 32, "num_attention_heads": 2}
+# Two groups of four heads, so that repeating a group differs from tiling it, or from swapping both.
+_GROUPED = _STACK | {"hidden_size": 32, "num_attention_heads": 8, "num_key_value_heads": 2}
+_T5 = {"d_model": 16, "d_kv": 4, "num_heads": 3, "d_ff": 24, "num_layers": 1}
+_T5 |= {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 12}
+_BART = {
+    f"{side}_{key}": size
+    for side in ("encoder", "decoder")
+    for key, size in {"attention_heads": 2, "ffn_dim": 24, "layers": 1}.items()
+}
+SIZES = {
+    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), _GROUPED),
+    **dict.fromkeys(("bert", "roberta"), _STACK),
+    **dict.fromkeys(("t5", "mt5"), _T5 | {"decoder_start_token_id": 1}),
+    "modernbert": _STACK | {"num_hidden_layers": 2, "cls_token_id": 0, "sep_token_id": 2},
+    "gpt2": {"n_embd": 16, "n_head": 2, "n_layer": 1, "n_positions": 32},
+    "bart": _BART | {"d_model": 16, "max_position_embeddings": 32},
+}
+
+
+def tiny_config(kind, **changes):
+    tokens = {"vocab_size": 3 + len(_WORDS), "bos_token_id": 0, "pad_token_id": 1}
+    return transformers.AutoConfig.for_model(kind, eos_token_id=2, **tokens | SIZES[kind] | changes)
+
+
+def auto_class(kind):
+    if kind in ("t5", "mt5", "bart"):
+        return transformers.AutoModelForSeq2SeqLM
+    is_masked = kind in ("bert", "roberta", "modernbert")
+    return transformers.AutoModelForMaskedLM if is_masked else transformers.AutoModelForCausalLM
+
+
+def disturb(weights):
+    """Moves every weight off its initial value, so that a misplaced norm or bias shows."""
+    with torch.no_grad():
+        for weight in weights:
+            weight += 0.3 * torch.randn_like(weight)
+
+
+def save_any(folder, kind, shard_size="1GB", **changes):
+    """Returns a model of any family, which it saves with a tokenizer. No weight is zero or one."""
+    torch.manual_seed(0)
+    model = auto_class(kind).from_config(tiny_config(kind, **changes)).eval()
+    if kind == "mt5":  # The published ones have a head of their own.
+        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
+    disturb([*model.parameters(), *([model.final_logits_bias] if kind == "bart" else [])])
+    model.save_pretrained(folder, max_shard_size=shard_size)
+    roles = {"bos_token": "<s>", "pad_token": "<pad>", "eos_token": "</s>"}
+    vocabulary = {token: number for number, token in enumerate([*roles.values(), *_WORDS])}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, _WORDS[0]))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **roles).save_pretrained(folder)
+    return model
+
+
 CHAT_TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }} {{ m.content | trim }} <|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant {% endif %}"
