@@ -35,6 +35,7 @@ from jaxdiff.storage.migrate import are_of_these_weights
 from jaxdiff.storage.ownership import Owner
 from jaxdiff.storage.workdir import ModelMetadata, read_metadata
 from jaxdiff.types import Params
+from jaxdiff.utils import model_files
 from jaxdiff.utils.files import local_path, read_json
 from jaxdiff.utils.limits import check_limit
 from jaxdiff.utils.values import convert
@@ -398,7 +399,7 @@ def _locate(name: str) -> Path:
     require(
         folder.is_dir(), f"There is no model at {folder}: name a workdir, an export or a Hub id."
     )
-    return folder
+    return hub.fetch(name, stock.FILES) if model_files.is_adapter(folder) else folder
 
 
 def _fingerprint(params: Params) -> str:

@@ -47,6 +47,13 @@ def read_spec(folder: Path) -> NetworkSpec:
     return spec
 
 
+def check_depth(folder: Path, spec: NetworkSpec) -> None:
+    """Refuses a spec with more layers than the folder's weights, if those are there yet."""
+    if names := weight_files.listed(_parts(folder)[0]):
+        with _naming(folder):
+            _check_depth(spec, names, spec.size_keys)
+
+
 def read_params(folder: Path, spec: NetworkSpec) -> dict[str, Any]:
     """`mapped_params`, all in memory and in float32."""
     return {name: np.array(x, np.float32) for name, x in mapped_params(folder, spec).items()}
@@ -160,11 +167,11 @@ def _parts(folder: Path) -> tuple[Path, Path | None]:
     return (base.resolve(), adapter.resolve()) if adapter.is_symlink() else (folder, None)
 
 
-def _check_depth(spec: NetworkSpec, tensors: Tensors, keys: Mapping[str, str]) -> None:
+def _check_depth(spec: NetworkSpec, names: Iterable[str], keys: Mapping[str, str]) -> None:
     """Refuses layers that the files lack, which would take long to build only to be missed."""
     if spec.kind not in NETWORKS.built_in:
         return
-    numbers = {found[1] for name in tensors if (found := re.search(r"\.(\d+)\.", name))}
+    numbers = {found[1] for name in names if (found := re.search(r"\.(\d+)\.", name))}
     for field in ("layers", "encoder_layers", "decoder_layers"):
         depth = getattr(spec, field, 0)
         require(

@@ -38,6 +38,14 @@ def read(folder: Path, names: tuple[str, ...] = model_files.WEIGHTS) -> Tensors:
     return {name: files[shard][name] for name, shard in index.items()}
 
 
+def listed(folder: Path) -> list[str]:
+    """Returns the names of the folder's tensors, or none if only reading them all would tell."""
+    path = model_files.find(folder)
+    if path is None or path.suffix == ".bin":
+        return []
+    return list(model_files.read_index(path) if model_files.is_index(path) else _read_file(path))
+
+
 def require_finite(folder: Path, tensors: Mapping[str, Any]) -> None:
     """Refuses a tensor that in float32 holds a NaN or an infinity, which would spoil every text."""
     for name, tensor in tensors.items():

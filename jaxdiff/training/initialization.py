@@ -193,6 +193,7 @@ def _stored_spec(folder: Path) -> NetworkSpec:
 def _adapted(folder: Path, request: NetworkRequest) -> NetworkSpec:
     """A Hugging Face model gains what the method needs. Any other must have it already."""
     stored = _stored_spec(folder)
+    pretrained.check_depth(folder, stored)
     vocabulary = request.vocabulary
     needed = {key: request.common_fields[key] for key in ("causal", "timed", "scalar_head")}
     if pretrained.model_type(folder) == pretrained.OWN_TYPE:

@@ -58,6 +58,14 @@ def spec_of(folder, kind, **changes):
     return pretrained.read_spec(folder)
 
 
+def spec_of_a_run(folder):
+    written = config.defaults("arm")
+    written.model.pretrained = str(folder)
+    written.data.update(max_source_len=8, max_target_len=8)
+    vocabulary = Vocabulary(16, pad=1, bos=0, eos=2)
+    return initialization.new_network_spec(config.freeze(written), vocabulary)
+
+
 YARN = {"rope_type": "yarn", "rope_theta": 100.0, "original_max_position_embeddings": 8}
 YARN |= {"factor": None, "beta_fast": 0, "beta_slow": 0, "mscale": 0, "truncate": None}
 
@@ -183,6 +191,8 @@ def test_layers_that_the_weights_lack_are_refused_before_they_are_built(root):
     edit(root / "gpt2/config.json", n_layer=512)
     with pytest.raises(UserError, match="n_layer is 512, but it lacks tensors for more than 1 "):
         jaxdiff.load(root / "gpt2")
+    with pytest.raises(UserError, match="n_layer is 512"):
+        spec_of_a_run(root / "gpt2")
 
 
 @pytest.mark.parametrize(
@@ -288,11 +298,8 @@ def adapted(tmp_path_factory):
 
 def test_an_adapter_opens_and_starts_a_run_as_its_merged_model(adapted):
     _, merged = read(adapted / "merged")
-    written = config.defaults("arm")
-    written.model.pretrained = name = str(adapted / "adapter")
-    written.data.update(max_source_len=8, max_target_len=8)
-    settings = config.freeze(written)
-    spec = initialization.new_network_spec(settings, Vocabulary(16, pad=1, bos=0, eos=2))
+    name = str(adapted / "adapter")
+    spec = spec_of_a_run(name)
     for params in (jaxdiff.load(name).params, initialization.new_params(spec, name, 0)):
         for key, expected in merged.items():
             np.testing.assert_allclose(params[key], expected, atol=1e-6)
