@@ -17,8 +17,9 @@ from typing import IO, Any, NamedTuple
 from fsspec.compression import compr
 from fsspec.utils import infer_compression
 
+from jaxdiff.data import hub_and_tfds
 from jaxdiff.errors import UserError, require
-from jaxdiff.utils.files import cache_folder, format_of, is_stream, local_path, read_json
+from jaxdiff.utils.files import format_of, is_stream, local_path, private_cache, read_json
 
 FORMATS = ("jsonl", "ndjson", "json", "csv", "tsv", "xlsx", "parquet", "arrow", "txt", "src")
 STANDARD_INPUT = "-"
@@ -112,6 +113,8 @@ def everything_read(location: str) -> list[Path]:
 
 def version(location: str) -> list[Any]:
     """Changes when the data does, without reading it."""
+    if location.startswith(("hf:", "tfds:")):
+        return [location, hub_and_tfds.revision(location)]
     stats = [path.stat() for path in everything_read(location)]
     return [location, [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]]
 
@@ -212,8 +215,7 @@ def _drain(location: str, folder: Path) -> Path:
 
 def _keep_in_cache(location: str) -> Path:
     """Named by its content, so that piping the same rows again resumes the run."""
-    pipes = cache_folder() / "pipes"
-    pipes.mkdir(parents=True, exist_ok=True)
+    pipes = private_cache("pipes")
     with tempfile.TemporaryDirectory(dir=pipes) as folder:
         copy = _drain(location, Path(folder))
         with copy.open("rb") as file:

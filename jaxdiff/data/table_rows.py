@@ -157,7 +157,7 @@ def _without_empty_end(cells: list[str]) -> list[str]:
 
 
 def from_workbook(file: File, columns: Sequence[str]) -> Iterator[tuple[int, Any]]:
-    """The first sheet that has the columns."""
+    """The rows of the sheet that has the columns. Rows under them on several are refused."""
     import openpyxl
 
     with file.open() as content:
@@ -172,11 +172,29 @@ def from_workbook(file: File, columns: Sequence[str]) -> Iterator[tuple[int, Any
             headers.append((matches, -negated, sheet))
     if not headers:
         return
-    _, number, sheet = max(headers, key=lambda header: header[0])
-    if sum(matches == len(columns) for matches, _, _ in headers) > 1:
-        log.warning("Of the sheets in %s, only %r is read.", file.name, sheet.title)
+    tables = [
+        (matches, number, sheet)
+        for matches, number, sheet in headers
+        if matches == len(columns)
+        and any(any(cells) for _, cells in itertools.islice(_sheet_cells(sheet), number, None))
+    ]
+    require(
+        len(tables) <= 1,
+        f"{file.name} has rows on several sheets: {_titles(table[2] for table in tables)}. "
+        "Put those that you mean on one sheet, or save each as a file of its own.",
+    )
+    _, number, sheet = max(tables or headers, key=lambda header: header[0])
+    if others := _titles(other for *_, other in headers if other is not sheet):
+        log.warning(
+            "In %s the sheet %r is read. These have no rows under its columns: %s.",
+            *(file.name, sheet.title, others),
+        )
     rows = itertools.islice(_sheet_cells(sheet), number - 1, None)
     yield from _under_header(f"{file.name}, row", rows, columns)
+
+
+def _titles(sheets: Iterable[Any]) -> str:
+    return ", ".join(repr(sheet.title) for sheet in sheets)
 
 
 def _sheet_cells(sheet: Any) -> Cells:

@@ -1,5 +1,6 @@
 """What the devices can do, and how much memory they have needed."""
 
+import contextlib
 import functools
 import importlib.metadata
 import logging
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 
 from jaxdiff.distributed import sharding
 from jaxdiff.errors import require
-from jaxdiff.utils.files import cache_folder
+from jaxdiff.utils.files import private_cache
 
 log = logging.getLogger(__name__)
 
@@ -110,4 +111,6 @@ def use_compilation_cache() -> None:
     if jax.distributed.is_initialized():
         return
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
+        # Programs hold a run's phrases. Without a cache to write to, they are compiled each time.
+        with contextlib.suppress(OSError):
+            jax.config.update("jax_compilation_cache_dir", str(private_cache("compiled")))

@@ -14,12 +14,15 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import jax
-import orbax.checkpoint as ocp
 
 from jaxdiff.distributed import hosts
 from jaxdiff.errors import Stopped, UserError, first_line
 from jaxdiff.storage.migrate import FORMAT_VERSION
 from jaxdiff.storage.ownership import Claimed
+from jaxdiff.utils.logs import root_logger_kept
+
+with root_logger_kept():  # It logs while it is imported.
+    import orbax.checkpoint as ocp
 
 log = logging.getLogger(__name__)
 
@@ -74,6 +77,7 @@ def restore(workdir: Path, shapes: Shapes, only: int | None = None) -> Restored:
     raise UserError(f"No checkpoint in {workdir} can be read.")
 
 
+@root_logger_kept()
 def _read(workdir: Path, step: int, shapes: Shapes) -> Restored:
     # Each host reads alone: one that met damage would leave the others waiting at Orbax's barrier.
     alone = ocp.options.MultiprocessingOptions(
@@ -104,6 +108,7 @@ class Checkpoints:
         self._keep = keep
         self._last: _Saved | None = None
         self._stack = contextlib.ExitStack()
+        self._stack.enter_context(root_logger_kept())
         folder = self._stack.enter_context(_under_a_plain_name(workdir)) / "checkpoints"
         options = ocp.CheckpointManagerOptions(cleanup_tmp_directories=True)
         self._manager = ocp.CheckpointManager(folder, options=options)

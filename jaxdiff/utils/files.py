@@ -1,6 +1,7 @@
 """Reading and writing files, so that a partial one never looks complete."""
 
 import contextlib
+import getpass
 import json
 import logging
 import os
@@ -33,6 +34,18 @@ def cache_folder() -> Path:
     """$JAXDIFF_CACHE, or else ~/.cache/jaxdiff."""
     chosen = os.environ.get("JAXDIFF_CACHE") or Path.home() / ".cache" / "jaxdiff"
     return local_path(chosen, "$JAXDIFF_CACHE")
+
+
+def private_cache(name: str) -> Path:
+    """Returns a folder of the cache that only this user can open, for what holds their text."""
+    folder = cache_folder() / name
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    try:
+        folder.chmod(0o700)
+    except OSError:  # It is another user's, in a cache that they share.
+        folder = folder.with_name(f"{name}-{getpass.getuser()}")
+        folder.mkdir(0o700, exist_ok=True)
+    return folder
 
 
 def format_of(name: str) -> str:

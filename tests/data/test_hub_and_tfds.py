@@ -1,11 +1,12 @@
 """The Hub's and TFDS's own loading calls, on small local data sets."""
 
 import json
+import types
 
 import pytest
 
 from jaxdiff import UserError
-from jaxdiff.data import hub_and_tfds
+from jaxdiff.data import hub_and_tfds, locations
 from jaxdiff.data.examples import read_examples
 
 ROWS = [
@@ -26,6 +27,9 @@ def test_hub(tmp_path, monkeypatch):
     (tmp_path / "validation.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
     assert read(f"hf:{tmp_path}:validation") == EXPECTED
     assert read(f"hf:{tmp_path}:default:validation[1:]") == EXPECTED[1:]
+    version = locations.version(f"hf:{tmp_path}:validation")
+    (tmp_path / "validation.jsonl").write_text(json.dumps(ROWS[0]))
+    assert locations.version(f"hf:{tmp_path}:validation") != version
     with pytest.raises(UserError, match=r"could not be loaded: .*nowhere"):
         read(f"hf:{tmp_path}:nowhere")
 
@@ -58,6 +62,22 @@ def test_the_first_rows_of_a_hub_split_need_only_its_first_shard_and_only_once(
     assert read("hf:someone/rows:train[1:3]") == EXPECTED[1:]
 
 
+def test_a_new_commit_on_the_hub_is_read_anew_and_the_last_one_serves_offline(monkeypatch):
+    import datasets
+
+    location, hub = "hf:someone/changing:train[:1]", types.SimpleNamespace(sha="a", rows=ROWS)
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr("huggingface_hub.dataset_info", lambda *_, **__: hub)
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: hub.rows)
+    first = locations.version(location)
+    assert read(location) == EXPECTED[:1]
+    hub.sha, hub.rows = "b", ROWS[1:]
+    second = locations.version(location)
+    assert (read(location), second != first) == (EXPECTED[1:2], True)
+    monkeypatch.setattr("huggingface_hub.dataset_info", None)
+    assert locations.version(location) == second
+
+
 def test_tfds(tmp_path, monkeypatch):
     import tensorflow_datasets as tfds
 
@@ -85,3 +105,8 @@ def test_tfds(tmp_path, monkeypatch):
             yield from enumerate(ROWS)
 
     assert sorted(read("tfds:tiny_questions:1.0.0:train")) == EXPECTED
+    first = locations.version("tfds:tiny_questions:train")
+    assert locations.version("tfds:tiny_questions:train") == first
+    TinyQuestions.VERSION = tfds.core.Version("2.0.0")
+    TinyQuestions().download_and_prepare(file_format="array_record")
+    assert locations.version("tfds:tiny_questions:train") != first

@@ -247,3 +247,17 @@ def test_nesting_has_a_limit(name):
         write(depth)
         with pytest.raises(UserError, match="nested at most 200 deep"):
             read(name)
+
+
+def test_a_workbook_with_rows_on_several_sheets_is_refused_by_their_names():
+    book = openpyxl.Workbook()
+    for title, rows in (("Blank form", []), ("May", [["a", "b"]]), ("June", [["c", "d"]])):
+        sheet = book.create_sheet(title)
+        for row in (["source", "target"], *rows):
+            sheet.append(row)
+    book.save("a.xlsx")
+    with pytest.raises(UserError, match=r"several sheets: 'May', 'June'\."):
+        read("a.xlsx")
+    del book["May"]
+    book.save("a.xlsx")
+    assert read("a.xlsx") == [("c", "d")]
