@@ -1,29 +1,36 @@
 """A model as a Hugging Face folder.
 
-It holds what it takes to generate, with no optimiser state and no row of the data.
+It holds what it takes to generate, with no optimiser state, and no row or phrase of the data.
 """
 
-import tempfile
+import hashlib
+import logging
+import shutil
 from collections.abc import Mapping
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
 from jaxdiff import networks
-from jaxdiff.data.locations import is_file
-from jaxdiff.export import card, hugging_face
+from jaxdiff.errors import require
+from jaxdiff.export import card, hugging_face, lineage, privacy
 from jaxdiff.networks import pretrained
-from jaxdiff.settings import EvalSettings
 from jaxdiff.storage import hub, weights, workdir
 from jaxdiff.storage.migrate import migrate
-from jaxdiff.storage.ownership import EXPORT_FILES, Claimed
-from jaxdiff.storage.workdir import HELD_OUT_OF, ModelMetadata
+from jaxdiff.storage.ownership import EXPORT_FILES, PHRASES, Claimed
+from jaxdiff.storage.workdir import ModelMetadata
 from jaxdiff.types import Params
-from jaxdiff.utils.files import read_json, write_json, write_text
+from jaxdiff.utils import swap
+from jaxdiff.utils.files import atomic, partial_name, read_json, write_json, write_text
+
+log = logging.getLogger(__name__)
 
 MARKER = hub.EXPORT_MARKER
+CARD = "README.md"
+WEIGHTS = "model.safetensors"
+# With phrases.json, which older exports have: writing or pushing over one removes it.
 FILES = list(EXPORT_FILES)
 
 
@@ -33,21 +40,51 @@ def write(
     params: Params,
     step: int,
     results: Mapping[str, Any] | None,
+    source: Path | None = None,
 ) -> None:
-    """Writes an export in `folder`, where files that are not an export's own stay.
+    """Writes an export in `folder`, of the model that was loaded from `source`.
 
-    The marker comes last, so a partial export never opens.
+    It replaces an export of the same run or the same weights, at one instant, and refuses any
+    other. An edited card stays, and so do files that are not an export's own.
     """
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as staging:
-        _write(Path(staging), metadata, params, step, results)
-        (Path(staging) / MARKER).replace(folder / f"{MARKER}.partial")
-        for name in reversed(FILES):
-            (folder / name).unlink(missing_ok=True)
-            if (Path(staging) / name).exists():
-                (folder / name).parent.mkdir(exist_ok=True)
-                (Path(staging) / name).replace(folder / name)
-        (folder / f"{MARKER}.partial").replace(folder / MARKER)
+    content = _serialized(metadata, params)
+    edited_card = None
+    if hub.is_export(folder):
+        exported = read_metadata(folder)
+        require(
+            (source and source.resolve() == folder.resolve())
+            or lineage.is_same_run(folder, exported, source, metadata)
+            or _holds(folder / WEIGHTS, content),
+            f"{folder} holds another model, which this export would replace. "
+            "Choose another folder, or delete that one.",
+        )
+        edited_card = _edited_card(folder, exported)
+    results = results and privacy.public_results(results, bool(metadata.task.phrases))
+    public = privacy.public_metadata(metadata)
+    settings = privacy.public_settings(public)
+    text = card.model_card(public, settings, step, results)
+    model = workdir.summary(public) | {"step": step, "settings": settings, "results": results}
+    model |= {"run": lineage.mark(source, metadata, create=True), "card": _digest(text)}
+
+    with swap.replacing(folder, FILES) as new:
+        write_json(new / MARKER, model)
+        write_text(new / CARD, text)
+        if edited_card is not None:
+            with atomic(new / CARD, "wb") as file:
+                file.write(edited_card)
+        _write_configs(new, public)
+        with atomic(new / WEIGHTS, "wb") as file:
+            file.write(content)
+    _remove_leftovers(folder)
+    if edited_card is not None:
+        log.warning("%s was edited, and is kept. Check its step and its scores.", folder / CARD)
+
+
+def renew(folder: Path) -> None:
+    """Readies an export to be shared as it is. An older one is written again, without phrases."""
+    swap.finish(folder, FILES)
+    if "card" not in read_json(folder / MARKER) or (folder / PHRASES).exists():
+        write(Claimed(folder), *read(folder), source=folder)
 
 
 def read(folder: Path) -> tuple[ModelMetadata, Params, int, dict[str, Any] | None]:
@@ -62,68 +99,56 @@ def read(folder: Path) -> tuple[ModelMetadata, Params, int, dict[str, Any] | Non
 def read_metadata(folder: Path) -> ModelMetadata:
     """Without the weights."""
     with workdir.opening(folder):
-        model = read_json(folder / MARKER)
-        return workdir.describe(folder, *migrate(model, model["settings"]))
+        stored = read_json(folder / MARKER)
+        model, settings = migrate(stored, stored["settings"])
+        if not (folder / PHRASES).exists():
+            settings = privacy.without_phrases(settings)
+        return workdir.describe(folder, model, settings)
 
 
-def _write(
-    folder: Path,
-    metadata: ModelMetadata,
-    params: Params,
-    step: int,
-    results: Mapping[str, Any] | None,
-) -> None:
-    settings = _without_paths(metadata.settings.to_dict())
-    results = results and _results_without_paths(results)
-    model = workdir.summary(metadata) | {"step": step}
-    write_json(folder / MARKER, model | {"settings": settings, "results": results})
-    write_text(folder / "README.md", card.model_card(metadata, settings, step, results))
-    hugging_face.write_tokenizer(folder, metadata)
-    if any(name in metadata.settings.sample.get("drafts", "") for name in ("auto", "phrases")):
-        workdir.write_phrases(folder, metadata.task)
+def _serialized(metadata: ModelMetadata, params: Params) -> bytes:
     tensors = {name: np.asarray(array, np.float32) for name, array in params.items()}
-    spec = metadata.network_spec
     if hugging_face.can_run(metadata):
-        tensors = spec.write_hugging_face(pretrained.with_hugging_face_names(tensors))
+        named = pretrained.with_hugging_face_names(tensors)
+        tensors = metadata.network_spec.write_hugging_face(named)
+    contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+    return safetensors.numpy.save(contiguous, {"format": "pt"})
+
+
+def _write_configs(folder: Path, metadata: ModelMetadata) -> None:
+    hugging_face.write_tokenizer(folder, metadata)
+    if hugging_face.can_run(metadata):
         hugging_face.write_configs(folder, metadata)
     else:  # transformers refuses a type that it does not know, which is the right outcome.
-        write_json(
-            folder / "config.json",
-            {"model_type": pretrained.OWN_TYPE} | networks.spec_to_json(spec),
-        )
-    contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
-    (folder / "model.safetensors").write_bytes(safetensors.numpy.save(contiguous, {"format": "pt"}))
+        network = networks.spec_to_json(metadata.network_spec)
+        write_json(folder / "config.json", {"model_type": pretrained.OWN_TYPE} | network)
 
 
-def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:
-    """An export is for other people and other machines."""
-    data = settings["data"]
-    model = settings["model"]
-    scoring = settings["eval"]
-    data |= {key: _file_name(data[key]) for key in ("train", "curriculum")}
-    data |= {split: "" for split in ("eval", "test") if is_file(data[split])}
-    for section, key in ((data, "tokenizer"), (data, "teacher"), (model, "pretrained")):
-        section[key] = _model_name(section[key])
-    if hub.is_local(scoring["judge"]):
-        scoring["judge"] = EvalSettings.judge
-    return settings
+def _holds(path: Path, content: bytes) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest() == hashlib.sha256(content).digest()
 
 
-def _results_without_paths(results: Mapping[str, Any]) -> dict[str, Any]:
-    # An evaluation may have had another judge than the run's, which its scorers' names give.
-    length_scorer = results["scorers"].get("mean_length", "")
-    judge = length_scorer.removeprefix("in ").removesuffix("'s tokens")
-    scorers = {
-        name: scorer.replace(judge, _model_name(judge))
-        for name, scorer in results["scorers"].items()
-    }
-    return {**results, "data": _file_name(results["data"]), "scorers": scorers}
+def _edited_card(folder: Path, exported: ModelMetadata) -> bytes | None:
+    """Returns the card in `folder`, unless it is missing or just as it was written."""
+    if not (folder / CARD).exists():
+        return None
+    stored = read_json(folder / MARKER)
+    written = stored.get("card") or _digest(
+        card.model_card(exported, stored["settings"], stored["step"], stored["results"])
+    )
+    is_edited = _digest((folder / CARD).read_text("utf-8", "replace")) != written
+    return (folder / CARD).read_bytes() if is_edited else None
 
 
-def _model_name(name: str) -> str:
-    return PurePath(name).name if hub.is_local(name) else name
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
-def _file_name(location: str) -> str:
-    prefix = HELD_OUT_OF if location.startswith(HELD_OUT_OF) else ""
-    return prefix + PurePath(location).name if is_file(location.removeprefix(prefix)) else location
+def _remove_leftovers(folder: Path) -> None:
+    """Removes what a killed export of an earlier release left."""
+    partial_name(folder / MARKER).unlink(missing_ok=True)
+    for path in folder.glob(".partial-????????"):
+        shutil.rmtree(path, ignore_errors=True)

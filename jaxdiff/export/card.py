@@ -103,6 +103,7 @@ def _scores(results: Mapping[str, Any] | None) -> list[str]:
     lines = [
         f"data: {results['data']}",
         f"examples: {results['examples']}",
+        *([f"of those, trained on: {results['trained_on']}"] if results.get("trained_on") else []),
         f"sampler: {results['sample']}",
         "",
     ]

@@ -131,7 +131,8 @@ class Verified(LeftToRight):
             sources = ["lookup", *["phrases"] * bool(task.phrases), *["own"] * guesses]
         require(
             task.phrases or "phrases" not in sources,
-            "This model has no common phrases to draft from. Its training command collects them.",
+            "This model has no common phrases to draft from. Training collects them in the "
+            "workdir, and an export holds none.",
         )
         require(
             guessing or "own" not in sources,

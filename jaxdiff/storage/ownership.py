@@ -10,6 +10,7 @@ from jaxdiff.distributed import hosts
 from jaxdiff.errors import UserError, require
 from jaxdiff.settings import Settings
 from jaxdiff.storage import hub
+from jaxdiff.utils import swap
 from jaxdiff.utils.files import is_stream, partial_name, read_json
 
 # Whatever writes takes this type, so that the type checker finds a mode that did not ask.
@@ -18,13 +19,15 @@ Claimed = NewType("Claimed", Path)
 HELD_OUT = "held_out.jsonl"
 TEACHER_OUTPUTS = "teacher_outputs.jsonl"
 PHRASES = "phrases.json"
+TRAINED_ROWS = "trained_rows.npy"  # their hashes
+EXPORT_KEY = ".export-key"  # by which a run knows its exports
 METRICS = "metrics.jsonl"
 VALIDATION = "validation.jsonl"
 TIMING = "timing.json"  # apart from results.json, which is the same each time
 RESULTS = ("results.json", "predictions.jsonl", "report.html", TIMING)
 WORKDIR_FILES = (
     *("model.json", "config.json", "tokenizer.json", "checkpoints"),
-    *(METRICS, VALIDATION, HELD_OUT, TEACHER_OUTPUTS, PHRASES),
+    *(METRICS, VALIDATION, HELD_OUT, TEACHER_OUTPUTS, PHRASES, TRAINED_ROWS, EXPORT_KEY),
 )
 EXPORT_FILES = (
     *("README.md", "config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"),
@@ -52,7 +55,7 @@ class Owner:
         reads = [path for location in data for path in locations.everything_read(location)]
         models = (settings.model.pretrained, settings.data.tokenizer, settings.eval.judge)
         for name in filter(None, models):
-            # A trained model no longer reads the export that it began from, and may replace it.
+            # A trained model no longer reads the export that it began from.
             if not (model and hub.is_export(Path(name))):
                 patterns = hub.MODEL_FILES + hub.TOKENIZER_FILES
                 reads += [path for each in patterns for path in Path(name).expanduser().glob(each)]
@@ -67,22 +70,24 @@ class Owner:
         require(not path.is_dir(), f"--output must be a file, and {path} is a folder.")
         self._refuse_reads([path])
         _refuse_part_of_a_model(path)
+        _refuse_inside_an_export(path)
         return Claimed(path)
 
     def workdir(self, folder: Path) -> Claimed:
         """For a run. Files there that have a run's names must be those of a jaxdiff run."""
         names = (*WORKDIR_FILES, *RESULTS)
-        return self._folder(folder, names, _is_workdir(folder), "run", "--workdir")
+        return self._folder(folder, names, is_workdir(folder), "run", "--workdir")
 
     def export(self, folder: Path) -> Claimed:
-        """For an export. It may replace an earlier one, even one that was interrupted."""
+        """For an export. The folder may hold an earlier one, even one that was interrupted."""
         marker = folder / hub.EXPORT_MARKER
         is_ours = marker.exists() or partial_name(marker).exists()
-        return self._folder(folder, EXPORT_FILES, is_ours, "export", "folder")
+        names = [name for name in EXPORT_FILES if not swap.is_pending(folder / name)]
+        return self._folder(folder, names, is_ours, "export", "folder")
 
     def results(self, folder: Path) -> Claimed:
-        """A model's folder takes the scores of its own weights, and of no others."""
-        if _is_workdir(folder) or hub.is_export(folder):
+        """A workdir takes the scores of its own weights and of no others, and an export none."""
+        if is_workdir(folder) or hub.is_export(folder):
             require(
                 self._model and self._model.samefile(folder),
                 f"{folder} holds another model, which these scores are not of. "
@@ -91,6 +96,7 @@ class Owner:
             is_ours = True
         else:
             is_ours = (folder / UNSCORED).exists() or _has_key(folder / "results.json", "scorers")
+        _refuse_inside_an_export(folder)
         return self._folder(folder, RESULTS, is_ours, "results", "--output")
 
     def report(self, folder: Path, name: str, key: str) -> Claimed:
@@ -140,6 +146,19 @@ def _refuse_part_of_a_model(path: Path) -> None:
             )
 
 
+def _refuse_inside_an_export(path: Path) -> None:
+    """An export is made to be shared, and outputs hold rows of data."""
+    real = Path(os.path.realpath(path))
+    for folder in (real, *real.parents):
+        if _has_key(folder / "model.json", "data_digest"):
+            return
+        require(
+            not hub.is_export(folder),
+            f"Writing {path} would put rows of data in the export {folder}. "
+            "Choose an --output outside it.",
+        )
+
+
 def _is_part_of_a_model(path: Path) -> bool:
     """Whether a workdir, an export or a folder of results keeps something under this name."""
     folder = path.parent
@@ -150,7 +169,8 @@ def _is_part_of_a_model(path: Path) -> bool:
     return path.name in RESULTS and _has_key(folder / "results.json", "scorers")
 
 
-def _is_workdir(folder: Path) -> bool:
+def is_workdir(folder: Path) -> bool:
+    """Returns whether a jaxdiff run is kept in `folder`."""
     marker = folder / "model.json"
     if marker.is_file() and (folder / "checkpoints").is_dir():
         read_json(marker)  # Names the file if it is damaged.

@@ -161,11 +161,11 @@ def test_a_diffusion_export_runs_its_own_sampler_or_none(root, name, tmp_path):
         pytorch_texts(tmp_path, True, num_beams=2)
 
 
-def test_an_export_that_verifies_keeps_its_phrases_and_its_text_in_pytorch(root, tmp_path):
+def test_an_export_that_verifies_keeps_its_text_in_pytorch(root, tmp_path):
     flags = [f"--model={root}/runs/verified", f"--output={tmp_path}", "--sampler=verified"]
     assert main(["--mode=export", *flags]) == 0
     model = jaxdiff.load(tmp_path)
-    assert pytorch_texts(tmp_path, True) == model.generate(SOURCES, drafts="phrases,own")
+    assert pytorch_texts(tmp_path, True) == model.generate(SOURCES, drafts="lookup,own")
     assert len(set(model.generate(SOURCES))) > 3
     assert pytorch_texts(tmp_path, True, steps=3) == model.generate(SOURCES, steps=3)
 
@@ -243,15 +243,6 @@ def test_the_scores_name_a_local_judge_without_its_path(root, tmp_path, judge, s
     )
 
 
-def test_scoring_into_an_export_says_that_it_leaves_rows_there(root, tmp_path, capsys):
-    folder = shutil.copytree(root / "arm", tmp_path / "export")
-    for flags, warned in (([f"--output={tmp_path}/scores"], False), ([], True)):
-        assert (
-            main(["--mode=eval", f"--model={folder}", f"--input={root}/pairs.jsonl", *flags]) == 0
-        )
-        assert ("rows of the data in the export" in capsys.readouterr().err) == warned
-
-
 def test_training_from_an_export_keeps_its_tokenizer_whatever_the_config_names(root, tmp_path):
     other = tiny_settings("arm", write_pairs(tmp_path / "other.jsonl", [("a b", "c")]))
     (tmp_path / "tokenizer.json").write_text(initialization.new_tokenizer(other).to_json())
@@ -276,8 +267,9 @@ def test_training_from_an_export_warns_of_another_shift(root, warnings, name, sh
 
 
 def test_a_new_export_replaces_the_old_one_and_leaves_other_files(root, tmp_path):
-    folder = shutil.copytree(root / "ctc", tmp_path / "export")
+    folder = shutil.copytree(root / "arm", tmp_path / "export")
     (folder / "notes.txt").write_text("mine")
+    shutil.copytree(root / "ctc/custom_generate", folder / "custom_generate")
     jaxdiff.load(root / "arm").export(folder)
     assert ((folder / "notes.txt").read_text(), list(folder.rglob("*.py"))) == ("mine", [])
     assert (folder / "README.md").read_text() == (root / "arm/README.md").read_text()
@@ -315,6 +307,8 @@ def test_the_export_format_keeps_its_names(root):
         "step",
         "settings",
         "results",
+        "run",
+        "card",
     }
     assert json.loads((root / "ctc/jaxdiff.json").read_text()).keys() == names
 
@@ -324,8 +318,8 @@ def test_a_pushed_model_loads_by_its_id(root, tmp_path):
 import json, pathlib, jaxdiff, pytest
 pathlib.Path("out").mkdir()
 pathlib.Path("out/secret.txt").write_text("not for the Hub")
-for name in ("ctc", "arm"):
-    jaxdiff.load({str(root)!r} + "/" + name).export("out", push_to_hub="someone/model")
+for name, folder in (("ctc", "first"), ("arm", "out")):
+    jaxdiff.load({str(root)!r} + "/" + name).export(folder, push_to_hub="someone/model")
 print(json.dumps(jaxdiff.load("someone/model").generate({SOURCES!r})))
 with pytest.raises(jaxdiff.UserError, match="could not be fetched"):
     jaxdiff.load("someone/other")
@@ -333,6 +327,7 @@ with pytest.raises(jaxdiff.UserError, match="The export is in out, but could not
     jaxdiff.load("out").export("out", push_to_hub="nobody/model")
 """
     with LocalHub("someone") as hub:
+        hub.files["someone/model"] = {"phrases.json": b"[]"}  # as an earlier release pushed it
         environment = hub.environment(tmp_path / "home")
         output = subprocess.check_output(
             [sys.executable, "-c", code], cwd=tmp_path, env=environment
