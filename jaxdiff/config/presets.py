@@ -36,6 +36,13 @@ def unedited(config: ConfigDict) -> ConfigDict:
     return module.get_config(",".join([config.method.name, *words]))
 
 
+def without_small(config: ConfigDict) -> ConfigDict:
+    """Returns the full-size preset for the one that `config` came from."""
+    named = defaults(config.method.name)
+    named.preset = "-".join(word for word in config.preset.split("-") if word != "small")
+    return unedited(named)
+
+
 def edits(config: ConfigDict) -> dict[str, Any]:
     """Returns the values that `config` does not have from its preset or the defaults."""
     original = dict(flatten(unedited(config)))

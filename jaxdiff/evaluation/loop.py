@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxdiff.config import flatten
-from jaxdiff.data import in_memory
+from jaxdiff.data import in_memory, seen
 from jaxdiff.data.corpus import held_out_rows
 from jaxdiff.data.examples import Reading, Row, read_rows
 from jaxdiff.data.infilling import GAP
@@ -28,7 +28,15 @@ from jaxdiff.inference.requests import Job
 from jaxdiff.inference.results import Result
 from jaxdiff.report.page import write_report
 from jaxdiff.settings import DataSettings, EvalSettings
-from jaxdiff.storage.ownership import HELD_OUT, METRICS, TIMING, UNSCORED, VALIDATION, Claimed
+from jaxdiff.storage.ownership import (
+    HELD_OUT,
+    METRICS,
+    TIMING,
+    TRAINED_ROWS,
+    UNSCORED,
+    VALIDATION,
+    Claimed,
+)
 from jaxdiff.storage.workdir import HELD_OUT_OF
 from jaxdiff.utils.files import atomic, json_line, read_log, write_json
 
@@ -222,6 +230,7 @@ def _results(
     }
     facts = {
         "examples": len(data.rows),
+        **_trained_on(model, data.rows),
         "empty": sum(not text.strip() for text in texts),
         "tokens_per_pass": tokens_per_pass(outputs.predictions),
         **outputs.counts,
@@ -234,6 +243,13 @@ def _results(
         "sample": config.options,
     }
     return scores | likelihood | of_the_sampler | merged | facts
+
+
+def _trained_on(model: Engine, rows: Sequence[Row]) -> dict[str, int]:
+    """Counts the rows that are in the training data too. Only a workdir knows that data."""
+    if not (model.folder and (model.folder / TRAINED_ROWS).exists()):
+        return {}
+    return {"trained_on": seen.count(rows, model.folder / TRAINED_ROWS)}
 
 
 def tokens_per_pass(predictions: Sequence[Result]) -> float:

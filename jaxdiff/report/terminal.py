@@ -46,6 +46,8 @@ def show_results(results: Mapping[str, Any], rows: Sequence[Mapping[str, Any]]) 
     print(f"{'tokens_per_pass':>18}: {results['tokens_per_pass']:6.2f}")
     if results["empty"]:
         print(f"{results['empty']:,} outputs are empty.")
+    if results.get("trained_on"):
+        print(f"{results['trained_on']:,} of these examples are in the training data too.")
     if results.get("diverged"):
         print(
             "The run diverged: its loss ended far above where it began. "

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import logging
 import os
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,25 +13,28 @@ from ml_collections import ConfigDict
 
 from jaxdiff import config as configs
 from jaxdiff.config import files, presets, resolution
+from jaxdiff.data import seen
 from jaxdiff.data.in_memory import Data
-from jaxdiff.distributed import hardware
+from jaxdiff.distributed import hardware, hosts
+from jaxdiff.errors import UserError
 from jaxdiff.evaluation.loop import Evaluation, eval_set, evaluate
 from jaxdiff.methods.drafter import Drafter
 from jaxdiff.model import Model, load
 from jaxdiff.networks import NETWORKS
 from jaxdiff.networks.llama import LlamaSpec
 from jaxdiff.networks.t5 import T5Spec
-from jaxdiff.settings import BUDGETS, Settings
+from jaxdiff.settings import BUDGETS, DataSettings, Settings
 from jaxdiff.storage.checkpoint import saved_steps
-from jaxdiff.storage.ownership import Owner
+from jaxdiff.storage.ownership import TRAINED_ROWS, Claimed, Owner
 from jaxdiff.storage.workdir import HELD_OUT_OF, exclusive, saved_settings
 from jaxdiff.training import drafter, lengths
 from jaxdiff.training.drafter import origin_of
 from jaxdiff.training.initialization import stored_spec
-from jaxdiff.training.loop import train
+from jaxdiff.training.loop import train, training_rows
 from jaxdiff.training.rows_in_memory import with_rows
-from jaxdiff.utils.files import local_path
+from jaxdiff.utils.files import atomic, local_path
 from jaxdiff.utils.progress import reporting
+from jaxdiff.utils.values import convert
 
 log = logging.getLogger(__name__)
 
@@ -98,9 +102,24 @@ def _base(written: ConfigDict, overrides: Mapping[str, Any], saved: Settings | N
     pretrained = str(overrides.get("model.pretrained", written.model.pretrained))
     if pretrained and isinstance(configs.make_method(base), Drafter):
         drafter.inherit(base, pretrained)
-    elif base.preset and (family := _family_to_suit(base, pretrained)):
-        presets.suit(base, family)
+    elif base.preset:
+        _suit(base, pretrained)
+        rank = overrides.get("train.lora_rank", presets.edits(written).get("train.lora_rank"))
+        declines_adapters = rank is not None and convert("train.lora_rank", rank, int) == 0
+        if base.train.lora_rank and not pretrained:
+            base.train.freeze_embeddings = False  # They would stay random.
+        elif base.train.lora_rank and declines_adapters:
+            # The adapters' rate would wreck the pretrained weights.
+            full = _suit(presets.without_small(base), pretrained).train
+            base.train.learning_rate = full.learning_rate
+            base.train.freeze_embeddings = full.freeze_embeddings
     return base
+
+
+def _suit(preset: ConfigDict, pretrained: str) -> ConfigDict:
+    if family := _family_to_suit(preset, pretrained):
+        presets.suit(preset, family)
+    return preset
 
 
 def train_and_score(settings: Settings, workdir: Path) -> tuple[Model, Evaluation | None]:
@@ -114,9 +133,22 @@ def train_and_score(settings: Settings, workdir: Path) -> tuple[Model, Evaluatio
         log.info("The references are the model's own greedy outputs.")
     with exclusive(folder):
         train(settings, folder)
+        _record_trained_rows(settings, rows, folder)
         model = load(folder)
         evaluation = evaluate(model.engine, data, folder, model.engine.configure())
         return Model(model.engine, evaluation.results if evaluation else None), evaluation
+
+
+def _record_trained_rows(settings: Settings, rows: DataSettings, folder: Claimed) -> None:
+    """Keeps their hashes in the workdir, since a later evaluation may not have the data."""
+    try:
+        hashes = seen.training_hashes(training_rows(settings, folder) if rows.teacher else rows)
+    except UserError as error:  # The data went during the run, which must still be scored.
+        log.warning("Scored rows that were trained on cannot be counted: %s", error)
+        return
+    if hosts.is_writer():
+        with hashes.open("rb") as cached, atomic(folder / TRAINED_ROWS, "wb") as file:
+            shutil.copyfileobj(cached, file)
 
 
 def _family_to_suit(preset: ConfigDict, base: str) -> str | None:

@@ -32,6 +32,8 @@ def test_every_run_has_a_valid_config_and_a_folder_of_its_own(name, small, monke
         if args.mode == "train":
             settings = resolution.resolve(load_file(args.config)[0], overrides, needs_data=False)
             assert settings.seed == 7
+            if name.startswith("two_step"):  # SQuAD's own training set holds the paper's test rows.
+                assert settings.data.train == settings.data.test.replace("test.src", "train.src")
             if name.startswith("two_step") and not small:
                 assert (settings.data.max_target_len, settings.model.attention_dropout) == (
                     128,

@@ -139,3 +139,18 @@ def test_a_comment_in_a_copy_of_a_preset_changes_no_setting(words, kind):
     assert settle(f"mine.py:{words}", "run", overrides)[0] == settings
     unsuited = resolution.resolve(load_file(f"mine.py:{words}")[0], overrides)
     assert (unsuited.method, unsuited.train) != (settings.method, settings.train)
+
+
+@pytest.mark.parametrize("name", ["custom.py:arm", "custom_gpt2.py:arm", "infill.py:dilm_m"])
+def test_a_small_preset_without_adapters_has_a_full_fine_tunes_settings(name):
+    def train(config, overrides):
+        found = settle(config, "run", overrides, needs_data=False)[0].train
+        return found.lora_rank, found.learning_rate, found.freeze_embeddings
+
+    full, off = train(f"configs/{name}", {}), {"train.lora_rank": "0"}
+    edited, _ = load_file(f"configs/{name},small")
+    assert train(edited, {})[:2] == (16, 1e-3)
+    assert train(edited, off) == full
+    assert train(edited, off | {"train.learning_rate": 1e-3}) == (0, 1e-3, False)
+    edited.train.lora_rank = 0
+    assert train(edited, {}) == full
