@@ -6,6 +6,17 @@ from collections.abc import Collection
 
 # Control characters, those that reorder a line, and bytes of a file's name that are no text.
 _STEERS_A_TERMINAL = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+# What other tools call our keys and options, where spelling alone would suggest a wrong one.
+_OTHER_NAMES = {
+    "lr": "learning_rate",
+    "bs": "batch_size",
+    "wd": "weight_decay",
+    "epochs": "steps",
+    "max_steps": "steps",
+    "max_grad_norm": "clip_norm",
+    "max_tokens": "max_new_tokens",
+    "num_beams": "beams",
+}
 
 
 class UserError(ValueError):
@@ -29,8 +40,24 @@ def require_choice(name: str, value: object, choices: Collection[str]) -> None:
 
 def suggestion(word: str, known: Collection[str]) -> str:
     """A "Did you mean" to append to a message, or nothing if no known word is close."""
-    close = difflib.get_close_matches(word, known, n=1)
-    return f" Did you mean {close[0]}?" if close else ""
+    close = nearest(word, known)
+    return f" Did you mean {close}?" if close else ""
+
+
+def nearest(word: str, known: Collection[str], cutoff: float = 0.6) -> str | None:
+    """Returns the known word that was most likely meant. Words may be dotted keys."""
+    word = word.replace("-", "_")
+    section, dot, name = word.rpartition(".")
+    name = _OTHER_NAMES.get(name, name)
+    namesakes = [key for key in known if key.rpartition(".")[2] == name]
+    close = difflib.get_close_matches(section + dot + name, namesakes, n=1, cutoff=0)
+    return next(iter(close or difflib.get_close_matches(word, known, n=1, cutoff=cutoff)), None)
+
+
+def require_no_typo(flag: str, known: Collection[str]) -> None:
+    """Raises a UserError if `flag` is not known, but is very like one that is."""
+    close = None if flag in known else nearest(flag, known, cutoff=0.75)
+    require(not close, f"There is no flag --{flag}. Did you mean --{close}?")
 
 
 def first_line(error: BaseException) -> str:

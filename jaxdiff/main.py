@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
-from jaxdiff.errors import Stopped, UserError, first_line, printable, require
+from jaxdiff.errors import Stopped, UserError, first_line, printable, require, require_no_typo
 from jaxdiff.utils.files import local_path
 from jaxdiff.utils.limits import check_limit
 
@@ -164,6 +164,13 @@ def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, dict[str, st
     needed, optional = _FLAGS[args.mode]
     if "model" in needed:
         optional = [*optional, "config"]
+    if "model" not in needed or not all(getattr(args, name) for name in needed):
+        # Otherwise they may be the sampler's, which only the model knows.
+        for name, value in options.items():
+            require_no_typo(
+                name, [flag for flag in vars(args) if flag != "mode" or value in _FLAGS]
+            )
+            require("." not in name, f"There is no flag --{name}. Did you mean --config.{name}?")
     for name in needed:
         require(getattr(args, name), f"--mode={args.mode} needs --{name}. See --help.")
     given = [name for name, value in vars(args).items() if value is not None and name != "mode"]

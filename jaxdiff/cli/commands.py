@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import logging
+import os
 from argparse import Namespace
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -13,12 +14,13 @@ from typing import Any
 import jax
 
 from jaxdiff.cli.process import tune_process
-from jaxdiff.cli.writers import STANDARD_OUTPUT, Record, write_records
+from jaxdiff.cli.results_folder import results_folder
+from jaxdiff.cli.writers import STANDARD_OUTPUT, Record, fitting, write_records
 from jaxdiff.config import files, resolution
 from jaxdiff.data import in_memory, locations
 from jaxdiff.data.examples import Reading, Row, is_plain_text, read_lines
 from jaxdiff.distributed import hardware, hosts, sharding
-from jaxdiff.errors import UserError, first_line, require
+from jaxdiff.errors import UserError, first_line, require, require_no_typo
 from jaxdiff.evaluation import perplexity
 from jaxdiff.evaluation.loop import Evaluation, eval_set, evaluate
 from jaxdiff.inference import likelihood
@@ -31,7 +33,6 @@ from jaxdiff.planning.plan import plan
 from jaxdiff.report import terminal
 from jaxdiff.sampling.base import SAMPLERS
 from jaxdiff.settings import Settings
-from jaxdiff.storage import hub
 from jaxdiff.storage.ownership import Claimed, Owner
 from jaxdiff.training.profiling import profile
 from jaxdiff.training.runs import settle, train_and_score
@@ -72,15 +73,18 @@ def run(args: Namespace, overrides: Flags, options: Flags) -> None:
             settings, folder = settle(args.config, args.workdir, overrides)
             command(args, settings, folder)
         else:
-            modes = {
+            modes: dict[str, Callable[[Namespace, Model, Flags], None]] = {
                 "generate": _generate,
                 "infill": _infill,
-                "eval": _eval,
+                "eval": functools.partial(_eval, overrides),
                 "score": _score,
                 "replay": _replay,
                 "export": _export,
             }
-            modes[args.mode](args, _load(args, overrides), options)
+            _check_input(args.input)
+            model = _load(args, overrides)
+            _check_spelling(args, model, options)
+            modes[args.mode](args, model, options)
         hosts.wait()
     except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
         is_device_full = _mentions(error, "RESOURCE_EXHAUSTED", "Out of memory")
@@ -123,6 +127,29 @@ def _plan(args: Namespace, overrides: Flags) -> None:
     write_json(folder / "plan.json", figures)
     terminal.show_plan(figures)
     terminal.say(f"Wrote {folder / 'plan.json'}.")
+
+
+def _check_input(location: str | None) -> None:
+    """A text in place of a file's name is a common mistake."""
+    if not location or location == locations.STANDARD_INPUT or not locations.is_file(location):
+        return
+    try:
+        if not os.path.exists(location):
+            locations.paths(location)
+    except (OSError, ValueError) as error:
+        raise UserError(
+            "--input takes a file, or - for standard input, as in: echo TEXT | jaxdiff --input=-. "
+            + first_line(error)[:400]
+        ) from error
+
+
+def _check_spelling(args: Namespace, model: Model, options: Flags) -> None:
+    """Whatever is near no flag is left for the sampler to refuse."""
+    known = [*vars(args), "prefix", "num_return_sequences", *model.settings.sample.keys()]
+    if options.get("sampler") in SAMPLERS:
+        known += SAMPLERS[options["sampler"]].defaults()
+    for name in options:
+        require_no_typo(name, known)
 
 
 def _load(args: Namespace, overrides: Flags) -> Model:
@@ -241,7 +268,8 @@ def _score(args: Namespace, model: Model, options: Flags) -> None:
     if may_be_plain and is_plain_text(args.input, Reading.of(data)):
         data = dataclasses.replace(data, source="")
     encoder = model.engine.encoder()
-    rows = (row for row in read_lines(args.input, Reading.of(data)) if not row.is_blank)
+    lines: Iterable[Row] = read_lines(args.input, Reading.of(data))
+    rows = (row for row in (fitting(output, lines) if output else lines) if not row.is_blank)
     texts, echoed = itertools.tee((row, target) for row in rows for target in row.references)
     pairs = (
         likelihood.encode_pair(
@@ -283,7 +311,7 @@ def _write_predictions(
         args.seed, args.batch_size, options, asked, args.mode == "infill"
     )
     sequences = config.sequences
-    lines, echoed = itertools.tee(lines)
+    lines, echoed = itertools.tee(fitting(output, lines))
     jobs = (job(row) for row in lines if not row.is_blank)
     predictions = model.engine.generate(jobs, config, show_progress=True, total=args.num_samples)
     columns = ["source", *(["draft"] if args.mode == "infill" else []), "prediction", "unfinished"]
@@ -320,26 +348,17 @@ def _write_predictions(
     log.info("Wrote %d outputs to %s.", blank[False] * sequences, output)
 
 
-def _eval(args: Namespace, model: Model, options: Flags) -> None:
-    require(
-        args.output or Path(args.model).is_dir(),
-        "A model from the Hub needs --output=FOLDER for its results.",
-    )
+def _eval(overrides: Flags, args: Namespace, model: Model, options: Flags) -> None:
     require(
         args.output != STANDARD_OUTPUT,
         "--mode=eval writes several files, so --output must be a folder.",
     )
-    owner = Owner.of(model.settings, model.engine.folder, [args.input])
-    folder = owner.results(Path(args.output or args.model))
+    config = model.engine.configure(args.seed, args.batch_size, options)
     data = eval_set(
         model.settings.data, model.settings.eval, args.input, trained=model.engine.folder
     )
-    if hub.is_export(folder):
-        log.warning(
-            "This puts rows of the data in the export %s. --output=FOLDER keeps them out of it.",
-            folder,
-        )
-    config = model.engine.configure(args.seed, args.batch_size, options)
+    owner = Owner.of(model.settings, model.engine.folder, [args.input])
+    folder = owner.results(results_folder(args, overrides | options, model.engine, data))
     _show(evaluate(model.engine, data, folder, config), folder)
 
 

@@ -8,6 +8,7 @@ import json
 import logging
 import re
 import sys
+import tempfile
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, Any
@@ -16,6 +17,8 @@ from fsspec.compression import compr
 from fsspec.utils import infer_compression
 
 from jaxdiff.data.encoding import chunks
+from jaxdiff.data.examples import Row
+from jaxdiff.errors import UserError, require
 from jaxdiff.storage.ownership import Claimed
 from jaxdiff.utils.files import atomic, format_of, json_line
 
@@ -30,16 +33,54 @@ _LINE_BREAK = re.compile("[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]")
 _NOT_IN_XML = re.compile("[\0-\x08\v-\x1f\ufffe\uffff]")
 _SHEET_ROWS = 1_048_575
 _SHEET_CHARACTERS = 32_767
+_CELL_ADVICE = f"A cell holds {_SHEET_CHARACTERS:,} characters, and a .jsonl --output any number."
 
 
 def write_records(path: Claimed, columns: Sequence[str], records: Records) -> None:
     """A name that asks for no other format gets JSON Lines."""
     kind = format_of(path.name)
+    if kind == "xlsx":
+        records = _whole_or_set_aside(path, records)
     with _opened(path) as file:
         if kind in ("txt", "tgt"):
             _write_lines(file, _plain_lines(records))
         else:
             _WRITERS.get(kind, _json_lines)(file, columns, filter(None, records))
+
+
+def fitting(path: Claimed, rows: Iterable[Row]) -> Iterable[Row]:
+    """Returns the input's rows. For a workbook they are read now, and must fit in its cells."""
+    if format_of(path.name) != "xlsx":
+        return rows
+    rows = list(rows)
+    for row in rows:
+        require(
+            all(map(_fits_a_cell, (row.source, *row.references))),
+            f"Line {row.line} of the input has a text that {path} would cut. {_CELL_ADVICE}",
+        )
+    return rows
+
+
+def _whole_or_set_aside(path: Claimed, records: Records) -> list[Record]:
+    """Returns the records if a workbook holds them, and otherwise saves them beside `path`."""
+    kept = list(filter(None, records))
+    cells = (cell for row in _table(list(kept[0]) if kept else [], kept) for cell in row)
+    if all(_fits_a_cell(cell) for cell in cells if isinstance(cell, str)):
+        return kept
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(
+        dir=path.parent, prefix=f"{path.stem}-", suffix=".jsonl", delete=False
+    ) as file:
+        _write_lines(file, map(json_line, kept))
+    raise UserError(f"{path} would cut an output, so all are in {file.name}. {_CELL_ADVICE}")
+
+
+def _fits_a_cell(text: str) -> bool:
+    return len(_as_xml(text).encode("utf-16-le", "surrogatepass")) <= 2 * _SHEET_CHARACTERS
+
+
+def _as_xml(text: str) -> str:
+    return _NOT_IN_XML.sub(lambda found: f"_x{ord(found[0]):04X}_", text)
 
 
 @contextlib.contextmanager
@@ -88,13 +129,20 @@ def _json_array(file: IO[bytes], columns: Sequence[str], records: Iterable[Recor
 
 
 def _delimited(separator: str) -> Callable[[IO[bytes], Sequence[str], Iterable[Record]], None]:
-    def line(cells: Sequence[Any]) -> str:
-        text = io.StringIO()
-        csv.writer(text, delimiter=separator).writerow(map(_not_a_formula, cells))
-        return text.getvalue()
-
     def write(file: IO[bytes], columns: Sequence[str], records: Iterable[Record]) -> None:
-        _write_lines(file, map(line, _table(columns, records)))
+        marked = 0
+        for cells in _table(columns, records):
+            safe = list(map(_not_a_formula, cells))
+            marked += sum(new is not old for new, old in zip(safe, cells, strict=True))
+            text = io.StringIO()
+            csv.writer(text, delimiter=separator).writerow(safe)
+            file.write(text.getvalue().encode())
+        if marked:
+            log.warning(
+                "%d cells begin with an added ', so that a spreadsheet shows them as text and runs "
+                "no formula. A .jsonl or .xlsx file keeps them exactly.",
+                marked,
+            )
 
     return write
 
@@ -116,21 +164,16 @@ def _workbook(file: IO[bytes], columns: Sequence[str], records: Iterable[Record]
     from openpyxl.cell import WriteOnlyCell
 
     book = openpyxl.Workbook(write_only=True)
-    cut = 0
     for group in _sheets(records):
         sheet = book.create_sheet()
         for values in _table(columns, group):
             cells = []
             for value in values:
                 if isinstance(value, str):
-                    text = _NOT_IN_XML.sub(lambda found: f"_x{ord(found[0]):04X}_", value)
-                    cut += len(text) > _SHEET_CHARACTERS
-                    value = WriteOnlyCell(sheet, text)
+                    value = WriteOnlyCell(sheet, _as_xml(value))
                     value.data_type = "s"  # text, even if it starts with =
                 cells.append(value)
             sheet.append(cells)
-    if cut:
-        log.warning("%d cells were cut to a spreadsheet's %d characters.", cut, _SHEET_CHARACTERS)
     content = io.BytesIO()
     book.save(content)
     file.write(content.getvalue())
@@ -148,7 +191,9 @@ def _parquet(file: IO[bytes], columns: Sequence[str], records: Iterable[Record])
     import pyarrow
     import pyarrow.parquet
 
-    kinds = {"line": pyarrow.int64(), "passes": pyarrow.int64(), "unfinished": pyarrow.bool_()}
+    kinds = dict.fromkeys(("line", "passes", "tokens"), pyarrow.int64())
+    kinds |= dict.fromkeys(("unfinished", "exact"), pyarrow.bool_())
+    kinds |= dict.fromkeys(("nll", "standard_error"), pyarrow.float64())
     schema = pyarrow.schema([(name, kinds.get(name, pyarrow.string())) for name in columns])
     with pyarrow.parquet.ParquetWriter(file, schema) as writer:
         for rows in chunks(itertools.islice(_table(columns, records), 1, None), 4096):

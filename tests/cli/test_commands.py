@@ -189,6 +189,8 @@ def test_bart_takes_plain_text_too():
         ),
         ("--config=configs/xsum.py:tiny", "'tiny'; it must be one of"),
         ("--config=configs/xsum.py --steps=3", "--steps does not apply to --mode=train"),
+        ("--config=configs/xsum.py --config.train.lr=1", "Did you mean train.learning_rate?"),
+        ("--config=configs/xsum.py --train.steps=3", "Did you mean --config.train.steps?"),
         ("--config=configs/xsum.py --config.train.step=3", "Did you mean train.steps?"),
         (
             "--config=configs/xsum.py --config.train.steps=many",
@@ -324,6 +326,7 @@ def test_generate_writes_as_it_reads(run, monkeypatch):
             yield Row(PAIRS[number % 40][0], ("",))
 
     monkeypatch.setattr(commands, "read_lines", rows)
+    Path("in.txt").touch()
     assert main(["--mode=generate", f"--model={run}", "--input=in.txt", "--output=out.jsonl"]) == 0
     assert 0 < sizes[800] < sizes[-1] < Path("out.jsonl").stat().st_size
 
@@ -509,6 +512,7 @@ import jaxdiff.main
 assert "jax" not in sys.modules
 assert jaxdiff.main.main(["--mode=eval", "--model=copy"]) == 0
 assert "torch" not in sys.modules
+assert not sys.modules["logging"].root.handlers
 """
     subprocess.run([sys.executable, "-c", code], check=True)
 

@@ -1,10 +1,13 @@
 """What the command line writes, where it refuses to, and that no run loses its work."""
 
 import csv
+import dataclasses
 import io
 import json
+import logging
 import os
 import shutil
+import tarfile
 import threading
 from pathlib import Path
 
@@ -22,7 +25,9 @@ from helpers import (
 )
 
 import jaxdiff
+from jaxdiff.cli import commands
 from jaxdiff.cli.writers import write_records
+from jaxdiff.config import resolution
 from jaxdiff.main import main
 from jaxdiff.storage import checkpoint
 from jaxdiff.storage.checkpoint import saved_steps
@@ -89,7 +94,10 @@ def test_a_checkpoint_goes_only_once_a_newer_one_has_opened(data, monkeypatch):
     ("arguments", "message"),
     [
         ("--mode=eval --model=run --input=u/predictions.jsonl --output=u", "which is an input"),
-        ("--mode=eval --model=run --input=run/predictions.jsonl", "which is an input"),
+        ("--mode=eval --model=run/export --input=DATA --output=run/export", "data in the export"),
+        ("--mode=eval --model=run --output=run/export/scores", "data in the export"),
+        ("--mode=generate --model=run --input=in.txt --output=run/export/a", "data in the export"),
+        ("--mode=generate --model=run --input=long.txt --output=a.xlsx", "and a .jsonl --output"),
         (
             "--mode=eval --model=run --output=u",
             "holds results.json, predictions.jsonl, but no jaxdiff results",
@@ -127,6 +135,7 @@ def test_no_mode_writes_over_what_it_reads_or_does_not_own(data, capsys, argumen
     write_pairs(Path("u/predictions.jsonl"))
     for name in ("u/results.json", "u/plan.json", "a.src", "a.tgt"):
         Path(name).write_text("{}")
+    Path("long.txt").write_text("red\n" + "red " * 8192 + "red")
     Path("link.txt").symlink_to("in.txt")
     Path("hard.txt").hardlink_to("in.txt")
     Path("link.json").symlink_to("other/model.json")
@@ -233,11 +242,12 @@ def test_the_name_gives_the_format(name):
     assert frame.to_dict("records") == RECORDS
 
 
-def test_a_spreadsheet_shows_formulas_as_text_and_plain_text_has_a_line_a_row():
+def test_a_spreadsheet_shows_formulas_as_text_and_plain_text_has_a_line_a_row(warnings):
     for name, separator in (("a.csv", ","), ("a.tsv", "\t")):
         with open(written(name), newline="") as file:
             cells = [row["prediction"] for row in csv.DictReader(file, delimiter=separator)]
         assert cells == [*TEXTS[:4], "'=1+1", "'@x"]
+        assert warnings.pop().startswith("2 cells begin with an added ', so that")
     cell = openpyxl.load_workbook(written("a.xlsx")).active["A6"]
     assert (cell.value, cell.data_type) == ("=1+1", "s")
     assert Path(written("a.txt")).read_text().splitlines() == ["two\\nlines", *TEXTS[1:]]
@@ -338,3 +348,134 @@ def test_held_out_rows_keep_all_their_references():
     jaxdiff.fit(tiny_config("arm", data, data__eval="", train__steps=0), "held")
     assert main(["--mode=eval", "--model=held"]) == 0
     assert [len(row["references"]) for row in read_lines(Path("held/predictions.jsonl"))] == [2, 2]
+
+
+def test_an_output_too_long_for_a_workbook_is_refused_and_all_are_kept():
+    records = [{"prediction": text} for text in ("a", "b" * 32_768, "c")]
+    with pytest.raises(jaxdiff.UserError, match=r"a\.xlsx would cut an output, so all are in"):
+        write_records(Owner().file(Path("a.xlsx")), ["prediction"], iter(records))
+    assert [read_lines(path) for path in Path().glob("a*")] == [records]
+
+
+def test_likelihoods_go_into_parquet():
+    records = [{"target": "a", "nll": 1.5, "tokens": 2, "standard_error": 0.0, "exact": True}]
+    write_records(Owner().file(Path("a.parquet")), list(records[0]), records)
+    assert pandas.read_parquet("a.parquet").to_dict("records") == records
+
+
+def test_other_scores_get_a_named_folder_and_count_the_rows_that_were_trained_on(capsys):
+    write_pairs(Path("other.jsonl"), [*PAIRS[:15], ("red red", "RED")])
+    before = snapshot()
+    assert main(["--mode=eval", "--model=run", "--input=other.jsonl"]) == 0
+    assert before.items() <= snapshot().items()
+    [folder] = Path("run").glob("eval-other-*")
+    assert json.loads((folder / "results.json").read_text())["trained_on"] == 15
+    shown = capsys.readouterr().out
+    assert f"report.html in {folder}." in shown
+    for text in (shown, (folder / "report.html").read_text()):
+        assert "15 of these examples are in the training data too" in text
+
+
+@pytest.mark.parametrize(
+    ("flags", "pattern"),
+    [
+        ("--model=run --batch_size=4", "run"),
+        ("--model=run --checkpoint=6", "run/eval-checkpoint-6-*"),
+        ("--model=run --top_k=2 --seed=1 --output=run", "run/eval-seed-1-top_k-2-*"),
+        ("--model=run --config.data.test=DATA", "run/eval-test-pairs.jsonl-*"),
+        ("--model=run/export --input=DATA", "runs/eval-export-pairs-*"),
+    ],
+)
+def test_only_a_runs_own_evaluation_goes_beside_its_weights(data, monkeypatch, flags, pattern):
+    folders = []
+    monkeypatch.setattr(commands, "evaluate", lambda _, __, folder, ___: folders.append(folder))
+    assert main(["--mode=eval", *flags.replace("DATA", data).split()]) == 0
+    assert [folder.match(pattern) for folder in folders] == [True]
+
+
+def test_an_export_holds_nothing_counted_from_the_training_text():
+    model = jaxdiff.load("run")
+    metadata = model.engine.metadata
+    assert metadata.task.phrases
+    rows = "/cache/rows/train-" + "ab" * 12 + ".jsonl"
+    changes = {"data.train": rows, "sample.sampler": "verified", "sample.drafts": "phrases"}
+    settings = resolution.changed(model.settings, changes)
+    metadata = metadata._replace(settings=settings, cuts=("3 targets were cut",))
+    results = model.results | {"sample": settings.sample.to_dict()}
+    jaxdiff.Model(dataclasses.replace(model.engine, metadata=metadata), results).export("out")
+    stored = json.loads(Path("out/jaxdiff.json").read_text())
+    assert (stored["data_digest"], stored["cuts"]) == ("", [])
+    assert stored["targets"] == {"longest": 6, "mean": 6}
+    assert stored["settings"]["data"]["train"] == "train.jsonl"
+    assert stored["settings"]["sample"]["drafts"] == "auto"
+    assert "passes" not in stored["results"]  # The export would take more.
+    assert not Path("out/phrases.json").exists()
+
+
+def test_an_older_export_opens_and_loses_its_phrases_when_it_is_written_again():
+    with tarfile.open(CASES.parent / "storage/old_formats/format_4.tar.xz") as archive:
+        archive.extractall(filter="data")
+    Path("bart-export/phrases.json").write_text("[[-1, -1, 1, 2, 3, 3]]")
+    assert jaxdiff.load("bart-export").engine.metadata.task.phrases
+    shutil.copytree("bart-export", "again")
+    Path("again/.partial-a1b2c3d4").mkdir()
+    later = jaxdiff.load("bart").engine
+    later = dataclasses.replace(later, params={k: x + 1 for k, x in later.params.items()}, step=41)
+    jaxdiff.Model(later).export("again")
+    jaxdiff.load("bart-export").export("bart-export")
+    assert sorted(os.listdir("again")) == sorted(os.listdir("bart-export"))
+    assert not Path("again/phrases.json").exists()
+    assert jaxdiff.load("bart-export").engine.metadata.data_digest == ""
+    assert "41 steps" in Path("again/README.md").read_text()
+
+
+def test_an_export_that_names_phrases_and_has_none_drafts_from_its_other_sources():
+    marker = Path("run/export/jaxdiff.json")
+    stored = json.loads(marker.read_text())
+    stored["settings"]["sample"] |= {"sampler": "verified", "drafts": "lookup, phrases"}
+    marker.write_text(json.dumps(stored))
+    expected = read_lines(Path("run/predictions.jsonl"))[0]
+    assert jaxdiff.load("run/export").generate(expected["source"], seed=0) == expected["prediction"]
+
+
+def test_only_its_own_run_replaces_an_export_and_an_edited_card_stays():
+    card = Path("run/export/README.md")
+    jaxdiff.load("run", 6).export("run/export")
+    assert (jaxdiff.load("run/export").step, "for 6 steps" in card.read_text()) == (6, True)
+    card.write_text("My own words.")
+    for step in (8, 6):
+        jaxdiff.load("run", step).export("run/export")
+        assert (jaxdiff.load("run/export").step, card.read_text()) == (step, "My own words.")
+
+    for name, old, new in (
+        ("model.json", '"data_digest": "', '"data_digest": "0'),
+        ("config.json", '"seed": 0', '"seed": 1'),
+    ):
+        other = shutil.copytree("run", Path("other"), dirs_exist_ok=True)
+        (other / name).write_text((other / name).read_text().replace(old, new))
+        before = snapshot()
+        with pytest.raises(jaxdiff.UserError, match="run/export holds another model"):
+            jaxdiff.load(other).export("run/export")
+        assert snapshot() == before
+
+
+def test_the_root_logger_stays_as_it_was(data, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(logging.root, "handlers", [])
+        jaxdiff.fit(tiny_config("arm", data, **SETTINGS), "run", {"train.steps": 9})
+        assert logging.root.handlers == []
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--model=run --input=in.txt --top-p=0.9", "no flag --top-p. Did you mean --top_p?"),
+        ("--model=run --input=in.txt --batch-size=2", "Did you mean --batch_size?"),
+        ("--modle=run --input=in.txt --steps=2", "no flag --modle. Did you mean --model?"),
+        ("--model=run --input=1969-07-20", "--input takes a file, or - for standard input"),
+        ("--model=run --input=" + "word" * 99, "--input takes a file, or - for standard input"),
+    ],
+)
+def test_a_mistyped_flag_is_told_the_nearest(capsys, flags, message):
+    assert main(["--mode=generate", "--output=-", *flags.split()]) == 1
+    assert message in capsys.readouterr().err
