@@ -35,7 +35,7 @@ from jaxdiff.storage.migrate import are_of_these_weights
 from jaxdiff.storage.ownership import Owner
 from jaxdiff.storage.workdir import ModelMetadata, read_metadata
 from jaxdiff.types import Params
-from jaxdiff.utils import model_files
+from jaxdiff.utils import model_files, swap
 from jaxdiff.utils.files import local_path, read_json
 from jaxdiff.utils.limits import check_limit
 from jaxdiff.utils.values import convert
@@ -244,10 +244,12 @@ class Model:
         if hosts.is_writer():
             path = local_path(folder, "An export")
             if self._is_the_export_in(path):
-                log.info("%s is this export already, and stays as it is.", path)
+                export.renew(path)
+                log.info("%s is this export already.", path)
             else:
                 claimed = Owner.of(self.settings, self.engine.folder).export(path)
-                export.write(claimed, self.engine.metadata, self.params, self.step, self.results)
+                metadata, source = self.engine.metadata, self.engine.folder
+                export.write(claimed, metadata, self.params, self.step, self.results, source)
                 log.info("Wrote %s.", path)
             if push_to_hub:
                 log.info("Pushed to %s.", hub.push(path, export.FILES, push_to_hub))
@@ -398,6 +400,10 @@ def _locate(name: str) -> Path:
         folder = hub.fetch(name, export.FILES if is_export else stock.FILES)
     require(
         folder.is_dir(), f"There is no model at {folder}: name a workdir, an export or a Hub id."
+    )
+    require(
+        hub.is_export(folder) or not (folder / swap.STAGE).exists(),
+        f"The first export to {folder} has not finished. Export the model again.",
     )
     return hub.fetch(name, stock.FILES) if model_files.is_adapter(folder) else folder
 

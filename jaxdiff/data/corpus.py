@@ -23,7 +23,7 @@ from jaxdiff.data.tokenizer import Tokenizer, learn_backend, read_backend
 from jaxdiff.errors import require
 from jaxdiff.settings import DataSettings
 from jaxdiff.types import Framing
-from jaxdiff.utils.files import cache_folder, read_json, write_json, write_text
+from jaxdiff.utils.files import private_cache, read_json, write_json, write_text
 from jaxdiff.utils.locks import locked
 
 _CACHE_VERSION = 4  # Raise it when the same input would give other files.
@@ -157,9 +157,8 @@ def cached(key: Any, build: Callable[[Path], None]) -> Path:
     """The folder for `key`, which `build` fills if the cache lacks it."""
     versioned_key = json.dumps([_CACHE_VERSION, key], sort_keys=True)
     name = hashlib.sha256(versioned_key.encode()).hexdigest()[:24]
-    folder = cache_folder() / "data" / name
+    folder = private_cache("data") / name
     if not folder.exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
         with locked(folder.with_suffix(".lock"), wait=True):
             if not folder.exists():  # Another process may have built it meanwhile.
                 partial = folder.with_suffix(".partial")

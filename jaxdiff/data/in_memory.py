@@ -12,7 +12,7 @@ from jaxdiff.data.conversations import as_json, is_conversation
 from jaxdiff.data.examples import Reading, Row
 from jaxdiff.data.templates import Template
 from jaxdiff.errors import UserError, require
-from jaxdiff.utils.files import cache_folder, json_line
+from jaxdiff.utils.files import json_line, private_cache
 from jaxdiff.utils.limits import MAX_ROW_CHARACTERS
 
 T = TypeVar("T")
@@ -121,8 +121,7 @@ def kept_in_cache(data: Iterable[Record], reading: Reading, split: str) -> str:
             record = dict(zip(columns, values, strict=True))
         return json_line({column: as_json(cell(record, column)) for column in columns})
 
-    folder = cache_folder() / "rows"
-    folder.mkdir(parents=True, exist_ok=True)
+    folder = private_cache("rows")
     with tempfile.TemporaryDirectory(dir=folder) as staging:
         copy = Path(staging, "rows")
         with copy.open("w", encoding="utf-8", newline="") as file:
