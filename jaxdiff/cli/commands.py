@@ -158,6 +158,7 @@ def _load(args: Namespace, overrides: Flags) -> Model:
             key.startswith(("sample.", "eval.")) or key in _MAY_CHANGE_IN_A_MODEL,
             f"--config.{key} cannot be changed in a trained model.",
         )
+    samplers = dict(SAMPLERS)
     if args.config:  # for the methods, networks and samplers that it registers
         files.run_file(args.config)
     model = load(args.model, args.checkpoint)
@@ -166,7 +167,7 @@ def _load(args: Namespace, overrides: Flags) -> Model:
         and model.engine.metadata.network_spec.kind in NETWORKS.built_in
     )
     require(
-        not (args.config and is_built_in and not SAMPLERS),
+        not (args.config and is_built_in and samplers == SAMPLERS),
         f"--config does not apply to --mode={args.mode} here: the model has its own settings, and "
         "the file registers no method, network or sampler for it.",
     )

@@ -119,6 +119,11 @@ def sampler_for(
         not (is_stored and (isinstance(named, SamplerSpec) or named in SAMPLERS)),
         "A run or an export holds no code, and so no sampler of yours. Name it when you generate.",
     )
+    causal = settings.method.needs.causal
+    require(
+        causal in (None, settings.model.causal_decoder),
+        f"{settings.method_name} needs model.causal_decoder={causal}.",
+    )
     own = settings.sample.to_dict()
     choice = choose_sampler(settings.method, own, given, settings.model.causal_decoder, **call)
     longest = settings.data.max_target_len

@@ -53,11 +53,6 @@ def check(settings: Settings) -> None:
         not settings.data.curriculum or settings.train.curriculum_steps,
         "Say for how many steps data.curriculum is read, with train.curriculum_steps.",
     )
-    causal = settings.method.needs.causal
-    require(
-        causal in (None, settings.model.causal_decoder),
-        f"{settings.method_name} needs model.causal_decoder={causal}.",
-    )
     if hasattr(settings.method, "check"):
         settings.method.check(settings)
     _check_model(settings.model)

@@ -50,7 +50,7 @@ def planned_vocabulary(settings: Settings) -> Vocabulary:
     learned = settings.data.vocabulary_size
     if name:
         learned = stored_spec(name).vocabulary
-        has_tokenizer = not hub.is_local(name) or any(Path(name).expanduser().glob("tokenizer*"))
+        has_tokenizer = not hub.is_local(name) or hub.has_tokenizer(Path(name).expanduser())
     else:
         has_tokenizer = settings.data.tokenizer not in LEARNED
     if has_tokenizer:

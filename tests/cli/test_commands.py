@@ -207,7 +207,10 @@ def test_bart_takes_plain_text_too():
             "--config.model.layers=2",
             "has its own size",
         ),
-        ("--config=configs/xsum.py --config.sample.lookahead=2", "only with sampler=confidence"),
+        (
+            "--config=configs/xsum.py --config.sample.lookahead=2 --config.sample.sampler=ddim",
+            "only with sampler=confidence",
+        ),
         (
             "--config=configs/xsum.py:arm --config.model.causal_decoder=false",
             "arm needs model.causal_decoder=True",
@@ -254,7 +257,7 @@ def test_bart_takes_plain_text_too():
         ("--mode=eval --model=RUN --config=configs/xsum.py", "--config does not apply"),
         ("--mode=eval --model=nowhere", "no model at nowhere"),
         ("--mode=eval --model=.", "not a jaxdiff workdir"),
-        ("--mode=eval --model=RUN --beams=3", "beams does not apply to two_step"),
+        ("--mode=eval --model=RUN --beams=3", "beams does not apply to this model"),
         ("--mode=eval --model=RUN --steps=0", "steps must be at least 1"),
         ("--mode=eval --model=RUN --steps=1e30", "steps must be at most 100,000"),
         ("--mode=eval --model=RUN --steps=1000000000", "steps must be at most 100,000"),
@@ -379,22 +382,12 @@ def test_a_shipped_config_takes_a_workdirs_settings_and_then_the_overrides(begun
     assert settled("old", **{"train.steps": 200}) == (8e-3, 200, 0)
 
 
-def test_a_users_own_file_is_taken_as_written_whatever_its_name(begun_long_ago, capsys):
-    Path("configs").mkdir()
-    Path("configs/squad.py").write_text("from jaxdiff.configs.squad import get_config")
-    assert settle("configs/squad.py:small", "old", {})[0].train.learning_rate == 1e-3
-    Path("keywords.jsonl").write_text('{"answer": "a", "context": "a", "question": "q"}')
-    assert (
-        main(
-            [
-                "--config=configs/squad.py:small",
-                "--workdir=old",
-                "--config.data.eval=keywords.jsonl",
-            ]
-        )
-        == 1
-    )
-    assert "train.learning_rate (0.008 -> 0.001)" in capsys.readouterr().err
+def test_a_file_that_builds_on_a_preset_resumes_as_it_does_with_its_own_edits(begun_long_ago):
+    lines = "from jaxdiff.configs import squad", "def get_config(words):"
+    lines += " config = squad.get_config(words)", " config.train.steps = 1200", " return config"
+    Path("mine.py").write_text("\n".join(lines))
+    train = settle("mine.py:small", "old", {})[0].train
+    assert (train.learning_rate, train.steps) == (8e-3, 1200)
 
 
 def test_another_preset_does_not_adopt_a_workdir(begun_long_ago):

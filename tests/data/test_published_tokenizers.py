@@ -46,7 +46,8 @@ CORPUS = [" ".join(random.Random(n).choices(WORDS, k=8)) for n in range(200)]
 ODD = [" ", "  ", "\n", "\n\n", "\t", "\u00a0", "\u3000", "🙂", "~", "<", "e\u0301", "\U000f0000"]
 # Like TinyLlama's, it spells the end token by name, and leaves the roles as text.
 TEMPLATE = (
-    "{{ bos_token }}{% for m in messages %}\n{{ '<|' + m.role + '|>\\n' + m.content + eos_token }}\n"
+    "{{ bos_token }}{% for m in messages %}\n"
+    "{{ '<|' + m.role + '|>\\n' + m.content + eos_token }}\n"
     "{% endfor %}\n{% if add_generation_prompt %}\n{{ '<|assistant|>' }}\n{% endif %}"
 )
 KINDS = ["bytes", "qwen", "sentencepiece", "wordpiece", "t5", "code_t5"]

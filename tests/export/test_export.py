@@ -1,5 +1,6 @@
 """Exports in stock transformers, and on a stand-in for the Hub."""
 
+import dataclasses
 import importlib.metadata
 import json
 import shutil
@@ -122,14 +123,20 @@ def test_stock_generate_gives_the_text_of_arm(root, flags, tmp_path):
     assert len(set(model.generate(SOURCES))) > 3
 
 
+def shaken(model, scale):
+    rng = np.random.default_rng(0)
+    noise = {
+        key: rng.normal(0, scale, x.shape).astype(np.float32) for key, x in model.params.items()
+    }
+    params = {key: x + noise[key] for key, x in model.params.items()}
+    return jaxdiff.Model(dataclasses.replace(model.engine, params=params))
+
+
 @pytest.mark.parametrize("name", ["ctc", "bidirectional", "mdm"])
 def test_a_diffusion_export_runs_its_own_sampler_or_none(root, name, tmp_path):
     # A trained model writes much the same under any masks, so the weights are shaken until they
     # matter.
-    model, rng = jaxdiff.load(root / name), np.random.default_rng(0)
-    model.params = {
-        key: x + rng.normal(0, 0.2, x.shape).astype(np.float32) for key, x in model.params.items()
-    }
+    model = shaken(jaxdiff.load(root / name), 0.2)
     model.params["final_logits_bias"] = (
         model.params["final_logits_bias"].at[0].set(-1e4)
     )  # the unknown word
@@ -171,10 +178,7 @@ def test_an_export_that_verifies_keeps_its_text_in_pytorch(root, tmp_path):
 
 
 def test_jacobi_writes_the_same_in_pytorch(root, tmp_path):
-    model, rng = jaxdiff.load(root / "verified"), np.random.default_rng(0)
-    model.params = {  # shaken, so that guesses are often nearly right
-        key: x + rng.normal(0, 0.05, x.shape).astype(np.float32) for key, x in model.params.items()
-    }
+    model = shaken(jaxdiff.load(root / "verified"), 0.05)  # so that guesses are often nearly right
     model.export(tmp_path)
     cases = [{"tolerance": x, "steps": n, "lookahead": 2} for x, n in ((0.1, 9), (3, 9), (0.1, 1))]
     expected = [model.generate(SOURCES, **options) for options in cases]

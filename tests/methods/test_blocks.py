@@ -109,7 +109,7 @@ def test_a_run_learns_stops_at_the_end_token_and_exports(tmp_path):
     model.export(tmp_path / "export")
     sources = [source for source, _ in PAIRS[:8]]
     assert jaxdiff.load(tmp_path / "export").generate(sources) == model.generate(sources)
-    with pytest.raises(jaxdiff.UserError, match="patience and lookahead do not apply"):
+    with pytest.raises(jaxdiff.UserError, match="lookahead does not apply"):
         model.generate(sources, sampler="confidence", lookahead=2)
 
 

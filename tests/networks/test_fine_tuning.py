@@ -187,7 +187,9 @@ def test_adapters_learn_the_task_alone_and_the_export_has_them_merged(
 
     model.export(tmp_path / "export")
     exported = jaxdiff.load(tmp_path / "export")
-    assert exported.metadata.network_spec == dataclasses.replace(metadata.network_spec, lora_rank=0)
+    assert exported.engine.metadata.network_spec == dataclasses.replace(
+        metadata.network_spec, lora_rank=0
+    )
     assert exported.generate(SOURCES) == texts
     with pytest.raises(ValueError, match="jaxdiff"):
         transformers.AutoModel.from_pretrained(tmp_path / "export")
