@@ -34,6 +34,8 @@ other flags:
   --config.KEY=VALUE    change a config key, such as --config.train.steps=200
   --steps=N, ...        with a --model, any option of its sampler (the config's sample section)
   --prefix=TEXT         generate, replay: what every text begins with
+  --stop=TEXT           generate: before which a text ends
+  --chat=false          generate, score: a stock chat model reads its source as plain text
   --num_return_sequences=N   generate, infill: draw so many texts for each row
 
 examples:

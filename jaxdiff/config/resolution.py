@@ -96,7 +96,7 @@ def _apply(config: ConfigDict, *layers: Overrides) -> None:
     """Sets each layer's keys in turn, and clears those of the config's that would defeat them.
 
     Its test set would be scored in place of a new data.eval, its generated curriculum would be of
-    another task than a new data.train, and its sizes would refuse a pretrained model.
+    another task than a new data.train, and its sizes and tokenizer would not fit a pretrained model.
     """
     for changes in layers:
         cleared: dict[str, Any] = {"data.test": ""} if "data.eval" in changes else {}
@@ -105,6 +105,8 @@ def _apply(config: ConfigDict, *layers: Overrides) -> None:
         if str(changes.get("model.pretrained", "")) not in ("", config.model.pretrained):
             keys = SIZE_KEYS + FEATURE_KEYS
             cleared |= {f"model.{key}": getattr(ModelSettings, key) for key in keys}
+            if not any("data.tokenizer" in layer for layer in layers):
+                cleared["data.tokenizer"] = ""
         override(copy.deepcopy(config), changes)  # to refuse a wrong `sample` key by its full name
         others = {key: x for key, x in changes.items() if not key.startswith("sample.")}
         override(config, cleared | others)

@@ -169,13 +169,11 @@ def _pretrained_tokenizer(
         backend, named = conventions.read(files, chats=stored_spec(model).is_causal_lm)
     if tokenizer != model and (folder / "tokenizer.json").is_file():
         own = read_backend(folder).get_vocab()
-        if any(own.get(token, number) != number for token, number in backend.get_vocab().items()):
-            log.warning(
-                "data.tokenizer=%s numbers its tokens unlike %s, whose embeddings will not fit "
-                "them. An empty data.tokenizer takes the model's own.",
-                tokenizer,
-                model,
-            )
+        require(
+            all(own.get(token, number) == number for token, number in backend.get_vocab().items()),
+            f"data.tokenizer={tokenizer} numbers its tokens unlike {model}, whose embeddings would "
+            "not fit them. An empty data.tokenizer takes the model's own.",
+        )
     return backend, named
 
 
@@ -237,6 +235,13 @@ def _check_lengths(data: DataSettings, spec: NetworkSpec, name: str, gap_slots: 
         require(
             length <= limit, f"{keys} must be at most {limit}, the positions of {name}.{remark}"
         )
+
+
+def form_of(name: str) -> dict[str, Any]:
+    """Returns those of `shifted` and `gap_slots` that are on in the export `name`, if it is one."""
+    with hub.opened(name, hub.CONFIG_FILES) as folder:
+        method = _stored_model(folder)["settings"]["method"] if hub.is_export(folder) else {}
+    return {key: True for key in ("shifted", "gap_slots") if method.get(key)}
 
 
 def _warn_of_another_form(folder: Path, name: str, method: Method) -> None:

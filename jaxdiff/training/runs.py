@@ -29,7 +29,7 @@ from jaxdiff.storage.ownership import TRAINED_ROWS, Claimed, Owner
 from jaxdiff.storage.workdir import HELD_OUT_OF, exclusive, saved_settings
 from jaxdiff.training import drafter, lengths
 from jaxdiff.training.drafter import origin_of
-from jaxdiff.training.initialization import stored_spec
+from jaxdiff.training.initialization import form_of, stored_spec
 from jaxdiff.training.loop import train, training_rows
 from jaxdiff.training.rows_in_memory import with_rows
 from jaxdiff.utils.files import atomic, local_path
@@ -117,8 +117,12 @@ def _base(written: ConfigDict, overrides: Mapping[str, Any], saved: Settings | N
 
 
 def _suit(preset: ConfigDict, pretrained: str) -> ConfigDict:
+    is_another = pretrained not in ("", preset.model.pretrained)
     if family := _family_to_suit(preset, pretrained):
         presets.suit(preset, family)
+    if is_another:
+        form = form_of(pretrained)
+        preset.method.update({key: form[key] for key in form if key in preset.method})
     return preset
 
 

@@ -22,6 +22,7 @@ from jaxdiff.main import main
 from jaxdiff.ops import vocabulary_head
 from jaxdiff.training import initialization
 from jaxdiff.training.loop import train
+from jaxdiff.training.runs import settle
 from jaxdiff.utils import token_rows
 
 SOURCES = [
@@ -256,6 +257,13 @@ def test_training_from_an_export_keeps_its_tokenizer_whatever_the_config_names(r
     assert initialization.new_tokenizer(config).encode(SOURCES) == jaxdiff.load(
         root / "arm"
     ).tokenizer.encode(SOURCES)
+
+
+def test_a_preset_takes_an_exports_shift_and_tokenizer(root, tmp_path):
+    jaxdiff.load(root / "verified").export(tmp_path / "export")
+    changes = {"model.pretrained": str(tmp_path / "export")}
+    settings, _ = settle("configs/lm1b.py:two_step", tmp_path / "run", changes, needs_data=False)
+    assert (settings.method.shifted, settings.data.tokenizer) == (True, str(tmp_path / "export"))
 
 
 @pytest.mark.parametrize(

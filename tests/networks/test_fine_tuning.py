@@ -243,17 +243,15 @@ def test_the_average_is_of_the_merged_matrices_and_holds_nothing_frozen(root, tm
     assert not any(name.endswith((".kernel", ".embedding", "lora_a", "lora_b")) for name in stored)
 
 
-def test_a_tokenizer_that_is_not_the_pretrained_models_gets_a_warning(root, tmp_path, warnings):
+def test_a_tokenizer_that_is_not_the_pretrained_models_is_refused(root, tmp_path):
     model = shutil.copytree(root / "gpt2", tmp_path / "gpt2")
     shutil.copy(root / "tokenizer.json", model)
     initialization.new_tokenizer(config_for(root, "mdm", "gpt2", model__pretrained=model))
-    assert warnings == []
     other = tiny_settings("arm", write_pairs(tmp_path / "other.jsonl", [("a b", "c")]))
     (tmp_path / "tokenizer.json").write_text(initialization.new_tokenizer(other).to_json())
-    initialization.new_tokenizer(
-        config_for(root, "mdm", "gpt2", model__pretrained=model, data__tokenizer=tmp_path)
-    )
-    assert "numbers its tokens unlike" in warnings[0]
+    config = config_for(root, "mdm", "gpt2", model__pretrained=model, data__tokenizer=tmp_path)
+    with pytest.raises(jaxdiff.UserError, match="numbers its tokens unlike"):
+        initialization.new_tokenizer(config)
 
 
 def test_gpt2s_positions_must_hold_the_source_and_the_target(root):
