@@ -51,13 +51,14 @@ class JaxdiffLM(TemplateLM):
         **options: Any,
     ) -> None:
         super().__init__()
-        is_open = isinstance(pretrained, Model)
-        self.model: Any = pretrained if is_open else load(pretrained, checkpoint, dtype=dtype)  # type: ignore[arg-type]
+        if not isinstance(pretrained, Model):
+            pretrained = load(pretrained, checkpoint, dtype=dtype)
+        self.model: Any = pretrained
         self._engine = engine = self.model.engine
         is_chosen = batch_size is not None and not str(batch_size).startswith("auto")
         # A wrong option is refused before any task is run.
         config = engine.configure(seed, int(batch_size or 0) if is_chosen else None, options)
-        self._run = {"seed": config.seed, "batch_size": config.batch_size}
+        self._run: dict[str, Any] = {"seed": config.seed, "batch_size": config.batch_size}
         self._draws = draws
         self._options = options
 
@@ -88,13 +89,13 @@ class JaxdiffLM(TemplateLM):
         return self._engine.fingerprint
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
-        return self.model.tokenizer.chat if chat_template else None
+        return self.model.tokenizer.chat_template if chat_template else None
 
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
         require(
-            self.model.tokenizer.chat and self._goes_on,
+            self.model.tokenizer.chat_template and self._goes_on,
             "--apply_chat_template needs a left-to-right model that has a chat template.",
         )
         conventions = self.model.tokenizer.conventions
@@ -212,7 +213,7 @@ class JaxdiffLM(TemplateLM):
         asked["stop"] = list(filter(None, asked.pop("until")))
         if "num_beams" in asked:
             asked["beams"] = asked.pop("num_beams")
-        if "max_new_tokens" in own and "max_length" not in asked:
+        if "max_new_tokens" in own and "max_length" not in asked | self._options:
             asked["max_new_tokens"] = limit
         if draws:
             is_stock = self._engine.metadata.task.stock

@@ -16,6 +16,7 @@ import numpy as np
 from jaxdiff import export
 from jaxdiff.data import in_memory
 from jaxdiff.data.columns import cell
+from jaxdiff.data.conversations import is_conversation
 from jaxdiff.data.encoding import chunks
 from jaxdiff.data.examples import Reading
 from jaxdiff.data.in_memory import Data, is_one
@@ -191,11 +192,10 @@ class Model:
                 len(texts) == len(rows), f"There are {len(rows)} targets but {len(texts)} sources."
             )
             rows = [(text, target) for text, (_, target) in zip(texts, rows, strict=True)]
-        chat = self.engine.configure(options={"chat": chat}).chat
-        encoder = self.engine.encoder()
+        encoder = self.engine.encoder(self.engine.configure(options={"chat": chat}).use_template)
         task = self.engine.metadata.task
         pairs = [
-            likelihood.encode_pair(task, encoder, f"Target {number}", source, target, chat)
+            likelihood.encode_pair(task, encoder, f"Target {number}", source, target)
             for number, (source, target) in enumerate(rows, 1)
         ]
         for remark in encoder.remarks():
@@ -278,6 +278,10 @@ class Model:
         """A source, or None for none, and a target."""
         reading = Reading.of(self.settings.data)
         require(
+            not is_conversation(record) or record[-1]["role"] == "assistant",
+            "a conversation to score must end with a message of the assistant's.",
+        )
+        require(
             holds_source or is_one(record),
             f"beside sources, a target is a string or a mapping, not a {type(record).__name__}.",
         )
@@ -326,7 +330,7 @@ def _with_prefixes(sources: Iterable[str], prefix: Any) -> Iterator[Job]:
 
     def job(source: str | None, prefix: str | None) -> Job:
         require(None not in (source, prefix), "Give one prefix, or one for each text.")
-        return Job(str(source), prefix=str(prefix))
+        return Job("" if source is None else source, prefix=prefix or "")
 
     return itertools.starmap(job, itertools.zip_longest(sources, prefixes))
 

@@ -172,7 +172,11 @@ def answers(model, tokenizer, sources=SOURCES, **options):
         new = output if model.config.is_encoder_decoder else output[ids.shape[1] :]
         ends = np.ravel(model.generation_config.eos_token_id).tolist()
         dropped = {*ends, tokenizer.bos_token_id, tokenizer.pad_token_id}
-        texts.append(tokenizer.decode([token for token in new.tolist() if token not in dropped]))
+        texts.append(
+            tokenizer.decode(
+                [token for token in new.tolist() if token not in dropped], skip_special_tokens=True
+            )
+        )
     return texts
 
 

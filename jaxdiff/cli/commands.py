@@ -258,7 +258,7 @@ def _output_file(args: Namespace, model: Model) -> Claimed:
 
 def _score(args: Namespace, model: Model, options: Flags) -> None:
     """Each reference of each row. The summary goes to the log, and the rows to any --output."""
-    chat = model.engine.configure(options={"chat": options.pop("chat", True)}).chat
+    config = model.engine.configure(options={"chat": options.pop("chat", True)})
     for name in options:
         raise UserError(f"--{name} is an option of a sampler, and --mode=score uses none.")
     draws = DRAWS if args.draws is None else args.draws
@@ -268,7 +268,7 @@ def _score(args: Namespace, model: Model, options: Flags) -> None:
     may_be_plain = model.engine.metadata.task.continues_source and not locations.is_pipe(args.input)
     if may_be_plain and is_plain_text(args.input, Reading.of(data)):
         data = dataclasses.replace(data, source="")
-    encoder = model.engine.encoder()
+    encoder = model.engine.encoder(config.use_template)
     lines: Iterable[Row] = read_lines(args.input, Reading.of(data))
     rows = (row for row in (fitting(output, lines) if output else lines) if not row.is_blank)
     texts, echoed = itertools.tee((row, target) for row in rows for target in row.references)
@@ -279,7 +279,6 @@ def _score(args: Namespace, model: Model, options: Flags) -> None:
             f"The target at line {row.line} of {row.file or args.input}",
             row.source if data.source else None,
             target,
-            chat,
         )
         for row, target in texts
     )

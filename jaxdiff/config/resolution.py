@@ -96,7 +96,7 @@ def _apply(config: ConfigDict, *layers: Overrides) -> None:
     """Sets each layer's keys in turn, and clears those of the config's that would defeat them.
 
     Its test set would be scored in place of a new data.eval, its generated curriculum would be of
-    another task than a new data.train, and its sizes and tokenizer would not fit a pretrained model.
+    another task than a new data.train, and its sizes and tokenizer would not fit another model.
     """
     for changes in layers:
         cleared: dict[str, Any] = {"data.test": ""} if "data.eval" in changes else {}

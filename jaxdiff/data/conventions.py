@@ -35,6 +35,7 @@ class Conventions:
     date: str = ""  # for a template that writes one, so that a run's training rows stay the same
     fixed_prompt: FixedPrompt | None = None
     is_stock: bool = False  # If so, tokens become text just as in `transformers`.
+    size: int = 0  # of a stock model's vocabulary, without the tokens that jaxdiff adds
     cleans_up: bool = False  # its `clean_up_tokenization_spaces`
 
     @property
@@ -92,6 +93,7 @@ def read(folder: Path, chats: bool = False) -> tuple[tokenizers.Tokenizer, Conve
         after=tuple(framed.ids[last + 1 :]),
         chat_template=(templates.get("default") if type(templates) is dict else templates) or "",
         is_stock=True,
+        size=max(backend.get_vocab().values()) + 1,
         cleans_up=bool(opened.clean_up_tokenization_spaces) and not is_bpe,
     )
 

@@ -11,7 +11,8 @@ class Conversation(str):
     """The `messages` that a model is to answer.
 
     As a string it is what a model with no chat template reads: a line `role: content` for each
-    message, or the text alone of a single one.
+    message, or the text alone of a single one. So it passes wherever a source does, but `str()`
+    or any edit of it loses the messages.
     """
 
     messages: tuple[Message, ...]

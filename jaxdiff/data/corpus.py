@@ -142,7 +142,10 @@ def training_corpus(
     reading = dataclasses.asdict(dataclasses.replace(data, eval="", test="", tokenizer=""))
     encoding = tokenizer.to_json(), tokenizer.strips, framing.before_source, framing.after_source
     key = ["tokens", locations.version(read.train), reading, not read.eval, encoding]
-    key += [tokenizer.flat, tokenizer.conventions and dataclasses.asdict(tokenizer.conventions)]
+    key += [
+        tokenizer.legacy_text,
+        tokenizer.conventions and dataclasses.asdict(tokenizer.conventions),
+    ]
     return Corpus(cached(key, build))
 
 

@@ -44,9 +44,21 @@ class Encoder:
     """Encodes sources and targets, and keeps in `counts` how many were cut or skipped."""
 
     def __init__(
-        self, data: DataSettings, tokenizer: Tokenizer, framing: Framing, longest_chat: int = 0
+        self,
+        data: DataSettings,
+        tokenizer: Tokenizer,
+        framing: Framing,
+        longest_chat: int = 0,
+        use_template: bool = True,
     ) -> None:
-        """A chat that is to be answered may have `longest_chat` tokens, or `max_source_len`."""
+        """A chat that is to be answered may have `longest_chat` tokens, or `max_source_len`.
+
+        Unless it is to `use_template`, only conversations go through a model's chat template.
+        """
+        self._use_template = use_template
+        # Whether the output goes on from the source, and whether the two are encoded as one text.
+        self._goes_on = bool(data.source) and framing.opening == ()
+        self._joins = self._goes_on and tokenizer.reads_special
         self._longest_chat = longest_chat or data.max_source_len
         self._data = data
         self.tokenizer = tokenizer
@@ -83,22 +95,26 @@ class Encoder:
 
     def lost(self, texts: Sequence[str]) -> list[str]:
         """What the maximum length cuts off each source."""
+        texts = ["" if self._is_chat(text) else text for text in texts]  # A chat is never cut.
         unlimited = dataclasses.replace(self._data, max_source_len=sys.maxsize)
-        wholes = Encoder(unlimited, self.tokenizer, self._framing).sources(texts)
+        wholes = Encoder(unlimited, self.tokenizer, self._framing, 0, self._use_template).sources(
+            texts
+        )
         lost = []
         for whole, kept in zip(wholes, self.sources(texts), strict=True):
             start = next((i for i, token in enumerate(kept) if token != whole[i]), len(kept))
             lost.append(self.tokenizer.decode(whole[start : start + len(whole) - len(kept)]))
         return lost
 
-    def sources(self, texts: Sequence[str], chat: bool = True) -> list[list[int]]:
+    def sources(self, texts: Sequence[str]) -> list[list[int]]:
         """Returns each text's tokens, within its chat template or its control tokens.
 
         A chat that is too long is refused, since its question comes last. Any other text is cut.
-        Without `chat`, only conversations go through a template.
         """
         if not self._data.source:
             return [[] for _ in texts]
+        if self._joins:
+            return [self.with_continuation(text, "")[0] for text in texts]
         texts = self._in_windows(texts)
         conventions = self.tokenizer.conventions
         if prompt := conventions and conventions.fixed_prompt:
@@ -106,38 +122,32 @@ class Encoder:
             return [self._framed(*each) for each in parts]
         if self.tokenizer.strips:
             texts = [text.strip() for text in texts]
-        if self.tokenizer.chat:
-            return [self._joined(text, "", chat)[0] for text in texts]
         rows = self.tokenizer.encode_sources(texts)
         self.count_unknown(rows)
         return [self._framed(self._before, row, self._after) for row in rows]
 
-    def with_continuation(
-        self, source: str, text: str, chat: bool = True
-    ) -> tuple[list[int], list[int]]:
+    def with_continuation(self, source: str, text: str) -> tuple[list[int], list[int]]:
         """Returns the tokens of a source, and those of a text with which its output begins.
 
         For a pretrained decoder the two are one text, and a token that spans both is the output's.
         """
-        goes_on = bool(self._data.source) and self._framing.opening == ()
-        if goes_on and self.tokenizer.reads_special:
-            return self._joined(self._in_windows([source])[0], text, chat)
-        after_word = goes_on and source and not self.tokenizer.chat
-        encode = self.tokenizer.encode_continuations if after_word else self.tokenizer.encode
-        return self.sources([source], chat)[0], encode([text])[0]
-
-    def _joined(self, source: str, text: str, chat: bool) -> tuple[list[int], list[int]]:
-        if self.tokenizer.chat and (chat or isinstance(source, Conversation)):
-            before, own = self._chat(source, text)
-            if len(before) > self._longest_chat:
-                raise TooLong(
-                    f"The chat has {len(before):,} tokens, and the model reads at most "
-                    f"{self._longest_chat:,}."
-                )
-            return before, own
-        before, own = self._split(*self.tokenizer.encode_sources([source, source + text]), text)
-        self.count_unknown([before])
-        return self._framed(self._before, before, [] if text else self._after), own
+        if not self._joins:
+            after_word = self._goes_on and source and not self.tokenizer.chat_template
+            encode = self.tokenizer.encode_continuations if after_word else self.tokenizer.encode
+            return self.sources([source])[0], encode([text])[0]
+        [source] = self._in_windows([source])
+        if not self._is_chat(source):
+            alone, joined = self.tokenizer.encode_sources([source, source + text])
+            before, own = self._split(alone, joined, text)
+            self.count_unknown([before])
+            return self._framed(self._before, before, [] if text else self._after), own
+        before, own = self._chat(source, text)
+        if len(before) > self._longest_chat:
+            raise TooLong(
+                f"The chat has {len(before):,} tokens, and the model reads at most "
+                f"{self._longest_chat:,}."
+            )
+        return before, own
 
     def targets(self, texts: Sequence[str]) -> list[list[list[int]]]:
         """The pieces of each text: none for an empty one, several for a document that is split."""
@@ -145,19 +155,22 @@ class Encoder:
 
     def pairs(self, rows: Sequence[tuple[str, str]]) -> list[tuple[list[int], list[int]]]:
         """Returns a source with each piece of its target, and with each earlier turn of a chat."""
-        if not self.tokenizer.flat:
+        if not self.tokenizer.legacy_text:
             rows = [turn for row in rows for turn in assistant_turns(*row)]
-        if self._data.source and self.tokenizer.chat and not self.tokenizer.flat:
-            sources, whole = self._chats(rows)
-            targets = self._in_pieces(whole)
-        else:
-            sources = self.sources([row[0] for row in rows])
-            targets = self.targets([row[1] for row in rows])
+        chats = [row for row in rows if self._is_chat(row[0])]
+        others = [row for row in rows if not self._is_chat(row[0])]
+        prompts, answers = self._chats(chats) if chats else ([], [])
+        sources = prompts + self.sources([row[0] for row in others])
+        targets = self._in_pieces(answers) + self.targets([row[1] for row in others])
         return [
             (source, piece)
             for source, pieces in zip(sources, targets, strict=True)
             for piece in pieces
         ]
+
+    def _is_chat(self, source: str) -> bool:
+        has_template = self._joins and bool(self.tokenizer.chat_template)
+        return has_template and (self._use_template or isinstance(source, Conversation))
 
     def _chats(self, rows: Sequence[tuple[str, str]]) -> tuple[list[list[int]], list[list[int]]]:
         """Returns the prompts and the answers of those rows whose prompts fit."""
@@ -172,6 +185,7 @@ class Encoder:
         return [prompt for prompt, _ in fitting], [answer for _, answer in fitting]
 
     def _chat(self, source: str, answer: str, date: str = "") -> tuple[list[int], list[int]]:
+        """Returns the tokens of a chat's prompt, and those of the answer after it."""
         messages = messages_of(source)
         prompt = chat_tokens.encode(self.tokenizer, messages, "", date)
         joined = chat_tokens.encode(self.tokenizer, messages, answer, date) if answer else prompt
@@ -181,10 +195,12 @@ class Encoder:
     def _split(self, alone: list[int], joined: list[int], text: str) -> tuple[list[int], list[int]]:
         """Splits the `joined` tokens where they part from those of the source `alone`."""
         shared = len(os.path.commonprefix([alone, joined]))  # type: ignore[type-var]  # noqa: RUF071
-        unknown = self.tokenizer.unknown
-        if alone[shared:] and joined[shared : shared + 1] == [unknown]:  # Whole words do not merge.
-            return alone, self.tokenizer.encode([text])[0]
-        return joined[:shared], joined[shared:]
+        own = joined[shared:]
+        if text and joined[len(alone) - 1 : len(alone)] == [self.tokenizer.unknown]:
+            return alone, self.tokenizer.encode([text])[0]  # A tokenizer of words cannot merge two.
+        if not set(self.tokenizer.vocabulary.control).isdisjoint(own):  # It would end the text.
+            return alone, self.tokenizer.encode_continuations([text])[0]
+        return joined[:shared], own
 
     def _in_windows(self, texts: Sequence[str]) -> Sequence[str]:
         if not self.window:
@@ -222,7 +238,7 @@ class Encoder:
         )
         self.counts["truncated_sources"] += len(row) > room
         self.lengths["max_source_len"][len(before) + len(row) + len(after)] += 1
-        goes_on = self._framing.opening == () and not (self.tokenizer.flat and after)
+        goes_on = self._framing.opening == () and not (self.tokenizer.legacy_text and after)
         if goes_on or not (before or after):
             return [*before, *row[-room:], *after]  # The text goes on from the source's end.
         return [*before, *next(self._pieces(row, room), []), *after]

@@ -33,14 +33,14 @@ class Tokenizer:
         extra_tokens: Sequence[str] = (),
         strips: bool = False,
         conventions: Conventions | None = None,
-        flat: bool = False,
+        legacy_text: bool = False,
     ) -> None:
         """Adds the control tokens that `backend` lacks, after its own.
 
         `conventions` are those of a pretrained model. They name the start and end tokens, which are
         otherwise found by their usual spellings. Two flags keep a stored run as it was trained. One
-        that `strips` drops the white space at a text's ends, and cuts anywhere. For one that is
-        `flat`, a conversation is one text, and a special token's spelling is always text.
+        that `strips` drops the white space at a text's ends, and cuts anywhere. With `legacy_text`,
+        a conversation is one text, and a special token's spelling is always text.
         """
         backend.no_padding()
         backend.no_truncation()
@@ -60,9 +60,9 @@ class Tokenizer:
         self.vocabulary = Vocabulary(size=max(backend.get_vocab().values()) + 1, **ids)
         self.strips = strips
         self.conventions = conventions
-        self.flat = flat
-        self.chat = conventions.chat_template if conventions else ""
-        self.reads_special = conventions is not None and not flat  # in a source
+        self.legacy_text = legacy_text
+        self.chat_template = conventions.chat_template if conventions else ""
+        self.reads_special = conventions is not None and not legacy_text  # in a source
         self.is_stock = conventions is not None and conventions.is_stock
         unknown = getattr(backend.model, "unk_token", None)
         if isinstance(backend.model, models.Unigram) and self.reads_special:
@@ -117,7 +117,9 @@ class Tokenizer:
 
         For a stock model that is `decode(ids, skip_special_tokens=True)` in `transformers`.
         """
-        hidden = self.special if self.is_stock else {self.unknown} if self.reads_special else ()
+        hidden = self.special if self.reads_special else set()
+        if not self.is_stock:  # A run may have learned to write sentinels.
+            hidden = hidden & {self.unknown}
         shown = [token for token in ids if token not in hidden]
         if goes_on:
             text = self.decode_continuation(shown)
@@ -191,13 +193,16 @@ class Tokenizer:
 
     @functools.cached_property
     def _with_special(self) -> tokenizers.Tokenizer:
-        """A copy reads the spelling of a special token as that token."""
-        return tokenizers.Tokenizer.from_str(self.to_json())
+        """A copy reads the spelling of a special token as that token, if the model knows it."""
+        settings = json.loads(self.to_json())
+        if size := self.conventions and self.conventions.size:
+            settings["added_tokens"] = [x for x in settings["added_tokens"] if x["id"] < size]
+        return tokenizers.Tokenizer.from_str(json.dumps(settings))
 
     @functools.cached_property
     def _with_sentinels(self) -> tokenizers.Tokenizer:
         """Sentinels are special tokens that have no name or role. A chat model has none."""
-        if not self.conventions or self.flat or self.chat:
+        if not self.conventions or self.legacy_text or self.chat_template:
             return self._backend
         named = map(self.id_of, (*self.conventions.named_tokens.values(), "<unk>", "<mask>"))
         sentinels = self.special - {*named, *self.vocabulary.control, self.unknown}

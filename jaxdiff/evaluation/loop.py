@@ -145,7 +145,11 @@ def evaluate(
     records = list(map(_record, outputs.questions, outputs.predictions, outputs.lost))
     if hosts.is_writer():
         _write_predictions(folder, records)
-    jobs = [question.job for question in outputs.questions[: model.settings.eval.replays]]
+    answered = itertools.takewhile(
+        lambda text: text.finish_reason != "too_long", outputs.predictions
+    )
+    shown = min(model.settings.eval.replays, len(list(answered)))
+    jobs = [question.job for question in outputs.questions[:shown]]
     replays = [replay.frames for replay in model.replays(jobs, config)]
     run = model.folder or folder
     results = _results(model, data, outputs, config)
@@ -200,7 +204,7 @@ def _generate(
         jobs, config, counts=counts, timed=True, show_progress=True, total=len(jobs)
     )
     predictions = list(written)
-    encoder = model.encoder()
+    encoder = model.encoder(config.use_template)
     sources = [job.source for job in jobs]
     lost = encoder.lost(sources) if counts["truncated_sources"] else [""] * len(jobs)
     return _Outputs(questions, predictions, counts, lost, encoder.cuts())
@@ -211,7 +215,7 @@ def _results(
 ) -> dict[str, Any]:
     """Every host computes the likelihood. Only the first goes on, and the others get nothing."""
     settings = model.settings
-    likelihood = as_results(perplexity.score(model, data.rows))
+    likelihood = as_results(perplexity.score(model, data.rows, config.use_template))
     if not hosts.is_writer():
         return {}
     texts = outputs.predictions

@@ -39,14 +39,14 @@ def is_causal_lm(metadata: ModelMetadata) -> bool:
 
 def uses_chat(metadata: ModelMetadata) -> bool:
     """Whether a source goes through a chat template."""
-    return bool(metadata.tokenizer.chat and metadata.settings.data.source)
+    return bool(metadata.tokenizer.chat_template and metadata.settings.data.source)
 
 
 def write_tokenizer(folder: Path, metadata: ModelMetadata) -> None:
     """Writes a tokenizer that gives a source the tokens that it has here."""
     task = metadata.task
     backend = tokenizers.Tokenizer.from_str(metadata.tokenizer.to_json())
-    if not uses_chat(metadata) or metadata.tokenizer.flat:
+    if not uses_chat(metadata) or metadata.tokenizer.legacy_text:
         before, after = _around_text(metadata)
         spelt = {token: str(backend.id_to_token(token)) for token in [*before, *after]}
         backend.post_processor = tokenizers.processors.TemplateProcessing(
@@ -54,7 +54,7 @@ def write_tokenizer(folder: Path, metadata: ModelMetadata) -> None:
             special_tokens=[(name, token) for token, name in spelt.items()],
         )
     if uses_chat(metadata):
-        write_text(folder / CHAT_TEMPLATE, metadata.tokenizer.chat)
+        write_text(folder / CHAT_TEMPLATE, metadata.tokenizer.chat_template)
     write_text(folder / "tokenizer.json", backend.to_str())
     conventions = metadata.tokenizer.conventions
     settings: dict[str, Any] = {
@@ -66,7 +66,7 @@ def write_tokenizer(folder: Path, metadata: ModelMetadata) -> None:
     }
     if is_causal_lm(metadata):
         settings["padding_side"] = "left"
-        if not metadata.tokenizer.chat:
+        if not metadata.tokenizer.chat_template:
             settings["model_max_length"] = metadata.settings.data.max_source_len + len(task.opening)
     if metadata.network_spec.model_type == "qwen2" and not _is_qwens(backend):
         # AutoTokenizer rebuilds this type's tokenizer as Qwen's own, unless this key is there.
@@ -88,7 +88,7 @@ def _named_tokens(metadata: ModelMetadata, backend: tokenizers.Tokenizer) -> dic
     unknown = [tokenizer.id_of(spelling) for spelling in ("<unk>", "[UNK]")]
     ids = {role: getattr(tokenizer.vocabulary, role) for role in ("pad", "bos", "eos", "mask")}
     ids["unk"] = next((token for token in unknown if token in tokenizer.special), None)
-    if uses_chat(metadata) and not tokenizer.flat:
+    if uses_chat(metadata) and not tokenizer.legacy_text:
         del ids["bos"]
     ours = {f"{role}_token": backend.id_to_token(x) for role, x in ids.items() if x is not None}
     return ours | (tokenizer.conventions.named_tokens if tokenizer.conventions else {})

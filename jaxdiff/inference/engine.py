@@ -56,7 +56,7 @@ class GenerationConfig(NamedTuple):
     batch_size: int
     sequences: int  # texts for each job
     stop: tuple[str, ...] = ()
-    chat: bool = True  # whether a string goes through the chat template, if there is one
+    use_template: bool = True  # whether a string goes through the chat template, if there is one
     new_tokens: int = 0  # for which the call asked, and so a source must leave room
 
 
@@ -73,11 +73,18 @@ class Engine:
     _warm_sizes: set[int] = field(default_factory=set, init=False)  # of a batch
 
     @classmethod
-    def of(cls, metadata: ModelMetadata, params: Params, *rest: Any) -> "Engine":
+    def of(
+        cls,
+        metadata: ModelMetadata,
+        params: Params,
+        step: int = 0,
+        folder: Path | None = None,
+        fingerprint: str = "",
+    ) -> "Engine":
         """Returns the engine for weights as training left them, with any adapters merged."""
         spec = sampled_spec(metadata.settings.method, metadata.network_spec)
         merged = params if spec.lora_rank else lora.merge(params)
-        return cls(metadata._replace(network_spec=spec), merged, *rest)
+        return cls(metadata._replace(network_spec=spec), merged, step, folder, fingerprint)
 
     def with_settings(self, settings: Settings) -> "Engine":
         """Returns an engine for the same weights under other settings."""
@@ -104,16 +111,22 @@ class Engine:
         layout = next(iter(self.params.values())).sharding
         return getattr(layout, "mesh", None) or sharding.make_mesh()
 
-    def encoder(self) -> Encoder:
+    def encoder(self, use_template: bool = True) -> Encoder:
         """Returns what turns texts into tokens as training did, with counts of its own."""
         framing = self.metadata.task.framing
-        return Encoder(self.settings.data, self.tokenizer, framing, self.longest_source)
+        return Encoder(
+            self.settings.data, self.tokenizer, framing, self.longest_source, use_template
+        )
 
     @property
     def longest_source(self) -> int:
         """In tokens. A fine-tuned chat model reads as many as its positions hold."""
         data = self.settings.data
-        if self.metadata.task.stock or self.tokenizer.flat or not self.tokenizer.chat:
+        if (
+            self.metadata.task.stock
+            or self.tokenizer.legacy_text
+            or not self.tokenizer.chat_template
+        ):
             return data.max_source_len
         positions = positions_of(self.metadata.network_spec, data)
         # With a slot in each gap, a target takes twice its length.
@@ -135,7 +148,7 @@ class Engine:
         stop = _stop_strings(options.pop("stop", None))
         chat = convert("chat", options.pop("chat", True), bool)
         require(
-            chat or self.metadata.task.stock or not self.tokenizer.chat,
+            chat or self.tokenizer.is_stock or not self.tokenizer.chat_template,
             "This model was trained with its chat template, and so takes no chat=False.",
         )
         seed = convert("seed", self.settings.seed if seed is None else seed, int)
@@ -153,9 +166,16 @@ class Engine:
         asked = chosen["max_new_tokens"] if "max_new_tokens" in options else 0
         return GenerationConfig(sampler, chosen, seed, batch_size, sequences, stop, chat, asked)
 
-    def configure_afresh(self, seed: int | None, *rest: Any, **more: Any) -> GenerationConfig:
+    def configure_afresh(
+        self,
+        seed: int | None,
+        batch_size: int | None,
+        options: Mapping[str, Any],
+        sequences: int | None = None,
+        fills_gaps: bool = False,
+    ) -> GenerationConfig:
         """As `configure`, but with no `seed` a call that draws its tokens gets a new one."""
-        config = self.configure(seed, *rest, **more)
+        config = self.configure(seed, batch_size, options, sequences, fills_gaps)
         if seed is not None or config.options.get("greedy", False):
             return config
         return config._replace(seed=hosts.first_hosts(fresh_seed()))
@@ -177,7 +197,7 @@ class Engine:
         What was cut or left unfinished is logged, and added to any `counts`. A source that is too
         long is marked as such, or if `strict` refused.
         """
-        encoder = self.encoder()
+        encoder = self.encoder(config.use_template)
         requests = self._requests(jobs, config, encoder, strict)
         with progress_bar("Generating", total, shown=show_progress) as bar:
             for answer in self.answers(requests, config, lazy, timed, bar):
@@ -216,7 +236,7 @@ class Engine:
 
     def stream(self, job: Job, config: GenerationConfig) -> Iterator[Result]:
         """Checks the job, and returns its text after each pass, which runs when it is asked for."""
-        encoder = self.encoder()
+        encoder = self.encoder(config.use_template)
         requests = list(self._requests([job], config, encoder))
         for remark in encoder.remarks():
             log.warning(remark)
@@ -226,7 +246,9 @@ class Engine:
 
     def replays(self, jobs: Iterable[Job], config: GenerationConfig) -> Iterator[Replay]:
         """Yields each job's text, with the frames that show how it came about."""
-        for group in chunks(self._requests(jobs, config, self.encoder()), _REPLAYS_AT_A_TIME):
+        for group in chunks(
+            self._requests(jobs, config, self.encoder(config.use_template)), _REPLAYS_AT_A_TIME
+        ):
             histories: dict[int, list[Answer]] = {request.number: [] for request in group}
             scheduler = self._scheduler(config, 1 << (len(group) - 1).bit_length())
             for answer in scheduler.run(group, every_pass=True):
@@ -256,7 +278,7 @@ class Engine:
         for number, job in enumerate(jobs):
             request = Request([], config.sampler, config.seed, number, job, stop=config.stop)
             try:
-                request = encoded(self.metadata, encoder, request, config.chat)
+                request = encoded(self.metadata, encoder, request)
                 require_room(self.metadata, request, config.new_tokens)
             except TooLong as error:
                 if strict:

@@ -119,16 +119,15 @@ def scorer(
     return functools.partial(in_batches, score, batch_size=config.batch_size, mesh=mesh)
 
 
-def encode_pair(
-    task: Task, encoder: Encoder, where: str, source: str | None, target: str, chat: bool = True
-) -> Pair:
+def encode_pair(task: Task, encoder: Encoder, where: str, source: str | None, target: str) -> Pair:
     """Refuses a target that does not fit, since a cut one would have another likelihood."""
     require(isinstance(target, str), f"{where} is not a string.")
     text = in_memory.text_of(target)
     text = text.strip() if encoder.tokenizer.strips else text
-    before, ids = [], encoder.tokenizer.encode([text])[0]
     if source is not None:
-        before, ids = encoder.with_continuation(source, text, chat)
+        before, ids = encoder.with_continuation(source, text)
+    else:
+        before, ids = [], encoder.tokenizer.encode([text])[0]
     encoder.count_unknown([ids])
     room = task.room_after(len(before))
     require(len(ids) <= room, f"{where} has {len(ids):,} tokens, and there is room for {room:,}.")

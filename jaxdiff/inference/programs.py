@@ -62,8 +62,8 @@ class Rows(NamedTuple):
 def as_rows(program: Program, requests: Sequence[Request]) -> Rows:
     """Returns the requests as padded arrays."""
     task = program.model_spec.task
-    columns = zip(*requests, strict=True)
-    sources, samplers, seeds, numbers, _, given, gaps, expected, ends, *_ = columns
+    fields: Any = Request._make(zip(*requests, strict=True))  # each with every request's value
+    samplers: Any = fields.sampler
 
     def array(values: Sequence[Any], dtype: type) -> Any:
         return np.array(values, dtype)
@@ -76,14 +76,14 @@ def as_rows(program: Program, requests: Sequence[Request]) -> Rows:
         values = [[getattr(sampler, name)] for sampler in samplers]
         return array(values, np.int32 if is_whole else np.float32)
 
-    source = pad_rows(sources, program.source_width, task.vocabulary.pad)
-    kept = pad_rows(given, task.room, task.vocabulary.pad)
+    source = pad_rows(fields.source, program.source_width, task.vocabulary.pad)
+    kept = pad_rows(fields.given, task.room, task.vocabulary.pad)
     return Rows(
-        prompt=Prompt(source, kept, flags(gaps), array(expected, np.float32)),
+        prompt=Prompt(source, kept, flags(fields.open_gaps), array(fields.expected, np.float32)),
         options={name: column(name) for name in traced_options(samplers[0])},
-        seeds=array(seeds, np.uint32),
-        numbers=array(numbers, np.uint32),
-        word_ends=flags(ends) if program.has_words else None,
+        seeds=array(fields.seed, np.uint32),
+        numbers=array(fields.number, np.uint32),
+        word_ends=flags(fields.word_ends) if program.has_words else None,
     )
 
 

@@ -38,12 +38,12 @@ class Request(NamedTuple):
     is_too_long: bool = False  # If so, it is not run, and its text is empty.
 
 
-def encoded(model: ModelMetadata, encoder: Encoder, request: Request, chat: bool) -> Request:
+def encoded(model: ModelMetadata, encoder: Encoder, request: Request) -> Request:
     """Returns the request with the tokens of its job. Refuses what the sampler cannot do."""
     job = request.job
     if job.prefix:
-        return _with_prefix(model, encoder, request, chat)
-    request = request._replace(source=encoder.sources([job.source], chat)[0])
+        return _with_prefix(model, encoder, request)
+    request = request._replace(source=encoder.sources([job.source])[0])
     if job.draft is None:
         return request
     require(not request.stop, "stop does not apply to a draft, all of which is kept.")
@@ -73,7 +73,7 @@ def require_room(model: ModelMetadata, request: Request, new_tokens: int) -> Non
         )
 
 
-def _with_prefix(model: ModelMetadata, encoder: Encoder, request: Request, chat: bool) -> Request:
+def _with_prefix(model: ModelMetadata, encoder: Encoder, request: Request) -> Request:
     settings = model.settings
     require(
         settings.method.needs.infills or not isinstance(request.sampler, MethodSampler),
@@ -81,7 +81,7 @@ def _with_prefix(model: ModelMetadata, encoder: Encoder, request: Request, chat:
     )
     # A space belongs to the token after it, so the model is to write a last one.
     prefix = request.job.prefix.removesuffix(" ")
-    source, given = encoder.with_continuation(request.job.source, prefix, chat)
+    source, given = encoder.with_continuation(request.job.source, prefix)
     request = request._replace(source=source)
     room = _max_tokens(model, request)
     require(

@@ -76,7 +76,10 @@ class Result(str):
 
 
 def at_stop(tokenizer: Tokenizer, answer: Answer) -> Answer:
-    """Ends the answer at the first of its settled tokens that completes a stop string, if any."""
+    """Ends the answer at the first of its settled tokens that completes a stop string, if any.
+
+    `Result.of` then cuts the text before the stop string, which may begin within a token.
+    """
 
     def has_stop(count: int) -> bool:
         text = _decode(tokenizer, answer.request, answer.ids[:count])

@@ -100,6 +100,7 @@ class Scheduler:
         waiting = _Batch(running.arrays, {})
         by_row = program.sampler.by_row
         watches = every_pass or self.at_stop is not None
+        # A watched batch is first read before any step, and then after each.
         most_steps = 0 if watches else driver.NO_LIMIT
         while running.texts or waiting.texts or pending:
             has_place = not running.wanted().all() if by_row else not running.texts
@@ -159,7 +160,7 @@ class Scheduler:
         """Returns what a batch of these requests is compiled for."""
         spec = self.model_spec
         if spec.task.stock:  # It has room for thousands of tokens, and a cache costs by its slots.
-            needed = max(_LEAST_ROOM, *(_most_tokens(each, spec.task.room) for each in requests))
+            needed = max(_LEAST_ROOM, *(_cache_room(each, spec.task.room) for each in requests))
             task = dataclasses.replace(spec.task, room=padded_width(needed, spec.task.room))
             spec = dataclasses.replace(spec, task=task)
         has_words = any(
@@ -209,7 +210,7 @@ class Scheduler:
         )
 
 
-def _most_tokens(request: Request, room: int) -> int:
+def _cache_room(request: Request, room: int) -> int:
     """Returns how many tokens a stock model can write for the request, with its prefix."""
     sampler, prefix = request.sampler, len(request.given)
     if not isinstance(sampler, LeftToRight):

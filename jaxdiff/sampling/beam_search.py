@@ -55,7 +55,7 @@ class BeamSearch(LeftToRight):
     def step(self, model: Decoding, state: BeamState, index: Index, keys: Keys) -> BeamState:
         """Extends every beam by every token, and keeps the best that end and that go on."""
         batch, beams = state.alive.scores.shape
-        place = jnp.broadcast_to(model.given + index, (batch, 1))
+        place = jnp.broadcast_to(model.opening_length + index, (batch, 1))
         places = jnp.repeat(place, beams, axis=0)
         rows = jax.lax.collapse(state.alive.ids, 0, 2)
         hidden, cache = model.extend(state.cache, rows, places if index.ndim else places[0, 0])
@@ -72,7 +72,7 @@ class BeamSearch(LeftToRight):
         ids = jnp.where(jnp.arange(ids.shape[2]) == place[..., None], token[..., None], ids)
 
         ends = jnp.isin(token, model.ends) | (place == model.end[::beams, None] - 1)
-        prefix_length = model.fixed.length[::beams, None] - model.given
+        prefix_length = model.fixed.length[::beams, None] - model.opening_length
         length_penalty = jnp.ravel(self.length_penalty)[::beams, None]
         scale = jnp.maximum(place - prefix_length, 1.0) ** length_penalty
         is_admitted = ends & (jnp.arange(candidates) < beams) & ~state.done[:, None]

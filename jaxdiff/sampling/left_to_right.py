@@ -42,8 +42,8 @@ class Decoding(NamedTuple):
     end: Lengths  # the first place that a row may not fill
 
     @property
-    def given(self) -> int:
-        """The length of the opening."""
+    def opening_length(self) -> int:
+        """The number of tokens that the decoder starts from."""
         return self.opening.shape[1]
 
     @property
@@ -64,8 +64,8 @@ class Decoding(NamedTuple):
 
     def first_cache(self) -> Cache:
         """Returns the cache once all but the last token of the opening have been read."""
-        cache = self.net.start_cache(self.memory, self.given + self.num_steps - 1)
-        for place in range(self.given - 1):
+        cache = self.net.start_cache(self.memory, self.opening_length + self.num_steps - 1)
+        for place in range(self.opening_length - 1):
             _, cache = self.net.extend(self.memory, cache, self.opening[:, place], jnp.int32(place))
         return cache
 
@@ -82,7 +82,7 @@ class Decoding(NamedTuple):
     def written(self, ids: Ids, length: Lengths) -> Bool[Array, "batch length"]:
         """Returns the places after the opening, among each row's first `length`."""
         places = jnp.arange(ids.shape[1])
-        return (places >= self.given) & (places < jnp.minimum(length, self.end)[:, None])
+        return (places >= self.opening_length) & (places < jnp.minimum(length, self.end)[:, None])
 
     def has_stopped(self, ids: Ids, length: Lengths) -> Bool[Array, "batch"]:
         """Returns whether a row's first `length` tokens hold an end token, or fill the row."""
@@ -127,13 +127,13 @@ class LeftToRight(SamplerSpec):
     left_to_right: ClassVar[bool] = True
 
     def init(self, model: Decoding) -> Any:
-        length = jnp.full_like(model.end, model.given)
+        length = jnp.full_like(model.end, model.opening_length)
         ids = model.first_ids()
         return DecodingState(ids, length, model.first_cache(), jnp.zeros(ids.shape))
 
     def step(self, model: Decoding, state: Any, index: Index, keys: Keys) -> Any:
         """Reads the last token, and chooses the one after it."""
-        place = model.given + index
+        place = model.opening_length + index
         places = jnp.broadcast_to(place, (len(state.ids), 1))
         hidden, cache = model.extend(state.cache, state.ids, place)
         logits = vocabulary_head.logits(hidden[:, None], model.head)

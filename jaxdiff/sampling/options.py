@@ -72,6 +72,7 @@ def choose_sampler(
     2. Otherwise the model's `own` options hold, less those that would defeat the `given` ones.
     3. A sampler that is named runs. If none is, the model's own does, unless it lacks a given
        option or does not suit the call. Then the first of the method's samplers that fits runs.
+       As in `transformers`, `plain` with several `beams` is `beam`.
 
     The model may be `causal`. The call may need a sampler that `fills_gaps`, or that `draws`.
     """
@@ -127,7 +128,7 @@ def _among(method: Any, own: Options, given: Options, causal: bool, fills_gaps: 
         return has_options and suits_call and not sampler.cannot_run(method, causal)
 
     name = options["sampler"]
-    if name == "plain" and options["beams"] > 1:  # as in `transformers`
+    if name == "plain" and options["beams"] > 1:
         name = "beam"
     if name == "beam" and options["beams"] == 1 and "sampler" in given and "beams" not in given:
         options = _merged(own, {**given, "beams": BeamSearch.beams})

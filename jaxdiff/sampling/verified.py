@@ -113,7 +113,7 @@ class Verified(LeftToRight):
         def at(column: Int[Array, ""]) -> Int[Array, "batch"]:
             place = places[:, column]
             # This is the key that the driver gives that step of plain decoding.
-            token = self.pick(fold(keys, place - model.given), logits[:, column])
+            token = self.pick(fold(keys, place - model.opening_length), logits[:, column])
             return model.or_fixed(place[:, None], token[:, None])[:, 0]
 
         if self.greedy:
@@ -143,7 +143,7 @@ class Verified(LeftToRight):
         window = self.window
         if window < 0:
             window = tuned.draft_window(rows, masks, model.head.is_int8)
-        window = min(window, model.given + model.num_steps - 2)
+        window = min(window, model.opening_length + model.num_steps - 2)
         if not {"lookup", "phrases"} & set(sources):
             window = min(window, masks)
         # A model that goes on from a prompt may copy it, or write at length with nothing to find.
@@ -171,7 +171,7 @@ class Verified(LeftToRight):
         return token_rows.read_text(jnp.where(is_shown, state.ids, vocabulary.pad), vocabulary)
 
     def max_steps(self, model: Decoding) -> int:
-        return model.given - 1 + model.num_steps
+        return model.opening_length - 1 + model.num_steps
 
     def bind(self, model: Conditioned) -> Sampler:
         """A denoiser's lengths count a start and an end token, as they do on its canvas."""
@@ -207,7 +207,7 @@ class VerifiedDenoiser(Verified):
 
 def cache_slots(model: Decoding, proposer: Proposer) -> int:
     """Returns enough slots for the widest pass at the last place."""
-    return model.given + model.num_steps + (proposer.window + 1) * (proposer.masks + 1) - 2
+    return model.opening_length + model.num_steps + (proposer.window + 1) * (proposer.masks + 1) - 2
 
 
 def read_window(

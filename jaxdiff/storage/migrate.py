@@ -7,7 +7,13 @@ from jaxdiff.errors import require
 
 FORMAT_VERSION = 5
 # Keys of model.json that later formats added, with what held before them.
-_BEFORE = {"strips_text": True, "cuts": (), "conventions": None, "stock": None, "flat": True}
+_BEFORE: dict[str, Any] = {
+    "strips_text": True,
+    "cuts": (),
+    "conventions": None,
+    "stock": None,
+    "legacy_text": True,
+}
 
 
 def migrate(model: Mapping[str, Any], settings: Mapping[str, Any]) -> tuple[dict, dict]:

@@ -74,7 +74,7 @@ def summary(metadata: ModelMetadata) -> dict[str, Any]:
         "data_digest": metadata.data_digest,
         "cuts": metadata.cuts,
         "strips_text": metadata.tokenizer.strips,
-        "flat": metadata.tokenizer.flat,
+        "legacy_text": metadata.tokenizer.legacy_text,
         "conventions": named and dataclasses.asdict(named),
         "stock": stock and dataclasses.asdict(stock),
     }
@@ -120,9 +120,9 @@ def framing_of(
     if not (tokenizer and conventions):
         return Framing((), (), opening=()) if continues else spec.framing
     before: tuple[str | int, ...] = conventions.before
-    if tokenizer.flat:
-        before = ("bos",) if tokenizer.adds_start and not tokenizer.chat else ()
-    if continues or tokenizer.chat:
+    if tokenizer.legacy_text:
+        before = ("bos",) if tokenizer.adds_start and not tokenizer.chat_template else ()
+    if continues or tokenizer.chat_template:
         return Framing(before, conventions.after, "bos" if conventions.bos else "eos", opening=())
     if spec.has_encoder and (conventions.before or conventions.after):
         return dataclasses.replace(
@@ -158,7 +158,7 @@ def describe(folder: Path, model: Mapping[str, Any], saved: Mapping[str, Any]) -
     strips = model["strips_text"]
     named = conventions.from_json(model["conventions"])
     extra_tokens = settings.method.needs.extra_tokens
-    tokenizer = Tokenizer(read_backend(folder), extra_tokens, strips, named, model["flat"])
+    tokenizer = Tokenizer(read_backend(folder), extra_tokens, strips, named, model["legacy_text"])
     stock = None
     if stored := model["stock"]:
         stock = Stock(

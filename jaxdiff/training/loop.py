@@ -282,6 +282,7 @@ def save(run: Run, number: int, state: State, validates: bool) -> None:
 
     model = Engine.of(run.metadata, params, number)
     shown = run.validator.examples[: model.settings.eval.replays]
+    shown = [row for row in shown if model.encoder().pairs([row])]  # less chats that are too long
     replays = model.replays([Job(source) for source, _ in shown], model.configure())
     samples = [
         {"source": source, "reference": source and target, "prediction": str(replay.text)}

@@ -98,12 +98,12 @@ def save(folder, kind, template=None):
     return transformers.AutoTokenizer.from_pretrained(folder)
 
 
-def opened(folder):
-    return encoder_of(stock.read_metadata(folder, "model"))
+def opened(folder, **options):
+    return encoder_of(stock.read_metadata(folder, "model"), **options)
 
 
-def encoder_of(model):
-    return Encoder(model.settings.data, model.tokenizer, model.task.framing)
+def encoder_of(model, **options):
+    return Encoder(model.settings.data, model.tokenizer, model.task.framing, **options)
 
 
 def draw(rng, *spellings):
@@ -118,7 +118,7 @@ def chat_ids(peer, messages):
 def test_texts_have_the_ids_of_transformers_and_ids_its_text(kind, tmp_path):
     peer, encoder, rng = save(tmp_path, kind), opened(tmp_path), random.Random(0)
     for _ in range(200):
-        text = draw(rng, *peer.all_special_tokens)
+        text = draw(rng, *peer.all_special_tokens, "<s>", "<pad>")
         [ids] = encoder.sources([text])
         assert ids == peer(text)["input_ids"]
         for row in (ids, rng.choices(range(len(peer)), k=6)):
@@ -149,14 +149,18 @@ def test_chats_have_the_ids_of_transformers_but_no_message_can_end_its_turn(kind
     assert encoder.sources(["the cat"]) == [
         chat_ids(peer, [{"role": "user", "content": "the cat"}])
     ]
-    assert encoder.sources(["the cat"], chat=False) == [peer("the cat")["input_ids"]]
+    assert opened(tmp_path, use_template=False).sources(["the cat"]) == [
+        peer("the cat")["input_ids"]
+    ]
 
 
 @pytest.mark.parametrize("kind", DECODERS)
 def test_a_continuation_has_the_tokens_of_the_joined_text(kind, tmp_path):
     peer, encoder = save(tmp_path, kind, TEMPLATE), opened(tmp_path)
+    plain = opened(tmp_path, use_template=False)
+    assert peer.eos_token_id not in plain.with_continuation("the", f"{peer.eos_token} cat")[1]
     for source, text in [("I like", " football"), ("I like foot", "ball"), ("the cat", ".")]:
-        before, own = encoder.with_continuation(source, text, chat=False)
+        before, own = plain.with_continuation(source, text)
         joined = peer(source + text)["input_ids"]
         assert own and before + own == (joined[:-1] if kind == "wordpiece" else joined)
         message = [{"role": "user", "content": source}]
@@ -231,7 +235,7 @@ def test_training_reads_each_of_the_assistants_turns_after_all_before_it(tmp_pat
     with pytest.raises(TooLong, match=r"has 2\d\d tokens, and the model reads at most 150"):
         encoder_of(model).sources([source])
     plain, _ = prepared(tmp_path, path, data__chat=False)
-    assert not plain.tokenizer.chat
+    assert not plain.tokenizer.chat_template
 
 
 def test_a_templates_date_is_todays_in_generation_and_the_runs_own_in_training(tmp_path):

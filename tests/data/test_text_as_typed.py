@@ -2,12 +2,14 @@
 output.
 """
 
+import functools
 import random
 
+import jax
 import jax.numpy as jnp
 import pytest
 import tokenizers
-from helpers import Stub, read_lines, rows_of, sample, write_pairs
+from helpers import Stub, empty_prompt, keys_for, read_lines, rows_of, write_pairs
 
 from jaxdiff import config as configs
 from jaxdiff.cli.writers import write_records
@@ -16,6 +18,7 @@ from jaxdiff.data.encoding import Encoder
 from jaxdiff.data.examples import read_examples
 from jaxdiff.data.infilling import completed, encode_draft
 from jaxdiff.data.tokenizer import Tokenizer, learn_backend, read_backend
+from jaxdiff.sampling import driver
 from jaxdiff.settings import DataSettings
 from jaxdiff.storage import hub
 from jaxdiff.storage.ownership import Owner
@@ -123,8 +126,9 @@ def test_a_presets_sampler_returns_what_the_network_predicts(name):
 
     task, net = Task(vocabulary, 22, 22, 9.0), Network(None, vocabulary.size)
     for sampler in ("verified", "confidence", "jacobi"):
-        options = configs.sampler_for(configs.freeze(config), {"sampler": sampler}).options
-        output = sample(configs.make_method(config), task, net, len(texts), **options)
+        chosen = configs.sampler_for(configs.freeze(config), {"sampler": sampler}).sampler
+        steps = configs.make_method(config).sampler(task, net, empty_prompt(len(texts), 22), chosen)
+        output = jax.jit(functools.partial(driver.run, steps))(keys_for(len(texts)))
         assert [tokenizer.decode(row) for row in rows_of(output.tokens)] == texts
         assert not output.unfinished.any()
 

@@ -313,6 +313,7 @@ def test_the_export_format_keeps_its_names(root):
         "targets",
         "data_digest",
         "strips_text",
+        "legacy_text",
         "conventions",
         "cuts",
         "stock",

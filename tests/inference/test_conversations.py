@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import stock_models
 import torch
-from helpers import read_lines
+from helpers import read_lines, write_pairs
 from stock_models import SOURCES
 
 import jaxdiff
@@ -37,6 +37,7 @@ def test_a_list_of_messages_is_one_conversation(stock):
     text = model.generate(CHAT, max_new_tokens=8)
     assert text == tokenizer.decode(ids, skip_special_tokens=True) != ""
     assert model.generate([CHAT, {"messages": CHAT}], max_new_tokens=8) == [text, text]
+    assert model.generate([CHAT, CHAT], prefix=["", "w1"], max_new_tokens=8)[0] == text
     assert list(model.stream(CHAT, max_new_tokens=8))[-1] == text
     for result in (text, model.generate(CHAT, max_new_tokens=8, sampler="plain")):
         assert result.tokens == ids.tolist()
@@ -98,6 +99,14 @@ def test_what_does_not_fit_is_refused_with_the_figures_and_marked_in_a_file(stoc
     assert [first["prediction"], last["prediction"]] == model.generate(
         [CHAT, "w2"], max_new_tokens=8
     )
+
+
+def test_an_evaluation_goes_on_past_a_chat_that_is_too_long(stock, tmp_path):
+    rows = write_pairs(tmp_path / "rows.jsonl", [("w1 " * 60, "w2"), ("w2", "w3")])
+    flags = [f"--model={stock[0].engine.folder}", f"--input={rows}", "--max_new_tokens=8"]
+    assert main(["--mode=eval", *flags, f"--output={tmp_path}/out"]) == 0
+    assert read_lines(tmp_path / "out/predictions.jsonl")[0]["finish_reason"] == "too_long"
+    assert json.loads((tmp_path / "out/results.json").read_text())["examples"] == 2
 
 
 def test_draws_are_fresh_unless_a_seed_is_given_or_they_are_scored(stock, monkeypatch):

@@ -76,7 +76,16 @@ def test_logits_are_pytorchs_and_so_are_those_of_the_config_that_we_write(varian
     ("kind", "chat", "generation"),
     [
         ("llama", False, {"max_new_tokens": 9}),
-        ("llama", True, {"eos_token_id": [1, 2, 7], "repetition_penalty": 1.5, "min_length": 12}),
+        (
+            "llama",
+            True,
+            {
+                "eos_token_id": [1, 2, 7],
+                "repetition_penalty": 1.5,
+                "min_length": 12,
+                "max_new_tokens": 20,
+            },
+        ),
         ("qwen3", True, {"eos_token_id": [1, 2, 7], "num_beams": 3, "max_new_tokens": 9}),
         ("t5", False, {"max_new_tokens": 9, "repetition_penalty": 3.0}),
     ],
@@ -188,7 +197,7 @@ def test_what_would_give_other_logits_is_refused(change, message, tmp_path):
 
 
 def test_a_users_network_keeps_a_name_that_we_took_later():
-    registry = Registry("network")
+    registry = Registry("network", replaceable=True)
     registry.update(llama="ours", bart="ours")
     registry.built_in = tuple(registry)
     registry.add("llama", "theirs")

@@ -4,15 +4,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import Stub, empty_prompt, keys_for, random_stub, rows_of, sample, tokens_of
+from helpers import (
+    Stub,
+    empty_prompt,
+    keys_for,
+    random_stub,
+    rows_of,
+    sample,
+    to_the_end,
+    tokens_of,
+)
 
 from jaxdiff import UserError
 from jaxdiff.data.infilling import encode_draft
 from jaxdiff.data.tokenizer import Tokenizer, learn_backend
 from jaxdiff.methods import METHODS
 from jaxdiff.methods.dilm_s import noise_schedule
-from jaxdiff.sampling import driver, insertion
-from jaxdiff.types import Sampler, Task, Vocabulary
+from jaxdiff.sampling import insertion
+from jaxdiff.types import Task, Vocabulary
 
 NAMES = [name for name, method in METHODS.items() if method().needs.infills]
 NEW, X, Y, Z = 3, 4, 5, 6
@@ -99,24 +108,15 @@ def jumps(net, room, prompt, **options):
         sampler = method.sampler(
             task_of(room), net, prompt, method.options(sampler="jumps", **options)
         )
-
-        def step(state, index, keys):
-            return sampler.step(state[0], index, keys), state[1] + ~sampler.done(state[0])
-
-        def finish(state):
-            return sampler.finish(state[0]), state[1]
-
-        counted = Sampler(
-            sampler.steps, lambda: (sampler.init(), 0 * prompt.given.length), step, finish
-        )
-        return driver.run(counted, keys_for(len(prompt.expected)))
+        output, passes, *_ = to_the_end(sampler, keys_for(len(prompt.expected)))
+        return output, passes
 
     return run()
 
 
 def test_jumps_take_at_most_two_passes_a_token_even_if_the_counts_mislead():
     net = writer(lambda m, t: jnp.where(m == 0, 3.0, 1.2 + jnp.sin(40 * t + m)))
-    output, passes = jumps(net, 12, empty_prompt(500, 12), steps=10**6)
+    output, passes = jumps(net, 12, empty_prompt(500, 12), steps=10**5)
     assert len(set(output.tokens.length.tolist())) > 8
     assert (passes - 2 * output.tokens.length).max() == 1
 

@@ -185,7 +185,7 @@ def test_the_losses_of_mask_groups_are_those_of_each_prefix_and_its_masks_read_a
         ({"sampler": "verified", "drafts": "phrases"}, "no common phrases"),
         ({"sampler": "verified", "drafts": "look-up"}, "lookup"),
         ({"sampler": "verified", "beams": 2}, "only with sampler=beam"),
-        ({"window": 3}, "only with sampler=verified"),
+        ({"sampler": "plain", "window": 3}, "only with sampler=verified"),
     ],
 )
 def test_what_cannot_be_drafted_is_refused(options, message):
