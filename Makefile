@@ -6,7 +6,7 @@ BIN := .venv/bin
 PARTS ?=
 REHEARSE ?=
 
-.PHONY: install quickstart test lint benchmark plan-check gpu-wheels gpu-check
+.PHONY: install quickstart test test-fast lint benchmark plan-check gpu-wheels gpu-check
 
 install: $(BIN)/python
 	$(BIN)/python -m pip install -e ".$(if $(EXTRAS),[$(EXTRAS)])"
@@ -18,6 +18,15 @@ quickstart: .venv/installed
 # The tests start many processes, which without cached bytecode would each compile their imports.
 test: .venv/test-installed
 	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
+
+# The mathematics, the samplers, the configs and the readers. None of these trains for long or downloads.
+FAST := tests/diffusion tests/config tests/methods/test_arm.py tests/methods/test_two_step.py \
+  $(addprefix tests/sampling/test_,$(addsuffix .py,confidence drafts jacobi verified)) \
+  $(addprefix tests/data/test_,$(addsuffix .py,locations readers)) \
+  tests/inference/test_conversations.py tests/export/test_swap.py
+
+test-fast: .venv/test-installed
+	PYTHONDONTWRITEBYTECODE= HF_HUB_OFFLINE=1 $(BIN)/python -m pytest -n 2 --dist loadfile $(FAST)
 
 lint: .venv/test-installed
 	$(BIN)/ruff check .

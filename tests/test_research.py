@@ -15,6 +15,8 @@ import jaxdiff
 from jaxdiff import networks, research
 from jaxdiff.main import main
 from jaxdiff.networks import NETWORKS
+from jaxdiff.sampling.base import Conditioned
+from jaxdiff.sampling.options import choose_sampler, default_options
 
 ROOT = Path(__file__).parents[1]
 OWN_NETWORK = ROOT / "tests/own_network.py"
@@ -123,6 +125,16 @@ def test_what_cannot_be_a_method_is_refused():
         with pytest.raises(jaxdiff.UserError, match=message):
             research.register_method(name)(method)
     assert "mine" not in research.METHODS
+
+
+def test_a_subclass_of_our_method_samples_with_its_own_sampler():
+    @dataclasses.dataclass(frozen=True)
+    class Mine(research.METHODS["mdm"]):
+        def sampler(self, task, net, prompt, options):
+            return options.steps
+
+    chosen = choose_sampler(Mine(), default_options(Mine()), {"steps": 3}).sampler
+    assert chosen.bind(Conditioned(Mine(), None, None, None, None)) == 3
 
 
 def test_a_program_for_the_first_release_runs_unchanged():

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from jaxdiff.errors import require
+from jaxdiff.sampling.options import has_samplers
 from jaxdiff.types import Method
 from jaxdiff.utils.registry import Registry, config_keys
 
@@ -20,8 +21,11 @@ def register_method(name: str) -> Callable[[MethodClass], MethodClass]:
             require(hasattr(method_class, part), f"The method {name} lacks `{part}`.")
         keys = config_keys(method_class, f"The method {name}")
         require("name" not in keys, f"The method {name} has a field `name`, which is reserved.")
-        if not hasattr(method_class, "samplers"):
-            options = config_keys(method_class().options, f"The options of {name}")
+        if not has_samplers(method_class):
+            own = method_class().options
+            options = config_keys(
+                own if isinstance(own, type) else type(own()), f"The options of {name}"
+            )
             require("steps" in options, f"The options of {name} need a field `steps`.")
         METHODS.add(name, method_class)
         return method_class

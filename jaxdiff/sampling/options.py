@@ -39,7 +39,9 @@ class WithSamplers:
 
     def options(self, **options: Any) -> SamplerSpec:
         """Returns the sampler that these options choose."""
-        return choose_sampler(self, default_options(self), options).sampler
+        own = _defaults_of_all(self)
+        choice = _among(self, own, _typed(options, own, "this model"), True, False)
+        return _checked(choice, self, causal=True).sampler
 
     def sampler(self, task: Task, net: Network, prompt: Prompt, options: SamplerSpec) -> Sampler:
         """Encodes the prompt, and returns the steps by which the sampler `options` answers it."""
@@ -47,10 +49,20 @@ class WithSamplers:
         return options.bind(Conditioned(self, task, net, prompt, memory))
 
 
+def has_samplers(method_class: type) -> bool:
+    """Returns whether its `samplers` count. A subclass's `options` or `sampler` replace them."""
+    names = "options", "sampler"
+    return all(getattr(method_class, name) is getattr(WithSamplers, name) for name in names)
+
+
 def default_options(method: Any) -> dict[str, Any]:
     """Returns the config's `sample` section for a method: the options of all of its samplers."""
-    if not isinstance(method, WithSamplers):
-        return dataclasses.asdict(method.options())
+    if has_samplers(type(method)):
+        return _defaults_of_all(method)
+    return dataclasses.asdict(method.options())
+
+
+def _defaults_of_all(method: Any) -> dict[str, Any]:
     unconfigured: Any = type(method)()
     options: dict[str, Any] = {}
     for sampler_class in unconfigured.samplers.values():
@@ -89,22 +101,26 @@ def choose_sampler(
         name = type(sampler).__name__ if sampler is named else named
         options = _merged(dataclasses.asdict(sampler), _typed(given, sampler.defaults(), name))
         choice = Choice(dataclasses.replace(sampler, **options), {"sampler": name, **options})
-    elif isinstance(method, WithSamplers):
+    elif has_samplers(type(method)):
         choice = _among(method, own, _typed(given, own, "this model"), causal, fills_gaps)
     else:
         options = _merged(own, _typed(given, own, "this model"))
         quantize = options.get("quantize", "none")
         sampler = MethodSampler(options=method.options(**options), quantize=quantize)
         choice = Choice(sampler, options)
-    choice.sampler.check()
-    reason = choice.sampler.cannot_run(method, causal)
-    require(not reason, f"sampler={choice.options.get('sampler')} {reason}.")
     require(
         not (draws and choice.sampler.left_to_right)
         or not (choice.sampler.greedy or choice.options.get("beams", 1) > 1),
         "Beam search and greedy decoding give one text. num_return_sequences draws its texts, "
         "and takes temperature, top_k and top_p.",
     )
+    return _checked(choice, method, causal)
+
+
+def _checked(choice: Choice, method: Any, causal: bool) -> Choice:
+    choice.sampler.check()
+    reason = choice.sampler.cannot_run(method, causal)
+    require(not reason, f"sampler={choice.options.get('sampler')} {reason}.")
     return choice
 
 

@@ -88,7 +88,7 @@ def test_a_small_preset_verifies_unless_it_is_asked_for_a_canvas(overrides, samp
     assert configs.sampler_for(settings, {"steps": 4}).options["sampler"] != "verified"
 
 
-@pytest.mark.parametrize("edit", [{"steps": 200}, {"lookahead": 0}, {"steps": 8}])
+@pytest.mark.parametrize("edit", [{"steps": 200}, {"lookahead": 2}, {"steps": 8}])
 def test_a_config_file_that_edits_a_small_presets_canvas_gets_the_confidence_sampler(edit):
     config, _ = load_file("configs/custom.py:small")
     config.sample.update(edit)

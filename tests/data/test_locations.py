@@ -72,7 +72,8 @@ def test_a_template_joins_and_indexes_lists_and_reaches_a_chats_messages():
     )
     assert read("a.jsonl") == [("system: Be brief.\nuser: a\nassistant: b\nuser: c", "d")]
     with pytest.raises(UserError, match=r"line 1: .* Reach into it, as in \{messages.role\}"):
-        read(CASES / "chat.jsonl", "{messages}")
+        Path("b.jsonl").write_text('{"messages": [{"role": 1}], "target": "a"}')
+        read("b.jsonl", "{messages}")
 
 
 @pytest.mark.parametrize("orient", ["columns", "index", "records", "split", "table"])

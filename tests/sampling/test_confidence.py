@@ -167,7 +167,7 @@ def test_a_row_gets_the_same_candidates_in_any_batch():
     ("options", "message"),
     [
         ({"sampler": "best"}, "paper"),
-        ({"threshold": 0.5}, "only with sampler=confidence"),
+        ({"sampler": "paper", "threshold": 0.5}, "only with sampler=confidence"),
         ({"candidates": 2}, "always tie"),
     ],
 )

@@ -8,7 +8,7 @@ from helpers import PAIRS, assert_same_run, read_lines, tiny_config, write_pairs
 
 import jaxdiff
 from jaxdiff import UserError
-from jaxdiff.model import Model
+from jaxdiff.inference.engine import Engine
 
 SOURCES = [source for source, _ in PAIRS]
 
@@ -49,13 +49,13 @@ def test_outputs_are_written_once_and_a_run_resumes_without_its_teacher(
     config = student(data, copy, train__checkpoint_every=5)
     jaxdiff.fit(config, tmp_path / "whole")
 
-    predict, callers = Model.predict, []
+    predict, callers = Engine.generate, []
 
     def recorded(model, *arguments, **options):
         callers.append(model.settings.method_name)
         return predict(model, *arguments, **options)
 
-    monkeypatch.setattr(Model, "predict", recorded)
+    monkeypatch.setattr(Engine, "generate", recorded)
     jaxdiff.fit(config, tmp_path / "parts")
     assert callers == ["mdm"]
 
