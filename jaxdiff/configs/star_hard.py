@@ -30,3 +30,5 @@ def _for_minutes(config: ConfigDict) -> None:
     if config.method.name in ("dilm_s", "dilm_m"):
         config.sample = defaults(config.method.name).sample
         config.sample.update(sampler="confidence", greedy=True, greedy_gap=True, steps=64)
+    if config.method.name == "dilm_s":  # which has 75% after 7,500 steps
+        config.train.steps = 30_000
