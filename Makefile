@@ -5,8 +5,10 @@ BIN := .venv/bin
 # Of gpu-check: which parts, and REHEARSE=1 for tiny sizes on the CPU.
 PARTS ?=
 REHEARSE ?=
+CPP := $(wildcard $(addprefix jaxdiff/ops/cpu/*.,cc h inc))
+CPP_FLAGS = -std=c++20 -isystem $(shell $(BIN)/python -c "import jaxlib; print(*jaxlib.__path__)")/include
 
-.PHONY: install quickstart test test-fast lint benchmark plan-check gpu-wheels gpu-check
+.PHONY: install quickstart test test-fast lint sanitize benchmark plan-check gpu-wheels gpu-check
 
 install: $(BIN)/python
 	$(BIN)/python -m pip install -e ".$(if $(EXTRAS),[$(EXTRAS)])"
@@ -33,6 +35,16 @@ lint: .venv/test-installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(CPP)
+	$(BIN)/clang-tidy --quiet $(filter %.cc,$(CPP)) -- $(CPP_FLAGS)
+
+# The kernels' tests, under GCC's address and undefined-behaviour sanitizers.
+sanitize: .venv/test-installed
+	mkdir -p build/sanitized
+	g++ $(CPP_FLAGS) -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover -shared -fPIC \
+	  $(filter %.cc,$(CPP)) -o build/sanitized/_jaxdiff_kernels.so
+	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
+	  $(BIN)/pytest -o pythonpath="build/sanitized . tests" --capture=sys tests/ops/test_cpu_kernels.py
 
 benchmark: .venv/test-installed
 	$(BIN)/python -m benchmarks.run
@@ -60,13 +72,13 @@ endif
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/installed: setup.cfg
+.venv/installed: setup.cfg $(CPP)
 	$(MAKE) install
 
 .venv/cuda-installed: setup.cfg
 	$(MAKE) install EXTRAS=cuda
 	@touch $@
 
-.venv/test-installed: setup.cfg | $(BIN)/python
+.venv/test-installed: setup.cfg $(CPP) | $(BIN)/python
 	$(BIN)/python -m pip install --no-compile -e ".[test]"
 	@touch $@ .venv/installed

@@ -1,7 +1,7 @@
-"""A stock chat model on the CPU: against `transformers` and CTranslate2, and by blocks.
+"""A stock chat model on the CPU: against `transformers`, and by blocks.
 
 `parity` compares logits, greedy text and log-likelihoods with PyTorch's, and also takes a T5.
-`speed` times whole requests. `blocks` times a pass of the block sampler early and late in a text.
+`blocks` times a pass of the block sampler early and late in a text.
 """
 
 import argparse
@@ -10,97 +10,35 @@ import itertools
 import os
 import re
 import statistics
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from benchmarks.engines import REFERENCE, THREADS, Result, in_its_own_process, table
-
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-NEW_TOKENS = {"repeat": 192, "open": 96}
+NEW_TOKENS = {"copy": 192, "summarise": 96, "open": 96}
 _WORDS_OF_A_PASSAGE = range(60, 121)
+_WORDS_TO_SUMMARISE = range(200, 241)
 
 
 def prompts(squad: str, skip: int, rows: int) -> dict[str, list[str]]:
-    """From passages spread over the file: each to repeat with a change, and a question on it."""
+    """From passages spread over the file: to copy with a change, to summarise, to ask about."""
     from jaxdiff.data.examples import read_examples
 
     questions = dict(read_examples(squad, "{context}", "{question}"))
-    passages = [text for text in questions if len(text.split()) in _WORDS_OF_A_PASSAGE]
-    chosen = passages[:: len(passages) // (skip + rows)][skip : skip + rows]
+
+    def spread(words: range) -> list[str]:
+        passages = [text for text in questions if len(text.split()) in words]
+        return passages[:: len(passages) // (skip + rows)][skip : skip + rows]
 
     def repeat(passage: str) -> str:
         word = max(re.findall(r"\w+", passage), key=len)
         return f'Repeat this passage exactly, but change the word "{word}" to "thing".\n\n{passage}'
 
     return {
-        "repeat": list(map(repeat, chosen)),
-        "open": [f"{questions[passage]} Explain in detail." for passage in chosen],
+        "copy": list(map(repeat, spread(_WORDS_OF_A_PASSAGE))),
+        "summarise": [f"Summarise this passage.\n\n{x}" for x in spread(_WORDS_TO_SUMMARISE)],
+        "open": [f"{questions[x]} Explain in detail." for x in spread(_WORDS_OF_A_PASSAGE)],
     }
-
-
-def timed(write: Callable[[str], str], sources: Sequence[str], repeats: int) -> Result:
-    """After a round that is not timed, in which every width is compiled."""
-    texts = list(map(write, sources))
-    seconds = []
-    for _ in range(repeats):
-        began = time.perf_counter()
-        texts = list(map(write, sources))
-        seconds.append((time.perf_counter() - began) / len(sources))
-    return Result(statistics.median(seconds), texts)
-
-
-def ours(name: str, sources: Sequence[str], limit: int, repeats: int, variant: str) -> Result:
-    import jaxdiff
-    from jaxdiff.evaluation.loop import tokens_per_pass
-
-    model = jaxdiff.load(name)
-    options: dict[str, Any] = {"greedy": True, "max_new_tokens": limit}
-    options |= dict(word.split("=", 1) for word in variant.split())
-    predictions: list[Any] = []
-
-    def write(source: str) -> str:
-        predictions.append(model.generate(source, **options))
-        return str(predictions[-1])
-
-    result = timed(write, sources, repeats)
-    return result._replace(tokens_per_pass=tokens_per_pass(predictions))
-
-
-def ctranslate2_engine(folder: str, sources: Sequence[str], limit: int, repeats: int) -> Result:
-    import ctranslate2
-    import transformers
-
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    with tempfile.TemporaryDirectory() as converted:
-        converter = ctranslate2.converters.TransformersConverter(folder)
-        converter.convert(converted, quantization="float32", force=True)
-        generator = ctranslate2.Generator(converted, compute_type="float32", intra_threads=THREADS)
-
-    def write(source: str) -> str:
-        tokens = tokenizer.convert_ids_to_tokens(_prompt(tokenizer, source))
-        [result] = generator.generate_batch(
-            [tokens], max_length=limit, include_prompt_in_result=False
-        )
-        return str(tokenizer.decode(result.sequences_ids[0], skip_special_tokens=True))
-
-    return timed(write, sources, repeats)
-
-
-def speed(args: argparse.Namespace) -> None:
-    folder = in_its_own_process(_folder, args.model)
-    tasks = in_its_own_process(prompts, args.squad, args.skip, args.rows)
-    for task, sources in tasks.items():
-        work = sources, NEW_TOKENS[task], args.repeats
-        variants = {REFERENCE: "drafts=none window=0"}
-        variants |= {f"jaxdiff {variant}": variant for variant in args.variants}
-        results = {
-            label: in_its_own_process(ours, args.model, *work, variant)
-            for label, variant in variants.items()
-        }
-        results["CTranslate2 float32"] = in_its_own_process(ctranslate2_engine, folder, *work)
-        print(f"\n{task}: {sources[0]!r}\n-> {results[REFERENCE].texts[0]!r}\n\n{table(results)}")
 
 
 def parity(args: argparse.Namespace) -> None:
@@ -118,7 +56,8 @@ def parity(args: argparse.Namespace) -> None:
     auto = transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
     peer = auto.from_pretrained(model.engine.folder, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(str(model.engine.folder))
-    sources = [*itertools.chain(*prompts(args.squad, args.skip, 10).values())]
+    tasks = prompts(args.squad, args.skip, 10)
+    sources = tasks["copy"] + tasks["open"]
     texts = model.generate(sources, greedy=True, max_new_tokens=40, batch_size=10)
     scores = model.score(texts, sources, batch_size=10)
 
@@ -186,12 +125,12 @@ def _passes_at(model: Any, token: int) -> Callable[[], Any]:
     task = Task(vocabulary, token + 3, token, token)
     method = Mdm(shifted=True, block_size=4)
     options = method.options(greedy=True)
-    params = model.engine.model_spec.pack(model.params, model.engine.mesh)
+    params = model.engine.packed()
 
     @jax.jit
     def run(params: Any, block: Any) -> Any:
         prompt = blank_prompt(task, Tokens(jnp.zeros((1, 0), int), jnp.zeros(1, int)))
-        sampler = method.sampler(task, model.engine.model_spec.network(params), prompt, options)
+        sampler = method.sampler(task, model.engine.sampling_spec.network(params), prompt, options)
         first = sampler.init()._replace(block=block)
         keys = jax.random.split(jax.random.key(0), 1)
 
@@ -212,23 +151,15 @@ def _prompt(tokenizer: Any, source: str) -> list[int]:
     return tokenizer.apply_chat_template([message], add_generation_prompt=True)["input_ids"]
 
 
-def _folder(name: str) -> str:
-    from jaxdiff.storage import hub, stock
-
-    return str(hub.fetch(name, stock.FILES))
-
-
 def main(argv: Sequence[str] | None = None) -> None:
-    parts = {"parity": parity, "speed": speed, "blocks": blocks}
+    parts = {"parity": parity, "blocks": blocks}
     parser = argparse.ArgumentParser("python -m benchmarks.language_model", description=__doc__)
     add: Callable = parser.add_argument
     add("part", choices=parts)
     add("--model", default=MODEL)
-    add("--squad", help="a file of its rows, for parity and speed")
+    add("--squad", help="a file of its rows, for parity")
     add("--skip", type=int, default=4, help="the first passages, which are left for tuning")
-    add("--rows", type=int, default=10)
-    add("--repeats", type=int, default=1, help="of all the rows; the median counts")
-    add("--variants", nargs="+", default=["drafts=auto"], help="of jaxdiff's options")
+    add("--repeats", type=int, default=1, help="of blocks; the median counts")
     args = parser.parse_args(argv)
     if args.part != "blocks" and not args.squad:
         parser.error(f"{args.part} needs --squad.")

@@ -41,6 +41,7 @@ from jaxdiff.inference.requests import Request
 from jaxdiff.inference.results import Answer
 from jaxdiff.inference.scheduler import Scheduler
 from jaxdiff.networks.composed import Composed
+from jaxdiff.ops import vocabulary_head
 from jaxdiff.sampling import insertion
 from jaxdiff.settings import Settings
 from jaxdiff.training import initialization, profiling
@@ -88,7 +89,10 @@ def verified(work: Workload, source: list[int], text: list[int]) -> dict[str, An
     """
     settings, model_spec = _bart(work, "arm", {"sample.sampler": "verified"})
     scripted = _Dictated(**vars(model_spec), text=(BOS, *text, EOS))
-    generator = _generator(settings, scripted, _weights(settings, model_spec), 1)
+    params = _weights(settings, model_spec)
+    # Rows of one length each have their largest product with themselves.
+    params["shared.embedding"] /= jnp.linalg.norm(params["shared.embedding"], axis=1, keepdims=True)
+    generator = _generator(settings, scripted, params, 1)
     [answer] = generator([source])
     assert answer.ids == text
     return {
@@ -265,6 +269,7 @@ def _generator(
     settings: Settings, model_spec: ModelSpec, params: Params, rows: int
 ) -> Callable[[Rows], Iterator[Answer]]:
     mesh = sharding.make_mesh()
+    model_spec = model_spec.with_cpu_kernels(mesh)
     scheduler = Scheduler(model_spec, model_spec.pack(params, mesh), mesh, rows, PAPER_SOURCE)
     sampler = configs.sampler_for(settings, {}).sampler
     return lambda sources: scheduler.run(
@@ -362,15 +367,12 @@ class _Dictated(ModelSpec):
 
     text: tuple[int, ...]
 
-    def network(self, params: Params) -> Any:
-        net: Any = super().network(params)
-        table = net.head().table
-        directions = table / jnp.linalg.norm(table, axis=1, keepdims=True)
+    def _bind(self, params: Params) -> Any:
+        net: Any = super()._bind(params)
 
         def call(memory: Any, ids: Any, positions: Any, *rest: Any) -> Any:
             hidden, cache = net(memory, ids, positions, *rest)
             tokens = jnp.take(jnp.array(self.text), positions, mode="clip")
-            return 1e-3 * hidden + directions[tokens], cache
+            return 1e-3 * hidden + vocabulary_head.rows(net.head(), tokens), cache
 
-        head = dataclasses.replace(net.head(), table=directions)
-        return dataclasses.replace(Composed.of(net), call=call, head=lambda: head)
+        return dataclasses.replace(Composed.of(net), call=call)

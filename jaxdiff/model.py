@@ -3,15 +3,12 @@
 import contextlib
 import dataclasses
 import functools
-import hashlib
 import itertools
 import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from jaxdiff import export
 from jaxdiff.data import in_memory
@@ -355,10 +352,11 @@ def load(
     hardware.use_compilation_cache()
     name = os.fspath(path)
     folder = _locate(name)
+    params: Mapping[str, Any]
     if stock.is_stock(folder):
         require(checkpoint is None, f"{name} is a stock model, and has no checkpoints.")
         metadata, step, results = stock.read_metadata(folder, name), 0, None
-        params = weights.read_hugging_face(folder, metadata.network_spec)
+        params = weights.read_hugging_face(folder, metadata.network_spec, is_stock=True)
     elif hub.is_export(folder):
         require(
             checkpoint is None, f"{name} is an export, which has no checkpoints to choose from."
@@ -379,7 +377,7 @@ def load(
         here = dataclasses.replace(here, kernels="auto")
     here = dataclasses.replace(here, dtype=dtype or here.dtype)
     metadata = metadata._replace(settings=dataclasses.replace(metadata.settings, model=here))
-    engine = Engine.of(metadata, params, step, folder, _fingerprint(params))
+    engine = Engine.of(metadata, params, step, folder, weights.fingerprint(params))
     if isinstance(results, dict) and not hub.is_export(folder):  # An export's are part of it.
         results = results if are_of_these_weights(results, step, engine.fingerprint) else None
     return Model(engine, results if isinstance(results, dict) else None)
@@ -410,12 +408,3 @@ def _locate(name: str) -> Path:
         f"The first export to {folder} has not finished. Export the model again.",
     )
     return hub.fetch(name, stock.FILES) if model_files.is_adapter(folder) else folder
-
-
-def _fingerprint(params: Params) -> str:
-    """A hash of a few thousand values from each array."""
-    digest = hashlib.sha256()
-    for name in sorted(params):
-        values = np.asarray(params[name]).ravel()
-        digest.update(values[:: values.size // 4096 + 1].astype(np.float32).tobytes())
-    return digest.hexdigest()[:16]

@@ -219,11 +219,40 @@ class Loss(NamedTuple):
     counts: dict[str, Bool[Array, "batch"]]  # logged as a number of rows
 
 
+GROUP = 32  # inputs whose weights share a scale in int8
+TIMED_TOKENS = (1, 4, 16)  # the numbers of tokens at which a pass's cost is measured
+
+
 class Matrix(NamedTuple):
     """A layer's weights as a sampler reads them: see `ops.projection`."""
 
-    values: Shaped[Array, "outputs inputs"]
-    scale: Float[Array, "outputs"] | None = None  # if the values are int8
+    values: Shaped[Array, "*outputs inputs"]
+    scales: Float[Array, "*outputs groups"] | None = None  # if the values are int8
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Panels:
+    """The bits of a Matrix, as the CPU kernels read them: see `ops.cpu.panels`."""
+
+    values: Shaped[Array, "streams panels rounds 32 inputs_a_step"]
+    scales: Shaped[Array, "panels groups 32"]
+    dtype: str = field(metadata={"static": True})
+    outputs: int = field(metadata={"static": True})
+    inputs: int = field(metadata={"static": True})
+    wanted: Bool[Array, "batch length"] | None = None  # Other tokens are read as zeros.
+
+
+class Standardized(NamedTuple):
+    """A table in int8, whose rows are mean + spread ⊙ the rows of `matrix`."""
+
+    matrix: Matrix | Panels
+    mean: Float[Array, "width"]
+    spread: Float[Array, "width"]
+
+
+Packed = Matrix | Panels | Standardized
+Table = Float[Array, "vocabulary width"] | Packed
 
 
 @jax.tree_util.register_dataclass
@@ -236,13 +265,8 @@ class Head:
     bias: Float[Array, "vocabulary"]
     dtype: str = field(default="float32", metadata={"static": True})  # of the products
     kernel: bool = field(default=False, metadata={"static": True})  # fused, on a GPU
-    matrix: Matrix | None = None  # the table as a sampler reads it, which may be in int8
+    packed: Packed | None = None  # the table as a sampler reads it, which may be in int8
     rounded: bool = field(default=False, metadata={"static": True})  # by `ops.rounded`
-
-    @property
-    def is_int8(self) -> bool:
-        """Whether the sampler's weights are quantized."""
-        return self.matrix is not None and self.matrix.scale is not None
 
 
 class Network(Protocol):
@@ -297,6 +321,18 @@ class WindowNetwork(Network, Protocol):
         dropout: Keys | None = None,
     ) -> tuple[Hidden, Cache]:
         """The last layer's states, and the new cache if there was one."""
+
+
+@runtime_checkable
+class SkippingNetwork(WindowNetwork, Protocol):
+    """A network whose pass costs by the tokens that are wanted, and not by those that it has."""
+
+    @property
+    def pass_costs(self) -> Float[Array, "timed"]:
+        """Of a pass with each number of TIMED_TOKENS, on this machine."""
+
+    def only(self, wanted: Bool[Array, "batch length"]) -> WindowNetwork:
+        """The network for one call, whose other tokens no token may see, and mean nothing."""
 
 
 class Sampler(NamedTuple):

@@ -48,7 +48,8 @@ def test_both_sides_sample_and_train_on_the_work_that_is_asked_for(monkeypatch):
 
 
 def test_look_up_drafts_a_dictated_text():
-    assert ours.verified(WORK, [0, *range(10, 20), 2], [*range(12, 17)])["tokens_per_pass"] == 3
+    # One pass finds the place, one takes two drafts after so short a match, and one the rest.
+    assert ours.verified(WORK, [0, *range(10, 20), 2], [*range(12, 17)])["tokens_per_pass"] == 2
 
 
 def test_every_engine_writes_the_same_text(tmp_path, monkeypatch):

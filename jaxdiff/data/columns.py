@@ -135,7 +135,7 @@ def _messages(value: Any) -> list[Message]:
     messages = []
     for message in value if _is_list(value) else ():
         role = message.get("role", message.get("from")) if isinstance(message, Mapping) else None
-        if not isinstance(role, str):
+        if not isinstance(role, str) or not message.keys() & {"content", "value", "tool_calls"}:
             return []
         content = message.get("content", message.get("value"))
         if _is_list(content):  # of parts, some of which may be pictures

@@ -84,10 +84,13 @@ def renew(folder: Path) -> None:
     """Readies an export to be shared as it is. An older one is written again, without phrases."""
     swap.finish(folder, FILES)
     if "card" not in read_json(folder / MARKER) or (folder / PHRASES).exists():
-        write(Claimed(folder), *read(folder), source=folder)
+        metadata, stored, step, results = read(folder)
+        params = weights.as_params(metadata.network_spec, stored)
+        del stored  # It maps the file that is about to be replaced.
+        write(Claimed(folder), metadata, params, step, results, source=folder)
 
 
-def read(folder: Path) -> tuple[ModelMetadata, Params, int, dict[str, Any] | None]:
+def read(folder: Path) -> tuple[ModelMetadata, weights.InFiles, int, dict[str, Any] | None]:
     """An export's metadata, its weights, their training step, and their results if it has any."""
     metadata = read_metadata(folder)
     with workdir.opening(folder):

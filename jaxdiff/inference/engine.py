@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jax.sharding import Mesh
+from jaxtyping import Array
 
 from jaxdiff.config import sampler_for
 from jaxdiff.data import in_memory
@@ -31,6 +32,7 @@ from jaxdiff.inference.scheduler import Scheduler
 from jaxdiff.networks import lora
 from jaxdiff.sampling.base import SamplerSpec
 from jaxdiff.settings import Settings
+from jaxdiff.storage.weights import InFiles, as_params
 from jaxdiff.storage.workdir import ModelMetadata, positions_of
 from jaxdiff.types import Params
 from jaxdiff.utils.limits import check_limit
@@ -65,7 +67,7 @@ class Engine:
     """Weights with their metadata, which turn jobs into results. Nothing of it is public."""
 
     metadata: ModelMetadata
-    params: Params
+    weights: Mapping[str, Array]  # which may still be in their files
     step: int = 0
     folder: Path | None = None
     fingerprint: str = ""  # of the saved weights, by which results name them
@@ -76,19 +78,24 @@ class Engine:
     def of(
         cls,
         metadata: ModelMetadata,
-        params: Params,
+        weights: Mapping[str, Array],
         step: int = 0,
         folder: Path | None = None,
         fingerprint: str = "",
     ) -> "Engine":
         """Returns the engine for weights as training left them, with any adapters merged."""
         spec = sampled_spec(metadata.settings.method, metadata.network_spec)
-        merged = params if spec.lora_rank else lora.merge(params)
+        merged = weights if spec == metadata.network_spec else lora.merge(dict(weights))
         return cls(metadata._replace(network_spec=spec), merged, step, folder, fingerprint)
 
     def with_settings(self, settings: Settings) -> "Engine":
         """Returns an engine for the same weights under other settings."""
         return dataclasses.replace(self, metadata=self.metadata._replace(settings=settings))
+
+    @functools.cached_property
+    def params(self) -> Params:
+        """The weights as they are scored and exported. Generating needs only their packed form."""
+        return as_params(self.metadata.network_spec, self.weights)
 
     @property
     def settings(self) -> Settings:
@@ -108,8 +115,28 @@ class Engine:
     @property
     def mesh(self) -> Mesh:
         """The devices. Weights that are still being trained lie on the trainer's."""
-        layout = next(iter(self.params.values())).sharding
+        if isinstance(self.weights, InFiles):
+            return sharding.make_mesh()
+        layout = next(iter(self.weights.values())).sharding
         return getattr(layout, "mesh", None) or sharding.make_mesh()
+
+    @property
+    def sampling_spec(self) -> ModelSpec:
+        """The model as it generates, from the `packed` weights."""
+        spec = self.model_spec
+        return spec if self.settings.model.kernels == "none" else spec.with_cpu_kernels(self.mesh)
+
+    def packed(self, quantize: str = "none") -> Params:
+        """Returns the weights as a sampler reads them. Only the form last asked for is kept."""
+        packed = self._packed.get(quantize)
+        if packed is None:
+            self._packed.clear()
+            int8 = quantize == "int8"
+            # On an accelerator the float form shares its arrays with `params`.
+            weights = self.weights if int8 or sharding.on_cpu(self.mesh) else self.params
+            packed = self.sampling_spec.pack(weights, self.mesh, int8)
+            self._packed[quantize] = packed
+        return packed
 
     def encoder(self, use_template: bool = True) -> Encoder:
         """Returns what turns texts into tokens as training did, with counts of its own."""
@@ -291,11 +318,7 @@ class Engine:
             yield request
 
     def _scheduler(self, config: GenerationConfig, size: int, timed: bool = False) -> Scheduler:
-        spec, mesh, quantize = self.model_spec, self.mesh, config.sampler.quantize
-        packed = self._packed.get(quantize)
-        if packed is None:
-            self._packed.clear()  # One copy beside the weights is enough.
-            packed = self._packed[quantize] = spec.pack(self.params, mesh, quantize == "int8")
+        spec, mesh, packed = self.sampling_spec, self.mesh, self.packed(config.sampler.quantize)
         kinds = functools.partial(token_kinds, self.tokenizer)
         stops = functools.partial(at_stop, self.tokenizer) if config.stop else None
         width = self.longest_source

@@ -1,19 +1,22 @@
 """All of a model but its weights and tokenizer. It is hashable, and keys compiled functions."""
 
+import dataclasses
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 from jax.sharding import Mesh
+from jaxtyping import Array
 
 from jaxdiff import networks
 from jaxdiff.distributed import sharding
 from jaxdiff.methods.drafter import Drafter
-from jaxdiff.networks import NetworkSpec
-from jaxdiff.networks.composed import with_gated_adapters, with_quantized_head
+from jaxdiff.networks import NetworkSpec, packing
+from jaxdiff.networks.composed import with_gated_adapters, with_skipping
 from jaxdiff.networks.layers import Runtime
-from jaxdiff.ops import kernel_choice, tuned
+from jaxdiff.ops import cpu, kernel_choice, tuned
 from jaxdiff.settings import ModelSettings
 from jaxdiff.types import Method, Network, Params, Task
 
@@ -34,18 +37,32 @@ class ModelSpec:
 
     def network(self, params: Params) -> Network:
         """Returns the network with these weights, which may be packed."""
-        spec = self.network_spec
-        net: Any = networks.bind(spec, self.runtime, params)
-        if self.gates_adapters:
-            net = with_gated_adapters(spec, self.runtime, params, self.task.vocabulary.pad)
-        quantized: Any = params.get(networks.QUANTIZED_HEAD)
-        return net if quantized is None else with_quantized_head(net, quantized)
+        return (
+            with_skipping(self._bind, params)
+            if packing.PASS_COSTS in params
+            else self._bind(params)
+        )
 
-    def pack(self, params: Params, mesh: Mesh, int8: bool = False) -> Params:
+    def _bind(self, params: Params) -> Any:
+        spec = self.network_spec
+        if self.gates_adapters:
+            return with_gated_adapters(spec, self.runtime, params, self.task.vocabulary.pad)
+        return networks.bind(spec, self.runtime, params)
+
+    def with_cpu_kernels(self, mesh: Mesh) -> "ModelSpec":
+        """Returns the model for sampling alone, on the CPU kernels wherever they apply."""
+        if not (sharding.on_cpu(mesh) and self.runtime.dtype == "float32" and cpu.is_built()):
+            return self
+        return dataclasses.replace(
+            self, runtime=dataclasses.replace(self.runtime, cpu_kernels=True)
+        )
+
+    def pack(self, weights: Mapping[str, Array], mesh: Mesh, int8: bool = False) -> Params:
         """Returns the weights as a sampler reads them. They are worth keeping from call to call."""
+        spec = self.network_spec
         if int8 or sharding.on_cpu(mesh):
-            params = params | networks.as_matrices(self.network_spec, self.runtime, params, int8)
-        return networks.for_sampling(self.network_spec, self.runtime, params)
+            return packing.pack(spec, self.runtime, weights, int8)
+        return networks.for_sampling(spec, self.runtime, dict(weights))
 
     def matmul_precision(self) -> AbstractContextManager:
         """Returns a context in which a GPU does not round float32 to TF32, unlike a CPU's text."""

@@ -16,10 +16,7 @@ from jaxdiff.errors import require
 from jaxdiff.networks import config_values, lora
 from jaxdiff.networks.base import NETWORKS, Decoder, NetworkSpec
 from jaxdiff.networks.layers import Linear, Runtime
-from jaxdiff.ops import projection
-from jaxdiff.types import Matrix, Params
-
-QUANTIZED_HEAD = "quantized head"  # no module's weight has a space in its name
+from jaxdiff.types import Params
 
 
 class WeightRoles(NamedTuple):
@@ -88,31 +85,7 @@ def without_adapters(spec: NetworkSpec) -> NetworkSpec:
 def for_sampling(spec: NetworkSpec, runtime: Runtime, params: Params) -> Params:
     """Converts the layers' matrices to the matmuls' type once, and not at every step."""
     matrices = weight_roles(spec).layer_matrices
-    return {
-        name: x.astype(runtime.dtype) if name in matrices and not isinstance(x, Matrix) else x
-        for name, x in params.items()
-    }
-
-
-@functools.partial(jax.jit, static_argnames=("spec", "runtime", "int8"))
-def as_matrices(spec: NetworkSpec, runtime: Runtime, params: Params, int8: bool) -> dict[str, Any]:
-    """The layers' weights as `ops.projection` reads them, to stand in for those of `params`.
-
-    In `int8` the vocabulary projection is among them.
-    """
-
-    def matrix(by_output: Array) -> Matrix:
-        if int8:
-            return Matrix(*projection.quantize(by_output))
-        return Matrix(by_output.astype(runtime.dtype))
-
-    network = bind(spec, runtime, params)
-    matrices = {
-        f"{name}.kernel": matrix(module.kernel[...].T)
-        for name, module in _layer_linears(spec, network).items()
-        if isinstance(module, Linear)
-    }
-    return matrices | {QUANTIZED_HEAD: matrix(network.head().table)} if int8 else matrices
+    return {name: x.astype(runtime.dtype) if name in matrices else x for name, x in params.items()}
 
 
 class _SameKey(nnx.RngStream):

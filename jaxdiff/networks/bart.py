@@ -15,7 +15,7 @@ from jaxdiff.errors import require
 from jaxdiff.networks import config_values, pretrained
 from jaxdiff.networks.base import Decoder, NetworkRequest, NetworkSpec, Tensors, register_network
 from jaxdiff.networks.conditioning import ScalarHead, TimeShift
-from jaxdiff.networks.layers import Runtime, embedding, layer_norm, linear
+from jaxdiff.networks.layers import Runtime, apply_each, embedding, layer_norm, linear
 from jaxdiff.ops.attention import KeysValues, Visible, attend, split_heads
 from jaxdiff.ops.dropout import Dropout
 from jaxdiff.ops.tuned import exact_gelu
@@ -170,14 +170,13 @@ class Attention(nnx.Module):
 
     def context(self, x: Hidden) -> KeysValues:
         """The keys and values by which x is attended to."""
-        keys = split_heads(self.k_proj(x), self.heads)
-        values = split_heads(self.v_proj(x), self.heads)
-        return KeysValues(keys, values)
+        keys, values = apply_each(x, self.k_proj, self.v_proj)
+        return KeysValues(split_heads(keys, self.heads), split_heads(values, self.heads))
 
     def __call__(self, x: Hidden, context: KeysValues, visible: Visible, drop: Dropout) -> Hidden:
         queries = split_heads(self.q_proj(x), self.heads)
         drop_weights = functools.partial(drop, rate=self.runtime.attention_dropout)
-        mixed = attend(queries, context, visible, drop_weights, self.runtime.cudnn)
+        mixed = attend(queries, context, visible, drop_weights, self.runtime.attention)
         return drop(self.out_proj(mixed), self.runtime.dropout)
 
 
@@ -191,13 +190,13 @@ class Layer(nnx.Module):
         # Small branches let a post-norm stack train from scratch at a high learning rate.
         output_scale = (spec.encoder_layers + spec.decoder_layers) ** -1.0
         self.self_attn = Attention(spec, runtime, rngs, output_scale)
-        self.self_attn_layer_norm = layer_norm(spec.width, rngs)
+        self.self_attn_layer_norm = layer_norm(spec.width, runtime, rngs)
         if cross_attention:
             self.encoder_attn = Attention(spec, runtime, rngs, output_scale)
-            self.encoder_attn_layer_norm = layer_norm(spec.width, rngs)
+            self.encoder_attn_layer_norm = layer_norm(spec.width, runtime, rngs)
         self.fc1 = linear(spec.width, spec.hidden_width, runtime, rngs)
         self.fc2 = linear(spec.hidden_width, spec.width, runtime, rngs, output_scale)
-        self.final_layer_norm = layer_norm(spec.width, rngs)
+        self.final_layer_norm = layer_norm(spec.width, runtime, rngs)
 
     def __call__(
         self,
@@ -226,7 +225,7 @@ class Stack(nnx.Module):
         self, spec: BartSpec, runtime: Runtime, rngs: nnx.Rngs, depth: int, cross_attention: bool
     ) -> None:
         self.embed_positions = embedding(spec.positions + POSITION_OFFSET, spec.width, rngs)
-        self.layernorm_embedding = layer_norm(spec.width, rngs)
+        self.layernorm_embedding = layer_norm(spec.width, runtime, rngs)
         self.layers = nnx.List([Layer(spec, runtime, rngs, cross_attention) for _ in range(depth)])
 
 
@@ -280,7 +279,7 @@ class Bart(Decoder):
         return x, None if cache is None else contexts
 
     def head(self) -> Head:
-        return self.runtime.head(self.shared.embedding[...], self.final_logits_bias[...])
+        return self.runtime.head(self.shared.table, self.final_logits_bias[...])
 
     def scalar(self, hidden: Hidden) -> Float[Array, "batch length"]:
         return self.scalar_head(hidden)

@@ -10,7 +10,7 @@ from flax import nnx
 from jaxdiff.errors import require
 from jaxdiff.networks import config_values, prefix_lm, pretrained
 from jaxdiff.networks.base import NetworkRequest, Tensors, register_network
-from jaxdiff.networks.layers import Runtime, embedding, layer_norm, linear
+from jaxdiff.networks.layers import Runtime, apply_each, embedding, layer_norm, linear
 from jaxdiff.networks.masked_lm import Ids, MaskedLm, MaskedLmSpec, Transform
 from jaxdiff.networks.prefix_lm import Layout
 from jaxdiff.ops.attention import KeysValues, attend, split_heads
@@ -146,18 +146,17 @@ class Layer(nnx.Module):
         self.key = linear(width, width, runtime, rngs)
         self.value = linear(width, width, runtime, rngs)
         self.mix = linear(width, width, runtime, rngs, output_scale)
-        self.attention_norm = layer_norm(width, rngs, spec.norm_epsilon)
+        self.attention_norm = layer_norm(width, runtime, rngs, spec.norm_epsilon)
         self.up = linear(width, spec.hidden_width, runtime, rngs)
         self.down = linear(spec.hidden_width, width, runtime, rngs, output_scale)
-        self.feed_forward_norm = layer_norm(width, rngs, spec.norm_epsilon)
+        self.feed_forward_norm = layer_norm(width, runtime, rngs, spec.norm_epsilon)
 
     def __call__(self, x: Hidden, layout: Layout, drop: Dropout) -> Hidden:
-        queries = split_heads(self.query(x), self.heads)
-        keys = split_heads(self.key(x), self.heads)
-        values = split_heads(self.value(x), self.heads)
+        parts = apply_each(x, self.query, self.key, self.value)
+        queries, keys, values = (split_heads(part, self.heads) for part in parts)
         drop_weights, drop_states = prefix_lm.dropouts(drop, self.runtime, layout)
         context = KeysValues(keys, values)
-        mixed = attend(queries, context, layout.visible, drop_weights, self.runtime.cudnn)
+        mixed = attend(queries, context, layout.visible, drop_weights, self.runtime.attention)
         x = self.attention_norm(x + drop_states(self.mix(mixed)))
         return self.feed_forward_norm(x + drop_states(self.down(exact_gelu(self.up(x)))))
 
@@ -171,11 +170,11 @@ class Bert(MaskedLm):
         super().__init__(spec, runtime, rngs)
         self.positions = embedding(spec.positions, spec.width, rngs)
         self.segments = embedding(spec.segments, spec.width, rngs)
-        self.embedding_norm = layer_norm(spec.width, rngs, spec.norm_epsilon)
+        self.embedding_norm = layer_norm(spec.width, runtime, rngs, spec.norm_epsilon)
         self.layers = nnx.List([Layer(spec, runtime, rngs) for _ in range(spec.layers)])
         self.transform = Transform(
             linear(spec.width, spec.width, runtime, rngs),
-            layer_norm(spec.width, rngs, spec.norm_epsilon),
+            layer_norm(spec.width, runtime, rngs, spec.norm_epsilon),
         )
 
     def embed(self, ids: Ids, positions: Positions, source_width: int) -> Hidden:

@@ -5,13 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxdiff import networks
-from jaxdiff.networks import lora
+from jaxdiff.networks import lora, packing
 from jaxdiff.networks.base import NetworkSpec
 from jaxdiff.networks.layers import Runtime
-from jaxdiff.types import Cache, Hidden, Matrix, Memory, Params
+from jaxdiff.types import Cache, Hidden, Keys, Memory, Params, Tokens
+from jaxdiff.utils import token_rows
 
 
 @dataclass(frozen=True)
@@ -35,10 +36,25 @@ class Composed:
         return self.call(*arguments, **options)
 
 
-def with_quantized_head(net: Any, matrix: Matrix) -> Composed:
-    """Returns `net` with `matrix` as its vocabulary projection."""
-    head = dataclasses.replace(net.head(), matrix=matrix, kernel=False)
-    return dataclasses.replace(Composed.of(net), head=lambda: head)
+@dataclass(frozen=True)
+class Skipping(Composed):
+    """A `types.SkippingNetwork`."""
+
+    pass_costs: Float[Array, "timed"]
+    only: Callable[[Bool[Array, "batch length"]], Any]
+
+
+def with_skipping(bind: Callable[[Params], Any], params: Params) -> Skipping:
+    """Returns the network `bind(params)`, which spends nothing on a source's padding."""
+
+    def only(wanted: Bool[Array, "batch length"]) -> Any:
+        return bind(packing.only(params, wanted))
+
+    def encode(source: Tokens, dropout: Keys | None = None) -> Memory:
+        return only(token_rows.in_use(source)).encode(source, dropout)
+
+    functions = vars(Composed.of(bind(params))) | {"encode": encode}
+    return Skipping(**functions, pass_costs=params[packing.PASS_COSTS], only=only)
 
 
 def with_gated_adapters(

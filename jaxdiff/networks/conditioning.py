@@ -31,7 +31,7 @@ class ScalarHead(nnx.Module):
     """One number for each position, in float32, such as the log of a gap's expected count."""
 
     def __init__(self, width: int, runtime: Runtime, rngs: nnx.Rngs) -> None:
-        self.norm = layer_norm(width, rngs)
+        self.norm = layer_norm(width, runtime, rngs)
         self.up = linear(width, _INNER_WIDTH, runtime, rngs)
         self.down = linear(_INNER_WIDTH, 1, Runtime(), rngs, scale=0.0)
 

@@ -139,8 +139,8 @@ class Block(nnx.Module):
         self.runtime = runtime
         width = spec.width
         output_scale = (2 * spec.layers) ** -0.5
-        self.ln_1 = layer_norm(width, rngs)
-        self.ln_2 = layer_norm(width, rngs)
+        self.ln_1 = layer_norm(width, runtime, rngs)
+        self.ln_2 = layer_norm(width, runtime, rngs)
         self.attn = nnx.Dict(
             c_attn=linear(width, 3 * width, runtime, rngs),
             c_proj=linear(width, width, runtime, rngs, output_scale),
@@ -162,7 +162,7 @@ class Block(nnx.Module):
         if past is not None:
             context = past.write(context, layout.slot)
         drop_weights, drop_states = prefix_lm.dropouts(drop, self.runtime, layout)
-        mixed = attend(queries, context, layout.visible, drop_weights, self.runtime.cudnn)
+        mixed = attend(queries, context, layout.visible, drop_weights, self.runtime.attention)
         x += drop_states(self.attn["c_proj"](mixed))
         inner = jax.nn.gelu(self.mlp["c_fc"](self.ln_2(x)))
         return x + drop_states(self.mlp["c_proj"](inner)), context
@@ -179,7 +179,7 @@ class Gpt2(Decoder):
         self.wte = embedding(spec.vocabulary, spec.width, rngs)
         self.wpe = embedding(spec.positions, spec.width, rngs)
         self.h = nnx.List([Block(spec, runtime, rngs) for _ in range(spec.layers)])
-        self.ln_f = layer_norm(spec.width, rngs)
+        self.ln_f = layer_norm(spec.width, runtime, rngs)
         if not spec.tied:
             self.lm_head = embedding(spec.vocabulary, spec.width, rngs)
         if spec.timed:
@@ -223,7 +223,7 @@ class Gpt2(Decoder):
 
     def head(self) -> Head:
         table = self.wte if self.spec.tied else self.lm_head
-        return self.runtime.head(table.embedding[...], jnp.zeros(self.spec.vocabulary))
+        return self.runtime.head(table.table, jnp.zeros(self.spec.vocabulary))
 
     def scalar(self, hidden: Hidden) -> Float[Array, "batch length"]:
         return self.scalar_head(hidden)

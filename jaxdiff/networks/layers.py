@@ -7,13 +7,14 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxdiff.networks import rope
 from jaxdiff.ops import projection, rounded
-from jaxdiff.ops.attention import Heads
+from jaxdiff.ops.attention import Heads, Kernel
+from jaxdiff.ops.cpu import rows
 from jaxdiff.ops.tuned import unfused
-from jaxdiff.types import Head, Matrix, Positions
+from jaxdiff.types import Head, Packed, Positions, Table
 
 T = TypeVar("T")
 
@@ -31,6 +32,12 @@ class Runtime:
     cudnn: bool = False
     rematerialize: bool = False
     rounded: bool = False  # whether a float32 network's large products go through `ops.rounded`
+    cpu_kernels: bool = False  # those of `ops.cpu`, which have no gradient
+
+    @property
+    def attention(self) -> Kernel:
+        """The kernel for `ops.attention.attend`."""
+        return "cpu" if self.cpu_kernels else "cudnn" if self.cudnn else "plain"
 
     def run_layer(self, layer: Callable[..., T], *arguments: Any, **options: Any) -> T:
         """Calls the layer, and under `rematerialize` calls it again in the backward pass."""
@@ -40,9 +47,12 @@ class Runtime:
 
         return jax.checkpoint(run)() if self.rematerialize else run()
 
-    def head(self, table: Array, bias: Array) -> Head:
+    def head(self, table: Table, bias: Array) -> Head:
         """A vocabulary projection in this type, and with these kernels."""
-        return Head(table, bias, self.dtype, self.head_kernel, rounded=self.rounded)
+        if not isinstance(table, Packed):
+            return Head(table, bias, self.dtype, self.head_kernel, rounded=self.rounded)
+        # The compiler drops the unpacked table, unless a researcher's own code reads it.
+        return Head(projection.rows(table, jnp.arange(len(bias))), bias, self.dtype, packed=table)
 
 
 class GatedFactor(NamedTuple):
@@ -55,18 +65,22 @@ class GatedFactor(NamedTuple):
 class Linear(nnx.Linear):
     """`lora.attach` may give it an adapter. Applying the two apart saves the kernel's gradient.
 
-    For sampling, its kernel may be a `Matrix`.
+    For sampling, its kernel may be packed: see `networks.packing`.
     """
 
     adapter: nnx.LoRA
 
     def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
-        kernel = self.kernel.get_value()
-        if isinstance(kernel, Matrix):
-            bias = 0.0 if self.bias is None else self.bias[...]
-            outputs = (projection.project(inputs, kernel) + bias).astype(self.dtype)
-        else:
-            outputs = super().__call__(inputs, out_sharding)
+        if self.is_packed:
+            return apply_each(inputs, self)[0]
+        return self.adapted(inputs, super().__call__(inputs, out_sharding))
+
+    @property
+    def is_packed(self) -> bool:
+        return isinstance(self.kernel.get_value(), Packed)
+
+    def adapted(self, inputs: Array, outputs: Array) -> Array:
+        """Adds the update of any adapter to the matrix's own outputs."""
         if not hasattr(self, "adapter"):
             return outputs
         b = self.adapter.lora_b.get_value()
@@ -74,6 +88,30 @@ class Linear(nnx.Linear):
             return unfused(outputs) + unfused(self.adapter(inputs))
         x, a, values = (y.astype(self.dtype) for y in (inputs, self.adapter.lora_a[...], b.values))
         return unfused(outputs) + jnp.where(b.where[..., None], unfused(x @ a @ values), 0)
+
+
+def apply_each(inputs: Array, *layers: Linear) -> list[Array]:
+    """Returns each layer's outputs for the same inputs. A CPU kernel makes one product of them."""
+    if not layers[0].is_packed:
+        return [layer(inputs) for layer in layers]
+    matrices: Any = [layer.kernel.get_value() for layer in layers]
+    biases = [None if layer.bias is None else layer.bias[...] for layer in layers]
+    dtype = jnp.dtype(layers[0].dtype).name
+    products = projection.project(inputs, matrices, biases, dtype)
+    return [x.adapted(inputs, y.astype(dtype)) for x, y in zip(layers, products, strict=True)]
+
+
+class Embedding(nnx.Embed):
+    """For sampling, its table may be packed: see `networks.packing`."""
+
+    @property
+    def table(self) -> Table:
+        return self.embedding.get_value()
+
+    def __call__(self, inputs: Int[Array, "*ids"], out_sharding: Any = None) -> Array:
+        if isinstance(self.table, Packed):
+            return projection.rows(self.table, inputs)
+        return super().__call__(inputs, out_sharding)
 
 
 def linear(
@@ -103,33 +141,52 @@ def _rounded_product(inputs: Array, kernel: Array, *_: Any, **__: Any) -> Array:
     return rounded.matmul(inputs, kernel)
 
 
+class _CpuLayerNorm(nnx.LayerNorm):
+    def __call__(self, x: Array, *, mask: None = None) -> Array:  # type: ignore[override]
+        bias = None if self.bias is None else self.bias[...]
+        return rows.normalize(x, self.scale[...], bias, self.epsilon, centres=True)  # type: ignore[index]
+
+
+class _CpuRmsNorm(nnx.RMSNorm):
+    def __call__(self, x: Array, mask: None = None) -> Array:  # type: ignore[override]
+        return rows.normalize(x, self.scale[...], None, self.epsilon, centres=False)  # type: ignore[index]
+
+
 def layer_norm(
-    width: int, rngs: nnx.Rngs, epsilon: float = 1e-5, bias: bool = True
+    width: int, runtime: Runtime, rngs: nnx.Rngs, epsilon: float = 1e-5, bias: bool = True
 ) -> nnx.LayerNorm:
     """As PyTorch computes it."""
-    return nnx.LayerNorm(width, epsilon=epsilon, use_bias=bias, use_fast_variance=False, rngs=rngs)
+    kind = _CpuLayerNorm if runtime.cpu_kernels else nnx.LayerNorm
+    return kind(width, epsilon=epsilon, use_bias=bias, use_fast_variance=False, rngs=rngs)
 
 
-def rms_norm(width: int, rngs: nnx.Rngs, epsilon: float) -> nnx.RMSNorm:
+def rms_norm(width: int, runtime: Runtime, rngs: nnx.Rngs, epsilon: float) -> nnx.RMSNorm:
     """x/√(mean(x²) + ε), times a learned scale."""
-    return nnx.RMSNorm(width, epsilon=epsilon, rngs=rngs)
+    kind = _CpuRmsNorm if runtime.cpu_kernels else nnx.RMSNorm
+    return kind(width, epsilon=epsilon, rngs=rngs)
 
 
-def embedding(rows: int, width: int, rngs: nnx.Rngs) -> nnx.Embed:
+def embedding(count: int, width: int, rngs: nnx.Rngs) -> Embedding:
     """A table whose rows start at about unit length."""
-    return nnx.Embed(rows, width, embedding_init=jax.nn.initializers.normal(width**-0.5), rngs=rngs)
+    return Embedding(
+        count, width, embedding_init=jax.nn.initializers.normal(width**-0.5), rngs=rngs
+    )
 
 
-def rotate(x: Heads, positions: Positions, base: float = 10_000.0) -> Heads:
+def rotate(x: Heads, positions: Positions, runtime: Runtime, base: float = 10_000.0) -> Heads:
     """Applies RoPE (Su et al., 2021) with the frequencies base^(−2i/depth)."""
-    return apply_rope(x, positions, rope.plain(x.shape[-1], base))
+    return apply_rope(x, positions, runtime, rope.plain(x.shape[-1], base))
 
 
-def apply_rope(x: Heads, positions: Positions, frequencies: rope.Frequencies) -> Heads:
+def apply_rope(
+    x: Heads, positions: Positions, runtime: Runtime, frequencies: rope.Frequencies
+) -> Heads:
     """Rotates coordinates i and i + depth/2 by position·frequencies[i]."""
     angles = positions[:, None, :, None] * frequencies
     cos = jnp.cos(angles)
     sin = jnp.sin(angles)
+    if runtime.cpu_kernels:
+        return rows.rotate(x, cos[:, 0], sin[:, 0])
     first, second = jnp.split(x, 2, axis=-1)
     rotated = [first * cos - second * sin, second * cos + first * sin]
     return jnp.concatenate(rotated, axis=-1).astype(x.dtype)

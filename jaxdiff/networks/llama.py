@@ -17,7 +17,7 @@ from jaxdiff.errors import require
 from jaxdiff.networks import config_values, prefix_lm, pretrained, rope
 from jaxdiff.networks.base import Decoder, NetworkRequest, Tensors, register_network
 from jaxdiff.networks.conditioning import ScalarHead, TimeShift
-from jaxdiff.networks.layers import Runtime, apply_rope, embedding, linear, rms_norm
+from jaxdiff.networks.layers import Runtime, apply_each, apply_rope, embedding, linear, rms_norm
 from jaxdiff.networks.prefix_lm import Layout
 from jaxdiff.ops.attention import Heads, KeysValues, Visible, attend, split_heads
 from jaxdiff.ops.dropout import Dropout
@@ -242,15 +242,16 @@ class Attention(nnx.Module):
         self.v_proj = linear(spec.width, shared, runtime, rngs, bias=bias)
         self.o_proj = linear(inner, spec.width, runtime, rngs, scale, spec.attention_bias)
         if spec.normalizes_heads:
-            self.q_norm = rms_norm(spec.head_dim, rngs, spec.epsilon)
-            self.k_norm = rms_norm(spec.head_dim, rngs, spec.epsilon)
+            self.q_norm = rms_norm(spec.head_dim, runtime, rngs, spec.epsilon)
+            self.k_norm = rms_norm(spec.head_dim, runtime, rngs, spec.epsilon)
 
     def __call__(
         self, x: Hidden, layout: Layout, drop: Dropout, past: KeysValues | None
     ) -> tuple[Hidden, KeysValues]:
-        queries = split_heads(self.q_proj(x), self.spec.heads)
-        keys = split_heads(self.k_proj(x), self.spec.key_value_heads)
-        values = split_heads(self.v_proj(x), self.spec.key_value_heads)
+        queries, keys, values = apply_each(x, self.q_proj, self.k_proj, self.v_proj)
+        queries = split_heads(queries, self.spec.heads)
+        keys = split_heads(keys, self.spec.key_value_heads)
+        values = split_heads(values, self.spec.key_value_heads)
         if self.spec.normalizes_heads:
             queries = self.q_norm(queries)
             keys = self.k_norm(keys)
@@ -259,12 +260,14 @@ class Attention(nnx.Module):
         if past is not None:
             context = past.write(context, layout.slot)
         drop_weights, _ = prefix_lm.dropouts(drop, self.runtime, layout)
-        mixed = attend(queries, context, layout.visible, drop_weights, self.runtime.cudnn)
+        mixed = attend(queries, context, layout.visible, drop_weights, self.runtime.attention)
         return self.o_proj(mixed), context
 
     def _with_rope(self, x: Heads, positions: Positions) -> Heads:
         parameters = dict(self.spec.rope)
-        rotated = apply_rope(x, positions, rope.frequencies(self.spec.head_dim, parameters))
+        rotated = apply_rope(
+            x, positions, self.runtime, rope.frequencies(self.spec.head_dim, parameters)
+        )
         return (rope.amplitude(parameters) * rotated).astype(self.runtime.dtype)
 
 
@@ -275,8 +278,8 @@ class Block(nnx.Module):
         self.runtime = runtime
         width = spec.width
         output_scale = (2 * spec.layers) ** -0.5
-        self.input_layernorm = rms_norm(width, rngs, spec.epsilon)
-        self.post_attention_layernorm = rms_norm(width, rngs, spec.epsilon)
+        self.input_layernorm = rms_norm(width, runtime, rngs, spec.epsilon)
+        self.post_attention_layernorm = rms_norm(width, runtime, rngs, spec.epsilon)
         self.self_attn = Attention(spec, runtime, rngs, output_scale)
         self.mlp = nnx.Dict(
             gate_proj=linear(width, spec.hidden_width, runtime, rngs, bias=spec.mlp_bias),
@@ -292,7 +295,8 @@ class Block(nnx.Module):
         attended, context = self.self_attn(self.input_layernorm(x), layout, drop, past)
         x += drop_states(attended)
         normed = self.post_attention_layernorm(x)
-        inner = jax.nn.silu(self.mlp["gate_proj"](normed)) * self.mlp["up_proj"](normed)
+        gate, up = apply_each(normed, self.mlp["gate_proj"], self.mlp["up_proj"])
+        inner = jax.nn.silu(gate) * up
         return x + drop_states(self.mlp["down_proj"](inner)), context
 
 
@@ -306,7 +310,7 @@ class Llama(Decoder):
         self.runtime = runtime
         self.embed_tokens = embedding(spec.vocabulary, spec.width, rngs)
         self.layers = nnx.List([Block(spec, runtime, rngs) for _ in range(spec.layers)])
-        self.norm = rms_norm(spec.width, rngs, spec.epsilon)
+        self.norm = rms_norm(spec.width, runtime, rngs, spec.epsilon)
         if not spec.tied:
             self.lm_head = embedding(spec.vocabulary, spec.width, rngs)
         if spec.timed:
@@ -349,7 +353,7 @@ class Llama(Decoder):
 
     def head(self) -> Head:
         table = self.embed_tokens if self.spec.tied else self.lm_head
-        return self.runtime.head(table.embedding[...], jnp.zeros(self.spec.vocabulary))
+        return self.runtime.head(table.table, jnp.zeros(self.spec.vocabulary))
 
     def scalar(self, hidden: Hidden) -> Float[Array, "batch length"]:
         return self.scalar_head(hidden)

@@ -100,7 +100,7 @@ class MaskedLm(Decoder):
         return self.finish(x[:, source_width:]), None
 
     def head(self) -> Head:
-        return self.runtime.head(self.tokens.embedding[...], self.logits_bias[...])
+        return self.runtime.head(self.tokens.table, self.logits_bias[...])
 
     def scalar(self, hidden: Hidden) -> Float[Array, "batch length"]:
         return self.scalar_head(hidden)

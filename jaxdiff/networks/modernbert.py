@@ -144,8 +144,8 @@ def _rotary_base(config: Mapping[str, Any], kind: str, older_key: str, default: 
     return config_values.number(config, older_key, default, above=1)
 
 
-def _norm(spec: ModernBertSpec, rngs: nnx.Rngs) -> nnx.LayerNorm:
-    return layer_norm(spec.width, rngs, spec.norm_epsilon, bias=False)
+def _norm(spec: ModernBertSpec, runtime: Runtime, rngs: nnx.Rngs) -> nnx.LayerNorm:
+    return layer_norm(spec.width, runtime, rngs, spec.norm_epsilon, bias=False)
 
 
 class Layer(nnx.Module):
@@ -158,10 +158,10 @@ class Layer(nnx.Module):
         width = spec.width
         output_scale = (2 * spec.layers) ** -0.5
         if number > 0:  # The embeddings have just been normalised.
-            self.attention_norm = _norm(spec, rngs)
+            self.attention_norm = _norm(spec, runtime, rngs)
         self.query_key_value = linear(width, 3 * width, runtime, rngs, bias=False)
         self.mix = linear(width, width, runtime, rngs, output_scale, bias=False)
-        self.feed_forward_norm = _norm(spec, rngs)
+        self.feed_forward_norm = _norm(spec, runtime, rngs)
         self.up = linear(width, 2 * spec.hidden_width, runtime, rngs, bias=False)
         self.down = linear(spec.hidden_width, width, runtime, rngs, output_scale, bias=False)
 
@@ -175,9 +175,9 @@ class Layer(nnx.Module):
         normed = self.attention_norm(x) if self.number > 0 else x
         parts = jnp.split(unfused(self.query_key_value(normed)), 3, axis=-1)
         queries, keys, values = (split_heads(part, spec.heads) for part in parts)
-        queries = rotate(queries, layout.positions, base)
-        context = KeysValues(rotate(keys, layout.positions, base), values)
-        mixed = attend(queries, context, visible, drop_weights, self.runtime.cudnn)
+        queries = rotate(queries, layout.positions, self.runtime, base)
+        context = KeysValues(rotate(keys, layout.positions, self.runtime, base), values)
+        mixed = attend(queries, context, visible, drop_weights, self.runtime.attention)
         x += drop_states(self.mix(mixed))
 
         inner, gate = jnp.split(unfused(self.up(self.feed_forward_norm(x))), 2, axis=-1)
@@ -197,11 +197,11 @@ class ModernBert(MaskedLm):
 
     def __init__(self, spec: ModernBertSpec, runtime: Runtime, rngs: nnx.Rngs) -> None:
         super().__init__(spec, runtime, rngs)
-        self.embedding_norm = _norm(spec, rngs)
+        self.embedding_norm = _norm(spec, runtime, rngs)
         self.layers = nnx.List([Layer(spec, n, runtime, rngs) for n in range(spec.layers)])
-        self.final_norm = _norm(spec, rngs)
+        self.final_norm = _norm(spec, runtime, rngs)
         self.transform = Transform(
-            linear(spec.width, spec.width, runtime, rngs, bias=False), _norm(spec, rngs)
+            linear(spec.width, spec.width, runtime, rngs, bias=False), _norm(spec, runtime, rngs)
         )
 
     def embed(self, ids: Ids, positions: Positions, source_width: int) -> Hidden:

@@ -59,8 +59,8 @@ def read_params(folder: Path, spec: NetworkSpec) -> dict[str, Any]:
     return {name: np.array(x, np.float32) for name, x in mapped_params(folder, spec).items()}
 
 
-def mapped_params(folder: Path, spec: NetworkSpec) -> dict[str, Any]:
-    """The weights that the folder has, with rows for any tokens that `spec` has beyond those.
+def mapped_params(folder: Path, spec: NetworkSpec, adds_tokens: bool = True) -> dict[str, Any]:
+    """The folder's weights, and if it `adds_tokens` rows for those that `spec` has beyond them.
 
     They are views of the files, in the files' types, and take no memory until they are copied.
     Only the matrices that a PEFT adapter changes are in memory, and in float32.
@@ -87,7 +87,7 @@ def mapped_params(folder: Path, spec: NetworkSpec) -> dict[str, Any]:
     weights = {name: x for name, x in tensors.items() if not name.endswith(".masked_bias")}
     weight_files.require_finite(base, weights)
     added = spec.vocabulary - stored.vocabulary
-    return stored.with_new_tokens(params, added) if added else params
+    return stored.with_new_tokens(params, added) if added and adds_tokens else params
 
 
 def with_hugging_face_names(params: Mapping[str, Any]) -> Tensors:

@@ -131,7 +131,7 @@ class AdaptiveNorm(nnx.Module):
     """A layer norm that the time scales and shifts."""
 
     def __init__(self, spec: RotarySpec, runtime: Runtime, rngs: nnx.Rngs) -> None:
-        self.norm = layer_norm(spec.width, rngs)
+        self.norm = layer_norm(spec.width, runtime, rngs)
         if spec.timed:
             self.modulation = linear(spec.condition_width, 2 * spec.width, runtime, rngs, scale=0.0)
 
@@ -164,7 +164,7 @@ class Block(nnx.Module):
         """Returns the keys and values by which these states are attended to."""
         keys = split_heads(self.key(normed), self.heads)
         values = split_heads(self.value(normed), self.heads)
-        return KeysValues(rotate(keys, positions), values)
+        return KeysValues(rotate(keys, positions, self.runtime), values)
 
     def __call__(
         self,
@@ -186,9 +186,11 @@ class Block(nnx.Module):
             context = past.write(self.context(normed, layout.positions), layout.slot)
 
         skipped = x.shape[1] - layout.positions.shape[1]
-        queries = rotate(split_heads(self.query(normed[:, skipped:]), self.heads), layout.positions)
+        queries = rotate(
+            split_heads(self.query(normed[:, skipped:]), self.heads), layout.positions, self.runtime
+        )
         drop_weights, drop_states = prefix_lm.dropouts(drop, self.runtime, layout)
-        mixed = attend(queries, context, layout.visible, drop_weights, self.runtime.cudnn)
+        mixed = attend(queries, context, layout.visible, drop_weights, self.runtime.attention)
         x = x[:, skipped:] + drop_states(self.output(mixed))
         inner = jax.nn.gelu(self.up(self.feed_forward_norm(x, condition)))
         return x + drop_states(self.down(inner)), context
@@ -296,7 +298,7 @@ class Rotary(Decoder):
         return hidden, None if cache is None else cache._replace(layers=contexts)
 
     def head(self) -> Head:
-        return self.runtime.head(self.output_tokens.embedding[...], self.logits_bias[...])
+        return self.runtime.head(self.output_tokens.table, self.logits_bias[...])
 
     def scalar(self, hidden: Hidden) -> Float[Array, "batch length"]:
         return self.scalar_out(jax.nn.gelu(self.scalar_in(hidden)))[..., 0]

@@ -15,7 +15,7 @@ from jaxdiff.errors import require, require_choice
 from jaxdiff.networks import config_values, pretrained
 from jaxdiff.networks.base import Decoder, NetworkRequest, NetworkSpec, Tensors, register_network
 from jaxdiff.networks.conditioning import ScalarHead, TimeShift
-from jaxdiff.networks.layers import Runtime, embedding, linear, rms_norm
+from jaxdiff.networks.layers import Runtime, apply_each, embedding, linear, rms_norm
 from jaxdiff.ops.attention import Bias, KeysValues, Visible, attend, split_heads, write_rows
 from jaxdiff.ops.dropout import Dropout
 from jaxdiff.settings import ModelSettings
@@ -213,7 +213,8 @@ class Attention(nnx.Module):
     def context(self, x: Hidden) -> KeysValues:
         """The keys and values by which x is attended to."""
         heads = self.spec.heads
-        return KeysValues(split_heads(self.k(x), heads), split_heads(self.v(x), heads))
+        keys, values = apply_each(x, self.k, self.v)
+        return KeysValues(split_heads(keys, heads), split_heads(values, heads))
 
     def __call__(
         self,
@@ -226,7 +227,7 @@ class Attention(nnx.Module):
         # T5 does not divide its scores by √depth, as `attend` does.
         queries = split_heads(self.q(x), self.spec.heads) * self.spec.head_dim**0.5
         drop_weights = functools.partial(drop, rate=self.runtime.attention_dropout)
-        mixed = attend(queries, context, visible, drop_weights, self.runtime.cudnn, bias)
+        mixed = attend(queries, context, visible, drop_weights, self.runtime.attention, bias)
         return drop(self.o(mixed), self.runtime.dropout)
 
 
@@ -257,7 +258,7 @@ class Block(nnx.Module):
             parts["EncDecAttention"] = Attention(spec, runtime, rngs)
         parts["DenseReluDense"] = FeedForward(spec, runtime, rngs)
         self.layer: Any = nnx.List(
-            nnx.Dict({name: part, "layer_norm": rms_norm(spec.width, rngs, spec.epsilon)})
+            nnx.Dict({name: part, "layer_norm": rms_norm(spec.width, runtime, rngs, spec.epsilon)})
             for name, part in parts.items()
         )
 
@@ -291,7 +292,7 @@ class Stack(nnx.Module):
         self.is_decoder = is_decoder
         depth = spec.decoder_layers if is_decoder else spec.encoder_layers
         self.block = nnx.List([Block(spec, runtime, rngs, is_decoder) for _ in range(depth)])
-        self.final_layer_norm = rms_norm(spec.width, rngs, spec.epsilon)
+        self.final_layer_norm = rms_norm(spec.width, runtime, rngs, spec.epsilon)
         first = self.block[0].layer[0]["SelfAttention"]
         first.relative_attention_bias = embedding(spec.buckets, spec.heads, rngs)
 
@@ -374,7 +375,7 @@ class T5(Decoder):
 
     def head(self) -> Head:
         table = self.shared if self.spec.tied else self.lm_head
-        return self.runtime.head(table.embedding[...], jnp.zeros(self.spec.vocabulary))
+        return self.runtime.head(table.table, jnp.zeros(self.spec.vocabulary))
 
     def scalar(self, hidden: Hidden) -> Float[Array, "batch length"]:
         return self.scalar_head(hidden)

@@ -1,6 +1,8 @@
 """Reads the tensors of a Hugging Face folder, from the files that `transformers` reads."""
 
 import json
+import mmap
+import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -54,6 +56,42 @@ def require_finite(folder: Path, tensors: Mapping[str, Any]) -> None:
             with np.errstate(over="ignore"):
                 chunk = values[start : start + _CHUNK].astype(np.float32, copy=False)
             require(np.isfinite(chunk).all(), f"{folder}: {name} holds a NaN or an infinite value.")
+        release(values)
+
+
+def is_mapped(tensor: Any) -> bool:
+    """Whether it is a view of a file."""
+    return _file_of(tensor) is not None
+
+
+def release(tensor: np.ndarray) -> None:
+    """Gives back the memory that reading a mapped tensor took. It can still be read."""
+    mapped = _file_of(tensor)
+    if mapped is not None and isinstance(mapped.base, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+        mapped.base.madvise(mmap.MADV_DONTNEED)
+
+
+def stamps(tensors: Iterable[np.ndarray]) -> dict[str, os.stat_result]:
+    """Returns the state of each file that the tensors are mapped from."""
+    paths = {str(mapped.filename) for mapped in map(_file_of, tensors) if mapped is not None}
+    return {path: os.stat(path) for path in paths}
+
+
+def require_unchanged(files: Mapping[str, os.stat_result]) -> None:
+    """Refuses a file that was written over. A local disk keeps one that was deleted or replaced."""
+    for path, before in files.items():
+        now = os.stat(path) if os.path.exists(path) else before
+        require(
+            not os.path.samestat(now, before)
+            or (now.st_size, now.st_mtime_ns) == (before.st_size, before.st_mtime_ns),
+            f"{path} was written over after the model was opened. Open the model again.",
+        )
+
+
+def _file_of(tensor: Any) -> np.memmap | None:
+    while isinstance(tensor, np.ndarray) and not isinstance(tensor.base, mmap.mmap):
+        tensor = tensor.base
+    return tensor if isinstance(tensor, np.memmap) else None
 
 
 def _read_file(path: Path) -> Tensors:

@@ -2,18 +2,20 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from jaxdiff.ops.cpu import attention as cpu
 from jaxdiff.ops.tuned import unfused
 from jaxdiff.types import Mask, Prefix
 
 Heads = Float[Array, "batch heads length depth"]
 Bias = Float[Array, "#batch heads queries keys"]
 Visible = Mask | Prefix
+Kernel = Literal["plain", "cudnn", "cpu"]
 
 
 class KeysValues(NamedTuple):
@@ -50,16 +52,18 @@ def attend(
     context: KeysValues,
     visible: Visible,
     drop: Callable[[Array], Array] = lambda weights: weights,
-    cudnn: bool = False,
+    kernel: Kernel = "plain",
     bias: Bias | None = None,
 ) -> Float[Array, "batch queries width"]:
     """softmax(QKᵀ/√depth + bias)·V over the visible keys.
 
     With fewer heads in `context`, consecutive heads of `queries` share one (Ainslie et al., 2023).
-    `drop` is applied to the weights. `cudnn` fuses all this for several queries, without dropout
-    or a bias.
+    `drop` is applied to the weights. The other kernels have no dropout, and `cudnn` no bias.
     """
-    if cudnn and bias is None and queries.shape[2] > 1:
+    if kernel == "cpu":
+        mask = as_mask(visible, context.keys.shape[2])
+        return jax.lax.collapse(cpu.attend(queries, *context, mask, bias), 2)
+    if kernel == "cudnn" and bias is None and queries.shape[2] > 1:
         return _fused(queries, context, visible)
     batch, heads, length, depth = queries.shape
     _, shared_heads, keys, _ = context.keys.shape

@@ -169,24 +169,29 @@ def map_where(wanted: Wanted, compute: Callable[[Int[Array, "few"], Int[Array, "
     return jax.lax.fori_loop(0, turns, fill_in, empty)
 
 
-def choose_while_equal(choose: Callable[[Int[Array, ""]], Int[Array, "batch"]], drafts: Ids) -> Ids:
-    """`choose(column)` from the left, until every row has a token that is not its draft.
+def choose_while_equal(
+    choose: Callable[[Int[Array, ""]], tuple[Int[Array, "batch"], Float[Array, "batch"]]],
+    drafts: Ids,
+) -> tuple[Ids, Float[Array, "batch length"]]:
+    """The tokens and scores `choose(column)` from the left, until every row has left its draft.
 
-    After that token the result means nothing.
+    After a row's first token that is not its draft, the result means nothing.
     """
     length = drafts.shape[1]
     if not can_skip():
         return jax.vmap(choose, out_axes=1)(jnp.arange(length))
 
-    def goes_on(carry: tuple[Array, Ids]) -> Bool[Array, ""]:
-        column, chosen = carry
+    def goes_on(carry: tuple[Array, Ids, Array]) -> Bool[Array, ""]:
+        column, chosen, _ = carry
         return (column < length) & (chosen == drafts).all(axis=1).any()
 
-    def fill_in(carry: tuple[Array, Ids]) -> tuple[Array, Ids]:
-        column, chosen = carry
-        return column + 1, chosen.at[:, column].set(choose(column))
+    def fill_in(carry: tuple[Array, Ids, Array]) -> tuple[Array, Ids, Array]:
+        column, chosen, scores = carry
+        token, score = choose(column)
+        return column + 1, chosen.at[:, column].set(token), scores.at[:, column].set(score)
 
-    return jax.lax.while_loop(goes_on, fill_in, (jnp.int32(0), drafts))[1]
+    start = jnp.int32(0), drafts, jnp.zeros(drafts.shape)
+    return jax.lax.while_loop(goes_on, fill_in, start)[1:]
 
 
 def _wanted_first(wanted: Bool[Array, "... items"]) -> Int[Array, "... items"]:

@@ -26,31 +26,28 @@ def unfused(product: Array) -> Array:
     return jax.lax.optimization_barrier(product)
 
 
-def by_columns(multiply: Callable[[Array], Array], tokens: Array, is_float32: bool) -> Array:
+def by_columns(multiply: Callable[[Array], Array], tokens: Array) -> Array:
     """multiply(tokensᵀ)ᵀ, for a product that has the weights on its left.
 
     A CPU repacks a matmul's right operand each time, which for a few tokens costs more than the
-    products. The barriers keep XLA from folding the transposes back in. `multiply` must do any
-    rounding itself: XLA has no fast product for int8 that has been transposed.
+    products. The barriers keep XLA from folding the transposes back in.
     """
     count = len(tokens)
-    if count == 1 and not is_float32:  # That would take a far slower path.
+    if count == 1 and tokens.dtype != jnp.float32:  # That would take a far slower path.
         tokens = jnp.pad(tokens, ((0, 1), (0, 0)))
     return unfused(multiply(unfused(tokens.T))).T[:count]
 
 
-def draft_window(rows: int, masks: int, int8: bool) -> int:
-    """How many drafts a pass should verify, with `masks` masks after each token."""
-    # About so many tokens cost little more than reading the weights does.
-    on_a_cpu = 8 if int8 else 16
-    cheap_tokens = on_a_cpu if sharding.on_cpu() else 256
-    affordable = cheap_tokens // (rows * (masks + 1)) - 1
-    return min(max(affordable, 3), 15)
+def draft_window(rows: int, masks: int, skips: bool) -> int:
+    """The most drafts that a pass should verify, with `masks` masks after each token.
 
-
-def least_accepted() -> float:
-    """Returns how many accepted tokens repay a full window. On a GPU one costs nothing more."""
-    return 3.0 if sharding.on_cpu() else 0.0
+    A network that `skips` pays only for the drafts that are worth reading, but XLA's small
+    operations still take the whole window.
+    """
+    if sharding.on_cpu() and not skips:
+        return 3
+    cheap_tokens, most = (32, 7) if skips else (256, 15)
+    return min(max(cheap_tokens // (rows * (masks + 1)) - 1, 3), most)
 
 
 def affords_masks(rows: int) -> bool:

@@ -23,8 +23,8 @@ _FEW_POSITIONS = 32
 
 def logits(hidden: Float[Array, "*rows width"], head: Head) -> Float[Array, "*rows vocabulary"]:
     """The plain projection, for a few positions."""
-    if head.matrix is not None:
-        return projection.project(hidden, head.matrix) + head.bias
+    if head.packed is not None:
+        return projection.project_table(hidden, head.packed, head.bias, head.dtype)
     if head.rounded:
         return rounded.matmul(hidden, head.table, transposed=True) + head.bias
     if hidden[..., 0].size <= _FEW_POSITIONS:  # A CPU repacks the right operand for each matmul.
@@ -39,26 +39,26 @@ def forbid(head: Head, ids: Sequence[int]) -> Head:
     """
     table = head.table.astype(head.dtype)
     bias = head.bias.at[jnp.array(ids, jnp.int32)].set(-jnp.inf)
-    return replace(head, table=table, bias=bias, matrix=head.matrix or Matrix(table))
+    return replace(head, table=table, bias=bias, packed=head.packed or Matrix(table))
+
+
+def rows(head: Head, ids: Int[Array, "*ids"]) -> Float[Array, "*ids width"]:
+    """table[ids]."""
+    return projection.rows(head.table if head.packed is None else head.packed, ids)
 
 
 def logits_at(
     hidden: Hidden, head: Head, ids: Int[Array, "batch length"]
 ) -> Float[Array, "batch length"]:
     """Each position's logit for its own token."""
-    if head.is_int8:  # rounded as the normalizer's logits are
-        rows, scales = jax.tree.map(lambda x: x[ids], head.matrix)
-        states, state_scales = projection.quantize(hidden)
-        products = (rows.astype(jnp.int32) * states).sum(axis=-1)
-        return products * state_scales * scales + head.bias[ids]
-    return _matmul("bld,bld->bl", hidden, head.table[ids], head) + head.bias[ids]
+    return _matmul("bld,bld->bl", hidden, rows(head, ids), head) + head.bias[ids]
 
 
 def logits_among(
     hidden: Hidden, head: Head, ids: Int[Array, "batch labels"]
 ) -> Float[Array, "batch length labels"]:
     """Every position's logits for the row's tokens."""
-    return _matmul("bld,bkd->blk", hidden, head.table[ids], head) + head.bias[ids][:, None]
+    return _matmul("bld,bkd->blk", hidden, rows(head, ids), head) + head.bias[ids][:, None]
 
 
 def cross_entropy(
@@ -72,6 +72,8 @@ def log_normalizer(hidden: Hidden, head: Head) -> Float[Array, "batch length"]:
     """The log-sum-exp of the logits."""
     if _is_small(hidden, head) and not head.kernel:
         return jax.nn.logsumexp(logits(hidden, head), axis=-1)
+    if _is_whole(head):
+        return peak(hidden, head)[1]
     return _chunked_log_normalizer(hidden, head)
 
 
@@ -102,6 +104,8 @@ def _peak(hidden: Hidden, head: Head, normalized: bool) -> tuple[Array, Any]:
         scores = logits(hidden, head)
         normalizer = jax.nn.logsumexp(scores, axis=-1) if normalized else None
         return likeliest(scores), normalizer
+    if _is_whole(head):
+        return _peak_by_positions(hidden, head, normalized)
 
     def visit(
         carry: tuple[Array, Array, Any], start: Array, part: Head
@@ -119,6 +123,21 @@ def _peak(hidden: Hidden, head: Head, normalized: bool) -> tuple[Array, Any]:
     initial = (nothing, jnp.zeros(nothing.shape, jnp.int32), nothing if normalized else None)
     _, tokens, normalizer = _fold_chunks(visit, initial, head)
     return tokens, normalizer
+
+
+def _peak_by_positions(hidden: Hidden, head: Head, normalized: bool) -> tuple[Array, Any]:
+    states = hidden.reshape(-1, hidden.shape[-1])
+    count = len(states)
+    parts = ceil_divide(count, SMALL_LOGITS // head.bias.size)
+    states = jnp.pad(states, ((0, round_up(count, parts) - count), (0, 0)))
+    in_parts = states.reshape(parts, -1, states.shape[1])
+    results = jax.lax.map(lambda part: _peak(part, head, normalized), in_parts)
+    return jax.tree.map(lambda x: x.ravel()[:count].reshape(hidden.shape[:-1]), results)
+
+
+def _is_whole(head: Head) -> bool:
+    """Whether its table cannot be cut into chunks of the vocabulary."""
+    return not isinstance(head.packed, Matrix | None)
 
 
 def _is_small(hidden: Hidden, head: Head) -> bool:

@@ -136,15 +136,28 @@ class LeftToRight(SamplerSpec):
         place = model.opening_length + index
         places = jnp.broadcast_to(place, (len(state.ids), 1))
         hidden, cache = model.extend(state.cache, state.ids, place)
-        logits = vocabulary_head.logits(hidden[:, None], model.head)
-        token = self.pick(keys, self.apply_rules(model, state.ids, places, logits)[:, 0])
-        ids, scores = with_tokens(
-            state, places[:, 0], model.or_fixed(places, token[:, None]), logits
-        )
+        logits = vocabulary_head.logits(hidden, model.head)
+        token, score = self.choose_at(model, keys, state.ids, places, logits)
+        ids = write_rows(state.ids, token[:, None], places[:, 0], axis=1)
+        scores = write_rows(state.log_probabilities, score[:, None], places[:, 0], axis=1)
         was_done = self.done(model, state)[:, None]
         ids = jnp.where(was_done, state.ids, ids)
         scores = jnp.where(was_done, state.log_probabilities, scores)
         return DecodingState(ids, places[:, 0] + 1, cache, scores)
+
+    def choose_at(
+        self,
+        model: Decoding,
+        keys: Keys,
+        ids: Ids,
+        place: Int[Array, "batch 1"],
+        logits: Float[Array, "batch vocabulary"],
+    ) -> tuple[Int[Array, "batch"], Float[Array, "batch"]]:
+        """Returns the token for each row's place, and its log-probability before any rule."""
+        ruled = self.apply_rules(model, ids, place, logits[:, None])[:, 0]
+        token = model.or_fixed(place, self.pick(keys, ruled)[:, None])
+        logit = jnp.take_along_axis(logits, token, axis=1)[:, 0]
+        return token[:, 0], logit - jax.nn.logsumexp(logits, axis=1)
 
     def apply_rules(self, model: Decoding, ids: Ids, places: Places, logits: Logits) -> Logits:
         """Returns the logits for each of `places`, under the rules on the tokens before it."""
@@ -211,14 +224,6 @@ class LeftToRight(SamplerSpec):
             not (self.max_length and self.max_new_tokens),
             "Give max_length or max_new_tokens, and not both.",
         )
-
-
-def with_tokens(state: Any, start: Lengths, tokens: Ids, logits: Logits) -> tuple[Ids, Scores]:
-    """Returns the state's ids and their log-probabilities, with `tokens` from `start` on."""
-    chosen = jnp.take_along_axis(logits, tokens[..., None], axis=2)[..., 0]
-    scores = chosen - jax.nn.logsumexp(logits, axis=2)
-    ids = write_rows(state.ids, tokens, start, axis=1)
-    return ids, write_rows(state.log_probabilities, scores, start, axis=1)
 
 
 def split_opening(task: Task, source: Tokens, opening: Sequence[int]) -> tuple[Tokens, Ids]:

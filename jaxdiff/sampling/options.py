@@ -127,7 +127,7 @@ def _checked(choice: Choice, method: Any, causal: bool) -> Choice:
 def _among(method: Any, own: Options, given: Options, causal: bool, fills_gaps: bool) -> Choice:
     """Chooses among the method's own samplers, by rule 3 of `choose_sampler`."""
     samplers: Mapping[str, type[SamplerSpec]] = method.samplers
-    defaults = default_options(method)
+    defaults = _defaults_of_all(method)
     options = _merged(own, given)
     require_choice("sampler", options["sampler"], [*samplers, *SAMPLERS.keys() - {own["sampler"]}])
     # An option at its default is turned off, and so asks for no sampler.

@@ -5,16 +5,20 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxdiff.ops import vocabulary_head
 from jaxdiff.ops.attention import write_rows
 from jaxdiff.sampling import lookup, phrases
 from jaxdiff.sampling.left_to_right import Decoding, Ids, Lengths, after_source
 from jaxdiff.sampling.rules import Logits
+from jaxdiff.types import TIMED_TOKENS
 
 PerRow = Float[Array, "batch"]
 Proposal = tuple[Int[Array, "batch"], PerRow]  # a token, and the chance that it is accepted
+
+_LEAST_CHANCE = 0.1  # below which no further proposal pays
+_MEMORY = 0.9  # of a Record, from one proposal to the next
 
 
 class Guessing(NamedTuple):
@@ -25,11 +29,38 @@ class Guessing(NamedTuple):
     is_trained: bool = False  # whether it has been taught to, which makes the masks worth reading
 
 
+class Record(NamedTuple):
+    """How a row's first proposals have fared, with more weight on the recent ones."""
+
+    right: PerRow
+    expected: PerRow  # the sum of their chances
+
+    def after(self, is_right: Bool[Array, "batch"], chance: PerRow) -> "Record":
+        """Returns the record with one more proposal, if there was any."""
+        kept = jnp.where(chance > 0, _MEMORY, 1.0)
+        return Record(kept * self.right + is_right, kept * self.expected + chance)
+
+    def corrected(self, chance: PerRow) -> PerRow:
+        """Scales a source's odds by how often this row's proposals were right, and wrong."""
+        count = 1 / (1 - _MEMORY)
+        if_right = chance * (self.right + 1) / (self.expected + 1)
+        if_wrong = (1 - chance) * (count - self.right + 1) / (count - self.expected + 1)
+        return if_right / (if_right + if_wrong)
+
+
+class Proposals(NamedTuple):
+    """For the places after the settled tokens."""
+
+    tokens: Int[Array, "batch window"]
+    to_read: Int[Array, "batch"]  # how many of them the next pass reads
+    first_chance: PerRow  # as its source gave it
+
+
 class _Proposed(NamedTuple):
     number: Int[Array, ""]
     text: Ids
-    chance: PerRow  # that all so far are accepted
-    expected_accepted: PerRow
+    chances: Float[Array, "batch window+1"]  # that all of the first i are accepted
+    first_chance: PerRow
 
 
 class Proposer(NamedTuple):
@@ -40,48 +71,63 @@ class Proposer(NamedTuple):
     mask: int
     looks_up: bool = False
     table: phrases.Table | None = None
-    least_accepted: float = 0.0  # Proposals of which fewer are expected to stand are not read.
+    pass_costs: Float[Array, "timed"] | None = None  # With them, only proposals that pay are read.
 
     def propose(
-        self, model: Decoding, ids: Ids, length: Lengths, guesses: Logits
-    ) -> tuple[Int[Array, "batch window"], PerRow]:
-        """Returns tokens for the places from `length` on, and how many are expected to stand.
-
-        That number is Σ_i Π_{j≤i} chance_j. `guesses` are the logits of the masks after the last
-        accepted token. Proposing stops once no row can reach `least_accepted`.
-        """
+        self, model: Decoding, ids: Ids, length: Lengths, guesses: Logits, record: Record
+    ) -> Proposals:
+        """`guesses` are the logits of the masks after the last accepted token."""
         window = self.window
         pad = model.task.vocabulary.pad
         nothing = jnp.full_like(length, pad), jnp.zeros(len(length))
         unguessed = (0, 0), (0, window + 1 - guesses.shape[1])
         guessed = jnp.pad(vocabulary_head.likeliest(guesses), unguessed)
         log_chances = guesses.max(axis=2) - jax.nn.logsumexp(guesses, axis=2)
-        chances = jnp.pad(jnp.exp(log_chances), unguessed)
+        guess_chances = jnp.pad(jnp.exp(log_chances), unguessed)
         text = after_source(model.source, ids)
         start = text.shape[1] - ids.shape[1]
 
         def is_worth_going_on(so_far: _Proposed) -> Array:
-            reachable = so_far.expected_accepted + so_far.chance * (window - so_far.number)
-            return (so_far.number < window) & (reachable.max() >= self.least_accepted)
+            is_likely = so_far.chances[:, so_far.number].max() >= _LEAST_CHANCE
+            return (so_far.number < window) & (is_likely | (self.pass_costs is None))
 
         def propose_one(so_far: _Proposed) -> _Proposed:
-            count, text, chance, expected = so_far
+            count, text, chances, first_chance = so_far
             place = length + count
-            proposals = [nothing, (guessed[:, count], chances[:, count])]
+            proposals = [nothing, (guessed[:, count], guess_chances[:, count])]
             if self.looks_up:
                 proposals.append(lookup.propose(text, start + place))
             if self.table is not None:
                 proposals.append(phrases.propose(self.table, text[:, start:], place))
-            token, own_chance = likeliest_of(proposals)
+            token, chance = likeliest_of(proposals)
             token = model.or_fixed(place[:, None], token[:, None])
-            chance *= jnp.where(place < model.fixed.length, 1.0, own_chance)
+            chance = jnp.where(place < model.fixed.length, 1.0, chance)
+            chances = chances.at[:, count + 1].set(chances[:, count] * record.corrected(chance))
             text = write_rows(text, token, start + place, axis=1)
-            return _Proposed(count + 1, text, chance, expected + chance)
+            return _Proposed(count + 1, text, chances, jnp.where(count == 0, chance, first_chance))
 
-        none = _Proposed(jnp.int32(0), text, jnp.ones(len(ids)), jnp.zeros(len(ids)))
-        count, text, _, expected = jax.lax.while_loop(is_worth_going_on, propose_one, none)
+        certain = jnp.zeros((len(ids), window + 1)).at[:, 0].set(1.0)
+        none = _Proposed(jnp.int32(0), text, certain, jnp.zeros(len(ids)))
+        made, text, chances, first = jax.lax.while_loop(is_worth_going_on, propose_one, none)
         tokens = jnp.take_along_axis(text, start + length[:, None] + jnp.arange(window), axis=1)
-        return jnp.where(jnp.arange(window) < count, tokens, pad), expected
+        tokens = jnp.where(jnp.arange(window) < made, tokens, pad)
+        if self.pass_costs is None:
+            return Proposals(tokens, jnp.full_like(length, window), first)
+        return Proposals(tokens, worth_reading(chances, self.pass_costs), first)
+
+
+def worth_reading(
+    chances: Float[Array, "batch window+1"], pass_costs: Float[Array, "timed"]
+) -> Int[Array, "batch"]:
+    """Returns argmax_k Σ_{i≤k} chance_i / cost(k + 1), for the most tokens a second.
+
+    `chances` are those of the first i proposals all being accepted. A row reckons that the others
+    of its batch read as many as it does.
+    """
+    rows, places = chances.shape
+    tokens = rows * jnp.arange(1.0, places + 1)
+    costs = jnp.interp(tokens, jnp.array(TIMED_TOKENS, float), pass_costs, right="extrapolate")
+    return (chances.cumsum(axis=1) / costs).argmax(axis=1)
 
 
 def likeliest_of(proposals: Sequence[Proposal]) -> Proposal:

@@ -10,7 +10,6 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
@@ -22,11 +21,11 @@ from jaxdiff.ops.attention import write_rows
 from jaxdiff.sampling import phrases
 from jaxdiff.sampling.base import Conditioned
 from jaxdiff.sampling.canvas import check_lengths
-from jaxdiff.sampling.left_to_right import Decoding, Ids, LeftToRight, Lengths, Scores, with_tokens
-from jaxdiff.sampling.proposals import Guessing, Proposer
-from jaxdiff.sampling.rules import Logits, Places
+from jaxdiff.sampling.left_to_right import Decoding, Ids, LeftToRight, Lengths, Scores
+from jaxdiff.sampling.proposals import Guessing, Proposals, Proposer, Record
+from jaxdiff.sampling.rules import Logits
 from jaxdiff.sampling.token_choice import is_on
-from jaxdiff.types import Cache, Hidden, Index, Keys, Mask, Sampler, Tokens
+from jaxdiff.types import Cache, Index, Keys, Mask, Sampler, SkippingNetwork, Tokens
 from jaxdiff.utils import token_rows
 from jaxdiff.utils.randomness import fold
 
@@ -39,15 +38,16 @@ class VerifiedState(NamedTuple):
     ids: Ids  # the settled tokens, and then the proposed ones
     length: Lengths  # of the settled ones
     cache: Cache
-    expected_accepted: Float[Array, "batch"]
     log_probabilities: Scores  # of the settled tokens
+    proposals: Proposals
+    record: Record
 
 
 @dataclass(frozen=True)
 class Verified(LeftToRight):
     """Speculative decoding. Its two options change the number of passes, and never the text."""
 
-    window: int = -1  # how many proposals a pass reads; -1 suits the device and the batch
+    window: int = -1  # how many proposals a pass reads; -1 reads those that pay
     drafts: str = "auto"  # their SOURCES, joined by commas, or `none`; `auto` takes all that pay
 
     same_keys: ClassVar[bool] = True
@@ -58,67 +58,46 @@ class Verified(LeftToRight):
         length = jnp.ones_like(model.end)  # The rest of the opening is proposed, and accepted.
         cache = model.net.start_cache(model.memory, cache_slots(model, proposer))
         no_guesses = jnp.zeros((len(ids), 0, model.head.bias.size))
-        proposed, expected = proposer.propose(model, ids, length, no_guesses)
-        ids = write_rows(ids, proposed, length, axis=1)
-        return VerifiedState(ids, length, cache, expected, jnp.zeros(ids.shape))
+        record = Record(jnp.zeros(len(ids)), jnp.zeros(len(ids)))
+        proposals = proposer.propose(model, ids, length, no_guesses, record)
+        ids = write_rows(ids, proposals.tokens, length, axis=1)
+        return VerifiedState(ids, length, cache, jnp.zeros(ids.shape), proposals, record)
 
     def step(self, model: Decoding, state: VerifiedState, index: Index, keys: Keys) -> Any:
-        """Takes a pass, which reads the proposals if enough of them are expected to stand."""
+        """Reads the proposals, accepts those that were right, and proposes on."""
         proposer = self.proposer(model)
+        count = proposer.window + 1
+        was_done = self.done(model, state)
+        # Column i reads proposal i, after the last settled token in column 0.
+        is_read = (jnp.arange(count) <= state.proposals.to_read[:, None]) & ~was_done[:, None]
+        logits, cache = read_window(model, proposer, is_read, state)
 
-        def wide(_: Any, state: VerifiedState) -> VerifiedState:
-            return self.verify(model, proposer, proposer.window + 1, state, keys)
+        def choose(column: Int[Array, ""]) -> tuple[Int[Array, "batch"], Float[Array, "batch"]]:
+            place = state.length + column
+            # This is the key that the driver gives that step of plain decoding.
+            own_keys = fold(keys, place - model.opening_length)
+            return self.choose_at(model, own_keys, state.ids, place[:, None], logits[:, column])
 
-        def narrow(_: Any, state: VerifiedState) -> VerifiedState:
-            return self.verify(model, proposer, 1, state, keys)
+        drafts = jnp.where(is_read[:, 1:], state.proposals.tokens, -1)
+        drafts = jnp.pad(drafts, ((0, 0), (0, 1)), constant_values=-1)
+        chosen, scores = skipping.choose_while_equal(choose, drafts)
+        accepted = jnp.cumprod((chosen == drafts) & (drafts >= 0), axis=1).sum(axis=1)
+        # A first proposal that was not read still shows how good they are.
+        was_right = (chosen[:, :1] == state.proposals.tokens[:, :1]).any(axis=1)
+        record = state.record.after(was_right, state.proposals.first_chance)
 
-        if not proposer.least_accepted:
-            return wide(0, state)
-        expected = state.expected_accepted.mean(where=~self.done(model, state))
-        is_wide = (expected >= proposer.least_accepted).astype(int)
-        # Loops of one turn or none: a branch would copy the whole cache.
-        return jax.lax.fori_loop(is_wide, 1, narrow, jax.lax.fori_loop(0, is_wide, wide, state))
-
-    def verify(
-        self, model: Decoding, proposer: Proposer, count: int, state: VerifiedState, keys: Keys
-    ) -> VerifiedState:
-        """Chooses after `count` tokens, accepts the proposals that were right, and proposes on."""
-        hidden, cache = read_window(model, proposer, count, state)
-        logits = vocabulary_head.logits(hidden, model.head)
-
-        places = state.length[:, None] + jnp.arange(count)
-        proposed = jnp.take_along_axis(state.ids, places, axis=1)
-        ruled = self.apply_rules(model, state.ids, places, logits[:, :count])
-        chosen = self.choose_at(model, keys, ruled, places, proposed)
-        accepted = jnp.cumprod(chosen[:, :-1] == proposed[:, :-1], axis=1).sum(axis=1)
-
-        ids, scores = with_tokens(state, state.length, chosen, logits[:, :count])
+        ids = write_rows(state.ids, chosen, state.length, axis=1)
+        scores = write_rows(state.log_probabilities, scores, state.length, axis=1)
         length = jnp.minimum(state.length + accepted + 1, model.end)
         group = count + accepted[:, None] * proposer.masks + jnp.arange(proposer.masks)
         guesses = jnp.take_along_axis(logits, group[..., None], axis=1)
-        proposed, expected = proposer.propose(model, ids, length, guesses)
-        ids = write_rows(ids, proposed, length, axis=1)
+        proposals = proposer.propose(model, ids, length, guesses, record)
+        ids = write_rows(ids, proposals.tokens, length, axis=1)
 
-        was_done = self.done(model, state)
         ids = jnp.where(was_done[:, None], state.ids, ids)
         scores = jnp.where(was_done[:, None], state.log_probabilities, scores)
         length = jnp.where(was_done, state.length, length)
-        return VerifiedState(ids, length, cache, expected, scores)
-
-    def choose_at(
-        self, model: Decoding, keys: Keys, logits: Logits, places: Places, proposed: Places
-    ) -> Places:
-        """Returns the token for each place. Past a first wrong proposal it may mean nothing."""
-
-        def at(column: Int[Array, ""]) -> Int[Array, "batch"]:
-            place = places[:, column]
-            # This is the key that the driver gives that step of plain decoding.
-            token = self.pick(fold(keys, place - model.opening_length), logits[:, column])
-            return model.or_fixed(place[:, None], token[:, None])[:, 0]
-
-        if self.greedy:
-            return model.or_fixed(places, vocabulary_head.likeliest(logits))
-        return skipping.choose_while_equal(at, proposed)
+        return VerifiedState(ids, length, cache, scores, proposals, record)
 
     def proposer(self, model: Decoding) -> Proposer:
         """Returns the sources and the window that the options ask for, or that suit the device."""
@@ -141,20 +120,21 @@ class Verified(LeftToRight):
         )
         masks = guessing.masks if guessing and "own" in sources else 0
         window = self.window
+        pass_costs = None
         if window < 0:
-            window = tuned.draft_window(rows, masks, model.head.is_int8)
+            if isinstance(model.net, SkippingNetwork) and not masks:
+                pass_costs = model.net.pass_costs
+            window = tuned.draft_window(rows, masks, skips=pass_costs is not None)
         window = min(window, model.opening_length + model.num_steps - 2)
         if not {"lookup", "phrases"} & set(sources):
             window = min(window, masks)
-        # A model that goes on from a prompt may copy it, or write at length with nothing to find.
-        adapts = self.window < 0 and window > 0 and not masks and not task.opening
         return Proposer(
             window=window,
             masks=min(masks, window),
             mask=guessing.mask if guessing else task.vocabulary.pad,
             looks_up="lookup" in sources,
             table=phrases.table(task.phrases) if "phrases" in sources else None,
-            least_accepted=tuned.least_accepted() if adapts else 0.0,
+            pass_costs=pass_costs,
         )
 
     @property
@@ -166,7 +146,7 @@ class Verified(LeftToRight):
     def preview(self, model: Decoding, state: VerifiedState) -> Tokens:
         """Returns the settled text, and the next pass's proposals up to the first that is none."""
         vocabulary = model.task.vocabulary
-        is_shown = model.written(state.ids, state.length + self.proposer(model).window)
+        is_shown = model.written(state.ids, state.length + state.proposals.to_read)
         is_shown &= jnp.cumsum(is_shown & (state.ids == vocabulary.pad), axis=1) == 0
         return token_rows.read_text(jnp.where(is_shown, state.ids, vocabulary.pad), vocabulary)
 
@@ -211,9 +191,10 @@ def cache_slots(model: Decoding, proposer: Proposer) -> int:
 
 
 def read_window(
-    model: Decoding, proposer: Proposer, count: int, state: VerifiedState
-) -> tuple[Hidden, Cache]:
-    """Returns the states of the last settled token, the proposals, and the masks after each."""
+    model: Decoding, proposer: Proposer, is_read: Bool[Array, "batch count"], state: VerifiedState
+) -> tuple[Logits, Cache]:
+    """Returns the logits at the last settled token, the proposals, and the masks after each."""
+    count = is_read.shape[1]
     offsets, visible = mask_groups.layout(count, proposer.masks)
     # Nothing is chosen after the last place, so no position need go past the one before it.
     last_read = model.end[:, None] - 2
@@ -222,9 +203,15 @@ def read_window(
     tokens = mask_groups.with_masks(tokens, proposer.masks, proposer.mask)
     positions = jnp.minimum(first + offsets, last_read)
     mask = cache_mask(visible, first, cache_slots(model, proposer))
-    return mask_groups.reading_windows(model.net)(
-        model.memory, tokens, positions, mask, state.cache
-    )
+    net = mask_groups.reading_windows(model.net)
+    head = model.head
+    if isinstance(net, SkippingNetwork):
+        wanted = jnp.concatenate([is_read, jnp.repeat(is_read, proposer.masks, axis=1)], axis=1)
+        mask &= wanted[..., None]
+        net = net.only(wanted)
+        head = dataclasses.replace(head, packed=net.head().packed)
+    hidden, cache = net(model.memory, tokens, positions, mask, state.cache)
+    return vocabulary_head.logits(hidden, head), cache
 
 
 def cache_mask(

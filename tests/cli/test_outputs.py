@@ -420,7 +420,7 @@ def test_an_older_export_opens_and_loses_its_phrases_when_it_is_written_again():
     shutil.copytree("bart-export", "again")
     Path("again/.partial-a1b2c3d4").mkdir()
     later = jaxdiff.load("bart").engine
-    later = dataclasses.replace(later, params={k: x + 1 for k, x in later.params.items()}, step=41)
+    later = dataclasses.replace(later, weights={k: x + 1 for k, x in later.params.items()}, step=41)
     jaxdiff.Model(later).export("again")
     jaxdiff.load("bart-export").export("bart-export")
     assert sorted(os.listdir("again")) == sorted(os.listdir("bart-export"))

@@ -116,7 +116,7 @@ def test_a_run_on_one_device_continues_alike_on_four(root, four, name):
 @pytest.mark.parametrize("name", MOST)
 def test_split_weights_give_the_losses_and_texts_of_one_device(root, four, name):
     assert_same_losses(root / "fsdp" / name, root / "one" / name)
-    assert jaxdiff.load(root / "fsdp" / name).generate(SOURCES) == json.loads(
+    assert jaxdiff.load(root / "fsdp" / name).generate(SOURCES, seed=0) == json.loads(
         (root / f"{name}.json").read_text()
     )
 
@@ -269,7 +269,7 @@ def on_four_devices(root):
     for name in MOST:
         train(config_for(name, root, mesh__fsdp=4), root / "fsdp" / name)
         (root / f"{name}.json").write_text(
-            json.dumps(jaxdiff.load(root / "fsdp" / name).generate(SOURCES))
+            json.dumps(jaxdiff.load(root / "fsdp" / name).generate(SOURCES, seed=0))
         )
     shares = [
         share for name in SOME for share in share_on_a_device(config_for(name, root, mesh__fsdp=4))

@@ -178,7 +178,8 @@ def test_a_drafter_keeps_the_text_of_a_chat_model_in_bfloat16(tmp_path):
     overrides |= {"data.train": write_pairs(tmp_path / "pairs.jsonl"), "method.sources": 16}
     drafter = jaxdiff.fit("configs/drafter.py:small", tmp_path / "run", overrides)
     sources = [source for source, _ in PAIRS[::7]]
-    assert drafter.generate(sources, drafts="own") == answers(peer, tokenizer, sources)
+    texts = drafter.generate(sources, drafts="own", max_new_tokens=20)
+    assert texts == answers(peer, tokenizer, sources)
 
 
 @pytest.mark.parametrize(

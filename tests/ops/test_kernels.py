@@ -137,13 +137,15 @@ def test_what_cudnn_is_asked_for_equals_plain_attention(visible, queries, keys, 
         jnp.asarray(rng.normal(size=(3, 2, length, 8))) for length in (queries, keys, keys)
     )
     both = jax.jit(
-        lambda: [attend(query, KeysValues(*context), visible, cudnn=on) for on in (True, False)]
+        lambda: [
+            attend(query, KeysValues(*context), visible, kernel=on) for on in ("cudnn", "plain")
+        ]
     )
     np.testing.assert_allclose(*both(), atol=1e-5)
 
 
-@pytest.mark.parametrize("cudnn", [False, True])
-def test_grouped_keys_and_values_match_pytorch(cudnn, xla_for_cudnn):
+@pytest.mark.parametrize("kernel", ["plain", "cudnn"])
+def test_grouped_keys_and_values_match_pytorch(kernel, xla_for_cudnn):
     rng = np.random.default_rng(0)
     shapes = (2, 6, 5, 8), (2, 2, 7, 8), (2, 2, 7, 8)
     arrays = [rng.normal(size=shape).astype(np.float32) for shape in shapes]
@@ -152,7 +154,7 @@ def test_grouped_keys_and_values_match_pytorch(cudnn, xla_for_cudnn):
         *map(torch.tensor, arrays), torch.tensor(mask)[:, None], enable_gqa=True
     )
     ours = jax.jit(
-        lambda queries, *context: attend(queries, KeysValues(*context), mask, cudnn=cudnn)
+        lambda queries, *context: attend(queries, KeysValues(*context), mask, kernel=kernel)
     )
     np.testing.assert_allclose(ours(*arrays), expected.transpose(1, 2).flatten(2), atol=1e-5)
 

@@ -1,43 +1,58 @@
-"""The sampler's matmuls, against NumPy."""
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxdiff.distributed import sharding
-from jaxdiff.ops import projection
-from jaxdiff.types import Matrix
+from jaxdiff.networks.layers import Runtime
+from jaxdiff.ops import projection, vocabulary_head
+from jaxdiff.ops.cpu import panels
 
-_RNG = np.random.default_rng(0)
-WEIGHTS = (_RNG.normal(size=(24, 64)) * np.geomspace(0.01, 10, 24)[:, None]).astype(np.float32)
-INPUTS = (_RNG.normal(size=(3, 5, 64)) * np.geomspace(0.01, 100, 5)[:, None]).astype(np.float32)
-
-
-@pytest.mark.parametrize("on_cpu", [True, False])
-def test_either_order_of_the_operands_gives_the_product(on_cpu, monkeypatch):
-    monkeypatch.setattr(sharding, "on_cpu", lambda: on_cpu)
-    found = projection.project(INPUTS, Matrix(jnp.asarray(WEIGHTS)))
-    np.testing.assert_allclose(found, INPUTS @ WEIGHTS.T, rtol=1e-3, atol=1e-5)
+RNG = np.random.default_rng(0)
+# Outputs of very different sizes, and a width that fills no group.
+WEIGHTS = np.float32(RNG.normal(size=(45, 70)) * np.geomspace(1e-3, 1e3, 45)[:, None])
+IN_BOTH_FORMS = pytest.mark.parametrize("in_panels", [False, True])
 
 
-def test_int8_is_close_for_outputs_and_tokens_of_any_size():
-    matrix = Matrix(*projection.quantize(WEIGHTS))
-    assert matrix.values.dtype == jnp.int8
-    error = projection.project(INPUTS, matrix) - INPUTS @ WEIGHTS.T
-    typical = np.linalg.norm(INPUTS, axis=2)[..., None] * np.linalg.norm(WEIGHTS, axis=1) / 8
-    assert 0 < np.abs(error / typical).max() < 0.04
+def test_int8_is_within_half_a_step_of_each_groups_own_scale():
+    weights = WEIGHTS * np.repeat([1, 1e-4, 0], 32)[:70].astype(np.float32)
+    error = abs(projection.dequantize(projection.quantize(weights)) - weights)
+    for group in (slice(32), slice(32, 64), slice(64, 70)):
+        assert (error[:, group].max(axis=1) <= abs(weights[:, group]).max(axis=1) / 251).all()
 
 
-def test_in_int8_a_token_does_not_depend_on_the_others():
-    matrix = Matrix(*projection.quantize(WEIGHTS))
-    project = jax.jit(projection.project)
-    np.testing.assert_array_equal(project(INPUTS[:1, :1], matrix), project(INPUTS, matrix)[:1, :1])
-    assert not project(np.zeros((1, 64)), matrix).any()
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_weights_are_packed_in_the_narrowest_type_that_changes_none(dtype):
+    weights = jnp.asarray(WEIGHTS.astype(jnp.dtype(dtype)).astype(np.float32))
+    assert panels.narrowest_type(weights) == dtype
+    assert panels.narrowest_type(weights.at[3, 4].set(1 + 2**-20)) == "float32"
+    ids = jnp.array([[44, 0], [31, 32]])
+    packed = projection.pack(weights.T, dtype, True, transpose=True)
+    np.testing.assert_array_equal(projection.rows(packed, ids), weights[ids])
+    assert projection.rows(packed, ids[:, :0]).shape == (2, 0, 70)
 
 
-@pytest.mark.parametrize("tokens", [1, 4, 56])
-def test_a_cpu_multiplies_int8_without_a_wider_copy_of_the_weights(tokens):
-    matrix = Matrix(jnp.zeros((512, 256), jnp.int8), jnp.ones(512))
-    program = jax.jit(projection.project).lower(jnp.ones((tokens, 256)), matrix).compile()
-    assert program.memory_analysis().temp_size_in_bytes < 4 * matrix.values.size
+@IN_BOTH_FORMS
+def test_an_int8_head_survives_huge_states_in_a_nearly_constant_column(in_panels):
+    table = np.float32(0.1 * RNG.normal(size=(300, 64)))
+    table[:, 5] = -0.25 + 0.002 * RNG.normal(size=300)
+    hidden = np.float32(0.4 * RNG.normal(size=(1, 9, 64)))
+    hidden[..., 5] = 130
+    head = Runtime().head(projection.quantize_table(table, in_panels), jnp.zeros(300))
+    logits = jax.jit(vocabulary_head.logits)(hidden, head)
+    np.testing.assert_allclose(logits, hidden @ table.T, atol=0.02)
+    ids = jnp.arange(9)[None]
+    own = vocabulary_head.logits_at(hidden, head, ids)[0]
+    np.testing.assert_allclose(own, np.diagonal(logits[0]), atol=1e-3)
+
+
+@IN_BOTH_FORMS
+def test_a_packed_head_takes_many_positions_in_parts(in_panels, monkeypatch):
+    monkeypatch.setattr(vocabulary_head, "CHUNK", 8)
+    monkeypatch.setattr(vocabulary_head, "SMALL_LOGITS", 4 * 45)
+    table, hidden = np.float32(RNG.normal(size=(45, 70))), np.float32(RNG.normal(size=(3, 7, 70)))
+    head = Runtime().head(projection.pack(table, "float32", in_panels), jnp.zeros(45))
+    np.testing.assert_array_equal(head.table, table)
+    logits = hidden @ table.T
+    np.testing.assert_array_equal(vocabulary_head.argmax(hidden, head), logits.argmax(axis=2))
+    normalizer = vocabulary_head.log_normalizer(hidden, head)
+    np.testing.assert_allclose(normalizer, np.logaddexp.reduce(logits, axis=2), rtol=1e-5)

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from jaxdiff.sampling import lookup, phrases, rules
-from jaxdiff.sampling.proposals import likeliest_of
+from jaxdiff.sampling.proposals import Record, likeliest_of, worth_reading
 
 
 def test_lookup_proposes_what_followed_a_longest_match():
@@ -55,6 +55,29 @@ def test_phrases_propose_by_the_longest_known_context():
 def test_two_sources_that_agree_outweigh_a_surer_one():
     proposals = [([4, 4], [0.6, 0.6]), ([5, 5], [0.4, 0.4]), ([5, 6], [0.4, 0.4])]
     assert likeliest_of([tuple(map(jnp.array, x)) for x in proposals])[0].tolist() == [5, 4]
+
+
+@pytest.mark.parametrize(
+    ("rows", "chance", "costs", "count"),
+    [
+        (1, 0.5, [1, 1, 1], 5),  # Proposals are free.
+        (1, 0.99, [1, 4, 16], 0),  # Each costs a whole pass.
+        (1, 0.5, [1, 1.3, 2.5], 2),  # 1.5/1.1 < 1.75/1.2 > 1.875/1.3
+        (8, 0.5, [1, 1.3, 2.5], 1),  # 1/1.7 < 1.5/2.5 > 1.75/3.3
+        (1, 0.0, [1, 1, 1], 0),
+    ],
+)
+def test_a_pass_reads_the_proposals_that_give_the_most_tokens_a_second(rows, chance, costs, count):
+    chances = np.tile(chance ** np.arange(6), (rows, 1))
+    assert worth_reading(chances, np.float32(costs)).tolist() == [count] * rows
+
+
+def test_a_rows_chances_follow_its_own_record():
+    record, chance = Record(np.zeros(3), np.zeros(3)), np.full(3, 0.5)
+    for turn in range(40):
+        record = record.after(np.array([True, False, turn % 2]), chance)
+    np.testing.assert_allclose(record.corrected(chance), [0.9, 0.1, 0.5], atol=0.04)
+    assert record.corrected(np.array([0.0, 1.0, 1.0])).tolist() == [0, 1, 1]
 
 
 @pytest.mark.parametrize("size", [1, 2, 3])

@@ -54,9 +54,9 @@ def test_insert_equals_list_insertion():
     tokens, ids = tokens_of(rows, 8), rng.integers(10, 99, size=(300, 9))
     is_open = (rng.random((300, 9)) < 0.7) & (np.arange(9) <= np.array(tokens.length)[:, None])
     inserts = is_open & (rng.random((300, 9)) < 0.6)
-    state = insertion.State(tokens, jnp.array(is_open), jnp.zeros(300))
+    state = insertion.GrowingText(tokens, jnp.array(is_open), jnp.zeros(300))
     state = jax.jit(insertion.insert, static_argnums=0)(
-        task_of(8), state, insertion.Proposal(inserts, ids, state.pending)
+        task_of(8), state, insertion.Insertions(inserts, ids, state.pending)
     )
     for number, (row, grown) in enumerate(zip(rows, rows_of(state.tokens), strict=True)):
         flags, wanted = is_open[number, : len(row) + 1].tolist(), np.flatnonzero(inserts[number])

@@ -21,7 +21,7 @@ from jaxdiff.networks.rotary import RotarySpec
 from jaxdiff.ops import skipping, vocabulary_head
 from jaxdiff.sampling import driver, phrases
 from jaxdiff.sampling.left_to_right import LeftToRight
-from jaxdiff.sampling.proposals import Proposer
+from jaxdiff.sampling.proposals import Proposals, Proposer
 from jaxdiff.sampling.verified import Verified
 from jaxdiff.types import Task, Vocabulary
 from jaxdiff.utils import token_rows
@@ -67,9 +67,10 @@ class Scripted(Verified):
 
     def proposer(self, model):
         class FromScript(Proposer):
-            def propose(_, model, ids, length, guesses):
+            def propose(_, model, ids, length, guesses, record):
                 places = length[:, None] + jnp.arange(self.window)
-                return jnp.take_along_axis(self.script, places, axis=1), jnp.zeros(len(ids))
+                tokens = jnp.take_along_axis(self.script, places, axis=1)
+                return Proposals(tokens, jnp.full_like(length, self.window), jnp.zeros(len(ids)))
 
         return FromScript(self.window, self.masks, VOCABULARY.mask)
 

@@ -1,7 +1,11 @@
 """Models that `transformers` saved, opened as they are."""
 
+import functools
 import json
+import re
+import shutil
 
+import jax
 import pytest
 import stock_models
 import transformers
@@ -9,7 +13,10 @@ from helpers import read_lines
 from stock_models import SOURCES
 
 import jaxdiff
+from jaxdiff.inference import programs
 from jaxdiff.main import main
+from jaxdiff.ops import cpu
+from jaxdiff.types import Panels
 
 SUMMARISER = {"forced_bos_token_id": 0, "min_length": 6, "max_length": 12}
 SUMMARISER |= {"no_repeat_ngram_size": 2}
@@ -61,6 +68,62 @@ def test_int8_is_near_float32_and_verified_keeps_its_text_at_any_batch_size(tmp_
     assert model.generate(SOURCES, quantize="int8", batch_size=1) == texts
     same = sum(x == y for x, y in zip(texts, model.generate(SOURCES), strict=True))
     assert same >= len(SOURCES) // 2
+
+
+def test_16_bit_weights_are_packed_in_16_bits_though_a_token_is_added(tmp_path):
+    stock_models.save(tmp_path, "gpt2").bfloat16().save_pretrained(tmp_path)
+    engine = jaxdiff.load(tmp_path).engine
+    packed = [x for x in engine.packed().values() if isinstance(x, Panels)]
+    assert engine.metadata.task.added_tokens
+    assert {x.dtype for x in packed} == {"bfloat16"}
+    assert sum(x.outputs == len(engine.params["wte.embedding"]) for x in packed) == 1
+
+
+def test_in_int8_distilgpt2_keeps_a_pattern():
+    model = jaxdiff.load("distilbert/distilgpt2")
+    text = model.generate("red green blue " * 3 + "red", quantize="int8", max_new_tokens=8)
+    assert text == " green blue red green blue red green blue"
+
+
+def test_without_kernels_the_text_is_the_same_and_that_is_said_once(
+    tmp_path, monkeypatch, warnings
+):
+    expected = stock_models.generate(stock_models.save(tmp_path, "bart", **SUMMARISER), tmp_path)
+    monkeypatch.setattr(cpu, "LIBRARY", "_never_built")
+    monkeypatch.setattr(cpu, "_library", functools.cache(cpu._library.__wrapped__))
+    model = jaxdiff.load(tmp_path)
+    assert model.generate(SOURCES) == model.generate(SOURCES) == expected
+    assert sum("plain path" in message for message in warnings) == 1
+
+
+@pytest.mark.parametrize("kind", ["bart", "gpt2"])
+def test_no_pass_copies_a_cache(tmp_path, monkeypatch, kind):
+    copied = []
+
+    def advance(*arguments, compiled=programs.advance):
+        [cache, *_] = jax.tree.leaves(arguments[3].state.cache)
+        shape = ",".join(map(str, cache.shape[1:]))
+        text = compiled.lower(*arguments).compile().as_text()
+        assert f"f32[{shape}]" in text
+        copied.extend(re.findall(rf"f32\[{shape}\]\S* copy\(", text[: text.index("\nENTRY")]))
+        return compiled(*arguments)
+
+    monkeypatch.setattr(programs, "advance", advance)
+    stock_models.save(tmp_path, kind, max_new_tokens=9)
+    jaxdiff.load(tmp_path).generate(SOURCES[:2])
+    assert copied == []
+
+
+def test_open_weights_outlive_their_folder_but_are_not_read_once_written_over(tmp_path):
+    folder = tmp_path / "model"
+    expected = stock_models.generate(stock_models.save(folder, "bart", **SUMMARISER), folder)
+    shutil.copytree(folder, tmp_path / "copy")
+    deleted, overwritten = jaxdiff.load(folder), jaxdiff.load(tmp_path / "copy")
+    shutil.rmtree(folder)
+    assert deleted.generate(SOURCES) == expected
+    (tmp_path / "copy/model.safetensors").write_bytes(b"")
+    with pytest.raises(jaxdiff.UserError, match="written over"):
+        overwritten.generate(SOURCES)
 
 
 def test_a_prompt_that_is_too_long_keeps_its_end_and_a_model_that_samples_can_be_greedy(tmp_path):

@@ -1,0 +1,71 @@
+"""Kernels in C++ for sampling on a CPU, which XLA calls from inside its compiled loop.
+
+Each `.inc` file has its call in a Python file beside it. The build is optional.
+"""
+
+import contextlib
+import ctypes
+import functools
+import importlib.util
+import logging
+import os
+from pathlib import Path
+
+import jax
+
+from jaxdiff.distributed import sharding
+
+log = logging.getLogger(__name__)
+
+# It lies outside the package, so that a checkout's own folder finds an installed one.
+LIBRARY = "_jaxdiff_kernels"
+INSTRUCTION_SETS = ("avx512_vnni", "avx512", "avx2", "plain")
+_HANDLERS = ("jaxdiff_project", "jaxdiff_attend", "jaxdiff_normalize", "jaxdiff_rotate")
+_MOST_THREADS = 32
+
+
+def is_built() -> bool:
+    """Returns whether there are kernels. The first call loads them, or says that there are none."""
+    return _library() is not None
+
+
+def use(instruction_set: str = "") -> str | None:
+    """Switches to one of INSTRUCTION_SETS or the fastest, and names it, if the CPU has it."""
+    library = _library()
+    return None if library is None else _start(library, instruction_set)
+
+
+@functools.cache
+def _library() -> ctypes.CDLL | None:
+    found = importlib.util.find_spec(LIBRARY)
+    try:
+        if found is None:
+            raise OSError("they were not built")
+        library = ctypes.CDLL(found.origin)
+    except OSError as error:
+        log.warning(
+            "Generating on the slower plain path, without the CPU kernels: %s. "
+            "Install a C++20 compiler, and then jaxdiff again.",
+            error,
+        )
+        return None
+    _start(library, "")
+    for name in _HANDLERS:
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
+    return library
+
+
+def _start(library: ctypes.CDLL, instruction_set: str) -> str | None:
+    library.jaxdiff_start.restype = ctypes.c_char_p
+    name = library.jaxdiff_start(instruction_set.encode(), _threads())
+    return name and name.decode()
+
+
+def _threads() -> int:
+    """One for each core that may be used. Waiting threads would use up a container's quota."""
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    limits = [int(asked) if asked.isdigit() else _MOST_THREADS, sharding.cpu_cores()]
+    with contextlib.suppress(OSError, ValueError):  # There is none, or it is "max".
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        limits.append(quota // period)
+    return min(limits)
