@@ -13,6 +13,8 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from benchmarks.unmasking import LLADA_8B
+
 MOST_XSUM_TEMPORARIES = 6e9
 
 
@@ -20,11 +22,24 @@ class Case(NamedTuple):
     config: str
     devices: int = 1
     fsdp: int = 1
+    llada: bool = False  # whether it trains adapters on LLaDA-8B, and samples with a dual cache
+
+    @property
+    def name(self) -> str:
+        return "LLaDA-8B" if self.llada else self.config
 
     def __str__(self) -> str:
-        return f"{self.config}-{self.devices}" + (f"-fsdp{self.fsdp}" if self.fsdp > 1 else "")
+        return f"{self.name}-{self.devices}" + (f"-fsdp{self.fsdp}" if self.fsdp > 1 else "")
 
 
+_LLADA: dict[str, Any] = {
+    "train.lora_rank": 16,
+    "train.microbatch_size": 2,
+    "train.rematerialize": True,
+    "sample.block_size": 32,
+    "sample.cache": "dual",
+    "eval.batch_size": 8,
+}
 _METHODS = ["two_step", "dilm_s", "dilm_m", "ilm", "mdm", "arm"]
 _OTHERS = [
     "squad",
@@ -43,6 +58,8 @@ CASES = [
     Case("xsum.py", 8, fsdp=8),
     Case("squad.py:small"),  # for sampler=jacobi
     Case("squad.py:arm,small"),  # for sampler=verified
+    Case("custom.py:mdm", llada=True),
+    Case("custom.py:mdm", 8, llada=True),
     *(Case(f"{name}.py:{method}") for name in ("lm1b", "owt", "star_hard") for method in _METHODS),
     *(Case(f"{name}.py") for name in (*_OTHERS, "quickstart", "ablation")),
 ]
@@ -55,6 +72,13 @@ def make_plan(case: Case, folder: Path) -> dict[str, Any]:
         f"--devices={case.devices}",
         f"--config.mesh.fsdp={case.fsdp}",
     ]
+    if case.llada:
+        model = workdir.with_name(f"{workdir.name}-model")
+        model.mkdir(parents=True, exist_ok=True)
+        (model / "config.json").write_text(json.dumps(LLADA_8B))
+        flags += [
+            f"--config.{key}={x}" for key, x in (_LLADA | {"model.pretrained": model}).items()
+        ]
     words = [
         sys.executable,
         "-m",
@@ -100,7 +124,7 @@ def row(case: Case, plan: dict[str, Any]) -> str:
     devices = f"{case.devices}, FSDP" if case.fsdp > 1 else str(case.devices)
     seconds = train["least_seconds"], sample["least_seconds"]
     cells = [
-        f"`{case.config}`",
+        f"`{case.name}`",
         devices,
         *(f"{x / 1e9:.2f}" for x in sizes),
         *(f"{x:.2g}" for x in seconds),

@@ -184,6 +184,13 @@ class Bench:
             yield Check(f"{name}, relative error", result["error"], most=0.03)
             yield Check(f"{name}, speed-up", result["plain_seconds"] / result["kernel_seconds"])
 
+    def unmasking(self) -> Iterator[Check]:
+        ours = self.measure("unmasking.ours")
+        peer = self.measure("unmasking.peer")["seconds"]
+        for cache, least in (("none", 1.2), ("prefix", -np.inf), ("dual", 4)):
+            target = -np.inf if self.work.gpu else least
+            yield Check(f"Unmasking speed-up, cache={cache}", peer / ours[cache], target)
+
     def h100_sampling(self) -> Iterator[Check]:
         full = framed(random_rows((PAPER_SOURCE,), 16))
         real = self.work.typical_sources(16)
@@ -232,7 +239,7 @@ class Bench:
         yield Check("Its share of peak FLOPs", result["utilisation"])
 
 
-CPU_PARTS = ["latency", "training", "like_for_like", "insertion", "scaling"]
+CPU_PARTS = ["latency", "training", "like_for_like", "insertion", "scaling", "unmasking"]
 GPU_PARTS = [
     "kernels",
     "h100_sampling",
@@ -240,6 +247,7 @@ GPU_PARTS = [
     "h100_training",
     "h100_long_text",
     "xsum_profile",
+    "unmasking",
 ]
 
 
@@ -286,7 +294,7 @@ def main() -> int:
     add(
         "--only",
         nargs="+",
-        choices=CPU_PARTS + GPU_PARTS,
+        choices=list(dict.fromkeys(CPU_PARTS + GPU_PARTS)),
         help="default: the parts with targets on this device",
     )
     add("--steps", nargs="+", type=int, help="default: 2 8 16 on a CPU, and the paper's on a GPU")

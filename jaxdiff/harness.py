@@ -35,7 +35,8 @@ class JaxdiffLM(TemplateLM):
     """`pretrained` is a Model, or what `jaxdiff.load` takes. `options` are its sampler's.
 
     A stock model, a chat model and an `arm` of plain text are read token by token, as by the
-    harness's `hf` model. Any other takes a context as its source, and scores whole texts.
+    harness's `hf` model, and so is a published diffusion model, which gives bounds. Any other takes
+    a context as its source, and scores whole texts.
     """
 
     def __init__(
@@ -64,11 +65,14 @@ class JaxdiffLM(TemplateLM):
 
         task, data = engine.metadata.task, engine.settings.data
         is_arm = bool(engine.settings.method.needs.causal)
-        self._goes_on = is_arm and bool(data.source) and not task.opening
+        self._is_joint = getattr(engine.settings.method, "joint", False)
+        self._goes_on = self._is_joint or (is_arm and bool(data.source) and not task.opening)
         self._is_plain_arm = is_arm and not data.source
         self._by_token = self._goes_on or self._is_plain_arm or task.stock is not None
         self.backend = "causal" if self._goes_on or self._is_plain_arm else "seq2seq"
         self.max_length = positions_of(engine.metadata.network_spec, data)
+        if self._is_joint:  # It also reads the last token.
+            self.max_length -= 1
         if self._is_plain_arm:
             self.max_length = task.room + len(self._opening)
 
@@ -96,7 +100,7 @@ class JaxdiffLM(TemplateLM):
     ) -> str:
         require(
             self.model.tokenizer.chat_template and self._goes_on,
-            "--apply_chat_template needs a left-to-right model that has a chat template.",
+            "--apply_chat_template needs a model that has a chat template.",
         )
         conventions = self.model.tokenizer.conventions
         try:
@@ -188,8 +192,20 @@ class JaxdiffLM(TemplateLM):
         return self._scored([(context, ids) for _, context, ids in requests])
 
     def _scored(self, pairs: Sequence[Pair]) -> list[tuple[float, bool]]:
+        if self._is_joint:
+            return self._bounds(pairs)
         batch_size = self._run["batch_size"]
         return continuations.log_likelihoods(self._engine, pairs, self.max_length, batch_size)
+
+    def _bounds(self, pairs: Sequence[Pair]) -> list[tuple[float, bool]]:
+        """Returns lower bounds with no end token. A context that does not fit loses its start."""
+        fitting = []
+        for context, ids in pairs:
+            room = min(self.max_length + 1 - len(ids), self._engine.longest_source)
+            require(room > 0, f"A continuation may have {self.max_length:,} tokens at most.")
+            fitting.append((context[-room:], ids))
+        score = scorer(self._engine, **self._run, draws=self._draws, with_end=False)
+        return [(-bound.nll, False) for bound in score(fitting)]
 
     def _windows(self, text: str) -> list[Pair]:
         """Returns the contexts and continuations in which each token of the text is scored once."""
@@ -213,15 +229,17 @@ class JaxdiffLM(TemplateLM):
         asked["stop"] = list(filter(None, asked.pop("until")))
         if "num_beams" in asked:
             asked["beams"] = asked.pop("num_beams")
-        if "max_new_tokens" in own and "max_length" not in asked | self._options:
+        takes_limit = self._is_joint or self.model.settings.method.needs.causal
+        takes_limit = takes_limit and "max_new_tokens" in own
+        if takes_limit and "max_length" not in asked | self._options:
             asked["max_new_tokens"] = limit
         if draws:
-            is_stock = self._engine.metadata.task.stock
+            is_stock = self._engine.metadata.task.stock and not self._is_joint
             top_k = {"top_k": own.top_k or _TOP_K} if is_stock else {}
             return {"greedy": False} | top_k | asked | self._options
         shaping = {"temperature", "top_k", "top_p"}
         asked = {key: x for key, x in asked.items() if key not in shaping}
-        if "max_new_tokens" in own and not shaping & self._options.keys():
+        if takes_limit and not shaping & self._options.keys():
             asked["greedy"] = True
         return asked | self._options
 

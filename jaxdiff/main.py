@@ -16,14 +16,17 @@ from jaxdiff.utils.limits import check_limit
 
 # For each mode, the flags that it needs and those that it also takes.
 _HOSTS = ["coordinator", "num_processes", "process_id"]
-_SAMPLING = ["checkpoint", "seed", "batch_size", *_HOSTS]
+_SAMPLING = ["checkpoint", "seed", "batch_size", "drafter", *_HOSTS]
 _FLAGS = {
     "train": (["config"], ["workdir", *_HOSTS]),
     "generate": (["model", "output"], ["input", "num_samples", *_SAMPLING]),
     "infill": (["model", "input", "output"], ["tokens", "keywords", *_SAMPLING]),
     "eval": (["model"], ["input", "output", *_SAMPLING]),
     "score": (["model", "input"], ["output", "draws", *_SAMPLING]),
-    "replay": (["model"], ["input", "num_samples", "checkpoint", "seed", "tokens", "keywords"]),
+    "replay": (
+        ["model"],
+        ["input", "num_samples", "checkpoint", "drafter", "seed", "tokens", "keywords"],
+    ),
     "export": (["model", "output"], ["checkpoint", "push_to_hub"]),
     "compare": (["runs"], ["output"]),
     "profile": (["config"], ["workdir", "repeats"]),
@@ -75,6 +78,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--workdir", metavar="DIR", help="where the run is kept (default: runs/NAME)")
     add("--model", metavar="PATH", help="a workdir, an export, a stock model's folder or a Hub id")
+    add("--drafter", metavar="PATH", help="a DFlash model that drafts for the --model")
     add(
         "--checkpoint",
         metavar="best|STEP",

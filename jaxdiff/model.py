@@ -10,6 +10,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from jaxdiff import export
 from jaxdiff.data import in_memory
 from jaxdiff.data.columns import cell
@@ -21,7 +23,7 @@ from jaxdiff.data.infilling import Draft
 from jaxdiff.data.tokenizer import Tokenizer
 from jaxdiff.distributed import hardware, hosts, sharding
 from jaxdiff.errors import UserError, require, require_choice
-from jaxdiff.inference import likelihood
+from jaxdiff.inference import likelihood, logits
 from jaxdiff.inference.engine import Engine
 from jaxdiff.inference.likelihood import DRAWS
 from jaxdiff.inference.replays import Replay
@@ -94,7 +96,7 @@ class Model:
         """
         config = self.engine.configure_afresh(seed, batch_size, options, num_return_sequences)
         lazy = convert("lazy", lazy, bool)
-        jobs = _with_prefixes(sources_of(self.settings, texts, num_samples), prefix)
+        jobs = _with_prefixes(sources_of(self.engine, texts, num_samples), prefix)
         results = self.engine.generate(jobs, config, lazy=lazy, strict=True)
         grouped = results if num_return_sequences is None else chunks(results, config.sequences)
         return grouped if lazy else _one_or_all(texts, grouped)
@@ -118,14 +120,18 @@ class Model:
         add. `mdm` and `two_step` need it, and add exactly so many: a number for each gap, or one to
         share out.
         """
+        rows = list(in_memory.each(drafts, "Draft", lambda record: record))
+        are_texts = sources is None and all(isinstance(row, str) for row in rows)
+        if are_texts and self.engine.fills_plain_text:
+            sources = [""] * len(rows)
+            options = {"chat": False} | options
         sequences = num_return_sequences
         config = self.engine.configure_afresh(seed, batch_size, options, sequences, fills_gaps=True)
-        rows = list(in_memory.each(drafts, "Draft", lambda record: record))
         are_pairs = bool(self.settings.data.source) and sources is None
         if are_pairs:
             require(not any(isinstance(row, str) for row in rows), "This model needs sources.")
         num_samples = None if self.settings.data.source else len(rows)
-        texts = list(sources_of(self.settings, rows if are_pairs else sources, num_samples))
+        texts = list(sources_of(self.engine, rows if are_pairs else sources, num_samples))
         require(len(texts) == len(rows), f"There are {len(rows)} drafts but {len(texts)} sources.")
         found = in_memory.each(rows, "Draft", functools.partial(_draft_of, are_pairs))
         jobs = (Job(text, draft, tokens) for text, draft in zip(texts, found, strict=True))
@@ -184,7 +190,7 @@ class Model:
         rows = list(in_memory.each(targets, "Target", read))
         if sources is not None:
             require(self.settings.data.source, "This model takes no sources.")
-            texts = list(sources_of(self.settings, sources, None))
+            texts = list(sources_of(self.engine, sources, None))
             require(
                 len(texts) == len(rows), f"There are {len(rows)} targets but {len(texts)} sources."
             )
@@ -198,6 +204,21 @@ class Model:
         for remark in encoder.remarks():
             log.warning(remark)
         return _one_or_all(targets, scorer(pairs))
+
+    def logits(self, ids: Sequence[int], block_size: int | None = None) -> np.ndarray:
+        """Returns the network's raw logits for one row of ids, as an array [len(ids), vocabulary].
+
+        Nothing is added, shifted or suppressed. Attention is the model's own, or with a
+        `block_size` causal over such blocks from the first id on. A size of 0 is full attention.
+        """
+        return logits.logits_of(self.engine, ids, block_size)
+
+    def generate_ids(
+        self, prompt_ids: Sequence[int], *, seed: int | None = None, **options: Any
+    ) -> list[int]:
+        """Returns the ids that follow a prompt, up to any end token. No template is applied."""
+        config = self.engine.configure_afresh(seed, 1, options)
+        return self.engine.generate_ids(logits.checked_ids(self.engine, prompt_ids), config)
 
     def evaluate(
         self, data: Data, *, seed: int | None = None, batch_size: int | None = None, **options: Any
@@ -264,10 +285,11 @@ class Model:
             "Give one source: a string, a list of messages, or a mapping.",
         )
         require(
-            (source is not None) == bool(self.settings.data.source),
+            (source is not None) == bool(self.settings.data.source)
+            or (source is None and self.engine.needs_no_prompt),
             "This model needs a source." if source is None else "This model takes no source.",
         )
-        sources = sources_of(self.settings, source, 1 if source is None else None)
+        sources = sources_of(self.engine, source, 1 if source is None else None)
         [job] = _with_prefixes(sources, prefix)
         return job
 
@@ -292,9 +314,10 @@ class Model:
         return row.source if reading.source else None, row.references[0]
 
 
-def sources_of(settings: Settings, texts: Data | None, num_samples: int | None) -> Iterable[str]:
+def sources_of(engine: Engine, texts: Data | None, num_samples: int | None) -> Iterable[str]:
     """Returns the source of each text to write. A model that takes none gets empty strings."""
-    if settings.data.source:
+    settings = engine.settings
+    if settings.data.source and not (texts is None and num_samples and engine.needs_no_prompt):
         require(
             texts is not None and num_samples is None,
             "This model needs sources, and takes no num_samples.",
@@ -339,13 +362,18 @@ def _draft_of(is_pair: bool, record: Any) -> Draft:
 
 
 def load(
-    path: str | os.PathLike[str], checkpoint: str | int | None = None, *, dtype: str | None = None
+    path: str | os.PathLike[str],
+    checkpoint: str | int | None = None,
+    *,
+    dtype: str | None = None,
+    drafter: str | os.PathLike[str] | None = None,
 ) -> Model:
-    """Opens a workdir, an export, or a stock model as `arm`, on whatever devices are here.
+    """Opens a workdir, an export, a stock model or a published diffusion model.
 
-    The last two may be named by a Hub id. A workdir gives its newest readable checkpoint, unless
-    `checkpoint` is a step or `"best"`, by validation loss. `dtype` is `"float32"` or `"bfloat16"`.
-    By default a stock model runs in float32, or on an accelerator in bfloat16 if it was so saved.
+    All but a workdir may be named by a Hub id. A workdir gives its newest readable checkpoint,
+    unless `checkpoint` is a step or `"best"`, by validation loss. `dtype` is `"float32"` or
+    `"bfloat16"`. By default another's model runs in float32, or on an accelerator in bfloat16 if it
+    was so saved. `drafter` names a DFlash model, from which `verified` then takes its drafts.
     """
     require_choice("dtype", dtype or "auto", ("auto", "float32", "bfloat16"))
     hardware.check_not_on_cpu_by_mistake()
@@ -378,6 +406,10 @@ def load(
     here = dataclasses.replace(here, dtype=dtype or here.dtype)
     metadata = metadata._replace(settings=dataclasses.replace(metadata.settings, model=here))
     engine = Engine.of(metadata, params, step, folder, weights.fingerprint(params))
+    if drafter is not None:
+        require(metadata.settings.method_name == "arm", "Only an arm model takes a drafter.")
+        opened = stock.read_drafter(os.fspath(drafter), engine.metadata.network_spec)
+        engine = dataclasses.replace(engine, drafter=opened)
     if isinstance(results, dict) and not hub.is_export(folder):  # An export's are part of it.
         results = results if are_of_these_weights(results, step, engine.fingerprint) else None
     return Model(engine, results if isinstance(results, dict) else None)

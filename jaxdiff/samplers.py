@@ -7,6 +7,7 @@ from jaxdiff.sampling.insertion_confidence import InsertionConfidence
 from jaxdiff.sampling.jacobi import Jacobi
 from jaxdiff.sampling.jumps import Jumps
 from jaxdiff.sampling.left_to_right import LeftToRight
+from jaxdiff.sampling.unmask import Unmask
 from jaxdiff.sampling.verified import Verified
 
 __all__ = [
@@ -17,5 +18,6 @@ __all__ = [
     "Jacobi",
     "Jumps",
     "LeftToRight",
+    "Unmask",
     "Verified",
 ]

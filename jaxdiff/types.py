@@ -74,7 +74,7 @@ class Framing:
 
 @dataclass(frozen=True)
 class Stock:
-    """How `transformers` runs a model that jaxdiff did not train, from its generation config."""
+    """How its authors' code runs a model that jaxdiff did not train."""
 
     # The tokens that the decoder is given: its start token, and any forced one. If there are none,
     # the model goes on from its source, and lengths and repeats count the source too.
@@ -83,6 +83,8 @@ class Stock:
     forces_end: bool  # whether the last token that `max_length` allows is always the end token
     positions: int
     other_ends: tuple[int, ...] = ()  # tokens that end a text as the end token does
+    unlearned: tuple[int, ...] = ()  # those whose logits were never trained, such as MDLM's mask
+    own_tokens: int = 0  # how many it has embeddings for, if jaxdiff added any
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,11 @@ class Task:
         if self.framing.opening is None:
             return self.decoder_start, self.vocabulary.bos
         return tuple(getattr(self.vocabulary, role) for role in self.framing.opening)
+
+    @property
+    def ends(self) -> tuple[int, ...]:
+        """The tokens that end a text."""
+        return self.vocabulary.eos, *(self.stock.other_ends if self.stock else ())
 
     @property
     def added_tokens(self) -> tuple[int, ...]:
@@ -335,6 +342,24 @@ class SkippingNetwork(WindowNetwork, Protocol):
         """The network for one call, whose other tokens no token may see, and mean nothing."""
 
 
+class DraftingNetwork(WindowNetwork, Protocol):
+    """A left-to-right network with a drafter, which has read whatever is in the cache."""
+
+    @property
+    def draft_masks(self) -> int:
+        """The most tokens that it guesses at once."""
+
+    def draft(
+        self,
+        memory: Memory,
+        cache: Cache,
+        anchor: Int[Array, "batch 1"],
+        position: Int[Array, "batch 1"],
+        masks: int,
+    ) -> tuple[Hidden, Cache]:
+        """Returns the states that guess the `masks` tokens after the newest one, and the cache."""
+
+
 class Sampler(NamedTuple):
     """A reverse process on one batch of prompts, for the driver to run.
 
@@ -353,6 +378,8 @@ class Sampler(NamedTuple):
     same_keys: bool = False
     so_far: Callable[[Any], tuple[Tokens, Int[Array, "batch"]]] | None = None
     log_probabilities: Callable[[Any], Float[Array, "batch length"] | None] | None = None
+    waits: Callable[[Any], Bool[Array, "batch"] | None] | None = None
+    refresh: Callable[[Any, Index, Keys], Any] | None = None
 
 
 class Method(Protocol):

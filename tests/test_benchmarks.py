@@ -1,5 +1,6 @@
 """That the benchmark still runs against the package. No time is checked."""
 
+import dataclasses
 import os
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import stock_models
 from helpers import tiny_config, write_pairs
 
 import jaxdiff
-from benchmarks import ablation, engines, gpu_check, ours, passes, peer
+from benchmarks import ablation, engines, gpu_check, ours, passes, peer, unmasking
 from benchmarks.run import Check
 from benchmarks.workload import LM1B, SQUAD_CANVAS, Workload, squad_rows
 from jaxdiff.configs import squad
@@ -45,6 +46,12 @@ def test_both_sides_sample_and_train_on_the_work_that_is_asked_for(monkeypatch):
     assert peer.training(WORK, 2)["seconds"] > 0
     assert peer.like_for_like_training(WORK, trained["batches"], microbatch=2)["seconds"] > 0
     assert squad.get_config().data.max_target_len == SQUAD_CANVAS
+
+
+def test_both_sides_unmask():
+    assert unmasking.ours(WORK).keys() == set(unmasking.CACHES)  # It checks its own passes.
+    assert unmasking.peer(WORK)["seconds"] > 0
+    assert unmasking.sizes(dataclasses.replace(WORK, gpu=True))["hidden_size"] == 4096
 
 
 def test_look_up_drafts_a_dictated_text():

@@ -161,7 +161,7 @@ def _load(args: Namespace, overrides: Flags) -> Model:
     samplers = dict(SAMPLERS)
     if args.config:  # for the methods, networks and samplers that it registers
         files.run_file(args.config)
-    model = load(args.model, args.checkpoint)
+    model = load(args.model, args.checkpoint, drafter=args.drafter)
     is_built_in = (
         model.settings.method_name in METHODS.built_in
         and model.engine.metadata.network_spec.kind in NETWORKS.built_in
@@ -191,16 +191,26 @@ def _load(args: Namespace, overrides: Flags) -> Model:
 def _lines(args: Namespace, model: Model, target: str = "") -> Iterator[Row]:
     """The input's rows and blank lines, or without a source an empty row for each sample."""
     data = model.settings.data
-    if not (target or data.source):
+    is_unprompted = args.num_samples and not args.input and model.engine.needs_no_prompt
+    if not target and (is_unprompted or not data.source):
         require(
             not args.input, "This model takes no source: give it --num_samples, and no --input."
         )
-        return (Row(text, ("",)) for text in sources_of(model.settings, None, args.num_samples))
+        return (Row(text, ("",)) for text in sources_of(model.engine, None, args.num_samples))
     require(
         args.input and args.num_samples is None,
         "This model needs sources: give it --input=FILE, and no --num_samples.",
     )
-    return read_lines(args.input, Reading.of(data)._replace(target=target))
+    reading = Reading.of(data)._replace(target=target)
+    if target and _has_plain_drafts(args, model):
+        reading = reading._replace(source="")
+    return read_lines(args.input, reading)
+
+
+def _has_plain_drafts(args: Namespace, model: Model) -> bool:
+    """Whether the input has whole texts with gaps, for a model that could also take prompts."""
+    may_have = model.engine.fills_plain_text and args.input
+    return bool(may_have) and is_plain_text(args.input, Reading.of(model.settings.data))
 
 
 def _generate(args: Namespace, model: Model, options: Flags) -> None:
@@ -220,6 +230,8 @@ def _replay(args: Namespace, model: Model, options: Flags) -> None:
     fills_gaps = bool(args.keywords or args.tokens is not None or (args.input and reads_drafts))
     if fills_gaps:
         rows = _lines(args, model, "{draft}")
+        if _has_plain_drafts(args, model):
+            options.setdefault("chat", "false")
         jobs = (_draft_job(args, row) for row in rows if not row.is_blank)
     else:
         job_of = _source_job(options.pop("prefix", ""))
@@ -242,6 +254,8 @@ def _export(args: Namespace, model: Model, options: Flags) -> None:
 
 def _infill(args: Namespace, model: Model, options: Flags) -> None:
     job = functools.partial(_draft_job, args)
+    if _has_plain_drafts(args, model):
+        options.setdefault("chat", "false")
     _write_predictions(args, model, options, _lines(args, model, "{draft}"), job)
 
 

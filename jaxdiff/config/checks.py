@@ -76,6 +76,8 @@ def idle_keys(settings: Settings) -> dict[str, str]:
         idle["train.noised_copies"] = "to a model with a data.source, whose encoding they share"
     if settings.method.needs.causal:
         idle["train.noised_copies"] = "to a method that adds noise"
+    if getattr(settings.method, "joint", False):
+        idle["train.noised_copies"] = "to a model that encodes its source apart from the text"
     if not settings.train.lora_rank:
         idle["train.frozen_dtype"] = "with train.lora_rank above 0"
     data = settings.data

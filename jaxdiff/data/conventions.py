@@ -13,6 +13,7 @@ from jaxdiff.utils.files import read_json
 
 CHAT_TEMPLATE = "chat_template.jinja"
 _GENERIC_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
+_COPIED_CLASSES: dict[Any, str] = {"DreamTokenizer": "Qwen2Tokenizer"}  # in remote code
 _VOCABULARY_FILES = ("vocab.*", "*.model")
 
 
@@ -37,6 +38,8 @@ class Conventions:
     is_stock: bool = False  # If so, tokens become text just as in `transformers`.
     size: int = 0  # of a stock model's vocabulary, without the tokens that jaxdiff adds
     cleans_up: bool = False  # its `clean_up_tokenization_spaces`
+    # The spellings of `pad`, `bos` and `mask`, for a model that is to gain no tokens.
+    roles: dict[str, str] = field(default_factory=dict, hash=False)
 
     @property
     def eos(self) -> str:
@@ -57,6 +60,7 @@ class Conventions:
             self.after,
             chat_template=self.chat_template if chat else "",
             date=datetime.date.today().isoformat() if "strftime" in self.chat_template else "",
+            roles=self.roles,
         )
 
 
@@ -70,13 +74,16 @@ def from_json(stored: dict[str, Any] | None) -> Conventions | None:
     return dataclasses.replace(found, fixed_prompt=prompt, **around)
 
 
-def read(folder: Path, chats: bool = False) -> tuple[tokenizers.Tokenizer, Conventions]:
+def read(
+    folder: Path, chats: bool = False, own_type: bool = False
+) -> tuple[tokenizers.Tokenizer, Conventions]:
     """Returns the tokenizer of a model that `transformers` saved, with any template if it `chats`.
 
     `transformers` builds some tokenizers anew from their vocabularies, and theirs is what counts.
+    A model of its `own_type` is unknown to `transformers`, so the tokenizer's class alone decides.
     """
     try:
-        opened = _open(folder)
+        opened = _open(folder, own_type)
         backend = tokenizers.Tokenizer.from_str(opened.backend_tokenizer.to_str())
         backend.no_padding()
         backend.no_truncation()
@@ -98,7 +105,7 @@ def read(folder: Path, chats: bool = False) -> tuple[tokenizers.Tokenizer, Conve
     )
 
 
-def _open(folder: Path) -> Any:
+def _open(folder: Path, own_type: bool) -> Any:
     """A tokenizer.json that names no particular class is taken as it is."""
     import transformers  # slow to import
 
@@ -109,4 +116,7 @@ def _open(folder: Path) -> Any:
         raise FileNotFoundError("it has no tokenizer.json. Set data.tokenizer.")
     if named in _GENERIC_CLASSES or not (named or has_vocabulary):
         return transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    named = _COPIED_CLASSES.get(named, named)
+    if own_type and named and named.endswith(("Tokenizer", "TokenizerFast")):
+        return getattr(transformers, named.removesuffix("Fast")).from_pretrained(folder)
     return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

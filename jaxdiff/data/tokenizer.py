@@ -49,7 +49,7 @@ class Tokenizer:
         }
         ids: dict[str, Any] = {}
         for role in ("pad", "bos", "eos", *extra_tokens):
-            named = getattr(conventions, role, "")
+            named = conventions and (conventions.roles.get(role) or getattr(conventions, role, ""))
             spellings = (named,) if named else _SPELLINGS[role]
             spelling = next((name for name in spellings if name in special), spellings[0])
             if spelling not in special:

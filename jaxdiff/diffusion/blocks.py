@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from jaxdiff.diffusion.mask_groups import reading_windows
-from jaxdiff.types import Cache, Canvas, Hidden, Keys, Memory, Network, Task
+from jaxdiff.types import Canvas, Hidden, Keys, Memory, Network, Task
 from jaxdiff.utils import token_rows
 
 
@@ -58,35 +58,6 @@ def read_all(
     mask = jnp.asarray(visible & (place <= last))[None]
     hidden, _ = reading_windows(net)(memory, ids, positions, mask, dropout=dropout)
     return hidden[:, np.flatnonzero(is_noisy) - shifted]
-
-
-def read_one(
-    task: Task,
-    net: Network,
-    memory: Memory,
-    size: int,
-    shifted: bool,
-    canvas: Canvas,
-    block: Int[Array, "batch"],
-    cache: Cache,
-) -> tuple[Hidden, Cache]:
-    """`read_all`'s states for one block of each row, from a cache with a slot for each place of u.
-
-    A pass also reads the clean block before its window, which so gets into the cache without a
-    pass of its own.
-    """
-    u = _with_start(task, canvas)
-    slots = u.shape[1]
-    window = size * block[:, None]
-    first = jnp.maximum(window - size, 0)
-    places = first + jnp.arange(min(2 * size + 1, slots))
-    last = jnp.minimum(window + size, task.room + 1)
-    last_seen = jnp.where(places < window, places, last)
-    mask = jnp.arange(slots) <= last_seen[..., None]
-    ids = jnp.take_along_axis(u, places, axis=1)
-    hidden, cache = reading_windows(net)(memory, ids, jnp.minimum(places, last), mask, cache)
-    predicting = window - first + 1 - shifted + jnp.arange(size)
-    return jnp.take_along_axis(hidden, predicting[..., None], axis=1), cache
 
 
 def _with_start(task: Task, canvas: Canvas) -> Int[Array, "batch canvas+1"]:

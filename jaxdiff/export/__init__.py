@@ -111,10 +111,10 @@ def read_metadata(folder: Path) -> ModelMetadata:
 
 def _serialized(metadata: ModelMetadata, params: Params) -> bytes:
     tensors = {name: np.asarray(array, np.float32) for name, array in params.items()}
-    if hugging_face.can_run(metadata):
+    if hugging_face.can_run(metadata) or hugging_face.is_published(metadata):
         named = pretrained.with_hugging_face_names(tensors)
         tensors = metadata.network_spec.write_hugging_face(named)
-    contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+    contiguous = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
     return safetensors.numpy.save(contiguous, {"format": "pt"})
 
 
@@ -122,6 +122,8 @@ def _write_configs(folder: Path, metadata: ModelMetadata) -> None:
     hugging_face.write_tokenizer(folder, metadata)
     if hugging_face.can_run(metadata):
         hugging_face.write_configs(folder, metadata)
+    elif hugging_face.is_published(metadata):
+        write_json(folder / "config.json", hugging_face.published_config(metadata))
     else:  # transformers refuses a type that it does not know, which is the right outcome.
         network = networks.spec_to_json(metadata.network_spec)
         write_json(folder / "config.json", {"model_type": pretrained.OWN_TYPE} | network)

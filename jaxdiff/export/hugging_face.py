@@ -8,7 +8,11 @@ from typing import Any
 import tokenizers
 
 from jaxdiff.data.conventions import CHAT_TEMPLATE
+from jaxdiff.networks.published import PublishedSpec
 from jaxdiff.sampling.base import cap
+from jaxdiff.sampling.confidence import Confidence
+from jaxdiff.sampling.unmask import Unmask
+from jaxdiff.storage import hub
 from jaxdiff.storage.workdir import ModelMetadata
 from jaxdiff.utils.files import write_json, write_text
 
@@ -22,9 +26,29 @@ def can_run(metadata: ModelMetadata) -> bool:
     spec = metadata.network_spec
     has_sampler = settings.method_name == "arm"
     if settings.method_name in ("two_step", "mdm") and spec.has_torch_samplers:
-        has_sampler = not getattr(settings.method, "block_size", 0)
+        in_blocks = getattr(settings.method, "block_size", 0) or settings.sample.sampler == "unmask"
+        has_sampler = not in_blocks
     can_be_read_back = spec.model_type is not None
     return has_sampler and can_be_read_back and spec.hugging_face_config(settings.model) is not None
+
+
+def is_published(metadata: ModelMetadata) -> bool:
+    """Whether it is written in the format of the published diffusion model that it came from."""
+    return isinstance(metadata.network_spec, PublishedSpec)
+
+
+def published_config(metadata: ModelMetadata) -> dict[str, Any]:
+    """Returns the config.json that it came with, for weights in float32."""
+    origin = metadata.settings.model.pretrained
+    config = metadata.network_spec.hugging_face_config(metadata.settings.model) or {}
+    changes = {"dtype": "float32", "torch_dtype": "float32"}
+    classes = config.get("auto_map")
+    if isinstance(classes, dict) and hub.is_id(origin) and not hub.is_local(origin):
+        # The code stays with its authors.
+        repository = origin.partition("@")[0]
+        named = {key: x if "--" in x else f"{repository}--{x}" for key, x in classes.items()}
+        config["auto_map"] = named
+    return {key: changes.get(key, value) for key, value in config.items()}
 
 
 def is_left_to_right(metadata: ModelMetadata) -> bool:
@@ -124,9 +148,10 @@ def write_configs(folder: Path, metadata: ModelMetadata) -> None:
         sampler = importlib.resources.files(__package__).joinpath("torch_sampler.py")
         write_text(folder / SAMPLER, sampler.read_text("utf-8"))
         sample = settings.sample.to_dict()
+        absent = {*_OF_SPEED_ALONE, *Unmask.defaults().keys() - Confidence.defaults().keys()}
         network["jaxdiff"] = {
             "method": settings.to_dict()["method"],
-            "sample": {key: x for key, x in sample.items() if key not in _OF_SPEED_ALONE},
+            "sample": {key: x for key, x in sample.items() if key not in absent},
             "verifies": settings.verifies,
             "seed": settings.seed,
             "room": metadata.task.room,

@@ -29,8 +29,9 @@ from jaxdiff.inference.replays import Replay, replay_of
 from jaxdiff.inference.requests import Job, Request, encoded, require_room
 from jaxdiff.inference.results import Answer, Result, at_stop
 from jaxdiff.inference.scheduler import Scheduler
-from jaxdiff.networks import lora
+from jaxdiff.networks import dflash, lora
 from jaxdiff.sampling.base import SamplerSpec
+from jaxdiff.sampling.verified import Verified
 from jaxdiff.settings import Settings
 from jaxdiff.storage.weights import InFiles, as_params
 from jaxdiff.storage.workdir import ModelMetadata, positions_of
@@ -71,6 +72,7 @@ class Engine:
     step: int = 0
     folder: Path | None = None
     fingerprint: str = ""  # of the saved weights, by which results name them
+    drafter: tuple[dflash.DFlashSpec, Mapping[str, Array]] | None = None
     _packed: dict[str, Params] = field(default_factory=dict, init=False)  # by `quantize`
     _warm_sizes: set[int] = field(default_factory=set, init=False)  # of a batch
 
@@ -135,6 +137,9 @@ class Engine:
             # On an accelerator the float form shares its arrays with `params`.
             weights = self.weights if int8 or sharding.on_cpu(self.mesh) else self.params
             packed = self.sampling_spec.pack(weights, self.mesh, int8)
+            if self.drafter:
+                own = dataclasses.replace(self.sampling_spec, network_spec=self.drafter[0])
+                packed[dflash.WEIGHTS] = own.pack(self.drafter[1], self.mesh, int8)  # type: ignore[assignment]
             self._packed[quantize] = packed
         return packed
 
@@ -144,6 +149,16 @@ class Engine:
         return Encoder(
             self.settings.data, self.tokenizer, framing, self.longest_source, use_template
         )
+
+    @property
+    def needs_no_prompt(self) -> bool:
+        """Whether it can write from nothing, as a stock decoder without a chat template can."""
+        return self.metadata.task.continues_source and not self.tokenizer.chat_template
+
+    @property
+    def fills_plain_text(self) -> bool:
+        """Whether a draft needs no source, though the model takes prompts."""
+        return self.metadata.task.continues_source and self.tokenizer.is_stock
 
     @property
     def longest_source(self) -> int:
@@ -235,6 +250,18 @@ class Engine:
         if counts is not None:
             counts.update(encoder.counts)
 
+    def generate_ids(self, source: list[int], config: GenerationConfig) -> list[int]:
+        """Returns the tokens that follow a source, which is read just as it is."""
+        require(self.settings.data.source or not source, "This model takes no prompt.")
+        require(
+            len(source) <= self.longest_source,
+            f"The prompt has {len(source):,} ids, and may have {self.longest_source:,}.",
+        )
+        request = Request(source, config.sampler, config.seed, stop=config.stop)
+        require_room(self.metadata, request, config.new_tokens)
+        [answer] = self.answers([request], config)
+        return answer.ids
+
     def answers(
         self,
         requests: Iterable[Request],
@@ -279,7 +306,10 @@ class Engine:
             histories: dict[int, list[Answer]] = {request.number: [] for request in group}
             scheduler = self._scheduler(config, 1 << (len(group) - 1).bit_length())
             for answer in scheduler.run(group, every_pass=True):
-                histories[answer.request.number].append(answer)
+                history = histories[answer.request.number]
+                has_waited = history and history[-1].passes == answer.passes
+                if answer.finish_reason or not has_waited:
+                    history.append(answer)
             yield from (replay_of(self.tokenizer, history) for history in histories.values())
 
     def warm_up(self, configs: Sequence[GenerationConfig], longest: int, stream: bool) -> None:
@@ -319,6 +349,10 @@ class Engine:
 
     def _scheduler(self, config: GenerationConfig, size: int, timed: bool = False) -> Scheduler:
         spec, mesh, packed = self.sampling_spec, self.mesh, self.packed(config.sampler.quantize)
+        sampler = config.sampler
+        asks = isinstance(sampler, Verified) and {"auto", "drafter"} & set(sampler.named_drafts)
+        if self.drafter and asks:
+            spec = dataclasses.replace(spec, drafter=self.drafter[0])
         kinds = functools.partial(token_kinds, self.tokenizer)
         stops = functools.partial(at_stop, self.tokenizer) if config.stop else None
         width = self.longest_source

@@ -58,7 +58,7 @@ def stratified_mean(
     return draws.mean(axis=0), jnp.linalg.norm(differences, axis=0) / (2 * strata)
 
 
-@functools.partial(jax.jit, static_argnames=("model_spec", "mesh", "draws"))
+@functools.partial(jax.jit, static_argnames=("model_spec", "mesh", "draws", "with_end"))
 def score_batch(
     model_spec: ModelSpec,
     mesh: Mesh,
@@ -67,6 +67,7 @@ def score_batch(
     batch: Batch,
     key: Key[Array, ""],
     hashes: UInt[Array, "batch"],
+    with_end: bool = True,
 ) -> tuple[Float[Array, "batch"], Float[Array, "batch"]]:
     """Returns each row's NLL or bound, and its standard error.
 
@@ -76,7 +77,9 @@ def score_batch(
 
     def score(shared: tuple[Params, Array], rows: tuple[Batch, Array]) -> tuple[Array, Array]:
         keys = row_keys(shared[1], rows[1])
-        estimate = method.likelihood(model_spec.task, model_spec.network(shared[0]), rows[0])
+        net = model_spec.network(shared[0])
+        options = {} if with_end else {"with_end": False}
+        estimate = method.likelihood(model_spec.task, net, rows[0], **options)
         if method.is_exact:
             return estimate(keys, jnp.zeros(len(keys))), jnp.zeros(len(keys))
         return stratified_mean(estimate, keys, draws // 2)
@@ -90,7 +93,11 @@ def score_batch(
 
 
 def scorer(
-    engine: Engine, seed: int | None, batch_size: int | None, draws: int = DRAWS
+    engine: Engine,
+    seed: int | None,
+    batch_size: int | None,
+    draws: int = DRAWS,
+    with_end: bool = True,
 ) -> Callable[[Iterable[Pair]], Iterator[Likelihood]]:
     """Checks the arguments, and returns a function that yields each pair's likelihood in turn."""
     spec, mesh = engine.model_spec, engine.mesh
@@ -110,9 +117,9 @@ def scorer(
         batch = padded(spec, pairs, engine.longest_source)
         hashes = np.array([zlib.crc32(repr(pair).encode()) for pair in pairs], np.uint32)
         batch, hashes = sharding.place((batch, hashes), sharding.by_rows(mesh))
-        scores = score_batch(spec, mesh, draws, engine.params, batch, key, hashes)
+        scores = score_batch(spec, mesh, draws, engine.params, batch, key, hashes, with_end)
         return [
-            Likelihood(float(nll), len(target) + 1, float(error), method.is_exact)
+            Likelihood(float(nll), len(target) + with_end, float(error), method.is_exact)
             for nll, error, (_, target) in zip(*sharding.to_host(scores), pairs, strict=True)
         ]
 
@@ -139,8 +146,9 @@ def padded(model_spec: ModelSpec, pairs: Sequence[Pair], max_source_len: int) ->
     task = model_spec.task
     sources, targets = zip(*pairs, strict=True)
     source_width = padded_width(max(map(len, sources)), max_source_len)
-    target_width = padded_width(max(1, *map(len, targets)), task.room)
-    if model_spec.method.needs.full_canvas:
+    longest = max(1, *map(len, targets))
+    target_width = padded_width(longest, max(longest, task.room))
+    if model_spec.method.needs.full_canvas and not task.stock:
         target_width = task.room
     pad = task.vocabulary.pad
     return Batch(pad_rows(sources, source_width, pad), pad_rows(targets, target_width, pad))

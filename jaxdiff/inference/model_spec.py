@@ -13,7 +13,7 @@ from jaxtyping import Array
 from jaxdiff import networks
 from jaxdiff.distributed import sharding
 from jaxdiff.methods.drafter import Drafter
-from jaxdiff.networks import NetworkSpec, packing
+from jaxdiff.networks import NetworkSpec, dflash, packing
 from jaxdiff.networks.composed import with_gated_adapters, with_skipping
 from jaxdiff.networks.layers import Runtime
 from jaxdiff.ops import cpu, kernel_choice, tuned
@@ -29,6 +29,7 @@ class ModelSpec:
     task: Task
     network_spec: NetworkSpec
     runtime: Runtime
+    drafter: dflash.DFlashSpec | None = dataclasses.field(default=None, kw_only=True)
 
     @property
     def gates_adapters(self) -> bool:
@@ -47,7 +48,11 @@ class ModelSpec:
         spec = self.network_spec
         if self.gates_adapters:
             return with_gated_adapters(spec, self.runtime, params, self.task.vocabulary.pad)
-        return networks.bind(spec, self.runtime, params)
+        net: Any = networks.bind(spec, self.runtime, params)
+        if not self.drafter:
+            return net
+        drafter: Any = networks.bind(self.drafter, self.runtime, params[dflash.WEIGHTS])  # type: ignore[arg-type]
+        return dflash.with_drafter(net, drafter)
 
     def with_cpu_kernels(self, mesh: Mesh) -> "ModelSpec":
         """Returns the model for sampling alone, on the CPU kernels wherever they apply."""

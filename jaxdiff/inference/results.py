@@ -41,6 +41,7 @@ class Result(str):
       limit on its length, `"steps"` if the sampler ran out of steps, and in a stream `None` until
       the last. In a file, `"too_long"` marks a source that was refused
     - `settled`: the start of it that no later pass will change
+    - `preview`: in a stream, the text with `▒` for each mask that is still to be filled
     """
 
     tokens: list[int]
@@ -48,6 +49,7 @@ class Result(str):
     passes: int
     finish_reason: FinishReason | None
     settled: str
+    preview: str
     seconds: float
 
     @classmethod
@@ -60,13 +62,15 @@ class Result(str):
         result.tokens, result.logprobs = answer.ids, answer.log_probabilities
         result.passes, result.seconds = answer.passes, answer.seconds
         result.finish_reason = answer.finish_reason
-        result.settled = text
+        result.settled = result.preview = text
         if not answer.finish_reason:
             start = _decode(tokenizer, request, answer.ids[: answer.settled]).rstrip("\ufffd")
             if tokenizer.conventions and tokenizer.conventions.cleans_up:
                 start = _MAY_JOIN.sub("", start)
             start = _without_start_of_stop(request, start)
             result.settled = os.path.commonprefix([text, start])  # noqa: RUF071
+            if answer.previews and tokenizer.vocabulary.mask in answer.previews[0]:
+                result.preview = _with_masks(tokenizer, answer.previews[0])
         return result
 
     @property
@@ -91,6 +95,14 @@ def at_stop(tokenizer: Tokenizer, answer: Answer) -> Answer:
     count = bisect.bisect_left(range(final), True, key=has_stop)
     scores = answer.log_probabilities and answer.log_probabilities[:count]
     return answer._replace(ids=answer.ids[:count], finish_reason="stop", log_probabilities=scores)
+
+
+def _with_masks(tokenizer: Tokenizer, canvas: list[int]) -> str:
+    """Returns the canvas as text, with `▒` for a mask and nothing for another control token."""
+    vocabulary = tokenizer.vocabulary
+    texts = iter(tokenizer.pieces([token for token in canvas if token not in vocabulary.control]))
+    marks = dict.fromkeys(vocabulary.control, "") | {vocabulary.mask_id: "▒"}
+    return "".join(marks[token] if token in marks else next(texts) for token in canvas)
 
 
 def _stop_place(request: Request, text: str) -> int | None:

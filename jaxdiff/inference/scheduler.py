@@ -26,6 +26,7 @@ from jaxdiff.sampling.base import untraced
 from jaxdiff.sampling.driver import Loop, Progress
 from jaxdiff.sampling.insertion import InsertionSampler
 from jaxdiff.sampling.left_to_right import LeftToRight
+from jaxdiff.sampling.unmask import Unmask
 from jaxdiff.types import Params
 from jaxdiff.utils.integers import round_up
 
@@ -213,7 +214,7 @@ class Scheduler:
 def _cache_room(request: Request, room: int) -> int:
     """Returns how many tokens a stock model can write for the request, with its prefix."""
     sampler, prefix = request.sampler, len(request.given)
-    if not isinstance(sampler, LeftToRight):
+    if not isinstance(sampler, LeftToRight | Unmask):
         return room
     limits = room, sampler.max_length, sampler.max_new_tokens and sampler.max_new_tokens + prefix
     return max(prefix, min(filter(None, limits)))

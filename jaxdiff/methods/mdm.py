@@ -2,7 +2,8 @@
 
 At time t each token of the canvas `y </s> <pad>…` is masked with probability t. The best
 prediction for a masked canvas does not depend on t, so the network is not told it. With a
-`block_size`, each block has a time of its own: see `diffusion.blocks`.
+`block_size`, each block has a time of its own: see `diffusion.blocks`. Published models are
+`joint`: see `diffusion.joint`.
 """
 
 from dataclasses import dataclass
@@ -13,16 +14,17 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdiff.diffusion import blocks, schedules
+from jaxdiff.diffusion.joint import JointDiffusion
 from jaxdiff.errors import require
 from jaxdiff.methods.registry import register_method
 from jaxdiff.ops.skipping import decode_rows
 from jaxdiff.ops.vocabulary_head import cross_entropy
 from jaxdiff.sampling import exposure_bias
-from jaxdiff.sampling.blockwise import Blockwise, BlockwiseConfidence
 from jaxdiff.sampling.canvas import CanvasSampler, Denoiser
 from jaxdiff.sampling.confidence import Confidence
 from jaxdiff.sampling.options import WithSamplers
 from jaxdiff.sampling.proposals import Guessing
+from jaxdiff.sampling.unmask import ConfidentBlocks, RandomBlocks, Unmask
 from jaxdiff.sampling.verified import VerifiedDenoiser
 from jaxdiff.types import (
     Batch,
@@ -102,6 +104,10 @@ def loss(
     method: "Mdm", task: Task, net: Network, batch: Batch, keys: Keys, progress: Float[Array, ""]
 ) -> Loss:
     """−Σ_masked log p(x_i | x_t) / (t + ε), at a uniform t for each block. ε is `weight_offset`."""
+    if method.joint:
+        diffusion = JointDiffusion(task, net, method.block_size, method.shifted)
+        total = diffusion.loss(batch, keys, method.weight_offset)
+        return Loss(total, batch.target.length + 1.0, {}, {})
     gold = gold_canvas(method, task, batch.target)
     width = gold.shape[1]
     size = blocks.size_within(task, method.block_size) if method.block_size else width
@@ -114,11 +120,17 @@ def loss(
     return Loss(total, batch.target.length + 1.0, {}, {})
 
 
-def likelihood(method: "Mdm", task: Task, net: Network, batch: Batch) -> Estimate:
+def likelihood(
+    method: "Mdm", task: Task, net: Network, batch: Batch, with_end: bool = True
+) -> Estimate:
     """The loss without ε, and with t integrated out (Ou et al., 2025), which bounds its variance.
 
     A block of L places has k masks, k uniform on 1 … L, and adds −L/k · Σ_masked log p(x_i | x_t).
+    Only a `joint` model can leave out the end token.
     """
+    if method.joint:
+        diffusion = JointDiffusion(task, net, method.block_size, method.shifted)
+        return diffusion.likelihood(batch, with_end)
     gold = gold_canvas(method, task, batch.target)
     memory = net.encode(batch.source)
     size = blocks.size_within(task, method.block_size)
@@ -191,6 +203,7 @@ class Mdm(WithSamplers):
     weight_offset: float = 0.0
     shifted: bool = False  # a token is predicted at the position before it, as in pretraining
     block_size: int = 0  # 0 is the whole canvas, with no cache
+    joint: bool = False  # the source and the text are one sequence, as in a published model
 
     loss = loss
     likelihood = likelihood
@@ -200,29 +213,38 @@ class Mdm(WithSamplers):
     def __post_init__(self) -> None:
         require(self.weight_offset >= 0, "method.weight_offset must not be negative.")
         require(self.block_size >= 0, "method.block_size must not be negative.")
+        require(
+            not (self.joint and self.shifted and self.block_size),
+            "A published model whose outputs are shifted cannot be trained in blocks.",
+        )
 
     @property
     def needs(self) -> Needs:
         """Shifted and without blocks, it may have a causal network."""
         if self.block_size:
             return Needs(causal=False, extra_tokens=("mask",), caches=True)
-        causal = None if self.shifted else False
+        causal = None if self.predicts_next_token else False
         return Needs(causal, extra_tokens=("mask",), full_canvas=True)
 
     @property
     def samplers(self) -> dict[str, type]:
         """Its samplers by name. Only those for blocks can read a model that has them."""
+        if self.joint:
+            return {"unmask": Unmask}
         if self.block_size:
-            return {"confidence": BlockwiseConfidence, "paper": Blockwise}
-        return {"confidence": Confidence, "paper": RandomOrder, "verified": VerifiedDenoiser}
+            return {"confidence": ConfidentBlocks, "paper": RandomBlocks, "unmask": Unmask}
+        on_a_canvas = {"confidence": Confidence, "paper": RandomOrder}
+        return on_a_canvas | {"verified": VerifiedDenoiser, "unmask": Unmask}
 
     @property
     def predicts_next_token(self) -> bool:
         """Whether a causal network that it trained can also write from left to right."""
-        return self.shifted and not self.block_size
+        return self.shifted and not (self.block_size or self.joint)
 
     def canvas_layout(self, task: Task) -> CanvasLayout:
         """Returns the layout `y </s> …`, in whole blocks."""
+        if self.joint:
+            return CanvasLayout(task.room + 1, starts_with_bos=False, filler=task.vocabulary.eos)
         width = round_up(task.room + 1, blocks.size_within(task, self.block_size))
         filler = task.vocabulary.eos if self.shifted else task.vocabulary.pad
         return CanvasLayout(width, starts_with_bos=False, filler=filler)

@@ -26,10 +26,15 @@ class Composed:
     scalar: Callable[..., Any]
     start_cache: Callable[..., Any]
     extend: Callable[..., Any]
+    # Those of a `types.DraftingNetwork`, if it has a drafter.
+    draft: Callable[..., Any] | None = dataclasses.field(default=None, kw_only=True)
+    draft_masks: int = dataclasses.field(default=0, kw_only=True)
 
     @classmethod
     def of(cls, net: Any) -> "Composed":
         """Returns the functions of `net`."""
+        if isinstance(net, Composed):
+            return net
         return cls(net, net.encode, net.decode, net.head, net.scalar, net.start_cache, net.extend)
 
     def __call__(self, *arguments: Any, **options: Any) -> tuple[Hidden, Cache]:
@@ -53,7 +58,7 @@ def with_skipping(bind: Callable[[Params], Any], params: Params) -> Skipping:
     def encode(source: Tokens, dropout: Keys | None = None) -> Memory:
         return only(token_rows.in_use(source)).encode(source, dropout)
 
-    functions = vars(Composed.of(bind(params))) | {"encode": encode}
+    functions: dict[str, Any] = vars(Composed.of(bind(params))) | {"encode": encode}
     return Skipping(**functions, pass_costs=params[packing.PASS_COSTS], only=only)
 
 

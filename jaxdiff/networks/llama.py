@@ -4,7 +4,7 @@ A source comes before the target. It is read left to right, as in pretraining, a
 a sampler's steps. Names follow Hugging Face's.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -48,7 +48,7 @@ class LlamaSpec(prefix_lm.PrefixLmSpec):
     scalar_head: bool = False
     lora_rank: int = 0
 
-    layer_stacks: ClassVar = ("layers",)
+    layer_stacks: ClassVar[tuple[str, ...]] = ("layers",)
     model_type: ClassVar = "llama"
     size_keys: ClassVar = {
         "vocabulary": "vocab_size",
@@ -113,6 +113,8 @@ class LlamaSpec(prefix_lm.PrefixLmSpec):
             quantization_config=None,
             is_causal=True,
         )
+        kinds = config.get("layer_types") or []
+        require("sliding_attention" not in str(kinds), "layer_types must all be full_attention.")
         config = {**cls.absent_keys, **config}
         width = config_values.size(config, "hidden_size", "width")
         heads = config_values.size(config, "num_attention_heads", "heads")
@@ -123,7 +125,7 @@ class LlamaSpec(prefix_lm.PrefixLmSpec):
         config = config_values.with_defaults(
             config, num_key_value_heads=heads, head_dim=width // heads
         )
-        fields = config_values.sizes(config, cls.size_keys)
+        fields = config_values.sizes(config, LlamaSpec.size_keys)
         fields |= {key: config_values.flag(config, key) for key in cls.bias_keys}
         return cls(
             **fields,
@@ -250,18 +252,27 @@ class Attention(nnx.Module):
     ) -> tuple[Hidden, KeysValues]:
         queries, keys, values = apply_each(x, self.q_proj, self.k_proj, self.v_proj)
         queries = split_heads(queries, self.spec.heads)
-        keys = split_heads(keys, self.spec.key_value_heads)
-        values = split_heads(values, self.spec.key_value_heads)
         if self.spec.normalizes_heads:
             queries = self.q_norm(queries)
-            keys = self.k_norm(keys)
         queries = self._with_rope(queries, layout.positions)
-        context = KeysValues(self._with_rope(keys, layout.positions), values)
+        context = self._in_heads(keys, values, layout.positions)
         if past is not None:
             context = past.write(context, layout.slot)
         drop_weights, _ = prefix_lm.dropouts(drop, self.runtime, layout)
         mixed = attend(queries, context, layout.visible, drop_weights, self.runtime.attention)
         return self.o_proj(mixed), context
+
+    def context(self, x: Hidden, positions: Positions) -> KeysValues:
+        """Returns the keys and values of states that ask no query."""
+        keys, values = apply_each(x, self.k_proj, self.v_proj)
+        return self._in_heads(keys, values, positions)
+
+    def _in_heads(self, keys: Hidden, values: Hidden, positions: Positions) -> KeysValues:
+        keys = split_heads(keys, self.spec.key_value_heads)
+        values = split_heads(values, self.spec.key_value_heads)
+        if self.spec.normalizes_heads:
+            keys = self.k_norm(keys)
+        return KeysValues(self._with_rope(keys, positions), values)
 
     def _with_rope(self, x: Heads, positions: Positions) -> Heads:
         parameters = dict(self.spec.rope)
@@ -319,14 +330,16 @@ class Llama(Decoder):
             self.scalar_head = ScalarHead(spec.width, runtime, rngs)
 
     def encode(self, source: Tokens, dropout: Keys | None = None) -> LlamaMemory:
-        drop = Dropout(dropout)
+        return self.encode_layers(source, dropout)[0]
+
+    def encode_layers(
+        self, source: Tokens, dropout: Keys | None = None
+    ) -> tuple[LlamaMemory, list[Hidden]]:
+        """Returns the memory, and each layer's output."""
         layout = prefix_lm.source_layout(source, Prefix(source.length, causal=True))
-        x = self.embed_tokens(source.ids)
-        contexts = []
-        for block in self.layers:
-            x, context = self.runtime.run_layer(block, x, layout, drop)
-            contexts.append(context)
-        return LlamaMemory(source, contexts)
+        pasts = [None] * self.spec.layers
+        outputs, contexts = self.run_layers(source.ids, layout, pasts, dropout=dropout)
+        return LlamaMemory(source, contexts), outputs
 
     def __call__(
         self,
@@ -339,17 +352,30 @@ class Llama(Decoder):
         time: Float[Array, "batch"] | None = None,
         dropout: Keys | None = None,
     ) -> tuple[Hidden, list[KeysValues] | None]:
-        drop = Dropout(dropout)
         slots = None if cache is None else self.cache_slots(memory, cache)
         layout = prefix_lm.target_layout(memory.source, positions, mask, slots)
+        pasts = cache or self.start_cache(memory, ids.shape[1])
+        outputs, contexts = self.run_layers(ids, layout, pasts, time, dropout)
+        return self.norm(outputs[-1]), None if cache is None else contexts
+
+    def run_layers(
+        self,
+        ids: Int[Array, "batch length"],
+        layout: Layout,
+        pasts: Sequence[KeysValues | None],
+        time: Float[Array, "batch"] | None = None,
+        dropout: Keys | None = None,
+    ) -> tuple[list[Hidden], list[KeysValues]]:
+        """Returns each layer's output, and the keys and values that it attended to."""
+        drop = Dropout(dropout)
         x = self.embed_tokens(ids)
         shift = 0 if time is None else self.time_shift(time)
-        pasts = cache or self.start_cache(memory, ids.shape[1])
-        contexts = []
+        outputs, contexts = [], []
         for block, past in zip(self.layers, pasts, strict=True):
             x, context = self.runtime.run_layer(block, x + shift, layout, drop, past)
+            outputs.append(x)
             contexts.append(context)
-        return self.norm(x), None if cache is None else contexts
+        return outputs, contexts
 
     def head(self) -> Head:
         table = self.embed_tokens if self.spec.tied else self.lm_head

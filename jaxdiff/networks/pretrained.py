@@ -16,11 +16,16 @@ from jaxdiff.utils import model_files
 from jaxdiff.utils.limits import MAX_ADDED_TOKENS, NETWORK_SIZES
 
 OWN_TYPE = "jaxdiff"  # the model_type of an export that `transformers` cannot run
+DFLASH_TYPE = "dflash"
+_EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
 def model_type(folder: Path) -> str | None:
-    """As the folder's config.json gives it."""
-    found = model_files.read_object(folder / "config.json").get("model_type")
+    """As the folder's config.json gives it. A DFlash drafter's gives that of its target."""
+    config = model_files.read_object(folder / "config.json")
+    if config.get("architectures") == ["DFlashDraftModel"]:
+        return DFLASH_TYPE
+    found = config.get("model_type")
     require(isinstance(found, str | None), f"{folder}: model_type is {found!r}, which is no name.")
     return found
 
@@ -32,12 +37,14 @@ def read_spec(folder: Path) -> NetworkSpec:
         return peft.adapted_spec(read_spec(base), adapter)
     readers = {kind.model_type: kind for kind in NETWORKS.values() if kind.model_type}
     found = model_type(folder) or ""
+    config = model_files.read_object(folder / "config.json")
+    for key in _EXPERTS:
+        require(not config.get(key), f"{folder} sets {key}, and experts are not supported.")
     require(
         found in readers,
         f"{folder} holds a model of type {found!r}. "
         f"The supported types are: {', '.join(sorted(readers))}.",
     )
-    config = model_files.read_object(folder / "config.json")
     with _naming(folder):
         try:
             spec = readers[found].from_hugging_face(config)
@@ -113,6 +120,11 @@ def renamed(tensors: Tensors, names: Mapping[str, str], unused: str | None = Non
 
     kept = (name for name in tensors if not (unused and re.search(unused, name)))
     return {rename(name): tensors[name] for name in kept}
+
+
+def respelt(tensors: Tensors, names: Mapping[str, str]) -> Tensors:
+    """As `renamed`, for plain pieces of names in place of patterns."""
+    return renamed(tensors, {re.escape(old): new for old, new in names.items()})
 
 
 def transposed(spec: NetworkSpec, tensors: Tensors) -> Tensors:

@@ -22,6 +22,7 @@ from jaxdiff.inference import costs
 from jaxdiff.inference.model_spec import ModelSpec, choose_runtime, sampled_spec
 from jaxdiff.inference.programs import Program, Rows, Shared, advance, as_rows, start
 from jaxdiff.inference.requests import Request
+from jaxdiff.networks.published import PublishedSpec
 from jaxdiff.planning import programs
 from jaxdiff.planning.cards import CARDS, Card, absent_devices
 from jaxdiff.sampling.base import untraced
@@ -31,7 +32,7 @@ from jaxdiff.settings import Settings
 from jaxdiff.storage.workdir import framing_of
 from jaxdiff.training.drafter import origin_of
 from jaxdiff.training.step import TrainStep, training_mesh
-from jaxdiff.types import Batch, Task, Tokens
+from jaxdiff.types import Batch, Stock, Task, Tokens
 from jaxdiff.utils.integers import ceil_divide
 
 log = logging.getLogger(__name__)
@@ -53,6 +54,8 @@ def plan(settings: Settings, accelerator: str, devices: int) -> Figures:
     room = settings.data.room
     base = origin.base_task()
     stock = base.stock if base else None
+    if isinstance(spec, PublishedSpec):
+        stock = Stock(opening=(), forbidden=(), forces_end=False, positions=spec.positions)
     task = Task(vocabulary, room, room, room, framing_of(spec, stock), stock)
     source = settings.data.max_source_len if settings.data.source else 0
 

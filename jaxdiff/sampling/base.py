@@ -71,6 +71,14 @@ class SamplerSpec(TokenChoice):
         """Returns the rows whose text no further step changes, or None to take every step."""
         return None
 
+    def waits(self, model: Any, state: Any) -> Bool[Array, "batch"] | None:
+        """Returns the rows whose next step is `refresh`, which `step` must leave as they are."""
+        return None
+
+    def refresh(self, model: Any, state: Any, index: Index, keys: Keys) -> Any:
+        """Returns the state after a rare and costly step, once every unfinished row `waits`."""
+        raise NotImplementedError
+
     def preview(self, model: Any, state: Any) -> Tokens:
         """Returns the state as a replay shows it, with any masks."""
         return self.finish(model, state).tokens
@@ -126,6 +134,8 @@ class SamplerSpec(TokenChoice):
             draft=functools.partial(self.preview, prepared),
             so_far=functools.partial(self.so_far, prepared),
             log_probabilities=functools.partial(self.log_probabilities, prepared),
+            waits=functools.partial(self.waits, prepared),
+            refresh=functools.partial(self.refresh, prepared),
             same_keys=self.same_keys,
         )
 

@@ -101,13 +101,13 @@ class CanvasSampler(SamplerSpec):
     candidates: int = 1
     merge_repeats: bool = False
 
-    def init(self, model: Denoiser) -> Any:
+    def init(self, model: Any) -> Any:
         return model.given
 
-    def finish(self, model: Denoiser, state: Any) -> Output:
+    def finish(self, model: Any, state: Any) -> Output:
         return self.read_output(model, state)
 
-    def preview(self, model: Denoiser, state: Any) -> Tokens:
+    def preview(self, model: Any, state: Any) -> Tokens:
         return token_rows.whole(state)
 
     def read_output(self, model: Denoiser, canvas: Canvas) -> Output:
@@ -154,7 +154,7 @@ class CanvasSampler(SamplerSpec):
         given = jnp.where(position < 0, jnp.where(text_end > 0, vocabulary.bos, mask), given)
         needs_text = (position >= 0) & (position < text_end) if is_on(self.min_length) else None
 
-        longest = cap(layout.width + 2, self.max_length) - 2
+        longest = self.most_tokens(model, layout.width)
         if layout.filler is not None:
             is_closed = ~prompt.open_gaps.any(axis=1, keepdims=True)
             given = jnp.where(is_closed & (position == length), vocabulary.eos, given)
@@ -164,6 +164,10 @@ class CanvasSampler(SamplerSpec):
         never = [mask] if layout.starts_with_bos else [mask, vocabulary.bos]
         head = vocabulary_head.forbid(net.head(), never)
         return Denoiser(method, task, net, memory, head, given, needs_text, longest)
+
+    def most_tokens(self, model: Conditioned, width: int) -> Count:
+        """Returns how many tokens of text a canvas of this width may hold."""
+        return cap(width + 2, self.max_length) - 2
 
     def bind(self, model: Conditioned) -> Sampler:
         bound = SamplerSpec.bind(*with_copies(self, model, self.candidates))
@@ -185,6 +189,8 @@ class CanvasSampler(SamplerSpec):
         is_ctc = "blank" in method.needs.extra_tokens
         if not isinstance(method, CanvasMethod):
             return "writes on a canvas, and so needs a two_step or an mdm model"
+        if getattr(method, "joint", False):
+            return "cannot run a published diffusion model, whose sampler is unmask"
         if getattr(method, "block_size", 0):
             return "reads the whole canvas at once, which a model with a method.block_size cannot"
         if self.min_length and is_ctc:

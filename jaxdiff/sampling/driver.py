@@ -1,5 +1,7 @@
 """The one loop that runs every sampler."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -37,7 +39,15 @@ class Progress(NamedTuple):
 
 def run(sampler: Sampler, keys: Keys) -> Output:
     """Samples a text for each key. Of several candidates, it keeps the one that MBR chooses."""
-    return progress(sampler, advance(sampler, keys, start(sampler, len(keys)))).output
+    loop = start(sampler, len(keys))
+    if _waiting(sampler, loop) is None:
+        return progress(sampler, advance(sampler, keys, loop)).output
+    loop = jax.lax.while_loop(
+        lambda loop: ~_status(sampler, loop)[1].all(),
+        functools.partial(advance, sampler, keys),
+        loop,
+    )
+    return progress(sampler, loop).output
 
 
 def run_recorded(sampler: Sampler, keys: Keys) -> tuple[Output, Tokens]:
@@ -69,7 +79,8 @@ def advance(
     """Takes steps until all `wanted` prompts have stopped, or with `until_any` until one has.
 
     With `by_row` the rows may be at different steps. It then also returns once a prompt is out of
-    steps, since another step would change its text.
+    steps, since another step would change its text. It returns too when all rows wait for
+    `sampler.refresh`, with which the next call begins, so that a GPU meets no branch in the loop.
     """
     keys = varied(keys, "candidate", sampler.candidates)
 
@@ -79,14 +90,33 @@ def advance(
         must_be_read = wanted & stopped & (until_any | ~done)
         return (wanted & ~stopped).any() & ~must_be_read.any() & (taken < most_steps)
 
-    def take_step(carry: tuple[Array, Loop]) -> tuple[Array, Loop]:
+    def can_step(loop: Loop) -> Bool[Array, ""]:
+        """Whether any row that is still being written does not wait."""
+        waiting = _waiting(sampler, loop)
+        if waiting is None:
+            return jnp.bool_(True)
+        is_idle = _for_all_candidates(sampler, waiting | _status(sampler, loop)[1])
+        return (wanted & ~is_idle).any()
+
+    def take(step: Callable[..., Any], carry: tuple[Array, Loop]) -> tuple[Array, Loop]:
         taken, loop = carry
         index = loop.passes[:, None] if by_row else loop.passes.max()
         step_keys = keys if sampler.same_keys else fold(keys, index)
-        _, stopped = _status(sampler, loop)
-        return taken + 1, Loop(sampler.step(loop.state, index, step_keys), loop.passes + ~stopped)
+        _, is_idle = _status(sampler, loop)
+        waiting = _waiting(sampler, loop)
+        if waiting is not None and step is sampler.step:
+            is_idle |= waiting
+        return taken + 1, Loop(step(loop.state, index, step_keys), loop.passes + ~is_idle)
 
-    return jax.lax.while_loop(goes_on, take_step, (jnp.int32(0), loop))[1]
+    carry = jnp.int32(0), loop
+    if sampler.refresh and _waiting(sampler, loop) is not None:
+        is_due = goes_on(carry) & ~can_step(loop)
+        carry = jax.lax.cond(is_due, functools.partial(take, sampler.refresh), lambda x: x, carry)
+    return jax.lax.while_loop(
+        lambda carry: goes_on(carry) & can_step(carry[1]),
+        functools.partial(take, sampler.step),
+        carry,
+    )[1]
 
 
 def progress(sampler: Sampler, loop: Loop) -> Progress:
@@ -121,6 +151,10 @@ def _status(sampler: Sampler, loop: Loop) -> tuple[Bool[Array, "rows"], Bool[Arr
     flags = sampler.done(loop.state) if sampler.done else None
     done = jnp.broadcast_to(False if flags is None else flags, loop.passes.shape)
     return done, done | (loop.passes >= jnp.ravel(sampler.steps))
+
+
+def _waiting(sampler: Sampler, loop: Loop) -> Bool[Array, "rows"] | None:
+    return sampler.waits(loop.state) if sampler.waits else None
 
 
 def _for_all_candidates(sampler: Sampler, flags: Bool[Array, "rows"]) -> Flags:

@@ -54,8 +54,7 @@ class Decoding(NamedTuple):
     @property
     def ends(self) -> Int[Array, "ends"]:
         """The tokens that end a text."""
-        others = self.task.stock.other_ends if self.task.stock else ()
-        return jnp.array([self.task.vocabulary.eos, *others])
+        return jnp.array(self.task.ends)
 
     def first_ids(self, spare: int = 0) -> Ids:
         """Returns the opening, with padding for the text and for `spare` more places."""

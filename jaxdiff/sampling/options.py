@@ -172,6 +172,8 @@ def _merged(own: Options, given: Options) -> dict[str, Any]:
         turned_off["tolerance"] = 0.0
     if given.get("greedy") or given.get("beams", 1) > 1:
         turned_off |= _UNSHAPED
+    if given.get("order", "confidence") != "confidence":
+        turned_off["threshold"] = 1.0
     if given.keys() & {"max_length", "max_new_tokens"}:
         turned_off |= {"max_length": 0, "max_new_tokens": 0}
     return {key: given.get(key, turned_off.get(key, value)) for key, value in own.items()}

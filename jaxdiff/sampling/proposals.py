@@ -72,11 +72,12 @@ class Proposer(NamedTuple):
     looks_up: bool = False
     table: phrases.Table | None = None
     pass_costs: Float[Array, "timed"] | None = None  # With them, only proposals that pay are read.
+    drafted: int = 0  # how many tokens a drafter guesses, whose guesses replace the network's own
 
     def propose(
         self, model: Decoding, ids: Ids, length: Lengths, guesses: Logits, record: Record
     ) -> Proposals:
-        """`guesses` are the logits of the masks after the last accepted token."""
+        """`guesses` are the logits for the places after the settled tokens."""
         window = self.window
         pad = model.task.vocabulary.pad
         nothing = jnp.full_like(length, pad), jnp.zeros(len(length))

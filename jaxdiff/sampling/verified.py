@@ -8,7 +8,7 @@ have in its turn, so proposals decide how many passes a text takes, and nothing 
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -25,11 +25,20 @@ from jaxdiff.sampling.left_to_right import Decoding, Ids, LeftToRight, Lengths, 
 from jaxdiff.sampling.proposals import Guessing, Proposals, Proposer, Record
 from jaxdiff.sampling.rules import Logits
 from jaxdiff.sampling.token_choice import is_on
-from jaxdiff.types import Cache, Index, Keys, Mask, Sampler, SkippingNetwork, Tokens
+from jaxdiff.types import (
+    Cache,
+    DraftingNetwork,
+    Index,
+    Keys,
+    Mask,
+    Sampler,
+    SkippingNetwork,
+    Tokens,
+)
 from jaxdiff.utils import token_rows
 from jaxdiff.utils.randomness import fold
 
-SOURCES = ("lookup", "phrases", "own")
+SOURCES = ("lookup", "phrases", "own", "drafter")
 
 
 class VerifiedState(NamedTuple):
@@ -91,6 +100,8 @@ class Verified(LeftToRight):
         length = jnp.minimum(state.length + accepted + 1, model.end)
         group = count + accepted[:, None] * proposer.masks + jnp.arange(proposer.masks)
         guesses = jnp.take_along_axis(logits, group[..., None], axis=1)
+        if proposer.drafted:
+            guesses, cache = run_drafter(model, proposer.drafted, ids, length, cache)
         proposals = proposer.propose(model, ids, length, guesses, record)
         ids = write_rows(ids, proposals.tokens, length, axis=1)
 
@@ -105,7 +116,10 @@ class Verified(LeftToRight):
         rows = len(model.end)
         guessing: Guessing | None = model.method.guessing(task)
         sources = self.named_sources
-        if self.drafts == "auto":
+        drafted = getattr(model.net, "draft_masks", 0)
+        if self.drafts == "auto" and drafted:
+            sources = ["drafter"]
+        elif self.drafts == "auto":
             guesses = bool(guessing and guessing.is_trained) and tuned.affords_masks(rows)
             sources = ["lookup", *["phrases"] * bool(task.phrases), *["own"] * guesses]
         require(
@@ -118,16 +132,23 @@ class Verified(LeftToRight):
             "A left-to-right model has no guesses of its own to draft from. configs/drafter.py "
             "teaches it some.",
         )
+        require(
+            drafted or "drafter" not in sources,
+            "This model was opened with no drafter. Name one with --drafter, or load's drafter.",
+        )
+        drafted *= "drafter" in sources
         masks = guessing.masks if guessing and "own" in sources else 0
         window = self.window
         pass_costs = None
-        if window < 0:
+        if window < 0 and drafted:
+            window = drafted
+        elif window < 0:
             if isinstance(model.net, SkippingNetwork) and not masks:
                 pass_costs = model.net.pass_costs
             window = tuned.draft_window(rows, masks, skips=pass_costs is not None)
         window = min(window, model.opening_length + model.num_steps - 2)
         if not {"lookup", "phrases"} & set(sources):
-            window = min(window, masks)
+            window = min(window, max(masks, drafted))
         return Proposer(
             window=window,
             masks=min(masks, window),
@@ -135,13 +156,18 @@ class Verified(LeftToRight):
             looks_up="lookup" in sources,
             table=phrases.table(task.phrases) if "phrases" in sources else None,
             pass_costs=pass_costs,
+            drafted=min(drafted, window),
         )
 
     @property
     def named_sources(self) -> list[str]:
         """The sources that `drafts` lists."""
-        names = [name.strip() for name in self.drafts.split(",")]
-        return [] if self.drafts in ("auto", "none") else names
+        return [] if self.drafts in ("auto", "none") else self.named_drafts
+
+    @property
+    def named_drafts(self) -> list[str]:
+        """The words of `drafts`."""
+        return [name.strip() for name in self.drafts.split(",")]
 
     def preview(self, model: Decoding, state: VerifiedState) -> Tokens:
         """Returns the settled text, and the next pass's proposals up to the first that is none."""
@@ -212,6 +238,16 @@ def read_window(
         head = dataclasses.replace(head, packed=net.head().packed)
     hidden, cache = net(model.memory, tokens, positions, mask, state.cache)
     return vocabulary_head.logits(hidden, head), cache
+
+
+def run_drafter(
+    model: Decoding, masks: int, ids: Ids, length: Lengths, cache: Cache
+) -> tuple[Logits, Cache]:
+    """Returns the drafter's logits for so many places after the settled tokens, and the cache."""
+    net = cast(DraftingNetwork, model.net)
+    position = jnp.minimum(length, model.end - 1)[:, None] - 1
+    hidden, cache = net.draft(model.memory, cache, token_rows.take(ids, position), position, masks)
+    return vocabulary_head.logits(hidden, model.head), cache
 
 
 def cache_mask(

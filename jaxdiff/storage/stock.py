@@ -1,4 +1,7 @@
-"""Opens a model that `transformers` saved as `arm`, with the defaults of its generation config."""
+"""Opens a model that jaxdiff did not train, with its authors' defaults.
+
+A left-to-right one is an `arm`, and a diffusion model an `mdm`.
+"""
 
 import dataclasses
 from collections.abc import Mapping
@@ -8,14 +11,16 @@ from typing import Any
 from jaxdiff import config as configs
 from jaxdiff.data import chat_templates, conventions
 from jaxdiff.data.tokenizer import Tokenizer
-from jaxdiff.errors import require
+from jaxdiff.errors import UserError, require
 from jaxdiff.networks import NetworkSpec, pretrained
-from jaxdiff.storage import hub
+from jaxdiff.networks.dflash import DFlashSpec
+from jaxdiff.networks.published import PublishedSpec
+from jaxdiff.storage import hub, published, weights
 from jaxdiff.storage.workdir import ModelMetadata, framing_of, positions_of
 from jaxdiff.types import Stock, Task, Vocabulary
 from jaxdiff.utils.files import partial_name, read_json
+from jaxdiff.utils.model_files import GENERATION_CONFIG
 
-GENERATION_CONFIG = "generation_config.json"
 FILES = [*hub.MODEL_FILES, *hub.TOKENIZER_FILES, GENERATION_CONFIG]
 
 # With the values that `transformers` takes when the key is absent.
@@ -60,12 +65,16 @@ def is_stock(folder: Path) -> bool:
 
 
 def read_spec(folder: Path, name: str) -> NetworkSpec:
-    """Refuses a model that cannot write from left to right."""
+    """Refuses a model that cannot write on its own."""
     spec = pretrained.read_spec(folder)
     require(
         not spec.is_masked_lm,
         f"{name} is a masked language model, which writes no text until it is fine-tuned: "
         f"--config=configs/infill.py --config.model.pretrained={name}.",
+    )
+    require(
+        not isinstance(spec, DFlashSpec),
+        f"{name} is a drafter. Open the model that it drafts for, and name this as its drafter.",
     )
     return spec
 
@@ -74,10 +83,7 @@ def read_metadata(folder: Path, name: str) -> ModelMetadata:
     """`name` is the model's, as the user gave it."""
     spec = read_spec(folder, name)
     own_tokens = spec.vocabulary
-    backend, named = conventions.read(folder, chats=spec.is_causal_lm)
-    if named.chat_template:  # A broken one is to be refused before the weights are read.
-        chat_templates.render(named, [{"role": "user", "content": "a"}])
-    tokenizer = Tokenizer(backend, conventions=named)
+    tokenizer = _tokenizer(folder, spec)
     vocabulary = tokenizer.vocabulary
     require(
         set(range(own_tokens, vocabulary.size)) <= tokenizer.special,
@@ -85,34 +91,66 @@ def read_metadata(folder: Path, name: str) -> ModelMetadata:
     )
     spec = dataclasses.replace(spec, vocabulary=max(own_tokens, max(vocabulary.control) + 1))
 
-    config = configs.defaults("arm")
+    config = configs.defaults("mdm" if isinstance(spec, PublishedSpec) else "arm")
     positions = positions_of(spec, config.data)
+    if isinstance(spec, PublishedSpec):
+        config.method.update(published.method_of(spec, name))
+        options = published.options_of(spec, folder)
+        stock = published.stock_of(spec, tokenizer, positions)
+    else:
+        generation = _generation_config(folder, name)
+        options = _options(generation, name)
+        stock = Stock(
+            opening=_opening(generation, spec, name),
+            forbidden=tuple(sorted({vocabulary.pad, *range(own_tokens, spec.vocabulary)})),
+            forces_end=_forces_end(generation, vocabulary, name),
+            positions=positions,
+            other_ends=_other_ends(generation, vocabulary, name),
+            own_tokens=own_tokens,
+        )
+
     config.data.tokenizer = name
-    config.model.update(pretrained=name, network=spec.kind, dtype=_dtype(folder))
-    generation = _generation_config(folder, name)
-    options = _options(generation, name)
+    dtype = "auto" if is_in_bfloat16(folder) else "float32"
+    config.model.update(pretrained=name, network=spec.kind, dtype=dtype)
     for_the_text = 0 if spec.has_encoder else min(_ROOM_AFTER_A_CUT, positions // 4)
     config.data.update(max_source_len=positions - for_the_text, max_target_len=positions)
     configs.override(config, {f"sample.{key}": value for key, value in options.items()})
     settings = configs.freeze(config)
     configs.sampler_for(settings, {})  # to refuse a value that is out of range
-
-    stock = Stock(
-        opening=_opening(generation, spec, name),
-        forbidden=tuple(sorted({vocabulary.pad, *range(own_tokens, spec.vocabulary)})),
-        forces_end=_forces_end(generation, vocabulary, name),
-        positions=positions,
-        other_ends=_other_ends(generation, vocabulary, name),
-    )
     room = settings.data.room
     task = Task(vocabulary, room, room, float(room), framing_of(spec, stock, tokenizer), stock)
     return ModelMetadata(settings, tokenizer, spec, task, data_digest="")
 
 
-def _dtype(folder: Path) -> str:
-    """Only a model that was saved in bfloat16 is to run in it, and only on an accelerator."""
+def _tokenizer(folder: Path, spec: NetworkSpec) -> Tokenizer:
+    if isinstance(spec, PublishedSpec):
+        backend, named = published.read_tokenizer(folder, spec)
+    else:
+        backend, named = conventions.read(folder, chats=spec.is_causal_lm)
+    if named.chat_template:  # A broken one is to be refused before the weights are read.
+        chat_templates.render(named, [{"role": "user", "content": "a"}])
+    return Tokenizer(backend, ["mask"] * isinstance(spec, PublishedSpec), conventions=named)
+
+
+def is_in_bfloat16(folder: Path) -> bool:
+    """Returns whether config.json says that the weights were so saved."""
     config = read_json(folder / "config.json")
-    return "auto" if config.get("dtype", config.get("torch_dtype")) == "bfloat16" else "float32"
+    return config.get("dtype", config.get("torch_dtype")) == "bfloat16"
+
+
+def read_drafter(name: str, target: NetworkSpec) -> tuple[DFlashSpec, weights.InFiles]:
+    """Returns a DFlash drafter. One for another target is refused before it is fetched."""
+    with hub.opened(name, hub.CONFIG_FILES) as folder:
+        spec = pretrained.read_spec(folder)
+    if not isinstance(spec, DFlashSpec):
+        raise UserError(f"{name} is not a DFlash drafter.")
+    require(
+        spec.suits(target),
+        f"{name} drafts for another model: a left-to-right Llama or Qwen of width {spec.width}, "
+        f"with {spec.target_depth or 'enough'} layers and {spec.vocabulary:,} tokens.",
+    )
+    with hub.opened(name, hub.MODEL_FILES) as folder:
+        return spec, weights.read_hugging_face(folder, spec)
 
 
 def _generation_config(folder: Path, name: str) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from jaxdiff.data.corpus import validation_rows
 from jaxdiff.data.tokenizer import Tokenizer, read_backend
 from jaxdiff.distributed import hosts
 from jaxdiff.errors import UserError, first_line, require
+from jaxdiff.networks.published import PublishedSpec
 from jaxdiff.sampling import phrases
 from jaxdiff.settings import FEATURE_KEYS, SIZE_KEYS, DataSettings, Settings
 from jaxdiff.storage.migrate import FORMAT_VERSION, migrate
@@ -113,9 +114,9 @@ def framing_of(
 ) -> Framing:
     """Returns the network's framing, with the tokens that a pretrained tokenizer adds to a source.
 
-    A stock decoder goes on from its source, and so does any model with a chat template.
+    A stock decoder goes on from its source, as do a published diffusion model and a chat model.
     """
-    continues = stock is not None and not stock.opening
+    continues = isinstance(spec, PublishedSpec) or (stock is not None and not stock.opening)
     conventions = tokenizer and tokenizer.conventions
     if not (tokenizer and conventions):
         return Framing((), (), opening=()) if continues else spec.framing

@@ -17,8 +17,10 @@ from jaxdiff.diffusion.gaps import slotted_length
 from jaxdiff.errors import require
 from jaxdiff.networks import NETWORKS, NetworkSpec, pretrained
 from jaxdiff.networks.base import NetworkRequest
+from jaxdiff.networks.dflash import DFlashSpec
+from jaxdiff.networks.published import PublishedSpec
 from jaxdiff.settings import FEATURE_KEYS, SIZE_KEYS, DataSettings, ModelSettings, Settings
-from jaxdiff.storage import hub
+from jaxdiff.storage import hub, published
 from jaxdiff.storage.migrate import migrate
 from jaxdiff.types import Method, Params, Vocabulary
 from jaxdiff.utils.files import read_json
@@ -55,6 +57,8 @@ def planned_vocabulary(settings: Settings) -> Vocabulary:
         has_tokenizer = settings.data.tokenizer not in LEARNED
     if has_tokenizer:
         return new_tokenizer(settings).vocabulary
+    if name and isinstance(stored_spec(name), PublishedSpec):  # It gains no tokens.
+        return Vocabulary(learned, pad=0, bos=0, eos=0, mask=learned - 1)
     roles = "pad", "bos", "eos", *settings.method.needs.extra_tokens
     ids = {role: learned + place for place, role in enumerate(roles)}
     return Vocabulary(learned + len(roles), **ids)
@@ -77,6 +81,14 @@ def new_network_spec(settings: Settings, vocabulary: Vocabulary, warns: bool = T
             if warns:
                 _warn_of_another_form(folder, model.pretrained, settings.method)
     check_model_keys(model, spec)
+    is_published = isinstance(spec, PublishedSpec)
+    is_joint = getattr(settings.method, "joint", False)
+    require(
+        is_joint or not is_published,
+        f"{model.pretrained} is a masked diffusion model. Train it with the word mdm and "
+        "method.joint=true, which --config=configs/custom.py:mdm sets for it.",
+    )
+    require(is_published or not is_joint, "method.joint needs a published diffusion model.")
     require(
         not (spec.is_masked_lm and model.causal_decoder),
         f"{model.pretrained or spec.kind} is a masked language model, which cannot be causal. It "
@@ -166,7 +178,11 @@ def _pretrained_tokenizer(
     if hub.is_export(folder):
         return _named_backend(model), conventions.from_json(_stored_model(folder)["conventions"])
     with hub.opened(tokenizer, hub.TOKENIZER_FILES) as files:
-        backend, named = conventions.read(files, chats=stored_spec(model).is_causal_lm)
+        spec = stored_spec(model)
+        if isinstance(spec, PublishedSpec):
+            backend, named = published.read_tokenizer(files, spec)
+        else:
+            backend, named = conventions.read(files, chats=spec.is_causal_lm)
     if tokenizer != model and (folder / "tokenizer.json").is_file():
         own = read_backend(folder).get_vocab()
         require(
@@ -179,7 +195,9 @@ def _pretrained_tokenizer(
 
 def _stored_spec(folder: Path) -> NetworkSpec:
     if pretrained.model_type(folder) != pretrained.OWN_TYPE:
-        return pretrained.read_spec(folder)
+        found = pretrained.read_spec(folder)
+        require(not isinstance(found, DFlashSpec), f"{folder} is a drafter, and cannot be trained.")
+        return found
     require(
         hub.is_export(folder), f"{folder} is not a whole export: it has no {hub.EXPORT_MARKER}."
     )
@@ -238,10 +256,14 @@ def _check_lengths(data: DataSettings, spec: NetworkSpec, name: str, gap_slots: 
 
 
 def form_of(name: str) -> dict[str, Any]:
-    """Returns those of `shifted` and `gap_slots` that are on in the export `name`, if it is one."""
+    """Returns the method's keys under which the weights of `name` predict what they were taught."""
     with hub.opened(name, hub.CONFIG_FILES) as folder:
-        method = _stored_model(folder)["settings"]["method"] if hub.is_export(folder) else {}
-    return {key: True for key in ("shifted", "gap_slots") if method.get(key)}
+        if not hub.is_export(folder):
+            spec = _stored_spec(folder)
+            return published.method_of(spec, name) if isinstance(spec, PublishedSpec) else {}
+        method = _stored_model(folder)["settings"]["method"]
+    keys = "shifted", "gap_slots", *(("joint", "block_size") if method.get("joint") else ())
+    return {key: method[key] for key in keys if method.get(key)}
 
 
 def _warn_of_another_form(folder: Path, name: str, method: Method) -> None:

@@ -137,7 +137,7 @@ def prepare(
         spec = origin.network_spec(tokenizer.vocabulary)
 
     base = origin.base_task()
-    stock = base.stock if base else None
+    stock = origin.stock(spec, tokenizer)
     framing = workdir.framing_of(spec, stock, tokenizer)
     corpus = training_corpus(settings.data, tokenizer, framing, rows)
     easier = curriculum_corpus(settings.data, tokenizer, framing)

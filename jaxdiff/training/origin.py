@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 from jaxdiff.data.tokenizer import Tokenizer
 from jaxdiff.networks import NetworkSpec
+from jaxdiff.networks.published import PublishedSpec
 from jaxdiff.settings import DataSettings, Settings
+from jaxdiff.storage import published, workdir
 from jaxdiff.training import initialization
-from jaxdiff.types import Params, Task, Vocabulary
+from jaxdiff.types import Params, Stock, Task, Vocabulary
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,14 @@ class Origin:
     def base_task(self) -> Task | None:
         """Returns the task of the model whose way of writing it keeps, if there is one."""
         return None
+
+    def stock(self, spec: NetworkSpec, tokenizer: Tokenizer) -> Stock | None:
+        """Returns how another's model writes, if the run is to go on writing so."""
+        if isinstance(spec, PublishedSpec):
+            positions = workdir.positions_of(spec, self.settings.data)
+            return published.stock_of(spec, tokenizer, positions)
+        base = self.base_task()
+        return base.stock if base else None
 
     def refuse_overruled_keys(self, keys: Collection[str], saved: Settings | None) -> None:
         """Refuses those of the `keys` that the user set which it decides otherwise."""

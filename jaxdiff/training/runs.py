@@ -22,8 +22,10 @@ from jaxdiff.methods.drafter import Drafter
 from jaxdiff.model import Model, load
 from jaxdiff.networks import NETWORKS
 from jaxdiff.networks.llama import LlamaSpec
+from jaxdiff.networks.published import PublishedSpec
 from jaxdiff.networks.t5 import T5Spec
 from jaxdiff.settings import BUDGETS, DataSettings, Settings
+from jaxdiff.storage import hub, published, stock
 from jaxdiff.storage.checkpoint import saved_steps
 from jaxdiff.storage.ownership import TRAINED_ROWS, Claimed, Owner
 from jaxdiff.storage.workdir import HELD_OUT_OF, exclusive, saved_settings
@@ -123,7 +125,19 @@ def _suit(preset: ConfigDict, pretrained: str) -> ConfigDict:
     if is_another:
         form = form_of(pretrained)
         preset.method.update({key: form[key] for key in form if key in preset.method})
+    if is_another and preset.method.get("joint"):
+        _take_published_defaults(preset, pretrained)
     return preset
+
+
+def _take_published_defaults(preset: ConfigDict, name: str) -> None:
+    """It samples as its authors do, on the canvas that it is trained on."""
+    spec = stored_spec(name)
+    assert isinstance(spec, PublishedSpec)
+    with hub.opened(name, [*hub.CONFIG_FILES, stock.GENERATION_CONFIG]) as folder:
+        preset.sample.update(published.options_of(spec, folder) | {"max_new_tokens": 0})
+        if stock.is_in_bfloat16(folder):
+            preset.train.frozen_dtype = "bfloat16"
 
 
 def train_and_score(settings: Settings, workdir: Path) -> tuple[Model, Evaluation | None]:
@@ -165,7 +179,9 @@ def _family_to_suit(preset: ConfigDict, base: str) -> str | None:
         is_suited = needs.causal or NETWORKS[preset.model.network].is_masked_lm
         return None if is_suited else "masked_lm"
     # T5 can take BART's place as it is.
-    if isinstance(spec, LlamaSpec) or (isinstance(spec, T5Spec) and not preset.model.pretrained):
+    if isinstance(spec, LlamaSpec | PublishedSpec) or (
+        isinstance(spec, T5Spec) and not preset.model.pretrained
+    ):
         return "language_model"
     return None
 

@@ -84,7 +84,8 @@ class Validator:
             spec = networks.without_adapters(spec)
         self._model_spec = dataclasses.replace(step.model_spec, network_spec=spec, runtime=runtime)
         self._bucketer = dataclasses.replace(step.bucketer, widths=())
-        self._compares_paths = bool(data.source) and isinstance(step.model_spec.method, Aligned)
+        is_aligned = isinstance(step.model_spec.method, Aligned) and not task.stock
+        self._compares_paths = bool(data.source) and is_aligned
         self._jitted = jax.jit(self._sums, out_shardings=sharding.replicated(mesh))
 
     def __call__(self, params: Params) -> dict[str, float]:

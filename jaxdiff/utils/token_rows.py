@@ -36,6 +36,26 @@ def prepend(token: int, tokens: Tokens) -> Tokens:
     return Tokens(jnp.pad(tokens.ids, ((0, 0), (1, 0)), constant_values=token), tokens.length + 1)
 
 
+def empty_like(tokens: Tokens) -> Tokens:
+    """Returns as many rows, with no columns."""
+    return Tokens(tokens.ids[:, :0], jnp.zeros_like(tokens.length))
+
+
+def take(rows: Shaped[Array, "batch length ..."], places: Int[Array, "batch count"]) -> Array:
+    """Returns each row's entries at `places`. A place outside the row gives the nearest entry."""
+    places = jnp.clip(places, 0, rows.shape[1] - 1)
+    return rows[jnp.arange(len(rows))[:, None], places]
+
+
+def concatenate(first: Tokens, second: Tokens) -> Tokens:
+    """Returns each row of `second` straight after that of `first`, in a buffer as wide as both."""
+    both = jnp.concatenate([first.ids, second.ids], axis=1)
+    places = jnp.arange(both.shape[1])
+    length = first.length[:, None]
+    columns = jnp.where(places < length, places, places - length + first.ids.shape[1])
+    return Tokens(take(both, columns), first.length + second.length)
+
+
 def terminate(tokens: Tokens, vocabulary: Vocabulary) -> Tokens:
     """`y </s> <pad>…`, one column wider."""
     ids = jnp.pad(tokens.ids, ((0, 0), (0, 1)))

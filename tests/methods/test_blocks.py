@@ -27,6 +27,7 @@ from jaxdiff.networks.bart import BartSpec
 from jaxdiff.networks.layers import Runtime
 from jaxdiff.networks.llama import LlamaSpec
 from jaxdiff.networks.t5 import T5Spec
+from jaxdiff.sampling.block_reader import BlockReader
 from jaxdiff.types import Batch, Task, Vocabulary
 
 TASK = Task(Vocabulary(24, 0, 1, 2, 3), room=9, longest_target=9, mean_target=4.0)
@@ -43,10 +44,11 @@ def network(name):
     return networks.bind(SPECS[name], Runtime(), jax.device_put(random_params(SPECS[name])))
 
 
-def without_cache(task, net, memory, size, shifted, canvas, block, cache):
+def without_cache(reader, canvas, block, is_first, active, cache):
     """Reads the whole canvas as training does."""
-    hidden = blocks.read_all(task, net, memory, canvas, canvas, size, shifted)
-    places = size * block[:, None] + jnp.arange(size)
+    _, memory, *_, size, shifted, _, _ = reader
+    hidden = blocks.read_all(TASK, reader.net, memory, canvas, canvas, size, shifted)
+    places = block + jnp.arange(size)
     return jnp.take_along_axis(hidden, places[..., None], axis=1), cache
 
 
@@ -63,7 +65,7 @@ def test_the_cache_gives_the_text_of_passes_without_it(name, size, shifted, opti
     method = Mdm(block_size=size, shifted=shifted)
     prompt = empty_prompt(16, TASK.room)._replace(source=SOURCES)
     cached = rows_of(sample(method, TASK, network(name), 16, prompt=prompt, **options).tokens)
-    monkeypatch.setattr(blocks, "read_one", without_cache)
+    monkeypatch.setattr(BlockReader, "read", without_cache)
     assert cached == rows_of(
         sample(method, TASK, network(name), 16, prompt=prompt, **options).tokens
     )
