@@ -137,11 +137,11 @@ def _passes_at(model: Any, token: int) -> Callable[[], Any]:
         def step(index: Any, state: Any) -> Any:
             # The tokens differ from pass to pass, or the compiler would compute them once.
             canvas = first.canvas.at[:, token - 1].set(state.canvas[:, token:].min())
-            return sampler.step(first._replace(canvas=canvas, cache=state.cache), index, keys)
+            return sampler.step(first._replace(canvas=canvas, caches=state.caches), index, keys)
 
         return jax.lax.fori_loop(0, 32, step, first).canvas
 
-    return lambda: run(params, jnp.array([token // 4]))
+    return lambda: run(params, jnp.array([[token]]))
 
 
 def _prompt(tokenizer: Any, source: str) -> list[int]:

@@ -12,7 +12,7 @@ from benchmarks.workload import Workload, random_rows
 CACHES = ("none", "prefix", "dual")
 LLADA_8B = {
     "model_type": "llada",
-    "torch_dtype": "bfloat16",
+    "precision": "amp_bf16",
     "d_model": 4096,
     "n_heads": 32,
     "n_layers": 32,

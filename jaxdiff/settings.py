@@ -131,6 +131,7 @@ class EvalSettings:
     glge: bool = False
     judge: str = "openai-community/gpt2"
     infill: bool = False
+    edits: bool = False
 
 
 @dataclass(frozen=True)

@@ -62,6 +62,7 @@ class Framing:
     after_source: tuple[str | int, ...] = ("eos",)
     decoder_start: str = "eos"
     opening: tuple[str, ...] | None = None
+    whole_pairs: bool = False  # If so, training leaves out a pair that is too long, and cuts none.
 
     def around_source(self, vocabulary: Vocabulary) -> tuple[list[int], list[int]]:
         """Returns the ids before a source, and those after it."""
@@ -151,6 +152,7 @@ class Needs:
     gap_slots: bool = False  # the network reads a mask in each gap, and so twice the positions
     closes_gaps: bool = False  # it learns from drafts, whose closed gaps have no slot
     caches: bool = False  # it keeps keys and values, though the network is not causal
+    edits: bool = False  # the network has an edit head, and a text starts as its source
 
 
 class Tokens(NamedTuple):

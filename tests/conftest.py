@@ -2,6 +2,7 @@ import gc
 import importlib.metadata
 import logging
 import os
+import re
 import tempfile
 
 import pytest
@@ -55,10 +56,29 @@ SLOWEST_FILES = [
     "outputs",
 ]
 
+# Slow cases that repeat a neighbour on another network or method. EVERY_CASE=1 runs them too.
+REPEATS = {
+    "every_method_trains_from_one_flag_and_exports": "qwen2-two_step|qwen2-ilm|qwen2-dilm_s",
+    "adapters_learn_the_task_alone_and_the_export_has_them_merged": "dilm_s-gpt2",
+    "an_arm_export_is_a_stock_transformers_model": "llama-True-changes1|gpt2-.*",
+    "naming_the_model_is_enough_to_train_adapters_and_export": "bert-two_step",
+    "a_bound_depends_on_the_seed_and_not_on_the_batch": "dilm_.",
+    "at_the_exact_heads_the_bound_is_the_true_nll_within_its_standard_error": "dilm_s with slots",
+    "the_sampler_returns_the_distribution": "dilm_s with slots",
+    "the_loss_has_its_minimum_at_the_exact_heads": "dilm_s with slots",
+    "star_graphs_are_stars_and_the_test_graphs_are_new": "star_easy|star_medium",
+    "it_is_fine_tuned_and_exported_in_its_own_format": "a2d-qwen3|mdlm",
+    "a_task_runs_on_a_diffusion_model": "changes1",
+}
+
 
 def pytest_collection_modifyitems(items):
     """The slowest files start first, so that the workers end together."""
     ranks = {f"test_{name}": rank for rank, name in enumerate(SLOWEST_FILES)}
+    for item in [] if os.environ.get("EVERY_CASE") else items:
+        name, _, case = item.name.removeprefix("test_").removesuffix("]").partition("[")
+        if name in REPEATS and re.fullmatch(REPEATS[name], case):
+            item.add_marker(pytest.mark.skip(reason="EVERY_CASE=1 runs it"))
     items.sort(key=lambda item: ranks.get(item.path.stem, len(ranks)))
 
 

@@ -167,6 +167,9 @@ class Stub:
     def scalar(self, hidden):
         return hidden[..., -1]
 
+    def edits(self, hidden):
+        return hidden[..., -3:] - jnp.array([3.0, 3.0, 0.0]), hidden, -hidden
+
     def start_cache(self, memory, length):
         return jnp.zeros((len(memory), length), jnp.int32)
 

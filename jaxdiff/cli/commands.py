@@ -25,7 +25,7 @@ from jaxdiff.evaluation import perplexity
 from jaxdiff.evaluation.loop import Evaluation, eval_set, evaluate
 from jaxdiff.inference import likelihood
 from jaxdiff.inference.likelihood import DRAWS, Likelihood
-from jaxdiff.inference.requests import Job
+from jaxdiff.inference.requests import Job, edits_sources
 from jaxdiff.methods import METHODS
 from jaxdiff.model import Model, load, sources_of
 from jaxdiff.networks import NETWORKS
@@ -331,7 +331,7 @@ def _write_predictions(
     columns = ["source", *(["draft"] if args.mode == "infill" else []), "prediction", "unfinished"]
     if args.input:
         columns += ["line", "file"] if locations.may_be_several(args.input) else ["line"]
-    columns += ["passes", "finish_reason"]
+    columns += ["passes", "finish_reason", *["edits"] * edits_sources(model.engine.metadata)]
     blank = Counter[bool]()
 
     def records() -> Iterator[Record | None]:
@@ -347,6 +347,7 @@ def _write_predictions(
                     "unfinished": prediction.unfinished,
                     "passes": prediction.passes,
                     "finish_reason": prediction.finish_reason,
+                    "edits": prediction.edits,
                 }
                 yield {name: values[name] for name in columns}
         deque(predictions, maxlen=0)  # Its remarks come at its end.

@@ -155,6 +155,8 @@ def _not_a_formula(cell: Any) -> Any:
 def _table(columns: Sequence[str], records: Iterable[Record]) -> Iterator[Sequence[Any]]:
     yield columns
     for record in records:
+        if "edits" in record:
+            record = record | {"edits": json.dumps(record["edits"], ensure_ascii=False)}
         cells = (record[name] for name in columns)
         yield [" ".join(cell) if isinstance(cell, list) else cell for cell in cells]
 

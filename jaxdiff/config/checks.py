@@ -39,7 +39,7 @@ _CHOICES: dict[str, Any] = {
     "eval.rouge_l": ("rouge-score", "coco"),
     "eval.language": ("auto", "english", "other"),
 }
-_OF_OVERLAP_SCORES = ("rouge_l", "meteor", "language", "group_by_source", "glge")
+_OF_OVERLAP_SCORES = ("rouge_l", "meteor", "language", "group_by_source", "glge", "edits")
 
 
 def check(settings: Settings) -> None:
@@ -90,6 +90,8 @@ def idle_keys(settings: Settings) -> dict[str, str]:
         idle["eval.infill"] = "to an insertion model without a data.source"
     if data.source:
         idle["eval.judge"] = "to a model without a data.source"
+        if settings.method.needs.edits:
+            idle["method.corrupt_probability"] = "to a model without a data.source"
     else:
         idle |= {f"eval.{key}": "to a model with a data.source" for key in _OF_OVERLAP_SCORES}
     return idle

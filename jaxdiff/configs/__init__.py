@@ -7,6 +7,7 @@ NAMES = (
     "custom_bart",
     "custom_gpt2",
     "drafter",
+    "edit",
     "infill",
     "lm1b",
     "msnews",

@@ -15,10 +15,11 @@ def suit_language_model(config: ConfigDict, small: bool) -> None:
     config.model = fresh.model
     config.model.update(dropout=0.0, attention_dropout=0.0, causal_decoder=name == "arm")
     config.data.update(tokenizer="", vocabulary_size=fresh.data.vocabulary_size)
-    config.method = fresh.method
+    if name != "edit":  # Its settings suit any network.
+        config.method = fresh.method
     config.train = fresh.train
     config.train.update(steps=20_000, batch_size=64, learning_rate=2e-5, warmup_fraction=0.02)
-    if name != "arm":
+    if name not in ("arm", "edit"):
         config.sample = fresh.sample
     if "shifted" in config.method:  # A token is then predicted where pretraining predicted it.
         config.method.shifted = True

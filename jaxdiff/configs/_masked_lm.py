@@ -28,7 +28,9 @@ def suit_masked_lm(config: ConfigDict, small: bool) -> None:
         config.method.weight_offset = 0.05
     if "gap_slots" in config.method:
         config.method.gap_slots = True
-    if config.method.name in ("two_step", "mdm", "dilm_s", "dilm_m"):
+    if "own_probability" in config.method:
+        config.method.own_probability = 0.4
+    if config.method.name in ("two_step", "mdm", "dilm_s", "dilm_m", "edit"):
         config.sample = fresh.sample
         config.sample.update(sampler="confidence", steps=64, greedy=True)
     if "repeat_penalty" in config.sample:

@@ -140,7 +140,7 @@ def training_corpus(
         _write(folder, training_examples(read), Encoder(data, tokenizer, framing), data.train)
 
     reading = dataclasses.asdict(dataclasses.replace(data, eval="", test="", tokenizer=""))
-    encoding = tokenizer.to_json(), tokenizer.strips, framing.before_source, framing.after_source
+    encoding = tokenizer.to_json(), tokenizer.strips, dataclasses.asdict(framing)
     key = ["tokens", locations.version(read.train), reading, not read.eval, encoding]
     key += [
         tokenizer.legacy_text,

@@ -24,6 +24,8 @@ T = TypeVar("T")
 _CUTS = {
     "truncated_sources": ("sources were cut to", "max_source_len"),
     "skipped_chats": ("chats were left out for being longer than", "max_source_len"),
+    "skipped_sources": ("pairs were left out for a source over", "max_source_len"),
+    "skipped_targets": ("pairs were left out for a target over", "max_target_len"),
     "truncated_targets": ("targets were cut to", "max_target_len"),
     "split_targets": ("texts were split at", "max_target_len"),
 }
@@ -157,6 +159,8 @@ class Encoder:
         """Returns a source with each piece of its target, and with each earlier turn of a chat."""
         if not self.tokenizer.legacy_text:
             rows = [turn for row in rows for turn in assistant_turns(*row)]
+        if self._framing.whole_pairs and self._data.source:
+            rows = self._fitting(rows)
         chats = [row for row in rows if self._is_chat(row[0])]
         others = [row for row in rows if not self._is_chat(row[0])]
         prompts, answers = self._chats(chats) if chats else ([], [])
@@ -167,6 +171,22 @@ class Encoder:
             for source, pieces in zip(sources, targets, strict=True)
             for piece in pieces
         ]
+
+    def _fitting(self, rows: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
+        """Returns the pairs of which neither side would be cut, and counts the others."""
+        sources = self.tokenizer.encode_sources(self._in_windows([source for source, _ in rows]))
+        targets = self.tokenizer.encode([target for _, target in rows])
+        fitting = []
+        for row, source, target in zip(rows, sources, targets, strict=True):
+            source_length = len(self._before) + len(source) + len(self._after)
+            is_long = source_length > self._data.max_source_len, len(target) > self._data.room
+            if not any(is_long):
+                fitting.append(row)
+                continue
+            self.counts["skipped_sources" if is_long[0] else "skipped_targets"] += 1
+            self.lengths["max_source_len"][source_length] += 1
+            self.lengths["max_target_len"][len(target) + 2] += 1
+        return fitting
 
     def _is_chat(self, source: str) -> bool:
         has_template = self._joins and bool(self.tokenizer.chat_template)

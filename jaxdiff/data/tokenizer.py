@@ -91,6 +91,11 @@ class Tokenizer:
         """
         return self._encode(self._with_sentinels, texts)
 
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """Returns a text's tokens as `encode` does, and where each one's characters lie."""
+        encoding = self._with_sentinels.encode(text, add_special_tokens=False)
+        return encoding.ids, encoding.offsets
+
     def encode_sources(self, texts: Sequence[str]) -> list[list[int]]:
         """As `encode`, but a pretrained model reads every special token, as in `transformers`."""
         if not self.reads_special:

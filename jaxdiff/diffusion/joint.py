@@ -63,12 +63,18 @@ def read_blocks(
     return token_rows.take(hidden, clean_ids.shape[1] + tail + jnp.arange(width))
 
 
-def gold_canvas(task: Task, target: Tokens, block_size: int) -> Canvas:
-    """Returns `y </s> </s> …`, wide enough for the whole of the block in which it ends."""
-    spare = max(block_size - 1, 0)
-    widened = target._replace(ids=jnp.pad(target.ids, ((0, 0), (0, spare))))
-    ended = token_rows.terminate(widened, task.vocabulary)
-    return token_rows.fill_with_end(ended, task.vocabulary).ids
+def gold_canvas(task: Task, batch: Batch, block_size: int) -> Canvas:
+    """Returns `y </s> </s> …`, wide enough for the whole of the block in which it ends.
+
+    In a chat the first of those is the end of a turn, as the prompt's own turns have it.
+    """
+    source, target = batch
+    end = jnp.full_like(target.length, task.vocabulary.eos)
+    for token in task.ends[1:]:
+        end = jnp.where((token_rows.in_use(source) & (source.ids == token)).any(axis=1), token, end)
+    ids = jnp.pad(target.ids, ((0, 0), (0, max(block_size, 1))))
+    filled = token_rows.fill_with_end(Tokens(ids, target.length), task.vocabulary).ids
+    return filled.at[jnp.arange(len(ids)), target.length].set(end)
 
 
 def block_numbers(source: Tokens, width: int, block_size: int) -> Int[Array, "batch canvas"]:
@@ -104,7 +110,7 @@ class JointDiffusion:
 
         The end tokens that fill the last block count too. From them it learns how long a text is.
         """
-        gold = gold_canvas(self.task, batch.target, self.block_size)
+        gold = gold_canvas(self.task, batch, self.block_size)
         width = gold.shape[1]
         block = block_numbers(batch.source, width, self.block_size)
         blocks = ceil_divide(width, self.block_size or width) + 1
@@ -121,7 +127,7 @@ class JointDiffusion:
         A block with L places of text has k masks among them, k uniform on 1 … L, and adds
         −L/k · Σ_masked log p(x_i | x_t) (Ou et al., 2025). The rest of the last block stays masked.
         """
-        ids = gold_canvas(self.task, batch.target, self.block_size)
+        ids = gold_canvas(self.task, batch, self.block_size)
         gold = Tokens(ids, batch.target.length + with_end)
         is_scored: Bool[Array, "batch canvas"] = token_rows.in_use(gold)
         block = block_numbers(batch.source, ids.shape[1], self.block_size)

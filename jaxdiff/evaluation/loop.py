@@ -19,7 +19,7 @@ from jaxdiff.data.examples import Reading, Row, read_rows
 from jaxdiff.data.infilling import GAP
 from jaxdiff.distributed import hosts
 from jaxdiff.errors import require
-from jaxdiff.evaluation import fluency, infilling, overlap, perplexity
+from jaxdiff.evaluation import edit_scores, fluency, infilling, overlap, perplexity
 from jaxdiff.evaluation.bootstrap import Score, as_results, estimate
 from jaxdiff.evaluation.judge import Judge
 from jaxdiff.evaluation.repetition import doubled_words
@@ -223,8 +223,13 @@ def _results(
     so_far = [line for line in training if line["step"] <= model.step]
     scores = _scores(model, data, outputs.questions, texts)
     passes = [prediction.passes for prediction in outputs.predictions]
+    of_edits = {}
+    if settings.data.source and (settings.eval.edits or settings.method.needs.edits):
+        sources = [row.source for row in data.rows]
+        of_edits = edit_scores.score(sources, texts, [row.references for row in data.rows])
     of_the_sampler = as_results(
         {
+            **of_edits,
             "doubled_words": doubled_words(texts),
             "passes": estimate("mean passes of the decoder for a text", passes),
         }
@@ -300,6 +305,7 @@ def _record(question: Question, prediction: Result, lost: str) -> dict[str, Any]
         "unfinished": prediction.unfinished,
         "passes": prediction.passes,
         "finish_reason": prediction.finish_reason,
+        **({} if prediction.edits is None else {"edits": prediction.edits}),
     }
 
 

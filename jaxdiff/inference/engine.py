@@ -24,9 +24,10 @@ from jaxdiff.data.infilling import token_kinds
 from jaxdiff.data.tokenizer import Tokenizer
 from jaxdiff.distributed import hosts, sharding
 from jaxdiff.errors import require
+from jaxdiff.inference.editing import WindowScheduler
 from jaxdiff.inference.model_spec import ModelSpec, choose_runtime, sampled_spec
 from jaxdiff.inference.replays import Replay, replay_of
-from jaxdiff.inference.requests import Job, Request, encoded, require_room
+from jaxdiff.inference.requests import Job, Request, edits_sources, encoded, require_room
 from jaxdiff.inference.results import Answer, Result, at_stop
 from jaxdiff.inference.scheduler import Scheduler
 from jaxdiff.networks import dflash, lora
@@ -275,7 +276,9 @@ class Engine:
         scheduler = None
         for group in chunks(requests, most if lazy else most * _BATCHES_SORTED_TOGETHER):
             # A last batch is filled up, to save a compilation.
-            size = self._batch_size_for(len(group), most)
+            rows = sum(len(each.source) // max(self.longest_source, 1) for each in group)
+            rows = len(group) + rows * edits_sources(self.metadata)  # A long source takes several.
+            size = self._batch_size_for(rows, most)
             scheduler = scheduler or self._scheduler(config, size, timed)
             ended = {
                 (request.number, sequence): Answer(request, sequence, [], "too_long")
@@ -307,7 +310,8 @@ class Engine:
             scheduler = self._scheduler(config, 1 << (len(group) - 1).bit_length())
             for answer in scheduler.run(group, every_pass=True):
                 history = histories[answer.request.number]
-                has_waited = history and history[-1].passes == answer.passes
+                last = history[-1] if history else None
+                has_waited = last and (last.passes, last.ids) == (answer.passes, answer.ids)
                 if answer.finish_reason or not has_waited:
                     history.append(answer)
             yield from (replay_of(self.tokenizer, history) for history in histories.values())
@@ -347,7 +351,9 @@ class Engine:
             encoder.count_unknown([list(request.given)])
             yield request
 
-    def _scheduler(self, config: GenerationConfig, size: int, timed: bool = False) -> Scheduler:
+    def _scheduler(
+        self, config: GenerationConfig, size: int, timed: bool = False
+    ) -> Scheduler | WindowScheduler:
         spec, mesh, packed = self.sampling_spec, self.mesh, self.packed(config.sampler.quantize)
         sampler = config.sampler
         asks = isinstance(sampler, Verified) and {"auto", "drafter"} & set(sampler.named_drafts)
@@ -356,7 +362,8 @@ class Engine:
         kinds = functools.partial(token_kinds, self.tokenizer)
         stops = functools.partial(at_stop, self.tokenizer) if config.stop else None
         width = self.longest_source
-        return Scheduler(spec, packed, mesh, size, width, config.sequences, kinds, timed, stops)
+        rows = Scheduler(spec, packed, mesh, size, width, config.sequences, kinds, timed, stops)
+        return WindowScheduler(rows) if edits_sources(self.metadata) else rows
 
     def _batch_size_for(self, count: int, most: int) -> int:
         """Returns a smaller batch for a few requests, and if there is one a size that is warm."""

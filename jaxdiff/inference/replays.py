@@ -1,16 +1,18 @@
 """How an output came about: the previews at the steps that changed it, as pieces of text."""
 
 import difflib
+import itertools
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from jaxdiff.data.tokenizer import Tokenizer
 from jaxdiff.inference.results import Answer, Result
+from jaxdiff.report.diffs import diff_pieces
 from jaxdiff.sampling.verified import Verified
 from jaxdiff.utils.integers import ceil_divide
 
 _MOST_FRAMES = 200
-Kind = Literal["old", "new", "mask", "accepted", "rejected"]
+Kind = Literal["old", "new", "mask", "accepted", "rejected", "added"]
 
 
 class Piece(NamedTuple):
@@ -42,9 +44,23 @@ class Replay(NamedTuple):
 def replay_of(tokenizer: Tokenizer, history: Sequence[Answer]) -> Replay:
     """Returns the replay of a request's answers, from before its first pass to after its last."""
     *before, last = history
+    if last.changes is not None:
+        return _replay_of_edits(tokenizer, history)
     previews = [answer.previews[last.chosen] for answer in before or history]
     show = verified_frames if isinstance(last.request.sampler, Verified) else frames
     return Replay(Result.of(tokenizer, last), show(tokenizer, previews, last.ids))
+
+
+def _replay_of_edits(tokenizer: Tokenizer, history: Sequence[Answer]) -> Replay:
+    """Each frame is the source with the edits so far."""
+    source = history[0].request.job.source
+    runs = itertools.groupby(history, key=lambda answer: answer.ids)
+    changed = [next(answers) for _, answers in runs]
+    shown = []
+    for answer in changed[:: -ceil_divide(len(changed), _MOST_FRAMES)][::-1]:
+        pieces: Any = diff_pieces(source, Result.of(tokenizer, answer).edits or [])
+        shown.append(Frame(answer.passes, list(itertools.starmap(Piece, pieces))))
+    return Replay(Result.of(tokenizer, history[-1]), shown)
 
 
 def frames(tokenizer: Tokenizer, previews: Sequence[list[int]], output: list[int]) -> list[Frame]:

@@ -36,11 +36,26 @@ class Request(NamedTuple):
     word_ends: Sequence[int] = ()  # the gaps that follow a given word
     stop: Sequence[str] = ()  # strings before the first of which the text ends
     is_too_long: bool = False  # If so, it is not run, and its text is empty.
+    window: range = range(0)  # under `edit`, which tokens of a longer source these are
+
+
+def edits_sources(model: ModelMetadata) -> bool:
+    """Returns whether its outputs are its sources with edits."""
+    return model.settings.method.needs.edits and bool(model.settings.data.source)
 
 
 def encoded(model: ModelMetadata, encoder: Encoder, request: Request) -> Request:
     """Returns the request with the tokens of its job. Refuses what the sampler cannot do."""
     job = request.job
+    if edits_sources(model):
+        require(
+            job.draft is None and not (job.prefix or request.stop),
+            "This model edits its sources, and so takes no prefix, stop or draft. Filling gaps "
+            "needs an insertion model, or edit on plain text.",
+        )
+        ids, _ = model.tokenizer.encode_with_offsets(job.source)
+        encoder.count_unknown([ids])
+        return request._replace(source=ids)
     if job.prefix:
         return _with_prefix(model, encoder, request)
     request = request._replace(source=encoder.sources([job.source])[0])
@@ -98,6 +113,10 @@ def _with_open_gaps(model: ModelMetadata, request: Request, draft: Draft, where:
         not isinstance(tokens, list | tuple),
         f"{model.settings.method_name} chooses each gap's length. Give tokens as one number: "
         "about how many to add in all.",
+    )
+    require(
+        tokens is None or not model.settings.method.needs.edits,
+        "edit chooses how many tokens to add, and so takes no tokens.",
     )
     count = 0 if tokens is None else convert("tokens", tokens, int)
     require(tokens is None or count >= 1, "tokens must be at least 1.")

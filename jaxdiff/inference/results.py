@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple, Self
 
 from jaxdiff.data.infilling import completed
 from jaxdiff.data.tokenizer import Tokenizer
+from jaxdiff.inference.edited import Change, Span, applied, spans_of
 from jaxdiff.inference.requests import Request
 
 FinishReason = Literal["end", "stop", "length", "steps", "too_long"]
@@ -28,6 +29,7 @@ class Answer(NamedTuple):
     previews: Sequence[list[int]] = ()  # of each candidate, as a replay shows them
     chosen: int = 0  # the candidate that `ids` are of, once it has ended
     log_probabilities: list[float] | None = None  # of `ids`
+    changes: Sequence[Change] | None = None  # of the source's tokens, if `ids` are those edited
 
 
 class Result(str):
@@ -41,6 +43,8 @@ class Result(str):
       limit on its length, `"steps"` if the sampler ran out of steps, and in a stream `None` until
       the last. In a file, `"too_long"` marks a source that was refused
     - `settled`: the start of it that no later pass will change
+    - `edits`: under `edit`, the spans `(start, end, text)` of the source's characters that were
+      replaced; otherwise `None`
     - `preview`: in a stream, the text with `▒` for each mask that is still to be filled
     """
 
@@ -50,15 +54,22 @@ class Result(str):
     finish_reason: FinishReason | None
     settled: str
     preview: str
+    edits: list[Span] | None
     seconds: float
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, answer: Answer) -> Self:
         """Decodes an answer. A character of which only some bytes are settled is not."""
         request = answer.request
-        text = "" if request.is_too_long else _decode(tokenizer, request, answer.ids)
-        text = text[: _stop_place(request, text)]
+        edits = None
+        if answer.changes is not None:
+            edits = spans_of(tokenizer, request.job.source, answer.changes)
+            text = applied(request.job.source, edits)
+        else:
+            text = "" if request.is_too_long else _decode(tokenizer, request, answer.ids)
+            text = text[: _stop_place(request, text)]
         result = cls(text)
+        result.edits = edits
         result.tokens, result.logprobs = answer.ids, answer.log_probabilities
         result.passes, result.seconds = answer.passes, answer.seconds
         result.finish_reason = answer.finish_reason

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int
 from jaxdiff.errors import require
 from jaxdiff.networks import config_values, pretrained
 from jaxdiff.networks.base import Decoder, NetworkRequest, NetworkSpec, Tensors, register_network
-from jaxdiff.networks.conditioning import ScalarHead, TimeShift
+from jaxdiff.networks.conditioning import EditHead, ScalarHead, TimeShift
 from jaxdiff.networks.layers import Runtime, apply_each, embedding, layer_norm, linear
 from jaxdiff.ops.attention import KeysValues, Visible, attend, split_heads
 from jaxdiff.ops.dropout import Dropout
@@ -43,6 +43,7 @@ class BartSpec(NetworkSpec):
     timed: bool = False
     scalar_head: bool = False
     lora_rank: int = 0
+    edit_head: bool = False
 
     layer_stacks: ClassVar = ("encoder.layers", "decoder.layers")
     head_weights: ClassVar = ("final_logits_bias",)
@@ -243,6 +244,8 @@ class Bart(Decoder):
         self.final_logits_bias = nnx.Param(jnp.zeros(spec.vocabulary))
         if spec.timed:
             self.time_shift = TimeShift(spec.width, runtime, rngs)
+        if spec.edit_head:
+            self.edit_head = EditHead(spec.width, runtime, rngs)
         if spec.scalar_head:
             self.scalar_head = ScalarHead(spec.width, runtime, rngs)
 

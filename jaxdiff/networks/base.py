@@ -12,6 +12,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from jaxdiff.errors import UserError, require
+from jaxdiff.networks.conditioning import EditHead
 from jaxdiff.networks.layers import Runtime
 from jaxdiff.ops.attention import Visible
 from jaxdiff.settings import DataSettings, ModelSettings
@@ -72,6 +73,7 @@ class NetworkRequest:
             "timed": self.needs.timed,
             "scalar_head": self.needs.scalar_head,
             "lora_rank": 0,
+            **({"edit_head": True} if self.needs.edits else {}),
         }
 
 
@@ -88,6 +90,7 @@ class NetworkSpec(abc.ABC):
     timed: bool
     scalar_head: bool
     lora_rank: int
+    edit_head: bool = False  # a field only of the networks that can have one
 
     kind: ClassVar[str]  # the name that it is registered under
     # The modules whose matrices take adapters and Muon's updates, by their dotted names.
@@ -181,6 +184,7 @@ class Decoder(nnx.Module):
     """A `types.Network` whose ways of decoding are all one call."""
 
     spec: NetworkSpec
+    edit_head: EditHead
 
     @abc.abstractmethod
     def __call__(
@@ -222,6 +226,10 @@ class Decoder(nnx.Module):
     def scalar(self, hidden: Hidden) -> Float[Array, "batch length"]:
         """A number for each position, if the spec has a `scalar_head`."""
         raise UserError(f"The network {self.spec.kind} has no scalar head, which insertion needs.")
+
+    def edits(self, hidden: Hidden) -> tuple[Float[Array, "batch length 3"], Hidden, Hidden]:
+        """What its `edit_head` says, if the spec has one."""
+        return self.edit_head(hidden)
 
     def start_cache(self, memory: Memory, length: int) -> Cache:
         """An empty cache with `length` slots."""

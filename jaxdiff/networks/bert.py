@@ -59,6 +59,7 @@ class BertSpec(MaskedLmSpec):
     timed: bool = False
     scalar_head: bool = False
     lora_rank: int = 0
+    edit_head: bool = False
 
     model_type: ClassVar = "bert"
     size_keys: ClassVar = {

@@ -26,6 +26,7 @@ class Composed:
     scalar: Callable[..., Any]
     start_cache: Callable[..., Any]
     extend: Callable[..., Any]
+    edits: Callable[..., Any] | None = dataclasses.field(default=None, kw_only=True)
     # Those of a `types.DraftingNetwork`, if it has a drafter.
     draft: Callable[..., Any] | None = dataclasses.field(default=None, kw_only=True)
     draft_masks: int = dataclasses.field(default=0, kw_only=True)
@@ -35,7 +36,8 @@ class Composed:
         """Returns the functions of `net`."""
         if isinstance(net, Composed):
             return net
-        return cls(net, net.encode, net.decode, net.head, net.scalar, net.start_cache, net.extend)
+        functions = net.encode, net.decode, net.head, net.scalar, net.start_cache, net.extend
+        return cls(net, *functions, edits=net.edits)
 
     def __call__(self, *arguments: Any, **options: Any) -> tuple[Hidden, Cache]:
         return self.call(*arguments, **options)

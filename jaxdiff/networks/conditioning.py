@@ -1,7 +1,9 @@
-"""What a pretrained network lacks for insertion.
+"""What a pretrained network lacks for insertion and editing.
 
 Each part starts at zero, and so keeps what the network knows.
 """
+
+import math
 
 import jax
 from flax import nnx
@@ -11,6 +13,7 @@ from jaxdiff.networks.layers import TIME_FEATURES, Runtime, layer_norm, linear, 
 from jaxdiff.types import Hidden
 
 _INNER_WIDTH = 128
+_EDIT_WIDTH = 256
 
 
 class TimeShift(nnx.Module):
@@ -38,3 +41,20 @@ class ScalarHead(nnx.Module):
     def __call__(self, hidden: Hidden) -> Float[Array, "batch length"]:
         inner = jax.nn.gelu(self.up(self.norm(hidden)))
         return self.down(inner)[..., 0]
+
+
+class EditHead(nnx.Module):
+    """For each position, the log counts of three edits, and the states that name their tokens."""
+
+    def __init__(self, width: int, runtime: Runtime, rngs: nnx.Rngs) -> None:
+        self.norm = layer_norm(width, runtime, rngs)
+        self.up = linear(width, _EDIT_WIDTH, runtime, rngs)
+        self.counts = linear(_EDIT_WIDTH, 3, Runtime(), rngs, scale=0.0)
+        self.substitute = linear(_EDIT_WIDTH, width, runtime, rngs, scale=0.0)
+        self.insert = linear(_EDIT_WIDTH, width, runtime, rngs, scale=0.0)
+
+    def __call__(self, hidden: Hidden) -> tuple[Float[Array, "batch length 3"], Hidden, Hidden]:
+        """The counts are of deletion, substitution and insertion, and start at a tenth each."""
+        inner = jax.nn.gelu(self.up(self.norm(hidden)))
+        log_counts = self.counts(inner) + math.log(0.1)
+        return log_counts, hidden + self.substitute(inner), hidden + self.insert(inner)

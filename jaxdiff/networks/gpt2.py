@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int
 from jaxdiff.errors import require
 from jaxdiff.networks import config_values, prefix_lm, pretrained
 from jaxdiff.networks.base import Decoder, NetworkRequest, Tensors, register_network
-from jaxdiff.networks.conditioning import ScalarHead, TimeShift
+from jaxdiff.networks.conditioning import EditHead, ScalarHead, TimeShift
 from jaxdiff.networks.layers import Runtime, embedding, layer_norm, linear
 from jaxdiff.networks.prefix_lm import Layout
 from jaxdiff.ops.attention import KeysValues, Visible, attend, split_heads
@@ -42,6 +42,7 @@ class Gpt2Spec(prefix_lm.PrefixLmSpec):
     lora_rank: int = 0
     tied: bool = True
     scales_scores: bool = True  # of attention, by 1/√depth
+    edit_head: bool = False
 
     layer_stacks: ClassVar = ("h",)
     model_type: ClassVar = "gpt2"
@@ -184,6 +185,8 @@ class Gpt2(Decoder):
             self.lm_head = embedding(spec.vocabulary, spec.width, rngs)
         if spec.timed:
             self.time_shift = TimeShift(spec.width, runtime, rngs)
+        if spec.edit_head:
+            self.edit_head = EditHead(spec.width, runtime, rngs)
         if spec.scalar_head:
             self.scalar_head = ScalarHead(spec.width, runtime, rngs)
 

@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int
 from jaxdiff.errors import require
 from jaxdiff.networks import config_values, prefix_lm, pretrained, rope
 from jaxdiff.networks.base import Decoder, NetworkRequest, Tensors, register_network
-from jaxdiff.networks.conditioning import ScalarHead, TimeShift
+from jaxdiff.networks.conditioning import EditHead, ScalarHead, TimeShift
 from jaxdiff.networks.layers import Runtime, apply_each, apply_rope, embedding, linear, rms_norm
 from jaxdiff.networks.prefix_lm import Layout
 from jaxdiff.ops.attention import Heads, KeysValues, Visible, attend, split_heads
@@ -47,6 +47,7 @@ class LlamaSpec(prefix_lm.PrefixLmSpec):
     timed: bool = False
     scalar_head: bool = False
     lora_rank: int = 0
+    edit_head: bool = False
 
     layer_stacks: ClassVar[tuple[str, ...]] = ("layers",)
     model_type: ClassVar = "llama"
@@ -326,6 +327,8 @@ class Llama(Decoder):
             self.lm_head = embedding(spec.vocabulary, spec.width, rngs)
         if spec.timed:
             self.time_shift = TimeShift(spec.width, runtime, rngs)
+        if spec.edit_head:
+            self.edit_head = EditHead(spec.width, runtime, rngs)
         if spec.scalar_head:
             self.scalar_head = ScalarHead(spec.width, runtime, rngs)
 

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int
 from jaxdiff.errors import require
 from jaxdiff.networks import prefix_lm, pretrained
 from jaxdiff.networks.base import Decoder, Tensors
-from jaxdiff.networks.conditioning import ScalarHead, TimeShift
+from jaxdiff.networks.conditioning import EditHead, ScalarHead, TimeShift
 from jaxdiff.networks.layers import Linear, Runtime, embedding
 from jaxdiff.ops.attention import Visible
 from jaxdiff.ops.dropout import Dropout
@@ -61,6 +61,8 @@ class MaskedLm(Decoder):
         self.logits_bias = nnx.Param(jnp.zeros(spec.vocabulary))
         if spec.timed:
             self.time_shift = TimeShift(spec.width, runtime, rngs)
+        if spec.edit_head:
+            self.edit_head = EditHead(spec.width, runtime, rngs)
         if spec.scalar_head:
             self.scalar_head = ScalarHead(spec.width, runtime, rngs)
 

@@ -53,6 +53,7 @@ class ModernBertSpec(MaskedLmSpec):
     timed: bool = False
     scalar_head: bool = False
     lora_rank: int = 0
+    edit_head: bool = False
 
     model_type: ClassVar = "modernbert"
     size_keys: ClassVar = {

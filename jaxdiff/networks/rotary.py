@@ -16,6 +16,7 @@ from jaxtyping import Array, Float, Int
 from jaxdiff.errors import require
 from jaxdiff.networks import config_values, prefix_lm
 from jaxdiff.networks.base import Decoder, NetworkRequest, NetworkSpec, register_network
+from jaxdiff.networks.conditioning import EditHead
 from jaxdiff.networks.layers import (
     TIME_FEATURES,
     Runtime,
@@ -59,6 +60,7 @@ class RotarySpec(NetworkSpec):
     source_positions: int  # rows of a learned position table for the source; 0 for none
     lora_rank: int = 0
     shallow_source: bool = False  # whether the source goes through no layer, and is only read
+    edit_head: bool = False
 
     layer_stacks: ClassVar = ("layers",)
     head_weights: ClassVar = ("logits_bias",)
@@ -228,6 +230,8 @@ class Rotary(Decoder):
         self.final_norm = AdaptiveNorm(spec, runtime, rngs)
         self.output_tokens = embedding(spec.vocabulary, spec.width, rngs)
         self.logits_bias = nnx.Param(jnp.zeros(spec.vocabulary))
+        if spec.edit_head:
+            self.edit_head = EditHead(spec.width, runtime, rngs)
         if spec.scalar_head:
             self.scalar_in = linear(spec.width, spec.width, runtime, rngs)
             self.scalar_out = linear(spec.width, 1, Runtime(), rngs, scale=0.0)

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int
 from jaxdiff.errors import require, require_choice
 from jaxdiff.networks import config_values, pretrained
 from jaxdiff.networks.base import Decoder, NetworkRequest, NetworkSpec, Tensors, register_network
-from jaxdiff.networks.conditioning import ScalarHead, TimeShift
+from jaxdiff.networks.conditioning import EditHead, ScalarHead, TimeShift
 from jaxdiff.networks.layers import Runtime, apply_each, embedding, linear, rms_norm
 from jaxdiff.ops.attention import Bias, KeysValues, Visible, attend, split_heads, write_rows
 from jaxdiff.ops.dropout import Dropout
@@ -45,6 +45,7 @@ class T5Spec(NetworkSpec):
     timed: bool = False
     scalar_head: bool = False
     lora_rank: int = 0
+    edit_head: bool = False
 
     layer_stacks: ClassVar = ("encoder.block", "decoder.block")
     framing: ClassVar = Framing((), ("eos",), decoder_start="pad", opening=("pad",))
@@ -328,6 +329,8 @@ class T5(Decoder):
             self.lm_head = embedding(spec.vocabulary, spec.width, rngs)
         if spec.timed:
             self.time_shift = TimeShift(spec.width, runtime, rngs)
+        if spec.edit_head:
+            self.edit_head = EditHead(spec.width, runtime, rngs)
         if spec.scalar_head:
             self.scalar_head = ScalarHead(spec.width, runtime, rngs)
 

@@ -146,12 +146,17 @@ def choose_where(
     return jax.lax.fori_loop(0, turns, fill_in, jnp.zeros(wanted.shape, jnp.int32))
 
 
-def map_where(wanted: Wanted, compute: Callable[[Int[Array, "few"], Int[Array, "few"]], T]) -> T:
+def map_where(
+    wanted: Wanted, compute: Callable[[Int[Array, "few"], Int[Array, "few"]], T], per_row: int = 0
+) -> T:
     """Calls `compute(rows, positions)` on a few places at a time, until the wanted ones are done.
 
     It gives a number for each place, or a tree of such. Elsewhere the result means nothing.
+    `per_row` says about how many are wanted, if they are very few.
     """
     few = min(wanted.size, tuned.busy_positions() // 4)
+    if per_row and can_skip():
+        few = min(wanted.size, per_row * len(wanted))
     order = _wanted_first(wanted.ravel())
 
     @functools.partial(jax.jit, inline=True)  # so that asking for its shapes traces it once

@@ -7,6 +7,7 @@ from typing import Any
 
 import jinja2
 
+from jaxdiff.report.diffs import diff_pieces
 from jaxdiff.report.plots import Point, line_plot
 from jaxdiff.utils.files import write_text
 
@@ -71,6 +72,7 @@ def _filled(template: str, **values: Any) -> str:
     environment = jinja2.Environment(
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined
     )
+    environment.globals["diff_pieces"] = diff_pieces
     return environment.get_template(template).render(**values)
 
 

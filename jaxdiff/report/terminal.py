@@ -9,6 +9,7 @@ from rich.live import Live
 from rich.text import Text
 
 from jaxdiff.errors import printable
+from jaxdiff.report.diffs import diff_pieces
 
 _EXAMPLES_SHOWN = 5
 _REPLAY_SECONDS = 6.0
@@ -17,12 +18,13 @@ _COLUMNS_SHOWN = 240
 _STYLES = {
     "old": "",
     "new": "bold green",
+    "added": "bold green",
     "mask": "dim",
     "accepted": "cyan",
     "rejected": "red strike",
 }
 # A file has no colours.
-_FORMS = {"mask": " _", "rejected": "[-{}-]"}
+_FORMS = {"mask": " _", "rejected": "[-{}-]", "added": "{{+{}+}}"}
 
 
 def say(text: str) -> None:
@@ -37,6 +39,10 @@ def show_results(results: Mapping[str, Any], rows: Sequence[Mapping[str, Any]]) 
         for name in ("source", "draft", "reference", "prediction"):
             if row.get(name) or name == "prediction":
                 print(f"{name:>10}: {_shorten(row[name])}")
+        if row.get("edits"):
+            pieces = diff_pieces(row["source"], row["edits"])
+            diff = "".join(_FORMS.get(kind, "{}").format(text) for text, kind in pieces)
+            print(f"{'edits':>10}: {_shorten(diff)}")
     print(f"\n{results['examples']:,} examples, {printable(results['data'])}")
     for name, scorer in results["scorers"].items():
         if name in results:

@@ -62,7 +62,7 @@ class GapHead(NamedTuple):
         """Returns `choose(gaps, head)`, with the head that suits each of the `wanted` gaps."""
         if self.words is None:
             return choose(wanted, self.head)
-        guarded = guarded_gaps(text, self.words)
+        guarded = guarded_gaps(text.tokens, text.word_ends, self.words)
         apart = replace(self.head, bias=jnp.where(self.words.joins, -jnp.inf, self.head.bias))
         select = functools.partial(jnp.where, guarded)
         return jax.tree.map(
@@ -70,13 +70,13 @@ class GapHead(NamedTuple):
         )
 
 
-def guarded_gaps(text: GrowingText, words: Words) -> Gaps:
+def guarded_gaps(tokens: Tokens, word_ends: Gaps | None, words: Words) -> Gaps:
     """Returns the gaps that no white space parts from a given word, where 3 must not gain `.5`."""
-    assert text.word_ends is not None
-    number = jnp.arange(text.word_ends.shape[1])
-    starts = jnp.take(words.starts, text.tokens.ids, mode="clip")
+    assert word_ends is not None
+    number = jnp.arange(word_ends.shape[1])
+    starts = jnp.take(words.starts, tokens.ids, mode="clip")
     follows_start = jnp.pad(starts, ((0, 0), (1, 0)))
-    last_end = jax.lax.cummax(jnp.where(text.word_ends, number, -1), axis=1)
+    last_end = jax.lax.cummax(jnp.where(word_ends, number, -1), axis=1)
     last_start = jax.lax.cummax(jnp.where(follows_start, number, 0), axis=1)
     return last_end >= last_start
 

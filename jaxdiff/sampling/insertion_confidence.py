@@ -99,7 +99,9 @@ class InsertionConfidence(InsertionSampler):
         is_held = jax.vmap(lambda row: jnp.zeros(none, bool).at[row].set(True, mode="drop"))(held)
         is_held = is_held[:, spelling]
         edged = jnp.pad(held, ((0, 0), (1, 1)), constant_values=none)
-        guarded = None if words is None else insertion.guarded_gaps(text, words)
+        guarded = (
+            None if words is None else insertion.guarded_gaps(text.tokens, text.word_ends, words)
+        )
 
         def choose(row: Int[Array, "few"], gap: Int[Array, "few"]) -> tuple[Array, Array]:
             columns = {name: x[row] for name, x in traced_options(self).items() if jnp.ndim(x)}

@@ -89,7 +89,7 @@ class Unmask(CanvasSampler):
     block_size: int = 0  # 0 is the model's own, or else the whole text
     order: str = "confidence"
     schedule: str = "even"
-    threshold: float = traced(1.0, off=1.0)
+    threshold: float = traced(1.0)
     entropy_bound: float = traced(0.0, off=0.0)
     guidance: float = traced(0.0, off=0.0)
     cache: str = "none"  # under full attention, where a cache is an approximation
@@ -207,12 +207,11 @@ class Unmask(CanvasSampler):
     ) -> tuple[Places, Predictions]:
         """Returns the places to reveal, which are `count` or more, with their tokens."""
         size = places.shape[1]
-        has_threshold = is_on(self.threshold, off=1)
         has_bound = is_on(self.entropy_bound)
         blind = {"left_to_right": -places, "random": uniform(fold(keys, "order"), size)}
         wanted = masked
-        if self.order in blind and not (has_threshold or has_bound):
-            wanted = reveal.best_places(blind[self.order], masked, count)
+        if self.order in blind and not has_bound:  # Only a threshold then looks at the other masks.
+            wanted &= reveal.best_places(blind[self.order], masked, count) | (self.threshold < 1)
         predictions = self._predict(model.denoiser, fold(keys, "token"), hidden, places, wanted)
 
         noise = ranking_noise(fold(keys, "order"), size, self.candidates)

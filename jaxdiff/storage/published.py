@@ -61,7 +61,9 @@ def stock_of(spec: PublishedSpec, tokenizer: Tokenizer, positions: int) -> Stock
 
 def method_of(spec: PublishedSpec, name: str) -> dict[str, Any]:
     """Returns the keys of `mdm` that say how the model `name` was trained."""
-    block_size = spec.trained_block_size(Path(name).name)
+    path = Path(name).expanduser().resolve() if hub.is_local(name) else Path(name)
+    in_cache = path.parent.name == "snapshots"  # The Hub's cache names a model above those.
+    block_size = spec.trained_block_size((path.parents[1] if in_cache else path).name)
     return {"joint": True, "shifted": spec.shifted, "block_size": block_size}
 
 

@@ -135,7 +135,8 @@ def _tokenizer(folder: Path, spec: NetworkSpec) -> Tokenizer:
 def is_in_bfloat16(folder: Path) -> bool:
     """Returns whether config.json says that the weights were so saved."""
     config = read_json(folder / "config.json")
-    return config.get("dtype", config.get("torch_dtype")) == "bfloat16"
+    named = config.get("dtype") or config.get("torch_dtype") or config.get("precision")
+    return named in ("bfloat16", "amp_bf16")  # The second is LLaDA's.
 
 
 def read_drafter(name: str, target: NetworkSpec) -> tuple[DFlashSpec, weights.InFiles]:

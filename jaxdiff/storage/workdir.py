@@ -116,6 +116,9 @@ def framing_of(
 
     A stock decoder goes on from its source, as do a published diffusion model and a chat model.
     """
+    if spec.edit_head:  # Two texts that are cut apart no longer end at the same word.
+        plain = framing_of(dataclasses.replace(spec, edit_head=False), stock, tokenizer)
+        return dataclasses.replace(plain, whole_pairs=True)
     continues = isinstance(spec, PublishedSpec) or (stock is not None and not stock.opening)
     conventions = tokenizer and tokenizer.conventions
     if not (tokenizer and conventions):

@@ -13,6 +13,7 @@ from jaxtyping import Array, Key
 from jaxdiff import networks
 from jaxdiff.data import conventions, corpus
 from jaxdiff.data.tokenizer import LEARNED, Tokenizer, read_backend
+from jaxdiff.diffusion import edits
 from jaxdiff.diffusion.gaps import slotted_length
 from jaxdiff.errors import require
 from jaxdiff.networks import NETWORKS, NetworkSpec, pretrained
@@ -35,7 +36,7 @@ def new_tokenizer(settings: Settings, rows: DataSettings | None = None) -> Token
     named = None
     if settings.model.pretrained:
         backend, named = _pretrained_tokenizer(settings.model.pretrained, data.tokenizer)
-        named = named and named.for_a_run(data.chat)
+        named = named and named.for_a_run(data.chat and not settings.method.needs.edits)
     elif data.tokenizer in LEARNED:
         backend = corpus.learned_backend(rows or data, data.tokenizer, data.vocabulary_size)
     else:
@@ -69,9 +70,11 @@ def new_network_spec(settings: Settings, vocabulary: Vocabulary, warns: bool = T
     model = settings.model
     needs = settings.method.needs
     data = settings.data
-    if needs.gap_slots:
-        data = dataclasses.replace(data, max_target_len=slotted_length(data.room))
+    data = as_read(settings.method, data)
     request = NetworkRequest(model, data, needs, vocabulary)
+    kind = type(stored_spec(model.pretrained)) if needs.edits and model.pretrained else None
+    fields = (kind or NETWORKS[model.network]).__dataclass_fields__
+    require("edit_head" in fields or not needs.edits, "This network has no field edit_head.")
     if not model.pretrained:
         spec = NETWORKS[model.network].from_scratch(request)
     else:
@@ -101,6 +104,16 @@ def new_network_spec(settings: Settings, vocabulary: Vocabulary, warns: bool = T
     )
     _check_lengths(data, spec, model.pretrained or "the network", needs.gap_slots)
     return dataclasses.replace(spec, lora_rank=settings.train.lora_rank)
+
+
+def as_read(method: Any, data: DataSettings) -> DataSettings:
+    """Returns the maximum lengths in the positions that the network reads."""
+    room = data.room
+    if method.needs.edits:
+        room = max(room, data.max_source_len * bool(data.source)) + edits.SLACK
+        data = data if method.reads_source else dataclasses.replace(data, source="")
+    length = slotted_length(room) if method.needs.gap_slots else room + 2
+    return dataclasses.replace(data, max_target_len=length)
 
 
 def refuse_overruled_keys(
@@ -212,6 +225,8 @@ def _adapted(folder: Path, request: NetworkRequest) -> NetworkSpec:
     pretrained.check_depth(folder, stored)
     vocabulary = request.vocabulary
     needed = {key: request.common_fields[key] for key in ("causal", "timed", "scalar_head")}
+    if request.needs.edits or stored.edit_head:
+        needed["edit_head"] = request.needs.edits
     if pretrained.model_type(folder) == pretrained.OWN_TYPE:
         # A table that was once a Hugging Face model's may have spare rows.
         spare_rows = stored.vocabulary - vocabulary.size
@@ -262,8 +277,9 @@ def form_of(name: str) -> dict[str, Any]:
             spec = _stored_spec(folder)
             return published.method_of(spec, name) if isinstance(spec, PublishedSpec) else {}
         method = _stored_model(folder)["settings"]["method"]
-    keys = "shifted", "gap_slots", *(("joint", "block_size") if method.get("joint") else ())
-    return {key: method[key] for key in keys if method.get(key)}
+    if method.get("joint"):
+        return {key: method[key] for key in ("joint", "shifted", "block_size")}
+    return {key: True for key in ("shifted", "gap_slots") if method.get(key)}
 
 
 def _warn_of_another_form(folder: Path, name: str, method: Method) -> None:

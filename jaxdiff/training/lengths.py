@@ -9,7 +9,6 @@ from typing import Any
 
 from jaxdiff.data import corpus
 from jaxdiff.data.encoding import Encoder, holding_most
-from jaxdiff.diffusion.gaps import slotted_length
 from jaxdiff.networks import NetworkSpec
 from jaxdiff.settings import DataSettings, Settings
 from jaxdiff.storage import workdir
@@ -59,8 +58,9 @@ def _too_long(
     settings: Settings, data: DataSettings, spec: NetworkSpec, lengths: dict[str, int]
 ) -> str | None:
     """The longest of the `lengths` that take more positions than the network has."""
-    if settings.method.needs.gap_slots:
-        data = dataclasses.replace(data, max_target_len=slotted_length(data.room))
+    data = initialization.as_read(settings.method, data)
     exceeded = [keys for keys, (used, limit) in spec.length_limits(data).items() if used > limit]
+    if exceeded and settings.method.needs.edits:  # Its text is as long as either.
+        exceeded = list(lengths)
     at_fault = [key for key in lengths if key in " ".join(exceeded) and lengths[key] > _STEP]
     return max(at_fault, key=lengths.__getitem__, default=None)

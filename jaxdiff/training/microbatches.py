@@ -54,6 +54,8 @@ class LengthBucketer:
 
     def lengths(self, batch: Batch, keys: Keys) -> Int[Array, "batch"]:
         """What the rows are sorted by."""
+        if self.is_by_source(batch) and self.method.needs.edits:  # Its text is as long as either.
+            return jnp.maximum(batch.source.length, batch.target.length)
         if self.is_by_source(batch):
             return batch.source.length
         return self.target_lengths(batch.target, keys)
@@ -159,6 +161,7 @@ class LengthBucketer:
         if width is None:
             return self.task, rows
         if self.is_by_source(rows.batch):
+            target = token_rows.trim(target, width) if self.method.needs.edits else target
             return self.task, rows._replace(batch=Batch(token_rows.trim(source, width), target))
         if self.method.needs.closes_gaps:
             return replace(self.task, pass_width=width), rows

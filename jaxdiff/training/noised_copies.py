@@ -39,6 +39,9 @@ class SharedEncoding:
     def scalar(self, hidden: Hidden) -> Float[Array, "batch length"]:
         return self.net.scalar(hidden)
 
+    def edits(self, hidden: Hidden) -> Any:
+        return self.net.edits(hidden)
+
     def start_cache(self, *arguments: Any) -> Any:
         return self.net.start_cache(*arguments)
 

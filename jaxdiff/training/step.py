@@ -171,7 +171,8 @@ class TrainStep:
         bucketer, saved = self._surveyed(self.bucketer, batcher, max_widths)
         # With slots, a target can have more padding than its source. Its copies differ in length.
         has_one_length = self.train.noised_copies == 1
-        if self.model_spec.method.needs.gap_slots and batcher.widths[0] and has_one_length:
+        needs = self.model_spec.method.needs
+        if needs.gap_slots and not needs.edits and batcher.widths[0] and has_one_length:
             by_target = dataclasses.replace(self.bucketer, by_target=True)
             by_target, saved_by_target = self._surveyed(by_target, batcher, max_widths)
             bucketer = by_target if saved_by_target > saved else bucketer
@@ -191,7 +192,7 @@ class TrainStep:
         source_width, target_width = batcher.widths
         positions_a_column = 1
         if source_width and not bucketer.by_target:
-            full_width = source_width
+            full_width = max(source_width, target_width * needs.edits)
         elif needs.closes_gaps:
             full_width = slotted_length(target_width)
         else:

@@ -286,7 +286,9 @@ def test_a_result_has_its_tokens_its_passes_and_why_it_ended(
 
 def test_several_texts_differ_repeat_by_seed_and_share_one_encoding(model_for, monkeypatch):
     rows, encode = [], Bart.encode
-    monkeypatch.setattr(Bart, "encode", lambda net, x: rows.append(len(x.ids)) or encode(net, x))
+    monkeypatch.setattr(
+        Bart, "encode", lambda net, x, *_: rows.append(len(x.ids)) or encode(net, x)
+    )
     model = model_for("two_step verified", -99.0)
     texts = model.generate(SOURCES, num_return_sequences=4, batch_size=32)
     assert rows == [len(SOURCES)]

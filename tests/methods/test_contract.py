@@ -30,6 +30,7 @@ import jaxdiff
 from jaxdiff.diffusion import noising, schedules
 from jaxdiff.distributed import sharding
 from jaxdiff.methods import METHODS
+from jaxdiff.samplers import Confidence, Unmask
 from jaxdiff.sampling import driver
 from jaxdiff.sampling.options import default_options
 from jaxdiff.training.loop import train
@@ -71,6 +72,7 @@ CHANGED_OPTIONS = {
 }
 # They are to keep the text, or need a real network. Each has tests of its own.
 OF_SPEED = ("window", "drafts", "quantize", "early_stopping", "exact_stopping")
+OF_UNMASK = Unmask.defaults().keys() - Confidence.defaults().keys()
 ONE_TEXT = ("arm", "sampler"), ("ilm", "sampler")
 # What an option needs before it applies.
 PRECONDITIONS = {"length_penalty": {"beams": 3, "length_penalty": 0.0}}
@@ -96,7 +98,7 @@ def run(name, tmp_path_factory):
         "train__log_every": 10,
         "eval__batch_size": 40,
     }
-    if name in ("dilm_s", "dilm_m", "mdm"):
+    if name in ("dilm_s", "dilm_m", "mdm", "edit"):
         changes |= {"method__weight_offset": 0.1, "sample__steps": 64}
     config = tiny_settings(name, write_pairs(folder / "pairs.jsonl"), **changes)
     train(config, folder)
@@ -282,7 +284,10 @@ def test_every_option_changes_the_output(name):
 
     for option in default_options(METHODS[name]()):
         # `tolerance` needs a network that reads branches, which test_jacobi.py has.
-        if option in (*OF_SPEED, "tolerance") or (name, option) in ONE_TEXT:
+        if (
+            option in (*OF_SPEED, *OF_UNMASK - {"max_new_tokens"}, "tolerance")
+            or (name, option) in ONE_TEXT
+        ):
             continue
         base = PRECONDITIONS.get(option, {})
         change = (
@@ -311,7 +316,8 @@ def test_infilling_keeps_the_draft_or_is_refused(model):
         ["BLUE ___", "___ GREEN ___", ["BLUE", "RED"], "RED RED ___"],
         ["red green blue"] * 4,
     )
-    if model.engine.model_spec.method.needs.infills:
+    needs = model.engine.model_spec.method.needs
+    if needs.infills and not needs.edits:  # With pairs, `edit` starts from the source.
         texts = model.infill(drafts * 10, sources * 10)
         assert all(text.startswith("RED RED") for text in texts[3::4])
         assert all(texts[row::4].count("BLUE GREEN RED") >= 5 for row in range(3))

@@ -16,6 +16,8 @@ import jaxdiff
 from jaxdiff.diffusion import joint
 from jaxdiff.inference import likelihood
 from jaxdiff.main import main
+from jaxdiff.training.runs import settle
+from jaxdiff.types import Batch
 
 
 def shapes(folder):
@@ -47,12 +49,23 @@ def test_it_is_fine_tuned_and_exported_in_its_own_format(family, tmp_path):
     jax.tree.map(np.testing.assert_array_equal, again.params, model.params)
     sources = [source for source, _ in PAIRS[:4]]
     assert again.generate(sources, seed=0) == model.generate(sources, seed=0)
+    changes["model.pretrained"] = str(tmp_path / "export")
+    settings, _ = settle("configs/custom.py:mdm,small", tmp_path / "next", changes)
+    assert settings.method == model.settings.method
 
 
 def test_another_method_is_refused(tmp_path):
     changes = {"model.pretrained": str(FOLDER / "llada")}
     with pytest.raises(jaxdiff.UserError, match="word mdm"):
         jaxdiff.fit("configs/custom.py:small", tmp_path, changes, train=PAIRS)
+
+
+def test_llada_is_known_to_be_in_bfloat16_and_ends_a_chat_with_its_end_of_turn():
+    model = opened("llada")
+    assert model.settings.model.dtype == "auto"
+    batch = Batch(tokens_of([[5, 295, 6], [5]], 3), tokens_of([[7], [7]], 2))
+    gold = joint.gold_canvas(model.engine.metadata.task, batch, 0)
+    assert gold.tolist() == [[7, 295, 291], [7, 291, 291]]
 
 
 def test_one_call_of_training_reads_each_block_after_the_clean_ones():

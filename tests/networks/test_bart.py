@@ -168,7 +168,7 @@ def test_weights_that_do_not_fit_are_an_error(tmp_path, damage, message):
 
 def test_another_architecture_is_refused(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "mamba"}))
-    with pytest.raises(UserError, match=r"'mamba'\. The supported types are: bart, bert, gpt2, "):
+    with pytest.raises(UserError, match=r"'mamba'\. The supported types are: .*bart, .*gpt2, "):
         pretrained.read_spec(tmp_path)
 
 

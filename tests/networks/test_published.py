@@ -129,6 +129,6 @@ def test_a_drafter_is_refused_alone_and_for_another_model(tmp_path):
 
 
 def test_only_its_name_makes_an_a2d_model_block_causal(tmp_path):
-    folder = shutil.copytree(FOLDER / "a2d-qwen3", tmp_path / "Qwen3-0.6B-diffusion-bd3lm-v0.1")
+    folder = shutil.copytree(FOLDER / "a2d-qwen3", tmp_path / "models--a--bd3lm-v0.1/snapshots/0")
     assert jaxdiff.load(folder).settings.method.block_size == 32
     assert opened("a2d-qwen3").settings.method.block_size == 0

@@ -23,7 +23,7 @@ from jaxdiff.methods.dilm_s import noise_schedule
 from jaxdiff.sampling import insertion
 from jaxdiff.types import Task, Vocabulary
 
-NAMES = [name for name, method in METHODS.items() if method().needs.infills]
+NAMES = [name for name, method in METHODS.items() if method().needs.scalar_head]
 NEW, X, Y, Z = 3, 4, 5, 6
 
 

@@ -76,7 +76,7 @@ def test_16_bit_weights_are_packed_in_16_bits_though_a_token_is_added(tmp_path):
     packed = [x for x in engine.packed().values() if isinstance(x, Panels)]
     assert engine.metadata.task.added_tokens
     assert {x.dtype for x in packed} == {"bfloat16"}
-    assert sum(x.outputs == len(engine.params["wte.embedding"]) for x in packed) == 1
+    assert engine.packed()["wte.embedding"].outputs == len(engine.params["wte.embedding"])
 
 
 def test_in_int8_distilgpt2_keeps_a_pattern():

@@ -327,7 +327,8 @@ def test_the_format_keeps_its_names(finished):
         "positions": 32,
     }
     first = {"kind": "bart", "vocabulary": 14, "causal": True, "scale_embedding": False} | sizes
-    assert metadata["network"] == first | {"timed": False, "scalar_head": False, "lora_rank": 0}
+    later = {"timed": False, "scalar_head": False, "lora_rank": 0, "edit_head": False}
+    assert metadata["network"] == first | later
     assert networks.spec_from_json(first) == networks.spec_from_json(metadata["network"])
     with ocp.StandardCheckpointer() as reader:
         names = reader.metadata(finished / "checkpoints/10/optimizer").item_metadata.tree.keys()

@@ -1,0 +1,120 @@
+"""What the samplers of `edit` share: a text that starts as the source, or as a draft's tokens."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxdiff.diffusion import edits
+from jaxdiff.diffusion.edits import EditCounts, EditedText, Edits, Flags
+from jaxdiff.diffusion.gaps import Gaps
+from jaxdiff.diffusion.schedules import Time
+from jaxdiff.ops import skipping, vocabulary_head
+from jaxdiff.sampling import insertion
+from jaxdiff.sampling.base import SamplerSpec, traced_options
+from jaxdiff.sampling.insertion import GapHead, Inserter, InsertionSampler
+from jaxdiff.types import Keys, Memory, Network, Output, Task, Tokens
+from jaxdiff.utils import token_rows
+from jaxdiff.utils.randomness import fold
+
+
+class EditState(NamedTuple):
+    """The text so far."""
+
+    text: EditedText
+    time: Time
+    done: Bool[Array, "batch"]
+    unfinished: Bool[Array, "batch"]  # whether an edit was due, but had no step or no room
+
+
+@dataclass(frozen=True)
+class EditSampler(InsertionSampler):
+    """The base of the samplers whose state is an EditState."""
+
+    def encode(self, method: Any, task: Task, net: Network, source: Tokens) -> Memory:
+        return net.encode(source if method.reads_source else token_rows.empty_like(source))
+
+    def init(self, model: Inserter) -> EditState:
+        task, prompt = model.task, model.prompt
+        never = jnp.zeros(len(prompt.expected), bool)
+        if prompt.source.ids.shape[1]:
+            source = edits.source_text(task, prompt.source)
+            width = max(task.room, source.ids.shape[1] + edits.SLACK)
+            text = EditedText.free(edits.in_buffer(source, width))
+            return EditState(text, jnp.ones(len(never)), never, never)
+        words = model.head.words
+        word_ends = jnp.zeros_like(prompt.open_gaps) if words is None else words.ends
+        is_given = token_rows.in_use(prompt.given)
+        text = EditedText(prompt.given, prompt.open_gaps, is_given, word_ends)
+        expected = insertion.expected_tokens(task, prompt)
+        return EditState(text, expected / (expected + prompt.given.length), never, never)
+
+    def read(self, model: Inserter, state: EditState, t: Time) -> EditCounts:
+        """Runs a pass, and returns the counts of the edits that are allowed."""
+        method, task, net, prompt, memory, head = model
+        text = state.text
+        skips = not (method.reads_source and prompt.source.ids.shape[1])
+        counts = edits.read(
+            task, net, memory, text.tokens, t, method.gap_slots, rows=~state.done, skips=skips
+        )
+        counts = edits.allowed(counts, text)
+        if head.words is None:
+            return counts
+        # Deleting what follows a given word could join a later token to it.
+        is_new = token_rows.in_use(text.tokens) & ~text.is_given
+        is_kept = _guarded(text, head)[:, :-1] & jnp.pad(is_new[:, 1:], ((0, 0), (0, 1)))
+        return counts._replace(delete=jnp.where(is_kept, -jnp.inf, counts.delete))
+
+    def apply(self, model: Inserter, state: EditState, chosen: Edits) -> tuple[EditedText, Array]:
+        """Returns what `edits.apply` does. A text always has room for its source."""
+        longest = jnp.full_like(state.text.tokens.length, model.task.room)
+        if model.prompt.source.ids.shape[1]:
+            source = edits.source_text(model.task, model.prompt.source)
+            longest = jnp.maximum(longest, source.length + edits.SLACK)
+        return edits.apply(state.text, chosen, longest, model.task.vocabulary.pad)
+
+    def finish(self, model: Inserter, state: EditState) -> Output:
+        return Output(state.text.tokens, state.unfinished)
+
+
+def new_tokens(
+    choice: SamplerSpec,
+    keys: Keys,
+    head: GapHead,
+    text: EditedText,
+    counts: EditCounts,
+    substitutes: Flags,
+    inserts: Gaps,
+) -> tuple[Int[Array, "batch 2*length+1"], Float[Array, "batch 2*length+1"]]:
+    """Returns a token for each substitution and insertion, and its probability.
+
+    A substitute differs from what it replaces, and no new token runs on from a given word.
+    """
+    old = token_rows.interleave(jnp.full(inserts.shape, -1), text.tokens.ids)
+    guarded = _guarded(text, head)
+    follows_word = token_rows.interleave(guarded, guarded[:, :-1])
+    by_row = {name: x for name, x in traced_options(choice).items() if jnp.ndim(x)}
+
+    def choose(rows: Int[Array, "few"], places: Int[Array, "few"]) -> tuple[Array, Array]:
+        logits = vocabulary_head.logits(counts.states[rows, places], head.head)
+        forbidden = jnp.arange(logits.shape[1]) == old[rows, places, None]
+        if head.words is not None:
+            forbidden |= follows_word[rows, places, None] & head.words.joins
+        logits = jnp.where(forbidden, jnp.minimum(logits, jnp.finfo(jnp.float32).min), logits)
+        own = dataclasses.replace(choice, **{name: x[rows] for name, x in by_row.items()})
+        tokens = own.pick(fold(keys[rows], places), logits)
+        return tokens, token_rows.take(jax.nn.softmax(logits), tokens[:, None])[:, 0]
+
+    # A pass makes few such edits, and each costs about as much as reading a token.
+    wanted = token_rows.interleave(inserts, substitutes)
+    return skipping.map_where(wanted, choose, per_row=2)
+
+
+def _guarded(text: EditedText, head: GapHead) -> Gaps:
+    """Returns the gaps that no white space parts from a given word."""
+    if head.words is None:
+        return text.word_ends
+    return insertion.guarded_gaps(text.tokens, text.word_ends, head.words)

@@ -1,0 +1,202 @@
+"""Edit diffusion: its alignment, its loss and its samplers, with no trained network."""
+
+import functools
+import itertools
+from collections import Counter
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.stats
+from helpers import (
+    Stub,
+    batch_of,
+    empty_prompt,
+    keys_for,
+    optimised_jit,
+    random_stub,
+    rows_of,
+    sample,
+    tokens_of,
+)
+
+from jaxdiff.diffusion.alignment import BLANK, align
+from jaxdiff.evaluation import edit_scores
+from jaxdiff.methods.dilm_m import DilmM
+from jaxdiff.methods.edit import Edit
+from jaxdiff.types import Batch, Task, Vocabulary
+
+PAD, BOS, EOS, A, B, C = range(6)
+SIZE, ROOM, TINY, _ = 6, 4, 1e-30, BLANK
+TASK = Task(Vocabulary(SIZE, PAD, BOS, EOS), ROOM, ROOM, 2.6)
+DATA = {(): 0.1, (A, B): 0.3, (B, A, A): 0.35, (C, C): 0.25}
+# From the source A B: each target's columns, written out by hand.
+PATHS = {
+    (): [(A, _), (B, _)],
+    (A, B): [(A, A), (B, B)],
+    (B, A, A): [(_, B), (A, A), (B, A)],
+    (C, C): [(A, C), (B, C)],
+}
+
+
+@functools.cache
+def distance(start, end):
+    if not (start and end):
+        return len(start + end)
+    last = distance(start[:-1], end[:-1]) + (start[-1] != end[-1])
+    return min(last, distance(start[:-1], end) + 1, distance(start, end[:-1]) + 1)
+
+
+def test_an_alignment_spells_both_texts_with_the_fewest_edits():
+    rng = np.random.default_rng(0)
+    starts, ends = ([tuple(rng.integers(3, 7, rng.integers(9))) for _ in range(300)] for _ in "ab")
+    path = jax.jit(align)(
+        tokens_of(starts, 8), tokens_of(ends, 10), rng.uniform(-1, 1, (300, 8, 10))
+    )
+    for start, end, top, bottom in zip(starts, ends, *map(np.array, path), strict=True):
+        assert (tuple(top[top != BLANK]), tuple(bottom[bottom != BLANK])) == (start, end)
+        assert (top != bottom).sum() == distance(start, end)
+
+
+@pytest.mark.parametrize("like", [0, 1])
+def test_a_tie_goes_to_the_substitute_that_is_more_alike(like):
+    path = align(tokens_of([[3]], 1), tokens_of([[4, 5]], 2), jnp.eye(2)[None, None, like])
+    assert path.start[0].tolist().index(3) == like
+
+
+class BestHeads(Stub):
+    """The expected edits of each state, by enumerating which columns of each path are mended."""
+
+    def __init__(self, paths):
+        mass = np.zeros((SIZE**ROOM, ROOM + 1, ROOM + 1))  # by the state, edits left and made
+        counts = np.zeros((*mass.shape, ROOM + 2, 3, SIZE))
+        for target, columns in paths.items():
+            differing = [i for i, (old, new) in enumerate(columns) if old != new]
+            for size in range(len(differing) + 1):
+                for left in itertools.combinations(differing, size):
+                    row = [old if i in left else new for i, (old, new) in enumerate(columns)]
+                    state = [token for token in row if token != BLANK]
+                    cell = (
+                        int(np.dot(state, SIZE ** np.arange(len(state)))),
+                        size,
+                        len(differing) - size,
+                    )
+                    mass[cell] += DATA[target]
+                    for i in left:
+                        old, new = columns[i]
+                        kind = 2 if old == BLANK else int(new != BLANK)
+                        position = sum(token != BLANK for token in row[: i + 1])
+                        counts[*cell, position, kind, max(new, 0)] += DATA[target]
+
+        def function(tokens, time):
+            text = jnp.where(tokens.ids > EOS, tokens.ids, 0)[:, 1 : ROOM + 1]
+            state, t, each = (
+                text @ SIZE ** np.arange(ROOM),
+                time[:, None, None],
+                np.arange(ROOM + 1),
+            )
+            chance = t ** each[:, None] * jnp.maximum(1 - t, 1e-6) ** each
+            total = (chance * jnp.asarray(mass)[state]).sum(axis=(1, 2)) + TINY
+            expected = jnp.einsum("blm,blmpkv->bpkv", chance, jnp.asarray(counts)[state])
+            spare = (0, 0), (0, tokens.ids.shape[1] - ROOM - 2), (0, 0), (0, 0)
+            expected = jnp.pad(expected / (total * time)[:, None, None, None], spare)
+            return expected.reshape(*tokens.ids.shape, -1)
+
+        super().__init__(function, SIZE)
+
+    def edits(self, hidden):
+        expected = hidden.reshape(*hidden.shape[:2], 3, SIZE)
+        logits = jnp.pad(jnp.log(expected + TINY), ((0, 0), (0, 0), (0, 0), (0, 1)))
+        return jnp.log(expected.sum(axis=3) + TINY), logits[:, :, 1], logits[:, :, 2]
+
+
+def prompts(rows, has_source):
+    prompt = empty_prompt(rows, ROOM)
+    return prompt._replace(source=tokens_of([[BOS, A, B, EOS]] * rows, 4)) if has_source else prompt
+
+
+@pytest.mark.parametrize("has_source", [False, True])
+def test_the_exact_sampler_returns_the_distribution(has_source):
+    net = BestHeads(PATHS if has_source else {text: [(_, x) for x in text] for text in DATA})
+    prompt = prompts(1000, has_source)
+    output = sample(Edit(), TASK, net, 1000, prompt=prompt, jit=optimised_jit, steps=200)
+    seen = Counter(rows_of(output.tokens))
+    observed = np.array([seen[text] for text in DATA])
+    assert observed.sum() > 0.98 * 1000  # Two edits in one step can clash.
+    expected = observed.sum() * np.array(list(DATA.values()))
+    assert scipy.stats.chisquare(observed, expected).pvalue > 1e-3
+
+
+def test_from_a_source_the_loss_has_its_minimum_at_the_best_heads():
+    targets = [text for text, p in DATA.items() for _ in range(round(8000 * p))]
+    batch = Batch(prompts(8000, True).source, tokens_of(targets, ROOM))
+
+    def loss(offsets):
+        net = BestHeads(PATHS)
+        best = net.edits
+        net.edits = lambda hidden: (best(hidden)[0] + offsets, *best(hidden)[1:])
+        return Edit(weight_offset=0.2).loss(TASK, net, batch, keys_for(8000), 0.0).total.mean()
+
+    value, slopes = jax.jit(jax.value_and_grad(loss))(jnp.zeros(3))
+    assert value < 5  # An edit that the heads rule out would cost 69.
+    assert abs(slopes).max() < 0.03
+
+
+def test_from_an_empty_start_the_loss_is_that_of_dilm_m():
+    net = random_stub(SIZE)
+    batch = batch_of([[], [A], [B, C, A], [C, C, A, B]] * 8, ROOM)
+
+    def only_inserts(tokens, time):
+        return jnp.concatenate(
+            [net.function(tokens, time), jnp.log(time)[:, None, None] + 0 * tokens.ids[..., None]],
+            2,
+        )
+
+    def edits(hidden):
+        never = jnp.full(hidden.shape[:2], -jnp.inf)
+        log_counts = jnp.stack([never, never, hidden[..., -2] - hidden[..., -1]], axis=2)
+        return log_counts, hidden[..., :-1], hidden[..., :-1]
+
+    inserting = Stub(only_inserts, SIZE)
+    inserting.edits = edits
+    found, expected = (
+        jax.jit(lambda keys, m=method, n=own: m.loss(TASK, n, batch, keys, 0.0))(keys_for(32))
+        for method, own in ((Edit(), inserting), (DilmM(), net))
+    )
+    jax.tree.map(
+        functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-5), found, expected
+    )
+
+
+@pytest.mark.parametrize(("threshold", "text"), [(0.5, (A, C)), (0.75, (A, B))])
+def test_the_threshold_says_how_sure_an_edit_must_be(threshold, text, monkeypatch):
+    monkeypatch.setitem(DATA, (A, C), 0.7)
+    net = BestHeads({(A, B): PATHS[A, B], (A, C): [(A, A), (B, C)]})
+    options = {"sampler": "confidence", "greedy": True, "threshold": threshold}
+    output = sample(Edit(), TASK, net, 1, prompt=prompts(1, True), steps=1, **options)
+    assert rows_of(output.tokens) == [text]
+    assert not output.unfinished[0], "No second pass is needed to confirm."
+
+
+@pytest.mark.parametrize("sampler", ["paper", "confidence"])
+def test_given_tokens_and_closed_gaps_stay_as_they_are(sampler):
+    task = Task(Vocabulary(12, PAD, BOS, EOS), 16, 16, 8.0)
+    prompt = empty_prompt(64, 16)._replace(
+        given=tokens_of([[9, 10, 11]] * 64, 16), open_gaps=jnp.tile(jnp.arange(17) == 2, (64, 1))
+    )
+    net = random_stub(12)
+    net.edits = lambda hidden: (hidden[..., -3:] + jnp.array([0, 0, 3]), hidden, -hidden)
+    output = sample(Edit(), task, net, 64, prompt=prompt, sampler=sampler, steps=6)
+    texts = rows_of(output.tokens)
+    assert {(*text[:2], text[-1]) for text in texts} == {(9, 10, 11)}
+    assert len(set(texts)) > 8
+
+
+def test_edits_are_scored_by_precision_recall_and_f05():
+    sources = ["the cat sat down", "a dog ran"]
+    texts = ["The cat sat down!", "a dog ran"]
+    scores = edit_scores.score(sources, texts, [["The cat sat down."], ["A dog ran."]])
+    precision, recall = 1 / 2, 1 / 4
+    f05 = 1.25 * precision * recall / (0.25 * precision + recall)
+    assert [x.value / 100 for x in scores.values()] == pytest.approx([precision, recall, f05])
