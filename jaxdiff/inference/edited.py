@@ -90,6 +90,10 @@ def spans_of(tokenizer: Tokenizer, source: str, changes: Sequence[Change]) -> li
                 text += " "
             elif not new:  # It now is.
                 last = max(last + source[last].isspace(), offsets[end][0])
+        # In GPT-2's tokens a word that has become the first still has its space.
+        if not start and not source[:1].isspace():
+            last += not text and source[last : last + 1] == " "
+            text = text.removeprefix(" ")
         while first < last and text[:1] == source[first] and text[0].isspace():
             first, text = first + 1, text[1:]
         breaks_a_character = text.count("\ufffd") > source.count("\ufffd", first, last)

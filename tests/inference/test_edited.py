@@ -66,6 +66,7 @@ def test_spans_turn_the_source_into_the_text_and_leave_the_rest_byte_for_byte(ki
         target = source[:first] + other[:4] + source[last:]
         assert rewritten(tokenizer, source, tokenizer.encode([source])[0]) == source
         text = rewritten(tokenizer, source, tokenizer.encode([target])[0])
+        target = target if source[:1].isspace() else target.removeprefix(" ")
         assert text == target or kind == "bert"
 
 
