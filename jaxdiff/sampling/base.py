@@ -188,6 +188,12 @@ def untraced(sampler: SamplerSpec) -> SamplerSpec:
     return dataclasses.replace(sampler, **dict.fromkeys(traced_options(sampler)))  # type: ignore[arg-type]
 
 
+def at_rows(sampler: SamplerSpec, rows: Int[Array, "few"]) -> SamplerSpec:
+    """Returns the sampler with the options of just these rows, in their order."""
+    columns = {name: x[rows] for name, x in traced_options(sampler).items() if jnp.ndim(x)}
+    return dataclasses.replace(sampler, **columns)
+
+
 def with_copies(
     sampler: SamplerSpec, model: Conditioned, count: int
 ) -> tuple[SamplerSpec, Conditioned]:

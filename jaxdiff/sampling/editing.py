@@ -1,6 +1,5 @@
 """What the samplers of `edit` share: a text that starts as the source, or as a draft's tokens."""
 
-import dataclasses
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ from jaxdiff.diffusion.gaps import Gaps
 from jaxdiff.diffusion.schedules import Time
 from jaxdiff.ops import skipping, vocabulary_head
 from jaxdiff.sampling import insertion
-from jaxdiff.sampling.base import SamplerSpec, traced_options
+from jaxdiff.sampling.base import SamplerSpec, at_rows
 from jaxdiff.sampling.insertion import GapHead, Inserter, InsertionSampler
 from jaxdiff.types import Keys, Memory, Network, Output, Task, Tokens
 from jaxdiff.utils import token_rows
@@ -96,7 +95,6 @@ def new_tokens(
     old = token_rows.interleave(jnp.full(inserts.shape, -1), text.tokens.ids)
     guarded = _guarded(text, head)
     follows_word = token_rows.interleave(guarded, guarded[:, :-1])
-    by_row = {name: x for name, x in traced_options(choice).items() if jnp.ndim(x)}
 
     def choose(rows: Int[Array, "few"], places: Int[Array, "few"]) -> tuple[Array, Array]:
         logits = vocabulary_head.logits(counts.states[rows, places], head.head)
@@ -104,8 +102,7 @@ def new_tokens(
         if head.words is not None:
             forbidden |= follows_word[rows, places, None] & head.words.joins
         logits = jnp.where(forbidden, jnp.minimum(logits, jnp.finfo(jnp.float32).min), logits)
-        own = dataclasses.replace(choice, **{name: x[rows] for name, x in by_row.items()})
-        tokens = own.pick(fold(keys[rows], places), logits)
+        tokens = at_rows(choice, rows).pick(fold(keys[rows], places), logits)
         return tokens, token_rows.take(jax.nn.softmax(logits), tokens[:, None])[:, 0]
 
     # A pass makes few such edits, and each costs about as much as reading a token.

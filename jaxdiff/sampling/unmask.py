@@ -4,7 +4,6 @@ The samplers of LLaDA, Dream, A2D, SDAR, MDLM and BD3-LM are all settings of thi
 random place a pass is the reverse process in continuous time (Zheng et al., 2025).
 """
 
-import dataclasses
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -16,7 +15,7 @@ from jaxdiff.diffusion import blocks, joint
 from jaxdiff.errors import require, require_choice
 from jaxdiff.ops import skipping, vocabulary_head
 from jaxdiff.sampling import reveal
-from jaxdiff.sampling.base import Conditioned, cap, traced_options
+from jaxdiff.sampling.base import Conditioned, at_rows, cap
 from jaxdiff.sampling.block_reader import BlockReader, Column, Mode
 from jaxdiff.sampling.canvas import CanvasSampler, Denoiser, Scores
 from jaxdiff.sampling.confidence import is_above, ranking_noise
@@ -236,7 +235,6 @@ class Unmask(CanvasSampler):
         vocabulary = model.task.vocabulary
         ids = jnp.arange(model.head.bias.size)
         is_control = jnp.isin(ids, jnp.array(vocabulary.control + model.task.ends))
-        by_row = {name: x for name, x in traced_options(self).items() if jnp.ndim(x)}
 
         def predict(rows: Int[Array, "few"], columns: Int[Array, "few"]) -> Predictions:
             logits = vocabulary_head.logits(hidden[rows, columns], model.head)
@@ -244,7 +242,7 @@ class Unmask(CanvasSampler):
             if model.needs_text is not None:
                 needs_text = token_rows.take(model.needs_text, places)[rows, columns]
                 forbidden |= needs_text[:, None] & is_control
-            choice = dataclasses.replace(self, **{name: x[rows] for name, x in by_row.items()})
+            choice = at_rows(self, rows)
             tokens = choice.pick(fold(keys[rows], columns), jnp.where(forbidden, -jnp.inf, logits))
             scores = jax.nn.log_softmax(logits)
             confidence = token_rows.take(scores, tokens[:, None])[:, 0]

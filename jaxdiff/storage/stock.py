@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import tokenizers
+
 from jaxdiff import config as configs
 from jaxdiff.data import chat_templates, conventions
 from jaxdiff.data.tokenizer import Tokenizer
@@ -122,11 +124,17 @@ def read_metadata(folder: Path, name: str) -> ModelMetadata:
     return ModelMetadata(settings, tokenizer, spec, task, data_digest="")
 
 
-def _tokenizer(folder: Path, spec: NetworkSpec) -> Tokenizer:
+def read_tokenizer(
+    folder: Path, spec: NetworkSpec
+) -> tuple[tokenizers.Tokenizer, conventions.Conventions]:
+    """Returns the tokenizer in `folder`, as the model with this network reads it."""
     if isinstance(spec, PublishedSpec):
-        backend, named = published.read_tokenizer(folder, spec)
-    else:
-        backend, named = conventions.read(folder, chats=spec.is_causal_lm)
+        return published.read_tokenizer(folder, spec)
+    return conventions.read(folder, chats=spec.is_causal_lm)
+
+
+def _tokenizer(folder: Path, spec: NetworkSpec) -> Tokenizer:
+    backend, named = read_tokenizer(folder, spec)
     if named.chat_template:  # A broken one is to be refused before the weights are read.
         chat_templates.render(named, [{"role": "user", "content": "a"}])
     return Tokenizer(backend, ["mask"] * isinstance(spec, PublishedSpec), conventions=named)

@@ -21,7 +21,7 @@ from jaxdiff.networks.base import NetworkRequest
 from jaxdiff.networks.dflash import DFlashSpec
 from jaxdiff.networks.published import PublishedSpec
 from jaxdiff.settings import FEATURE_KEYS, SIZE_KEYS, DataSettings, ModelSettings, Settings
-from jaxdiff.storage import hub, published
+from jaxdiff.storage import hub, published, stock
 from jaxdiff.storage.migrate import migrate
 from jaxdiff.types import Method, Params, Vocabulary
 from jaxdiff.utils.files import read_json
@@ -69,8 +69,7 @@ def new_network_spec(settings: Settings, vocabulary: Vocabulary, warns: bool = T
     """The network of `model.pretrained`, or else `model.network` at the config's sizes."""
     model = settings.model
     needs = settings.method.needs
-    data = settings.data
-    data = as_read(settings.method, data)
+    data = as_read(settings.method, settings.data)
     request = NetworkRequest(model, data, needs, vocabulary)
     kind = type(stored_spec(model.pretrained)) if needs.edits and model.pretrained else None
     fields = (kind or NETWORKS[model.network]).__dataclass_fields__
@@ -191,11 +190,7 @@ def _pretrained_tokenizer(
     if hub.is_export(folder):
         return _named_backend(model), conventions.from_json(_stored_model(folder)["conventions"])
     with hub.opened(tokenizer, hub.TOKENIZER_FILES) as files:
-        spec = stored_spec(model)
-        if isinstance(spec, PublishedSpec):
-            backend, named = published.read_tokenizer(files, spec)
-        else:
-            backend, named = conventions.read(files, chats=spec.is_causal_lm)
+        backend, named = stock.read_tokenizer(files, stored_spec(model))
     if tokenizer != model and (folder / "tokenizer.json").is_file():
         own = read_backend(folder).get_vocab()
         require(
