@@ -99,7 +99,10 @@ class Task:
     framing: Framing = Framing()
     stock: Stock | None = None
     phrases: bytes = field(default=b"", repr=False)  # as `sampling.phrases` packs them
+    spelling: bytes = field(default=b"", repr=False)  # `Words.spelling` in int32, to train `edit`
     pass_width: int | None = None  # positions known to be enough for a text and its gap slots
+    # The batch size that sets a sampler's shapes, if rows are to move between batches of others.
+    shaping_rows: int | None = None
 
     @property
     def decoder_start(self) -> int:
@@ -382,6 +385,7 @@ class Sampler(NamedTuple):
     log_probabilities: Callable[[Any], Float[Array, "batch length"] | None] | None = None
     waits: Callable[[Any], Bool[Array, "batch"] | None] | None = None
     refresh: Callable[[Any, Index, Keys], Any] | None = None
+    abandon: Callable[[Any, Bool[Array, "batch"]], Any] | None = None
 
 
 class Method(Protocol):

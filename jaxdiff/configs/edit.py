@@ -22,10 +22,10 @@ def get_config(words: str = "") -> ConfigDict:
         return config
     # A pass reads the text alone, and nothing else.
     config.method.update(gap_slots=False, reads_source=False)
-    config.method.update(start_probability=0.8, clean_probability=0.1, scored_tokens=4)
+    config.method.update(start_probability=0.95, clean_probability=0.1, scored_tokens=4)
     config.sample.steps = 4
     if small:
         config.model.pretrained = "distilbert/distilroberta-base"
-        config.train.update(steps=900, lora_rank=0, freeze_embeddings=True, learning_rate=2e-4)
+        config.train.update(steps=600, learning_rate=1.5e-3)
         config.eval.batch_size = 8
     return config

@@ -174,7 +174,9 @@ class Encoder:
 
     def _fitting(self, rows: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
         """Returns the pairs of which neither side would be cut, and counts the others."""
-        sources = self.tokenizer.encode_sources(self._in_windows([source for source, _ in rows]))
+        # Not `_in_windows`, which counts: the rows that fit will go through that.
+        texts = [(self.window and self.window.cut(source)) or source for source, _ in rows]
+        sources = self.tokenizer.encode_sources(texts)
         targets = self.tokenizer.encode([target for _, target in rows])
         fitting = []
         for row, source, target in zip(rows, sources, targets, strict=True):

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxdiff.types import Tokens
 from jaxdiff.utils import token_rows
@@ -23,15 +23,19 @@ class Alignment(NamedTuple):
     end: Columns
 
 
-def align(start: Tokens, end: Tokens, likeness: Float[Array, "batch start end"]) -> Alignment:
+def align(
+    start: Tokens,
+    end: Tokens,
+    matches: Bool[Array, "batch start end"],
+    likeness: Float[Array, "batch start end"],
+) -> Alignment:
     """Returns an alignment with the fewest deletions, insertions and substitutions.
 
-    Among those it substitutes the pairs with the most `likeness`, which is from −1 to 1. So
-    `paris is` becomes `Paris , is` by a new capital and a new comma. Of a repeated word the later
-    is kept.
+    A pair that `matches` counts as none. Among such alignments it substitutes the pairs with the
+    most `likeness`, which is from −1 to 1. Of a repeated word the later is kept.
     """
     substitution = _EDIT - jnp.round(_LIKENESS * likeness).astype(jnp.int32)
-    diagonal = jnp.where(start.ids[:, :, None] == end.ids[:, None], 0, substitution)
+    diagonal = jnp.where(matches, 0, substitution)
     backwards = jax.vmap(_walk_back)(_distances(diagonal), diagonal, start, end)
     count = ((backwards.start != BLANK) | (backwards.end != BLANK)).sum(axis=1, keepdims=True)
     columns = count - 1 - jnp.arange(backwards.start.shape[1])

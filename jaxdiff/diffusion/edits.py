@@ -33,9 +33,15 @@ class EditCounts(NamedTuple):
     # For the vocabulary projection: of each gap and token in turn, as `token_rows.interleave` has.
     states: Float[Array, "batch 2*length+1 width"]
 
+    def expected(self) -> tuple[Array, Array, Array]:
+        """Returns Δ̂ of deletion, substitution and insertion. A token takes at most one of each."""
+        delete = jnp.exp(jnp.minimum(self.delete, 0))
+        substitute = jnp.exp(jnp.minimum(self.substitute, 0))
+        return delete, substitute, jnp.exp(self.insert)
+
     def total(self) -> Float[Array, "batch"]:
         """Returns how many edits the text needs in all."""
-        return sum(jnp.exp(x).sum(axis=1) for x in (self.delete, self.substitute, self.insert))  # type: ignore[return-value]
+        return jnp.concatenate(self.expected(), axis=1).sum(axis=1)
 
 
 class Edits(NamedTuple):

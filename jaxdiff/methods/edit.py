@@ -10,7 +10,8 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxdiff.diffusion import edits, noising, schedules
 from jaxdiff.diffusion.alignment import BLANK, Alignment, align, without_blanks
@@ -57,14 +58,23 @@ def corrupted(keys: Keys, text: Tokens) -> Tokens:
     return noising.binomial_deletion(keys, text._replace(ids=ids), 1 - share, pad=0).remaining
 
 
-def aligned(head: Head, start: Tokens, target: Tokens) -> Alignment:
-    """Aligns by fewest edits. Ties go to substitutes whose embeddings point the same way."""
+def aligned(task: Task, head: Head, start: Tokens, target: Tokens) -> Alignment:
+    """Aligns by fewest edits. Ties go to substitutes whose embeddings point the same way.
+
+    A change of case or of a leading space is not counted. So `What is, no what was` loses its false
+    start and gets a new capital, as `Who is, no what was` does, and one rule serves both.
+    """
+
+    def words(tokens: Tokens) -> Int[Array, "batch length"]:
+        spelling = jnp.asarray(np.frombuffer(task.spelling, np.int32))
+        return spelling[tokens.ids] if task.spelling else tokens.ids
 
     def directions(tokens: Tokens) -> Float[Array, "batch length width"]:
         rows = jax.lax.stop_gradient(vocabulary_head.rows(head, tokens.ids))
         return rows / (jnp.linalg.norm(rows, axis=2, keepdims=True) + 1e-9)
 
-    return align(start, target, directions(start) @ directions(target).swapaxes(1, 2))
+    matches = words(start)[:, :, None] == words(target)[:, None]
+    return align(start, target, matches, directions(start) @ directions(target).swapaxes(1, 2))
 
 
 def noised(keys: Keys, path: Alignment, target: Tokens, t: Time) -> Alignment:
@@ -118,7 +128,10 @@ def edit_losses(
         token_rows.take(counts.substitute, place),
     )
     log_counts = jnp.where(has_token, of_a_token, token_rows.take(counts.insert, place))
-    count_loss = counts.total() - jnp.where(differs, log_counts, 0.0).sum(axis=1)
+    # A token's count is capped at 1. With the excess added, the gradient stays Δ̂ − Δ past the cap.
+    excess = jnp.maximum(counts.delete, 0) + jnp.maximum(counts.substitute, 0)
+    count_loss = counts.total() + excess.sum(axis=1)
+    count_loss -= jnp.where(differs, log_counts, 0.0).sum(axis=1)
 
     is_new = differs & (path.end != BLANK)
     draws = jnp.where(is_new, uniform(keys, is_new.shape[1]), jnp.inf)
@@ -147,7 +160,7 @@ def loss(
     t = schedules.training_time(fold(keys, "time"))
     t = jnp.where(uniform(fold(keys, "at start")) < method.start_probability, 1.0, t)
     weight = 1 / (t + method.weight_offset)
-    path = noised(keys, aligned(head, edits.in_buffer(start, width), target), target, t)
+    path = noised(keys, aligned(task, head, edits.in_buffer(start, width), target), target, t)
     source = batch.source if method.reads_source else token_rows.empty_like(batch.source)
     memory = net.encode(source, fold(keys, "encoder"))
 
@@ -157,7 +170,7 @@ def loss(
         own, later = own_pass(
             method, task, net, memory, batch, state, t, is_own, fold(keys, "pass")
         )
-        path, t = _where(is_own, (aligned(head, own, target), later), (path, t))
+        path, t = _where(is_own, (aligned(task, head, own, target), later), (path, t))
 
     state = without_blanks(path.start, width, pad)
     counts = edits.read(task, net, memory, state, t, method.gap_slots, fold(keys, "dropout"))
@@ -185,7 +198,7 @@ class EveryEdit(EditSampler):
     def step(self, model: Inserter, state: EditState, index: Index, keys: Keys) -> EditState:
         t, s = schedules.step_times(state.time, index, self.steps)
         counts = self.read(model, state, t)
-        delete, substitute, insert = (jnp.exp(x) * (1 - s / t)[:, None] for x in counts[:3])
+        delete, substitute, insert = (x * (1 - s / t)[:, None] for x in counts.expected())
         draws = uniform(fold(keys, "token edit"), delete.shape[1])
         draws *= jnp.maximum(delete + substitute, 1)
         deletes = draws < delete

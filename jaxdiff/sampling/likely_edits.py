@@ -46,7 +46,7 @@ class LikelyEdits(EditSampler):
 
         Those are the edits that were not made, and one for each that was made and is wrong.
         """
-        delete, substitute, insert = map(jnp.exp, counts[:3])
+        delete, substitute, insert = counts.expected()
         changes = rows[:, None] & (jnp.minimum(delete + substitute, 1) > self.threshold)
         deletes = changes & (delete >= substitute)
         substitutes = changes & ~deletes

@@ -17,6 +17,7 @@ from jaxdiff import networks
 from jaxdiff.data.batches import Batcher, Curriculum
 from jaxdiff.data.corpus import Corpus, curriculum_corpus, training_corpus
 from jaxdiff.data.tokenizer import Tokenizer
+from jaxdiff.data.infilling import token_kinds
 from jaxdiff.distributed import hosts, sharding
 from jaxdiff.errors import Stopped, printable, require
 from jaxdiff.inference.engine import Engine
@@ -160,6 +161,7 @@ def prepare(
         framing=framing,
         stock=stock,
         phrases=base.phrases if base else b"",
+        spelling=token_kinds(tokenizer)[2].tobytes() if settings.method.needs.edits else b"",
     )
     if settings.verifies and not task.phrases:
         task = dataclasses.replace(task, phrases=common_phrases(corpus, task.vocabulary))

@@ -1,5 +1,6 @@
 """Edit diffusion: its alignment, its loss and its samplers, with no trained network."""
 
+import dataclasses
 import functools
 import itertools
 from collections import Counter
@@ -21,10 +22,11 @@ from helpers import (
     tokens_of,
 )
 
-from jaxdiff.diffusion.alignment import BLANK, align
+from jaxdiff.diffusion.alignment import BLANK, Alignment, align
+from jaxdiff.diffusion.edits import EditCounts
 from jaxdiff.evaluation import edit_scores
 from jaxdiff.methods.dilm_m import DilmM
-from jaxdiff.methods.edit import Edit
+from jaxdiff.methods.edit import Edit, aligned, edit_losses
 from jaxdiff.types import Batch, Task, Vocabulary
 
 PAD, BOS, EOS, A, B, C = range(6)
@@ -51,9 +53,9 @@ def distance(start, end):
 def test_an_alignment_spells_both_texts_with_the_fewest_edits():
     rng = np.random.default_rng(0)
     starts, ends = ([tuple(rng.integers(3, 7, rng.integers(9))) for _ in range(300)] for _ in "ab")
-    path = jax.jit(align)(
-        tokens_of(starts, 8), tokens_of(ends, 10), rng.uniform(-1, 1, (300, 8, 10))
-    )
+    first, second = tokens_of(starts, 8), tokens_of(ends, 10)
+    matches = first.ids[:, :, None] == second.ids[:, None]
+    path = jax.jit(align)(first, second, matches, rng.uniform(-1, 1, (300, 8, 10)))
     for start, end, top, bottom in zip(starts, ends, *map(np.array, path), strict=True):
         assert (tuple(top[top != BLANK]), tuple(bottom[bottom != BLANK])) == (start, end)
         assert (top != bottom).sum() == distance(start, end)
@@ -61,8 +63,28 @@ def test_an_alignment_spells_both_texts_with_the_fewest_edits():
 
 @pytest.mark.parametrize("like", [0, 1])
 def test_a_tie_goes_to_the_substitute_that_is_more_alike(like):
-    path = align(tokens_of([[3]], 1), tokens_of([[4, 5]], 2), jnp.eye(2)[None, None, like])
+    likeness = jnp.eye(2)[None, None, like]
+    path = align(tokens_of([[3]], 1), tokens_of([[4, 5]], 2), likeness < 0, likeness)
     assert path.start[0].tolist().index(3) == like
+
+
+def test_a_false_start_goes_whole_and_the_word_after_it_gets_the_capital():
+    task = dataclasses.replace(TASK, spelling=np.array([0, 1, 2, A, A, C], np.int32).tobytes())
+    path = aligned(task, random_stub(SIZE).head(), tokens_of([[A, C, B]], 3), tokens_of([[A]], 1))
+    assert path.end[0, :3].tolist() == [_, _, A]
+
+
+def test_a_count_above_one_costs_a_sure_edit_nothing_and_still_corrects_a_wrong_one():
+    def count_loss(delete):
+        never = jnp.full((1, 3), -jnp.inf)
+        counts = EditCounts(delete, never[:, :2], never, jnp.zeros((1, 5, SIZE + 1)))
+        path = Alignment(jnp.array([[A, B]]), jnp.array([[_, B]]))
+        losses = edit_losses(Edit(), keys_for(1), random_stub(SIZE).head(), counts, path)
+        return losses["count_loss"].sum()
+
+    slopes = jax.jit(jax.grad(count_loss))
+    np.testing.assert_allclose(slopes(jnp.full((1, 2), 3.0)), [[0, 1]])
+    np.testing.assert_allclose(slopes(jnp.log(jnp.full((1, 2), 0.25))), [[-0.75, 0.25]])
 
 
 class BestHeads(Stub):
