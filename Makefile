@@ -30,11 +30,12 @@ FAST := tests/diffusion tests/config tests/methods/test_arm.py tests/methods/tes
 test-fast: .venv/test-installed
 	PYTHONDONTWRITEBYTECODE= HF_HUB_OFFLINE=1 $(BIN)/python -m pytest -n 2 --dist loadfile $(FAST)
 
-lint: .venv/test-installed
+lint: .venv/test-installed node_modules
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	npx --no eslint jaxdiff/serving/page
 	$(BIN)/clang-format --dry-run --Werror $(CPP)
 	$(BIN)/clang-tidy --quiet $(filter %.cc,$(CPP)) -- $(CPP_FLAGS)
 
@@ -68,6 +69,10 @@ ifeq ($(wildcard .venv/installed),)
 else
 	$(BIN)/python -m benchmarks.gpu_check $(PARTS) $(if $(REHEARSE),--rehearse)
 endif
+
+node_modules: package.json
+	npm install --no-audit --no-fund
+	@touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -17,6 +17,7 @@ from jaxdiff.utils.limits import check_limit
 # For each mode, the flags that it needs and those that it also takes.
 _HOSTS = ["coordinator", "num_processes", "process_id"]
 _SAMPLING = ["checkpoint", "seed", "batch_size", "drafter", *_HOSTS]
+_LIVE = ["checkpoint", "drafter", "max_prompt_tokens", "max_output_tokens"]
 _FLAGS = {
     "train": (["config"], ["workdir", *_HOSTS]),
     "generate": (["model", "output"], ["input", "num_samples", *_SAMPLING]),
@@ -27,6 +28,8 @@ _FLAGS = {
         ["model"],
         ["input", "num_samples", "checkpoint", "drafter", "seed", "tokens", "keywords"],
     ),
+    "serve": (["model"], ["host", "port", "batch_size", "max_queue", "cached_prompts", *_LIVE]),
+    "chat": (["model"], ["system", "seed", "tokens", *_LIVE]),
     "export": (["model", "output"], ["checkpoint", "push_to_hub"]),
     "compare": (["runs"], ["output"]),
     "profile": (["config"], ["workdir", "repeats"]),
@@ -46,6 +49,7 @@ examples:
   python -m jaxdiff.main --config=configs/custom.py:small --config.data.train=pairs.csv
   python -m jaxdiff.main --mode=generate --model=runs/quickstart --input=dates.txt \
 --output=out.jsonl
+  python -m jaxdiff.main --mode=serve --model=HuggingFaceTB/SmolLM2-135M-Instruct
   python -m jaxdiff.main --mode=plan --config=configs/xsum.py --accelerator=h100 --devices=8
 """
 
@@ -104,7 +108,7 @@ def _parser() -> argparse.ArgumentParser:
         "--tokens",
         type=whole_numbers,
         metavar="N[,N...]",
-        help="infill, replay: how many tokens to add to each draft, or on a canvas to each gap",
+        help="infill, replay, chat: tokens to add to each draft, or on a canvas to each gap",
     )
     add(
         "--keywords",
@@ -115,6 +119,16 @@ def _parser() -> argparse.ArgumentParser:
     add("--draws", type=int, metavar="N", help="score: of noise, for a bound (default: 32)")
     add("--seed", type=int, metavar="N", help="of the sampler (default: the run's)")
     add("--batch_size", type=int, metavar="N", help="rows generated at a time")
+    add("--host", metavar="ADDRESS", help="serve: any but 127.0.0.1 needs $JAXDIFF_API_KEY")
+    add("--port", type=int, metavar="N", help="serve: 8000 by default; 0 takes a free one")
+    for name, meaning in {
+        "max_prompt_tokens": "serve, chat: the longest prompt (default: 2048)",
+        "max_output_tokens": "serve, chat: the longest answer (default: 1024)",
+        "max_queue": "serve: requests that may wait (default: 64)",
+        "cached_prompts": "serve: conversations whose cache is kept (default: 8)",
+    }.items():
+        add(f"--{name}", type=int, metavar="N", help=meaning)
+    add("--system", metavar="TEXT", help="chat: the system prompt")
     add("--push_to_hub", metavar="USER/NAME", help="export: also upload to this repository")
     add("--runs", nargs="+", metavar="DIR", help="compare: folders that hold results")
     add(

@@ -38,6 +38,8 @@ SLOWEST_FILES = [
     "fine_tuning",
     "language_models",
     "steering",
+    "every_kind",
+    "openai",
     "blocks",
     "published",
     "unmask",
@@ -94,6 +96,21 @@ def warnings(monkeypatch):
     handler.emit = lambda record: messages.append(record.getMessage())
     monkeypatch.setattr(logging.getLogger("jaxdiff"), "handlers", [handler])
     return messages
+
+
+@pytest.fixture
+def compilations():
+    import jax
+
+    names = []
+
+    def listen(event, _, fun_name="", **__):
+        if event.endswith("backend_compile_duration"):
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(listen)
 
 
 @pytest.fixture(autouse=True)

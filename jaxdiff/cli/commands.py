@@ -5,6 +5,7 @@ import functools
 import itertools
 import logging
 import os
+import socket
 from argparse import Namespace
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -13,6 +14,7 @@ from typing import Any
 
 import jax
 
+from jaxdiff.cli import serve
 from jaxdiff.cli.process import tune_process
 from jaxdiff.cli.results_folder import results_folder
 from jaxdiff.cli.writers import STANDARD_OUTPUT, Record, fitting, write_records
@@ -24,6 +26,7 @@ from jaxdiff.errors import UserError, first_line, require, require_no_typo
 from jaxdiff.evaluation import perplexity
 from jaxdiff.evaluation.loop import Evaluation, eval_set, evaluate
 from jaxdiff.inference import likelihood
+from jaxdiff.inference.engine import Engine
 from jaxdiff.inference.likelihood import DRAWS, Likelihood
 from jaxdiff.inference.requests import Job, edits_sources
 from jaxdiff.methods import METHODS
@@ -79,8 +82,11 @@ def run(args: Namespace, overrides: Flags, options: Flags) -> None:
                 "eval": functools.partial(_eval, overrides),
                 "score": _score,
                 "replay": _replay,
+                "chat": _chat,
                 "export": _export,
             }
+            if args.mode == "serve":
+                modes["serve"] = functools.partial(_serve, serve.listen(args))
             _check_input(args.input)
             model = _load(args, overrides)
             _check_spelling(args, model, options)
@@ -246,10 +252,23 @@ def _export(args: Namespace, model: Model, options: Flags) -> None:
     require(
         args.output != STANDARD_OUTPUT, "An export is a folder, and cannot go to standard output."
     )
+    model = Model(_with_defaults(model, options), model.results)
+    model.export(args.output, push_to_hub=args.push_to_hub)
+
+
+def _serve(listener: socket.socket, args: Namespace, model: Model, options: Flags) -> None:
+    serve.serve(args, _with_defaults(model, options), listener)
+
+
+def _chat(args: Namespace, model: Model, options: Flags) -> None:
+    serve.chat(args, _with_defaults(model, options))
+
+
+def _with_defaults(model: Model, options: Flags) -> Engine:
+    """Returns the model's engine, with these options as its own."""
     model.engine.configure(options=options)  # to refuse a wrong flag by its own name
     settings = resolution.changed(model.settings, {f"sample.{k}": x for k, x in options.items()})
-    model = Model(model.engine.with_settings(settings), model.results)
-    model.export(args.output, push_to_hub=args.push_to_hub)
+    return model.engine.with_settings(settings)
 
 
 def _infill(args: Namespace, model: Model, options: Flags) -> None:

@@ -4,6 +4,7 @@ import functools
 import itertools
 import re
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 
@@ -16,6 +17,19 @@ GAP = "___"
 _GAP = re.compile(r"_{3,}")
 # Punctuation that leaves the word before it whole, as a hyphen or an apostrophe would not.
 _CLOSING_MARKS = re.compile(r"""[.,;:!?)\]}"”»…。，、；：！？）]+\s*""")
+
+
+class OneGap(str):
+    """A draft with a gap between two `pieces` of text, in which `___` is text too."""
+
+    pieces: list[str]
+
+    @classmethod
+    def between(cls, before: str, after: str) -> Self:
+        """Returns the draft of these texts."""
+        draft = cls(before + GAP + after)
+        draft.pieces = [before, after]
+        return draft
 
 
 def encode_draft(tokenizer: Tokenizer, draft: Draft, where: str) -> tuple[list[int], list[int]]:
@@ -101,6 +115,8 @@ def _check(draft: Draft, where: str) -> None:
 
 def _pieces(draft: Draft) -> list[str]:
     """The text before, between and after the gaps."""
+    if isinstance(draft, OneGap):
+        return draft.pieces
     if isinstance(draft, str):
         return _GAP.split(draft)
     return ["", *(" " + word.strip() for word in draft), ""]

@@ -9,11 +9,41 @@ from jaxdiff.inference import edited
 from jaxdiff.inference.requests import Request
 from jaxdiff.inference.results import Answer
 from jaxdiff.inference.scheduler import Scheduler
+from jaxdiff.types import Task
+
+
+class Windows:
+    """The windows of requests whose `source` is a whole text's tokens, with none around them."""
+
+    def __init__(self, task: Task, max_source_len: int, requests: Iterable[Request]) -> None:
+        before, after = task.framing.around_source(task.vocabulary)
+        room = max_source_len - len(before) - len(after)
+        if task.room >= room:  # Its targets are no shorter, so a window needs room to grow.
+            room = min(room, max(1, 3 * task.room // 4))
+        self._wholes = {request.number: request for request in requests}
+        self._parts = {n: edited.windows(len(x.source), room) for n, x in self._wholes.items()}
+        self._latest: dict[tuple[int, int], dict[range, Answer]] = defaultdict(dict)
+        self.requests = [
+            whole._replace(
+                source=[*before, *whole.source[part.start : part.stop], *after], window=part
+            )
+            for number, whole in self._wholes.items()
+            for part in self._parts[number]
+        ]
+
+    def joined(self, answer: Answer, every_pass: bool) -> Answer | None:
+        """Takes a window's answer. Returns its text's, once all have one or for `every_pass`."""
+        number = answer.request.number
+        own = self._latest[number, answer.sequence]
+        own[answer.request.window] = answer
+        if every_pass or len(own) == len(self._parts[number]):
+            return _whole(self._wholes[number], self._parts[number], own)
+        return None
 
 
 @dataclass(frozen=True)
 class WindowScheduler:
-    """A Scheduler for requests whose `source` is a whole text's tokens, with none around them."""
+    """A Scheduler that runs each request as its Windows."""
 
     scheduler: Scheduler
 
@@ -23,27 +53,10 @@ class WindowScheduler:
 
     def run(self, requests: Iterable[Request], every_pass: bool = False) -> Iterator[Answer]:
         """Yields what `Scheduler.run` would, if the network had positions for any source."""
-        task = self.scheduler.model_spec.task
-        before, after = task.framing.around_source(task.vocabulary)
-        room = self.scheduler.max_source_len - len(before) - len(after)
-        if task.room >= room:  # Its targets are no shorter, so a window needs room to grow.
-            room = min(room, max(1, 3 * task.room // 4))
-        wholes = {request.number: request for request in requests}
-        parts = {number: edited.windows(len(x.source), room) for number, x in wholes.items()}
-        rows = (
-            whole._replace(
-                source=[*before, *whole.source[part.start : part.stop], *after], window=part
-            )
-            for number, whole in wholes.items()
-            for part in parts[number]
-        )
-        latest: dict[tuple[int, int], dict[range, Answer]] = defaultdict(dict)
-        for answer in self.scheduler.run(rows, every_pass):
-            number = answer.request.number
-            own = latest[number, answer.sequence]
-            own[answer.request.window] = answer
-            if every_pass or len(own) == len(parts[number]):
-                yield _whole(wholes[number], parts[number], own)
+        windows = Windows(self.scheduler.model_spec.task, self.scheduler.max_source_len, requests)
+        for answer in self.scheduler.run(windows.requests, every_pass):
+            if whole := windows.joined(answer, every_pass):
+                yield whole
 
 
 def _whole(request: Request, parts: Sequence[range], answers: dict[range, Answer]) -> Answer:

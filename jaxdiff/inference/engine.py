@@ -129,6 +129,12 @@ class Engine:
         spec = self.model_spec
         return spec if self.settings.model.kernels == "none" else spec.with_cpu_kernels(self.mesh)
 
+    def spec_for(self, sampler: SamplerSpec) -> ModelSpec:
+        """Returns `sampling_spec`, with the drafter if there is one and this sampler asks it."""
+        asks = isinstance(sampler, Verified) and {"auto", "drafter"} & set(sampler.named_drafts)
+        drafter = self.drafter[0] if self.drafter and asks else None
+        return dataclasses.replace(self.sampling_spec, drafter=drafter)
+
     def packed(self, quantize: str = "none") -> Params:
         """Returns the weights as a sampler reads them. Only the form last asked for is kept."""
         packed = self._packed.get(quantize)
@@ -354,11 +360,8 @@ class Engine:
     def _scheduler(
         self, config: GenerationConfig, size: int, timed: bool = False
     ) -> Scheduler | WindowScheduler:
-        spec, mesh, packed = self.sampling_spec, self.mesh, self.packed(config.sampler.quantize)
-        sampler = config.sampler
-        asks = isinstance(sampler, Verified) and {"auto", "drafter"} & set(sampler.named_drafts)
-        if self.drafter and asks:
-            spec = dataclasses.replace(spec, drafter=self.drafter[0])
+        spec, mesh = self.spec_for(config.sampler), self.mesh
+        packed = self.packed(config.sampler.quantize)
         kinds = functools.partial(token_kinds, self.tokenizer)
         stops = functools.partial(at_stop, self.tokenizer) if config.stop else None
         width = self.longest_source

@@ -15,6 +15,7 @@ from jaxdiff.distributed import sharding
 from jaxdiff.methods.drafter import Drafter
 from jaxdiff.networks import NetworkSpec, dflash, packing
 from jaxdiff.networks.composed import with_gated_adapters, with_skipping
+from jaxdiff.networks.contiguous import with_contiguous_cache
 from jaxdiff.networks.layers import Runtime
 from jaxdiff.ops import cpu, kernel_choice, tuned
 from jaxdiff.settings import ModelSettings
@@ -30,6 +31,7 @@ class ModelSpec:
     network_spec: NetworkSpec
     runtime: Runtime
     drafter: dflash.DFlashSpec | None = dataclasses.field(default=None, kw_only=True)
+    contiguous: bool = dataclasses.field(default=False, kw_only=True)  # see `networks.contiguous`
 
     @property
     def gates_adapters(self) -> bool:
@@ -49,6 +51,8 @@ class ModelSpec:
         if self.gates_adapters:
             return with_gated_adapters(spec, self.runtime, params, self.task.vocabulary.pad)
         net: Any = networks.bind(spec, self.runtime, params)
+        if self.contiguous:
+            return with_contiguous_cache(net)
         if not self.drafter:
             return net
         drafter: Any = networks.bind(self.drafter, self.runtime, params[dflash.WEIGHTS])  # type: ignore[arg-type]

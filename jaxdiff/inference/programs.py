@@ -21,7 +21,7 @@ from jaxdiff.errors import require
 from jaxdiff.inference.model_spec import ModelSpec
 from jaxdiff.inference.requests import Request
 from jaxdiff.sampling import driver
-from jaxdiff.sampling.base import Conditioned, SamplerSpec, traced_options
+from jaxdiff.sampling.base import Conditioned, SamplerSpec
 from jaxdiff.sampling.driver import Loop, Progress
 from jaxdiff.types import Keys, Memory, Params, Prompt, Sampler, Words
 from jaxdiff.utils.randomness import fold, root_key, varied
@@ -64,6 +64,7 @@ def as_rows(program: Program, requests: Sequence[Request]) -> Rows:
     task = program.model_spec.task
     fields: Any = Request._make(zip(*requests, strict=True))  # each with every request's value
     samplers: Any = fields.sampler
+    numbers = [name for name, x in vars(samplers[0]).items() if x is not None]
 
     def array(values: Sequence[Any], dtype: type) -> Any:
         return np.array(values, dtype)
@@ -76,11 +77,12 @@ def as_rows(program: Program, requests: Sequence[Request]) -> Rows:
         values = [[getattr(sampler, name)] for sampler in samplers]
         return array(values, np.int32 if is_whole else np.float32)
 
+    traced = [name for name, x in vars(program.sampler).items() if x is None and name in numbers]
     source = pad_rows(fields.source, program.source_width, task.vocabulary.pad)
     kept = pad_rows(fields.given, task.room, task.vocabulary.pad)
     return Rows(
         prompt=Prompt(source, kept, flags(fields.open_gaps), array(fields.expected, np.float32)),
-        options={name: column(name) for name in traced_options(samplers[0])},
+        options={name: column(name) for name in traced},
         seeds=array(fields.seed, np.uint32),
         numbers=array(fields.number, np.uint32),
         word_ends=flags(fields.word_ends) if program.has_words else None,

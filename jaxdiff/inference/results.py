@@ -30,6 +30,7 @@ class Answer(NamedTuple):
     chosen: int = 0  # the candidate that `ids` are of, once it has ended
     log_probabilities: list[float] | None = None  # of `ids`
     changes: Sequence[Change] | None = None  # of the source's tokens, if `ids` are those edited
+    cached_tokens: int = 0  # of the source, which a server had read for an earlier request
 
 
 class Result(str):

@@ -116,7 +116,9 @@ class Scheduler:
                 for place, text in list(running.texts.items()):
                     if not (progress.stopped[place] or watches):
                         continue
-                    answer = self._answer(text, jax.tree.map(itemgetter(place), progress))
+                    row = jax.tree.map(itemgetter(place), progress)
+                    answer = answer_of(self.model_spec, text.request, row)
+                    answer = answer._replace(sequence=text.sequence, seconds=text.seconds)
                     answer = self.at_stop(answer) if self.at_stop else answer
                     if answer.finish_reason:
                         del running.texts[place]
@@ -161,7 +163,7 @@ class Scheduler:
         """Returns what a batch of these requests is compiled for."""
         spec = self.model_spec
         if spec.task.stock:  # It has room for thousands of tokens, and a cache costs by its slots.
-            needed = max(_LEAST_ROOM, *(_cache_room(each, spec.task.room) for each in requests))
+            needed = max(_LEAST_ROOM, *(cache_room(each, spec.task.room) for each in requests))
             task = dataclasses.replace(spec.task, room=padded_width(needed, spec.task.room))
             spec = dataclasses.replace(spec, task=task)
         has_words = any(
@@ -189,29 +191,30 @@ class Scheduler:
             text.seconds += seconds / len(texts)
         return result
 
-    def _answer(self, text: _Text, row: Progress) -> Answer:
-        ids, length = row.output.tokens if row.stopped else row.text
-        scores = row.log_probabilities
-        reason: FinishReason | None = "end" if row.stopped else None
-        if row.stopped and row.output.unfinished:
-            grows = self.model_spec.method.needs.infills
-            has_room = length < self.model_spec.task.room if grows else row.wants_steps
-            reason = "steps" if has_room else "length"
-        return Answer(
-            request=text.request,
-            sequence=text.sequence,
-            ids=ids[:length].tolist(),
-            passes=int(row.passes),
-            finish_reason=reason,
-            settled=int(row.settled),
-            seconds=text.seconds,
-            previews=[each[:size].tolist() for each, size in zip(*row.previews, strict=True)],
-            chosen=int(row.chosen),
-            log_probabilities=None if scores is None else scores[:length].tolist(),
-        )
+
+def answer_of(model_spec: ModelSpec, request: Request, row: Progress) -> Answer:
+    """Returns the answer that one row of a batch's progress holds."""
+    ids, length = row.output.tokens if row.stopped else row.text
+    scores = row.log_probabilities
+    reason: FinishReason | None = "end" if row.stopped else None
+    if row.stopped and row.output.unfinished:
+        grows = model_spec.method.needs.infills
+        has_room = length < model_spec.task.room if grows else row.wants_steps
+        reason = "steps" if has_room else "length"
+    return Answer(
+        request=request,
+        sequence=0,
+        ids=ids[:length].tolist(),
+        passes=int(row.passes),
+        finish_reason=reason,
+        settled=int(row.settled),
+        previews=[each[:size].tolist() for each, size in zip(*row.previews, strict=True)],
+        chosen=int(row.chosen),
+        log_probabilities=None if scores is None else scores[:length].tolist(),
+    )
 
 
-def _cache_room(request: Request, room: int) -> int:
+def cache_room(request: Request, room: int) -> int:
     """Returns how many tokens a stock model can write for the request, with its prefix."""
     sampler, prefix = request.sampler, len(request.given)
     if not isinstance(sampler, LeftToRight | Unmask):

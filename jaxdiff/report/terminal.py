@@ -1,5 +1,6 @@
 """Results and replays in the terminal."""
 
+import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ _EXAMPLES_SHOWN = 5
 _REPLAY_SECONDS = 6.0
 _SLOWEST_FRAME = 0.4
 _COLUMNS_SHOWN = 240
+_NO_LAYOUT = re.compile(r"[^\n\t]+")
 _STYLES = {
     "old": "",
     "new": "bold green",
@@ -125,11 +127,24 @@ def show_plan(plan: Mapping[str, Any]) -> None:
             )
 
 
+def styled(pieces: Sequence[tuple[str, str]]) -> Text:
+    """Returns a live text's pieces, which keep their lines and tabs but steer nothing else."""
+    forms = _FORMS | {"mask": "{}"}
+    parts = [
+        (
+            forms.get(kind, "{}").format(_NO_LAYOUT.sub(lambda run: printable(run[0]), text)),
+            _STYLES[kind],
+        )
+        for text, kind in pieces
+    ]
+    return Text.assemble(*parts)
+
+
 def _frame_line(step: int, pieces: Sequence[tuple[str, str]]) -> Text:
-    styled = [
+    parts = [
         (_FORMS.get(kind, "{}").format(printable(text)), _STYLES[kind]) for text, kind in pieces
     ]
-    return Text.assemble(f"step {step:>4}: ", *styled)
+    return Text.assemble(f"step {step:>4}: ", *parts)
 
 
 def _shorten(text: str | Sequence[str]) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
@@ -54,6 +55,8 @@ class SamplerSpec(TokenChoice):
     by_row: ClassVar[bool] = True  # whether the rows of a batch may be at different steps
     left_to_right: ClassVar[bool] = False  # If so, it needs a causal network and fills no gaps.
     same_keys: ClassVar[bool] = False  # If so, every step gets the same key for a row.
+    # Options that also work as a column that holds their `off`, so that a server compiles once.
+    served_numbers: ClassVar[tuple[str, ...]] = ("top_k", "top_p")
 
     def init(self, model: Any) -> Any:
         """Returns the state before the first step."""
@@ -78,6 +81,10 @@ class SamplerSpec(TokenChoice):
     def refresh(self, model: Any, state: Any, index: Index, keys: Keys) -> Any:
         """Returns the state after a rare and costly step, once every unfinished row `waits`."""
         raise NotImplementedError
+
+    def abandon(self, model: Any, state: Any, rows: Bool[Array, "batch"]) -> Any:
+        """Returns a state whose steps cost less, since nobody will read the text of these rows."""
+        return state
 
     def preview(self, model: Any, state: Any) -> Tokens:
         """Returns the state as a replay shows it, with any masks."""
@@ -136,6 +143,7 @@ class SamplerSpec(TokenChoice):
             log_probabilities=functools.partial(self.log_probabilities, prepared),
             waits=functools.partial(self.waits, prepared),
             refresh=functools.partial(self.refresh, prepared),
+            abandon=functools.partial(self.abandon, prepared),
             same_keys=self.same_keys,
         )
 
@@ -190,7 +198,7 @@ def untraced(sampler: SamplerSpec) -> SamplerSpec:
 
 def at_rows(sampler: SamplerSpec, rows: Int[Array, "few"]) -> SamplerSpec:
     """Returns the sampler with the options of just these rows, in their order."""
-    columns = {name: x[rows] for name, x in traced_options(sampler).items() if jnp.ndim(x)}
+    columns = {name: x[rows] for name, x in _columns(sampler).items()}
     return dataclasses.replace(sampler, **columns)
 
 
@@ -198,9 +206,13 @@ def with_copies(
     sampler: SamplerSpec, model: Conditioned, count: int
 ) -> tuple[SamplerSpec, Conditioned]:
     """Returns both with `count` rows in turn for each prompt, as candidates and beams need."""
-    columns = {name: x for name, x in traced_options(sampler).items() if jnp.ndim(x)}
-    columns, prompt, memory = repeat_rows((columns, model.prompt, model.memory), count)
+    columns, prompt, memory = repeat_rows((_columns(sampler), model.prompt, model.memory), count)
     return dataclasses.replace(sampler, **columns), model._replace(prompt=prompt, memory=memory)
+
+
+def _columns(sampler: SamplerSpec) -> dict[str, Any]:
+    """Returns the options that have a value for each row."""
+    return {name: x for name, x in vars(sampler).items() if isinstance(x, jax.Array) and x.ndim}
 
 
 def cap(count: Count, limit: Count) -> Count:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -100,6 +100,8 @@ class CanvasSampler(SamplerSpec):
     max_length: int = traced(0)
     candidates: int = 1
     merge_repeats: bool = False
+
+    served_numbers: ClassVar = ("top_k", "top_p", "min_length")
 
     def init(self, model: Any) -> Any:
         return model.given

@@ -108,6 +108,9 @@ def advance(
             is_idle |= waiting
         return taken + 1, Loop(step(loop.state, index, step_keys), loop.passes + ~is_idle)
 
+    if sampler.abandon and wanted is not True:
+        unwanted = jnp.repeat(jnp.logical_not(wanted), sampler.candidates)
+        loop = loop._replace(state=sampler.abandon(loop.state, unwanted))
     carry = jnp.int32(0), loop
     if sampler.refresh and _waiting(sampler, loop) is not None:
         is_due = goes_on(carry) & ~can_step(loop)

@@ -8,7 +8,7 @@ the time moves on by as much as the insertions would have taken. This is not an 
 import dataclasses
 import functools
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from jaxdiff.errors import require
 from jaxdiff.ops import vocabulary_head
 from jaxdiff.ops.skipping import can_skip, map_where
 from jaxdiff.sampling import insertion
-from jaxdiff.sampling.base import cap, traced_options
+from jaxdiff.sampling.base import at_rows, cap
 from jaxdiff.sampling.insertion import GrowingText, Inserter, Insertions, InsertionSampler
 from jaxdiff.sampling.token_choice import traced
 from jaxdiff.types import Count, Hidden, Index, Keys, Output
@@ -50,6 +50,8 @@ class InsertionConfidence(InsertionSampler):
     greedy_gap: bool = False
     repeat_penalty: float = traced(0.0)  # in nats, for a word that the text holds
     neighbour_penalty: float = traced(0.0)  # and further, if it stands beside the gap
+
+    served_numbers: ClassVar = ("top_p",)
 
     def init(self, model: Inserter) -> InsertionState:
         noise = model.method.first_noise(model)
@@ -104,8 +106,7 @@ class InsertionConfidence(InsertionSampler):
         )
 
         def choose(row: Int[Array, "few"], gap: Int[Array, "few"]) -> tuple[Array, Array]:
-            columns = {name: x[row] for name, x in traced_options(self).items() if jnp.ndim(x)}
-            own = dataclasses.replace(self, **columns)
+            own: Any = at_rows(self, row)
             scores = jax.nn.log_softmax(vocabulary_head.logits(hidden[row, gap], head))
             beside = (spelling == edged[row, gap, None]) | (spelling == edged[row, gap + 1, None])
             scores -= own.repeat_penalty * is_held[row] + own.neighbour_penalty * beside

@@ -28,6 +28,28 @@ def is_on(value: Any, off: float = 0) -> bool:
     return isinstance(value, jax.Array) or value != off
 
 
+def keep_largest(
+    logits: Float[Array, "batch vocabulary"],
+    weights: Float[Array, "batch vocabulary"],
+    total: Float[Array, "#batch 1"],
+) -> Float[Array, "batch vocabulary"]:
+    """Sets all logits to −∞ but the fewest largest whose `weights` sum to `total`, and their ties.
+
+    The cut-off is found a bit at a time. That is faster than a sort, and each row may have its own.
+    """
+    bits = logits.view(jnp.uint32)
+    sign = jnp.uint32(1 << 31)
+    ranks = jnp.where(bits >= sign, ~bits, bits | sign)  # in the order of the floats
+
+    def try_bit(bit: Int[Array, ""], cutoff: Array) -> Array:
+        higher = cutoff | (sign >> jnp.uint32(bit))
+        kept = jnp.where(ranks >= higher, weights, 0).sum(axis=1, keepdims=True)
+        return jnp.where(kept >= total, higher, cutoff)
+
+    cutoff = jax.lax.fori_loop(0, 32, try_bit, jnp.zeros_like(ranks[:, :1]))
+    return jnp.where(ranks >= cutoff, logits, -jnp.inf)
+
+
 @dataclass(frozen=True)
 class TokenChoice:
     """The options that all samplers share. The defaults sample exactly."""
@@ -64,15 +86,12 @@ class TokenChoice:
         2020).
         """
         logits = logits.astype(jnp.float32) / self.temperature
-        if 0 < self.top_k < logits.shape[-1]:
-            lowest_kept = jax.lax.top_k(logits, self.top_k)[0][:, -1:]
-            logits = jnp.where(logits >= lowest_kept, logits, -jnp.inf)
+        if is_on(self.top_k):
+            count = jnp.where(self.top_k > 0, self.top_k, jnp.inf)
+            logits = keep_largest(logits, jnp.ones_like(logits), count)
         if is_on(self.top_p, off=1):
-            descending = -jnp.sort(-logits)
-            probabilities = jax.nn.softmax(descending)
-            inside = jnp.cumsum(probabilities, axis=-1) - probabilities < self.top_p
-            lowest_kept = jnp.where(inside, descending, jnp.inf).min(-1, keepdims=True)
-            logits = jnp.where(logits >= lowest_kept, logits, -jnp.inf)
+            mass = jnp.where(self.top_p < 1, self.top_p, jnp.inf)
+            logits = keep_largest(logits, jax.nn.softmax(logits), mass)
         return categorical(keys, logits)
 
     def pick(self, keys: Keys, logits: Float[Array, "batch vocabulary"]) -> Int[Array, "batch"]:

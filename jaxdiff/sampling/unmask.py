@@ -263,6 +263,9 @@ class Unmask(CanvasSampler):
     def done(self, model: Unmasking, state: UnmaskState) -> Bool[Array, "batch"]:
         return state.done
 
+    def abandon(self, model: Unmasking, state: UnmaskState, rows: Bool[Array, "batch"]) -> Any:
+        return state._replace(done=state.done | rows)
+
     def preview(self, model: Unmasking, state: UnmaskState) -> Tokens:
         """Returns as much of the canvas as the network sees."""
         reader = model.readers[0]

@@ -110,10 +110,13 @@ class Verified(LeftToRight):
         length = jnp.where(was_done, state.length, length)
         return VerifiedState(ids, length, cache, scores, proposals, record)
 
+    def abandon(self, model: Decoding, state: VerifiedState, rows: Bool[Array, "batch"]) -> Any:
+        return state._replace(length=jnp.where(rows, model.end, state.length))
+
     def proposer(self, model: Decoding) -> Proposer:
         """Returns the sources and the window that the options ask for, or that suit the device."""
         task = model.task
-        rows = len(model.end)
+        rows = task.shaping_rows or len(model.end)
         guessing: Guessing | None = model.method.guessing(task)
         sources = self.named_sources
         drafted = getattr(model.net, "draft_masks", 0)

@@ -51,6 +51,7 @@ _LIMITS = {
     "sample.block_size": 131_072,
     "sample.candidates": 256,
     "sample.beams": 256,
+    "sample.top_k": 1_000_000_000,
     "sample.window": 256,
     "sample.min_length": 1_000_000_000,
     "sample.max_length": 1_000_000_000,

@@ -21,7 +21,7 @@ def convert(name: str, value: Any, kind: type) -> Any:
     ):
         try:
             number = float(value)
-        except ValueError:
+        except (ValueError, OverflowError):
             number = math.nan
         if math.isfinite(number) and (kind is float or number.is_integer()):
             return kind(number)

@@ -93,19 +93,6 @@ def model_for(tmp_path_factory):
     return build
 
 
-@pytest.fixture
-def compilations():
-    names = []
-
-    def listen(event, _, fun_name="", **__):
-        if event.endswith("backend_compile_duration"):
-            names.append(fun_name)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    yield names
-    jax.monitoring.unregister_event_duration_listener(listen)
-
-
 def lengths_of(texts):
     return {len(text.split()) for text in texts}
 

@@ -1,0 +1,120 @@
+"""Which compiled sampler answers a request, such that no length and no number compiles another."""
+
+import dataclasses
+import functools
+import threading
+from collections.abc import Sequence
+
+import jax
+
+from jaxdiff.data.infilling import token_kinds
+from jaxdiff.distributed import sharding
+from jaxdiff.errors import require
+from jaxdiff.inference.engine import Engine
+from jaxdiff.inference.model_spec import ModelSpec
+from jaxdiff.inference.programs import Program, Shared
+from jaxdiff.inference.requests import Request
+from jaxdiff.inference.scheduler import cache_room
+from jaxdiff.sampling.base import SamplerSpec, untraced
+from jaxdiff.sampling.insertion import InsertionSampler
+from jaxdiff.sampling.left_to_right import LeftToRight
+from jaxdiff.sampling.unmask import Unmask
+from jaxdiff.sampling.verified import Verified
+from jaxdiff.serving.lane import Lane
+from jaxdiff.serving.limits import MAX_OTHER_SAMPLERS, Limits
+from jaxdiff.serving.prompt_cache import PromptCache
+
+_SHORT = 256  # tokens. Where padding costs, requests within this have a lane of their own.
+
+
+def as_served(sampler: SamplerSpec) -> SamplerSpec:
+    """Returns what decides the compiled sampler: it, with None for each number that may vary."""
+    unused = ("top_k", "top_p") if sampler.greedy else ()
+    numbers = [name for name in sampler.served_numbers if name not in unused]
+    return dataclasses.replace(untraced(sampler), **dict.fromkeys(numbers))  # type: ignore[arg-type]
+
+
+class Lanes:
+    """A model's lanes on the first device, for sources of up to `width` tokens."""
+
+    def __init__(self, engine: Engine, limits: Limits, width: int) -> None:
+        self._engine = engine
+        self._limits = limits
+        self._width = width
+        self._mesh = sharding.make_mesh(devices=jax.local_devices()[:1])
+        self._prompts = PromptCache(limits.cached_prompts)
+        self._lanes: dict[SamplerSpec, Sequence[Lane]] = {}  # the shortest first
+        self._others = 0
+        self._compiling = threading.Lock()
+        task = engine.metadata.task
+        self.room = min(task.room, limits.max_output_tokens) if task.stock else task.room
+
+    def has(self, sampler: SamplerSpec) -> bool:
+        """Returns whether the sampler is compiled."""
+        return as_served(sampler) in self._lanes
+
+    def compile(self, sampler: SamplerSpec, is_own: bool) -> None:
+        """Compiles a sampler, while the others go on. Few may be other than the model's own."""
+        with self._compiling:
+            if self.has(sampler):
+                return
+            require(
+                is_own or self._others < MAX_OTHER_SAMPLERS,
+                f"Requests have already had {MAX_OTHER_SAMPLERS} samplers compiled, which is the "
+                "most. Start the server with these options as flags.",
+            )
+            example = Request(
+                [self._engine.metadata.task.vocabulary.pad] * min(self._width, 2), sampler
+            )
+            size = self._limits.batch_size
+            self._lanes[as_served(sampler)] = [
+                Lane(program, self._shared(program), size, self._prompts, example)
+                for program in self._programs(sampler)
+            ]
+            self._others += not is_own
+
+    def of(self, request: Request) -> Lane:
+        """Returns the shortest lane that holds a request, whose sampler must be compiled."""
+        *shorter, longest = self._lanes[as_served(request.sampler)]
+        room = cache_room(request, self.room)
+
+        def holds(lane: Lane) -> bool:
+            has_room = room <= lane.program.model_spec.task.room
+            return has_room and len(request.source) <= lane.program.source_width
+
+        return next(filter(holds, shorter), longest)
+
+    def _programs(self, sampler: SamplerSpec) -> list[Program]:
+        spec = self._engine.spec_for(sampler)
+        shapes = {(self._width, self.room)}
+        if _reads_in_chunks(spec, sampler):
+            spec = dataclasses.replace(spec, contiguous=True)
+        else:
+            reads_its_room = isinstance(sampler, Unmask) and spec.task.stock
+            shapes.add(
+                (min(self._width, _SHORT), min(self.room, _SHORT) if reads_its_room else self.room)
+            )
+        has_words = isinstance(sampler, InsertionSampler)
+        programs = []
+        for width, room in sorted(shapes):
+            task = dataclasses.replace(spec.task, room=room, shaping_rows=1)
+            sized = dataclasses.replace(spec, task=task)
+            programs.append(Program(sized, as_served(sampler), self._mesh, width, 1, has_words))
+        return programs
+
+    def _shared(self, program: Program) -> Shared:
+        kinds = token_kinds(self._engine.tokenizer) if program.has_words else None
+        return Shared(self._params, sharding.place(kinds, sharding.replicated(self._mesh)))
+
+    @functools.cached_property
+    def _params(self) -> dict:
+        packed = self._engine.packed(self._engine.configure().sampler.quantize)
+        return jax.device_put(packed, sharding.replicated(self._mesh))
+
+
+def _reads_in_chunks(spec: ModelSpec, sampler: SamplerSpec) -> bool:
+    """Whether the source and the text are one causal sequence, with one cache for each row."""
+    is_one_sequence = spec.network_spec.is_causal_lm and spec.task.opening == ()
+    has_one_cache = type(sampler) in (LeftToRight, Verified)
+    is_plain = spec.method.needs.causal and not (spec.drafter or spec.gates_adapters)
+    return bool(is_one_sequence and has_one_cache and is_plain)

@@ -1,0 +1,69 @@
+"""A text after each pass, as pieces that show what the pass did."""
+
+import difflib
+import itertools
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from jaxdiff.data.tokenizer import Tokenizer
+from jaxdiff.inference.replays import Kind, Piece
+from jaxdiff.inference.results import Answer, Result
+from jaxdiff.report.diffs import diff_pieces
+from jaxdiff.sampling.verified import Verified
+
+MASK = "▒"
+
+
+def pieces_of(tokenizer: Tokenizer, before: Answer | None, answer: Answer) -> list[Piece]:
+    """Returns runs of text that are `old`, `new`, `mask`, or `rejected` since the pass `before`.
+
+    An edited source is shown with all of its edits so far, as `rejected` and `added`.
+    """
+    if answer.changes is not None:
+        edits = Result.of(tokenizer, answer).edits or []
+        diff: Any = diff_pieces(answer.request.job.source, edits)
+        return list(itertools.starmap(Piece, diff))
+    ids = _shown(answer)
+    earlier = ids if before is None and not answer.passes else _shown(before) if before else []
+    pieces = (piece for piece in _by_token(tokenizer, earlier, ids) if piece.text)
+    runs = itertools.groupby(pieces, key=lambda piece: piece.kind)
+    return [Piece("".join(piece.text for piece in run), kind) for kind, run in runs]
+
+
+def _shown(answer: Answer) -> list[int]:
+    if answer.finish_reason:
+        return answer.ids
+    if isinstance(answer.request.sampler, Verified):  # Its proposals would only flicker.
+        return answer.ids[: answer.settled]
+    return answer.previews[0]
+
+
+def _by_token(tokenizer: Tokenizer, earlier: list[int], ids: list[int]) -> Iterator[Piece]:
+    mask = tokenizer.vocabulary.mask
+    old_texts, texts = _texts(tokenizer, earlier), _texts(tokenizer, ids)
+    for change, start, end, first, last in _changes(earlier, ids):
+        if change != "equal":
+            gone = (old_texts[place] for place in range(start, end) if earlier[place] != mask)
+            yield Piece("".join(gone), "rejected")
+        kind: Kind = "old" if change == "equal" else "new"
+        for place in range(first, last):
+            yield Piece(MASK, "mask") if ids[place] == mask else Piece(texts[place], kind)
+
+
+def _changes(earlier: list[int], ids: list[int]) -> list[tuple[str, int, int, int, int]]:
+    """Returns `difflib`'s opcodes, without its quadratic time for a canvas or a growing text."""
+    if len(earlier) == len(ids):
+        kinds = ("equal" if x == y else "replace" for x, y in zip(earlier, ids, strict=True))
+        return [(kind, i, i + 1, i, i + 1) for i, kind in enumerate(kinds)]
+    same = len(os.path.commonprefix([earlier, ids]))  # type: ignore[type-var]  # noqa: RUF071
+    rest = difflib.SequenceMatcher(a=earlier[same:], b=ids[same:]).get_opcodes()
+    moved = [(kind, i + same, j + same, k + same, m + same) for kind, i, j, k, m in rest]
+    return [("equal", 0, same, 0, same), *moved]
+
+
+def _texts(tokenizer: Tokenizer, ids: list[int]) -> list[str]:
+    """Returns each token's text, which for a control token is empty."""
+    hidden = {*tokenizer.vocabulary.control, *(tokenizer.special if tokenizer.is_stock else ())}
+    texts = iter(tokenizer.pieces([token for token in ids if token not in hidden]))
+    return ["" if token in hidden else next(texts) for token in ids]

@@ -1,0 +1,55 @@
+"""What a server compiles beside `inference.programs`. Its batches lie on one device."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from jaxdiff.distributed import sharding
+from jaxdiff.inference.programs import Program, Rows, Shared
+from jaxdiff.networks import contiguous
+from jaxdiff.sampling.driver import Loop
+from jaxdiff.types import Cache, Memory
+
+Arrays = tuple[Rows, Loop]
+
+
+@functools.partial(jax.jit, static_argnames="program", donate_argnames="cache")
+def read_chunk(
+    program: Program, shared: Shared, memory: Memory, cache: Cache, start: Int[Array, ""]
+) -> Cache:
+    """Returns the cache with the next chunk of its source, from `start` on."""
+    spec = dataclasses.replace(program.model_spec, contiguous=False)
+
+    def on_device(whole: tuple[Shared, Array], own: Any) -> Cache:
+        memory, cache = jax.tree.map(lambda x: x[0], own)
+        return contiguous.read_chunk(spec.network(whole[0].params), memory, cache, whole[1])
+
+    with spec.matmul_precision():
+        cache = sharding.on_each_device(program.mesh, on_device, (shared, start), (memory, cache))
+    return _placed(program, cache)
+
+
+@functools.partial(jax.jit, static_argnames=("program", "count"))
+def repeated(program: Program, row: Any, count: int) -> Any:
+    """Returns new arrays with `count` copies of a batch's one row."""
+    return _placed(program, jax.tree.map(lambda x: jnp.concatenate([x] * count, axis=1), row))
+
+
+@functools.partial(jax.jit, static_argnames="program")
+def row_of(program: Program, batch: Arrays, place: Int[Array, ""]) -> Arrays:
+    """Returns one row as a batch of its own."""
+
+    def take(x: Array) -> Array:
+        copies = x.shape[1] // batch[0].seeds.shape[1]  # Candidates and beams have several.
+        return jax.lax.dynamic_slice_in_dim(x, place * copies, copies, axis=1)
+
+    return _placed(program, jax.tree.map(take, batch))
+
+
+def _placed(program: Program, arrays: Any) -> Any:
+    """Arrays with another layout would compile every function again."""
+    return jax.lax.with_sharding_constraint(arrays, sharding.by_rows(program.mesh))

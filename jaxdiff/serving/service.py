@@ -1,0 +1,178 @@
+"""Checks what callers ask of a model, and has the batcher write it. It knows nothing of HTTP."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from jaxdiff.data.encoding import TooLong
+from jaxdiff.errors import UserError, require
+from jaxdiff.inference.editing import Windows
+from jaxdiff.inference.engine import Engine, GenerationConfig
+from jaxdiff.inference.requests import Job, Request, edits_sources, encoded, require_room
+from jaxdiff.sampling.base import SamplerSpec
+from jaxdiff.serving.batcher import Batcher
+from jaxdiff.serving.call import Call
+from jaxdiff.serving.lanes import Lanes, as_served
+from jaxdiff.serving.limits import MAX_CHOICES, Limits
+
+Options = Mapping[str, Any]
+
+
+class Service:
+    """A model that answers any number of threads at once. It must be closed."""
+
+    def __init__(self, engine: Engine, limits: Limits) -> None:
+        self.engine = engine
+        self.limits = limits
+        self.takes_source = bool(engine.settings.data.source)
+        self.edits = edits_sources(engine.metadata)
+        # An edited source is read in windows, so the network's positions do not limit it.
+        self.max_prompt_tokens = limits.max_prompt_tokens
+        if self.takes_source and not self.edits:
+            self.max_prompt_tokens = min(limits.max_prompt_tokens, engine.longest_source)
+        width = engine.longest_source if self.edits else self.max_prompt_tokens
+        self._own = engine.configure()
+        self._lanes = Lanes(engine, limits, width * self.takes_source)
+        self.batcher = Batcher(limits.batch_size)
+
+    def close(self) -> None:
+        """Stops the batcher's thread."""
+        self.batcher.close()
+
+    @functools.cached_property
+    def fills_gaps(self) -> bool:
+        """Whether the model takes drafts."""
+        job = Job(draft="___", tokens=None if self.chooses_gap_lengths else 1)
+        try:
+            config = self.engine.configure(fills_gaps=True)
+            encoded(
+                self.engine.metadata,
+                self.engine.encoder(False),
+                Request([], config.sampler, job=job),
+            )
+        except UserError:
+            return False
+        return True
+
+    @property
+    def chooses_gap_lengths(self) -> bool:
+        """Whether a draft needs no number of `tokens`."""
+        return self.engine.settings.method.needs.infills
+
+    @property
+    def chats(self) -> bool:
+        """Whether the model has a chat template."""
+        return self.takes_source and bool(self.engine.tokenizer.chat_template)
+
+    def job_for(self, prompt: str) -> Job:
+        """Returns the job for a prompt: its source, or for a model without one its prefix."""
+        return Job(prompt) if self.takes_source else Job(prefix=prompt)
+
+    def warm_up(self, is_wanted: Callable[[], bool] = lambda: True) -> None:
+        """Compiles every sampler to which a request's numbers can lead, while that `is_wanted`."""
+        if self.takes_source:  # A first use builds the tokenizer's tables and tries its template.
+            self.engine.encoder().sources(["a"])
+        for sampler in self._reachable({}):
+            if is_wanted():
+                self._lanes.compile(sampler, is_own=True)
+
+    def start(
+        self,
+        jobs: Sequence[Job],
+        options: Options,
+        wake: Callable[[], object],
+        *,
+        seed: int | None = None,
+        max_tokens: int | None = None,
+        every_pass: bool = False,
+        logprobs: bool = False,
+    ) -> Call:
+        """Queues the jobs, or raises a UserError. `options` are those of `Model.generate`.
+
+        With the same seed, the texts are those that `generate` gives for the list of the jobs.
+        """
+        require(1 <= len(jobs) <= MAX_CHOICES, f"A request may ask for 1 to {MAX_CHOICES} texts.")
+        config = self._configured(seed, options, max_tokens, jobs[0].draft is not None)
+        requests = [self._encoded(config, number, job) for number, job in enumerate(jobs)]
+        self._require_compiled(config, options)
+        windows = None
+        if self.edits:
+            windows = Windows(self.engine.metadata.task, self.engine.longest_source, requests)
+        texts = [(self._lanes.of(row), row) for row in (windows.requests if windows else requests)]
+        require(
+            not logprobs or all(lane.has_logprobs for lane, _ in texts),
+            f"sampler={config.options.get('sampler')} gives no logprobs.",
+        )
+        call = Call(self.engine.tokenizer, requests, windows, max_tokens, every_pass, wake)
+        self.batcher.submit(call, texts)
+        return call
+
+    def _configured(
+        self, seed: int | None, options: Options, max_tokens: int | None, fills_gaps: bool
+    ) -> GenerationConfig:
+        """Gives `max_tokens` to a sampler that has a use for it. A Call cuts any other's text."""
+        configure = functools.partial(self.engine.configure_afresh, seed, 1, fills_gaps=fills_gaps)
+        config = configure(options)
+        asked = max(max_tokens or 0, config.new_tokens)
+        most = self.limits.max_output_tokens
+        require(asked <= most, f"At most {most:,} new tokens may be asked for, and not {asked:,}.")
+        if "max_new_tokens" not in config.sampler.defaults() or fills_gaps:
+            return config
+        if max_tokens and not config.new_tokens:
+            return configure({**options, "max_new_tokens": max_tokens})
+        if config.options["max_new_tokens"] > most:  # The model's own, which nobody asked for.
+            return configure({**options, "max_new_tokens": most})._replace(new_tokens=0)
+        return config
+
+    def _encoded(self, config: GenerationConfig, number: int, job: Job) -> Request:
+        """Refuses a source that is too long, where `generate` would cut it."""
+        metadata = self.engine.metadata
+        encoder = self.engine.encoder(config.use_template)
+        request = Request([], config.sampler, config.seed, number, job, stop=config.stop)
+        request = encoded(metadata, encoder, request)
+        length = max([len(request.source), *encoder.lengths["max_source_len"]])
+        if length > self.max_prompt_tokens:
+            raise TooLong(
+                f"The prompt has {length:,} tokens, and may have {self.max_prompt_tokens:,}."
+            )
+        if len(request.given) >= self._lanes.room + (not metadata.task.stock):
+            raise TooLong(
+                f"The given text has {len(request.given):,} tokens, and there is room for "
+                f"{self._lanes.room - 1:,}."
+            )
+        require_room(metadata, request, config.new_tokens)
+        return request
+
+    def _require_compiled(self, config: GenerationConfig, options: Options) -> None:
+        """A word, such as a sampler's name, may compile a sampler. A number may not."""
+        sampler = config.sampler
+        if self._lanes.has(sampler):
+            return
+        require(
+            sampler.quantize == self._own.sampler.quantize,
+            "quantize is fixed when the server starts.",
+        )
+        words = {
+            key: x for key, x in options.items() if isinstance(config.options.get(key), str | bool)
+        }
+        reachable = set(map(as_served, self._reachable(words)))
+        if as_served(sampler) not in reachable:
+            fixed = [key for key, x in vars(as_served(sampler)).items() if x is not None]
+            fixed += [key for key, x in vars(as_served(self._own.sampler)).items() if x is not None]
+            names = sorted((options.keys() - words.keys()) & set(fixed))
+            raise UserError(
+                f"{' and '.join(names) or 'Such a number'} would compile another sampler, which "
+                "no request's numbers may do. Start the server with it as a flag."
+            )
+        self._lanes.compile(sampler, is_own=not words)
+
+    def _reachable(self, words: Options) -> Iterator[SamplerSpec]:
+        """Yields the samplers that these options give with any temperature, steps or draft."""
+        steps = self._own.options.get("steps")
+        for for_draft in {False, self.fills_gaps}:
+            for numbers in ({}, {"steps": steps or 1}):
+                for temperature in ({}, {"temperature": 0}, {"temperature": 1}):
+                    with contextlib.suppress(UserError):  # No request could have these either.
+                        options = {**words, **numbers, **temperature}
+                        yield self.engine.configure(options=options, fills_gaps=for_draft).sampler

@@ -1,0 +1,214 @@
+"""A server for each other kind of model gives what `generate` and `infill` do. Then its page."""
+
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import published_models
+import pytest
+import stock_models
+from selenium import webdriver
+from selenium.webdriver import Keys
+from servers import held_after, serving, until, untrained
+
+import jaxdiff
+
+SOURCES = ["red green", "blue", "black red blue", "green green", "red"]
+SCRIPT = "<script>document.title='run'</script><img/src=x/onerror=document.title='run'>"
+
+
+def completions(server, prompts, **fields):
+    """Asks for all at once, and checks that each stream joins to its text."""
+
+    def complete(prompt):
+        ask = {"model": "tiny", "prompt": prompt, "seed": 0} | fields
+        text = server.client.completions.create(**ask).choices[0].text
+        chunks = server.client.completions.create(**ask, stream=True)
+        assert "".join(chunk.choices[0].text for chunk in chunks) == text
+        return text
+
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        return list(pool.map(complete, prompts))
+
+
+def kinds_in(events):
+    return {piece["kind"] for event in events for piece in event["pieces"]}
+
+
+def test_a_bart_run(tmp_path, compilations):
+    changes = {"method__objective": "cross_entropy", "sample__sampler": "confidence"}
+    model = untrained(tmp_path, "two_step", sample__greedy=True, **changes)
+    expected = model.generate(SOURCES)
+    filled = model.infill("RED ___ BLUE", "red", tokens=2)
+    with serving(model) as server:
+        compilations.clear()
+        assert completions(server, SOURCES) == expected
+        assert completions(server, SOURCES[:1], max_tokens=2) == [" ".join(expected[0].split()[:2])]
+        messages = [{"role": "user", "content": SOURCES[1]}]
+        reply = server.client.chat.completions.create(model="tiny", messages=messages)
+        assert reply.choices[0].message.content == expected[1]
+        body = {"draft": "RED ___ BLUE", "source": "red", "tokens": 2, "stream": True}
+        _, events = server.ask("/v1/infill", body)
+        assert [piece["text"] for piece in events[0]["pieces"]] == ["RED", "▒▒", " BLUE"]
+        assert events[-1]["text"] == filled
+        assert server.ask("/v1/generate", {"prompt": "red", "steps": 3, "temperature": 2})[0] == 200
+        assert compilations == []
+
+
+def test_a_published_diffusion_model(compilations):
+    model = published_models.opened("llada")
+    prompts = ["a cat", "the dog sat down", "why"]
+    expected = model.generate(prompts, chat=False, max_new_tokens=8, steps=4)
+    filled = model.infill("a b___ c", tokens=3)
+    with serving(model) as server:
+        compilations.clear()
+        assert completions(server, prompts, max_tokens=8, extra_body={"steps": 4}) == expected
+        [gap] = completions(server, ["a b"], suffix=" c", max_tokens=3)
+        assert f"a b{gap} c" == filled
+        body = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 8, "steps": 4}
+        _, events = server.ask("/v1/generate", body | {"stream": True})
+        assert [event["passes"] for event in events] == list(range(len(events)))
+        assert events[0]["pieces"] == [{"text": "▒" * 8, "kind": "mask"}]
+        _, reply = server.ask("/v1/chat/completions", body)
+        assert reply["choices"][0]["message"]["content"] == events[-1]["text"] != ""
+        assert compilations == []
+
+
+@pytest.fixture(scope="module")
+def inserting(tmp_path_factory):
+    changes = {"data__source": "", "data__max_target_len": 24, "sample__sampler": "confidence"}
+    model = untrained(tmp_path_factory.mktemp("insertion"), "dilm_m", **changes)
+    with serving(model) as server:
+        yield model, server
+
+
+def test_an_insertion_model(inserting):
+    model, server = inserting
+    filled = model.infill("RED ___ BLUE", seed=0)
+    [gap] = completions(server, ["RED "], suffix=" BLUE")
+    assert f"RED {gap} BLUE" == filled != "RED  BLUE"
+    assert completions(server, ["RED "], suffix=" BLUE", max_tokens=1) == gap.split()[:1]
+    assert "___" not in completions(server, ["RED ___ RED "], suffix=" BLUE")[0]
+    [rest] = completions(server, ["RED"])
+    assert ["RED" + rest] == model.generate(num_samples=1, prefix="RED", seed=0)
+    _, events = server.ask("/v1/infill", {"draft": ["GREEN", "RED"], "seed": 0, "stream": True})
+    assert events[-1]["text"] == model.infill([["GREEN", "RED"]], seed=0)[0]
+    assert kinds_in(events) == {"old", "new"}
+    with pytest.raises(openai.BadRequestError, match="gives no logprobs"):
+        completions(server, ["RED"], logprobs=1)
+
+
+def test_an_edit_model(tmp_path):
+    changes = {"sample__sampler": "confidence", "sample__greedy": True, "sample__steps": 2}
+    changes |= {"method__reads_source": False, "data__max_source_len": 8}
+    model = untrained(tmp_path, "edit", sample__threshold=0.05, **changes)
+    texts = ["red  blue", "red green\tblue black\n" * 6]  # The second takes many windows.
+    expected = model.generate(texts)
+    assert all(result.edits for result in expected)
+    with serving(model) as server:
+        assert completions(server, texts) == expected
+        for text, result in zip(texts, expected, strict=True):
+            _, reply = server.ask("/v1/edit", {"text": text})
+            assert [tuple(span.values()) for span in reply["edits"]] == result.edits
+            _, events = server.ask("/v1/edit", {"text": text, "stream": True})
+            for left_out, whole in (("added", text), ("rejected", result)):
+                pieces = events[-1]["pieces"]
+                assert "".join(x["text"] for x in pieces if x["kind"] != left_out) == whole
+        assert server.ask("/v1/edit", {"text": ""})[1]["edits"] is not None
+        assert server.ask("/v1/edit", {"text": "red " * 2049})[0] == 400
+        assert server.ask("/v1/models")[1]["data"][0]["capabilities"] == ["edit"]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromium, driver = map(shutil.which, ("chromium", "chromedriver"))
+    if not (chromium and driver):
+        pytest.skip("It needs chromium and chromedriver on the PATH.")
+    options = webdriver.ChromeOptions()
+    options.binary_location = chromium
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking"
+    flags += " disable-component-update disable-sync" + " no-sandbox" * (os.geteuid() == 0)
+    for flag in (*flags.split(), "host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"):
+        options.add_argument(f"--{flag}")
+    options.add_experimental_option(
+        "mobileEmulation", {"deviceMetrics": {"width": 360, "height": 640}}
+    )
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as window:
+        yield window
+
+
+class Page:
+    """It is driven by the keyboard alone."""
+
+    def __init__(self, browser, url):
+        self.browser = browser
+        browser.get(url)
+        until(lambda: browser.switch_to.active_element.tag_name != "body")
+
+    def __getitem__(self, name):
+        return self.browser.find_element("id", name)
+
+    def press(self, *keys):
+        self.browser.switch_to.active_element.send_keys(*keys)
+
+    def send(self, text):
+        self["text"].clear()
+        self["text"].send_keys(text, Keys.CONTROL, Keys.ENTER)
+
+    def wait(self):
+        until(lambda: not self["stop"].is_enabled())
+
+    def tasks(self):
+        return [
+            x.text for x in self["tasks"].find_elements("tag name", "label") if x.is_displayed()
+        ]
+
+
+def test_the_page_fills_a_draft_and_shows_a_refusal(browser, inserting):
+    model, server = inserting
+    page = Page(browser, server.url)
+    assert page.tasks() == ["Prompt", "Fill gaps"]
+    page.press(Keys.SHIFT, Keys.TAB)
+    page.press(Keys.ARROW_RIGHT)
+    assert not (page["tokens"].is_displayed() or page["source"].is_displayed())
+    page.send("RED ___ BLUE")
+    page.wait()
+    filled = model.infill("RED ___ BLUE", seed=0)
+    assert page["output"].text == filled
+    assert page["status"].text.startswith(f"{filled.passes} pass")
+    page["history"].send_keys(Keys.HOME)
+    assert page["output"].text == "RED BLUE"
+    page.send("RED")
+    page.wait()
+    assert "has no gap" in page["error"].text and not page["result"].is_displayed()
+
+
+def test_the_page_asks_for_a_key_stops_half_way_and_keeps_a_script_as_text(
+    browser, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("JAXDIFF_API_KEY", "secret")
+    stock_models.save_language_model(tmp_path, "llama", [f"{SCRIPT}{n}" for n in range(99)])
+    model = jaxdiff.load(tmp_path)
+    expected = model.generate("user", max_new_tokens=20)
+    with serving(model, max_output_tokens=20, batch_size=1) as server:
+        page = Page(browser, server.url)
+        page.press("secret", Keys.ENTER)
+        until(page["text"].is_displayed)
+        assert page.tasks() == []
+        with held_after(3) as allowed:
+            page.send("user")
+            until(lambda: page["status"].text.startswith("3 passes"))
+            assert SCRIPT in page["output"].text
+            page.press(Keys.ESCAPE)
+            until(lambda: page["status"].text.endswith("stopped"))
+            until(lambda: server.service.batcher._lanes[0]._texts[0].caller.has_left)
+            allowed.release()
+            until(lambda: not server.service.batcher.running)
+        assert expected.startswith(page["output"].text) and page["output"].text != expected
+        page.send("user")
+        page.wait()
+        assert page["output"].text == expected
+        assert browser.title == "jaxdiff"
+        assert not page["output"].find_elements("css selector", "script, img")
+        assert browser.execute_script("return document.documentElement.scrollWidth") <= 360
