@@ -5,13 +5,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+import transformers
 from helpers import keys_for, optimised_jit, tokens_of
 
 from jaxdiff.ops import vocabulary_head
 from jaxdiff.ops.ctc import ctc_loss
 from jaxdiff.ops.dropout import Dropout
 from jaxdiff.ops.skipping import argmax_where, choose_where
-from jaxdiff.sampling.token_choice import TokenChoice
+from jaxdiff.sampling.token_choice import TokenChoice, keep_largest
 from jaxdiff.types import Head
 
 
@@ -170,3 +171,18 @@ def test_token_options_give_their_distributions(options, expected):
         / 20_000
     )
     np.testing.assert_allclose(shares, np.array(expected) / sum(expected), atol=0.012)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_cut_offs_keep_the_tokens_that_transformers_keeps(seed):
+    rng = np.random.default_rng(seed)
+    logits = rng.normal(rng.choice([-30, 0, 30]), 3, (6, 500)).astype(np.float32)
+    counts, masses = rng.integers(1, 500, 6), rng.uniform(0.05, 0.99, 6)
+    tied = logits.round(1) + 0.0  # which turns −0 into 0
+    by_count = keep_largest(jnp.array(tied), jnp.ones_like(tied), counts[:, None])
+    by_mass = keep_largest(jnp.array(logits), jax.nn.softmax(logits), masses[:, None])
+    for row, (count, mass) in enumerate(zip(counts, masses, strict=True)):
+        expected = transformers.TopKLogitsWarper(int(count))(None, torch.tensor(tied[[row]]))
+        np.testing.assert_array_equal(by_count[row], expected[0])
+        expected = transformers.TopPLogitsWarper(mass)(None, torch.tensor(logits[[row]]))
+        np.testing.assert_array_equal(by_mass[row], expected[0])
