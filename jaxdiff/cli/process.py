@@ -4,6 +4,7 @@ The command line makes them. Python gets the cache alone.
 """
 
 import ctypes
+import os
 import platform
 
 from jaxdiff.distributed import hardware
@@ -15,6 +16,8 @@ def tune_process() -> None:
     """Keeps freed memory for reuse, and gives JAX a compilation cache unless it has one."""
     _reuse_freed_memory()
     hardware.use_compilation_cache()
+    # Without PyTorch, importing transformers says that no model will work.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
 
 
 def _reuse_freed_memory() -> None:
