@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import http.client
 import json
+import logging
 import random
 import re
 import statistics
@@ -95,6 +96,7 @@ def throughput(client: Client, name: str, tokens: int, rounds: int) -> None:
     from jaxdiff.cli.process import tune_process
 
     tune_process()
+    logging.disable(logging.WARNING)  # Each answer is cut short.
     model = jaxdiff.load(name)
     for question in QUESTIONS:
         model.generate(question, max_new_tokens=tokens, stop=" ")  # It compiles.

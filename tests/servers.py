@@ -76,7 +76,7 @@ def held_after(turns):
     from jaxdiff.serving.lane import Lane
 
     allowed, take_turn = threading.Semaphore(turns), Lane.take_turn
-    Lane.take_turn = lambda lane: allowed.acquire() and take_turn(lane)
+    Lane.take_turn = lambda *arguments: allowed.acquire() and take_turn(*arguments)
     try:
         yield allowed
     finally:

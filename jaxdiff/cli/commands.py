@@ -15,7 +15,7 @@ from typing import Any
 import jax
 
 from jaxdiff.cli import serve
-from jaxdiff.cli.process import tune_process
+from jaxdiff.cli.process import share_freed_memory, tune_process
 from jaxdiff.cli.results_folder import results_folder
 from jaxdiff.cli.writers import STANDARD_OUTPUT, Record, fitting, write_records
 from jaxdiff.config import files, resolution
@@ -64,6 +64,8 @@ def run(args: Namespace, overrides: Flags, options: Flags) -> None:
         _plan(args, overrides)
         return
     tune_process()
+    if args.mode in ("serve", "chat"):
+        share_freed_memory()
     if args.coordinator:
         hosts.connect(args.coordinator, args.num_processes, args.process_id)
     if not hosts.is_writer():

@@ -9,7 +9,7 @@ import platform
 
 from jaxdiff.distributed import hardware
 
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -2, -4, -8
 
 
 def tune_process() -> None:
@@ -20,12 +20,22 @@ def tune_process() -> None:
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
 
 
+def share_freed_memory() -> None:
+    """Gives all threads one heap. With one each, a server would keep each thread's peak."""
+    _set_malloc_option(_M_ARENA_MAX, 1)
+
+
 def _reuse_freed_memory() -> None:
     """Stops glibc from handing large blocks straight back to the kernel.
 
     XLA's CPU runtime allocates its scratch space anew for each call, so every step would fault all
     of it in again.
     """
+    _set_malloc_option(_M_TOP_PAD, 128 << 20)
+    _set_malloc_option(_M_MMAP_MAX, 0)
+    _set_malloc_option(_M_TRIM_THRESHOLD, -1)
+
+
+def _set_malloc_option(option: int, value: int) -> None:
     if platform.libc_ver()[0] == "glibc":
-        for option, value in ((_M_TOP_PAD, 128 << 20), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):
-            ctypes.CDLL(None).mallopt(option, value)
+        ctypes.CDLL(None).mallopt(option, value)

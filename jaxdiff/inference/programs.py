@@ -13,13 +13,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Int, UInt32
 
 from jaxdiff.data.encoding import pad_rows
 from jaxdiff.distributed import sharding
 from jaxdiff.errors import require
 from jaxdiff.inference.model_spec import ModelSpec
 from jaxdiff.inference.requests import Request
+from jaxdiff.ops.cpu import interrupts
 from jaxdiff.sampling import driver
 from jaxdiff.sampling.base import Conditioned, SamplerSpec
 from jaxdiff.sampling.driver import Loop, Progress
@@ -118,18 +119,35 @@ def advance(
     wanted: Bool[Array, "devices rows"],
     until_any: Bool[Array, ""],
     most_steps: Int[Array, ""],
+    seen_interrupts: UInt32[Array, ""] | None = None,
 ) -> tuple[Loop, Progress]:
-    """Runs `driver.advance` on each device, and returns the new state and every row's progress."""
+    """Runs `driver.advance` on each device, and returns the new state and every row's progress.
 
-    def on_device(whole: tuple[Shared, dict[str, Any]], own: Any) -> tuple[Loop, Progress]:
+    With `seen_interrupts` it also returns after the step in which `cpu.interrupts` has more.
+    """
+
+    def on_device(whole: Any, own: Any) -> tuple[Loop, Progress]:
+        shared, until_any, most_steps, seen = whole
         rows, loop, wanted = jax.tree.map(lambda x: x[0], own)
-        sampler = _bind(program, whole[0], rows)
-        by_row = program.sampler.by_row
-        loop = driver.advance(sampler, rows.keys, loop, wanted=wanted, by_row=by_row, **whole[1])
+
+        def may_step(taken: Array) -> Array | bool:
+            return seen is None or (taken == 0) | (interrupts.count_after(taken) == seen)
+
+        sampler = _bind(program, shared, rows)
+        loop = driver.advance(
+            sampler,
+            rows.keys,
+            loop,
+            wanted=wanted,
+            until_any=until_any,
+            most_steps=most_steps,
+            by_row=program.sampler.by_row,
+            may_step=may_step,
+        )
         return loop, driver.progress(sampler, loop)
 
-    limits = {"until_any": until_any, "most_steps": most_steps}
-    results = _on_each_device(program, on_device, (shared, limits), (rows, loop, wanted))
+    whole = shared, until_any, most_steps, seen_interrupts
+    results = _on_each_device(program, on_device, whole, (rows, loop, wanted))
     layouts = sharding.by_rows(program.mesh), sharding.replicated(program.mesh)
     return jax.lax.with_sharding_constraint(results, layouts)
 

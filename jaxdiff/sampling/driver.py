@@ -75,12 +75,14 @@ def advance(
     until_any: Bool[Array, ""] | bool = False,
     most_steps: Count = NO_LIMIT,
     by_row: bool = False,
+    may_step: Callable[[Array], Bool[Array, ""] | bool] = lambda taken: True,
 ) -> Loop:
     """Takes steps until all `wanted` prompts have stopped, or with `until_any` until one has.
 
     With `by_row` the rows may be at different steps. It then also returns once a prompt is out of
     steps, since another step would change its text. It returns too when all rows wait for
     `sampler.refresh`, with which the next call begins, so that a GPU meets no branch in the loop.
+    `may_step` is asked before each step, with the number taken.
     """
     keys = varied(keys, "candidate", sampler.candidates)
 
@@ -88,7 +90,8 @@ def advance(
         taken, loop = carry
         done, stopped = (_for_all_candidates(sampler, x) for x in _status(sampler, loop))
         must_be_read = wanted & stopped & (until_any | ~done)
-        return (wanted & ~stopped).any() & ~must_be_read.any() & (taken < most_steps)
+        has_time = (taken < most_steps) & may_step(taken)
+        return (wanted & ~stopped).any() & ~must_be_read.any() & has_time
 
     def can_step(loop: Loop) -> Bool[Array, ""]:
         """Whether any row that is still being written does not wait."""

@@ -1,7 +1,7 @@
 """Rules on a text's prefix, under the names and with the meaning that `transformers` gives them."""
 
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 Logits = Float[Array, "batch places vocabulary"]
 Places = Int[Array, "batch places"]
@@ -11,8 +11,8 @@ def without_early_end(
     logits: Logits, lengths: Places, min_length: int, ends: Int[Array, "ends"]
 ) -> Logits:
     """Forbids the end tokens after a text of fewer than `min_length` tokens."""
-    is_end = jnp.isin(jnp.arange(logits.shape[-1]), ends)
-    return jnp.where((lengths < min_length)[..., None] & is_end, -jnp.inf, logits)
+    ceiling = jnp.where(lengths < min_length, -jnp.inf, jnp.inf).astype(logits.dtype)
+    return logits.at[..., ends].min(ceiling[..., None])
 
 
 def with_forced_end(logits: Logits, is_last: Array, end_token: int) -> Logits:
@@ -28,14 +28,11 @@ def with_penalty(
 
     In `text`, a negative number stands for no token.
     """
-    batch, length = text.shape
-    vocabulary = logits.shape[-1]
-    tokens = jnp.where(text >= 0, text, vocabulary)
-    first = jnp.full((batch, vocabulary), jnp.iinfo(jnp.int32).max)
-    first = first.at[jnp.arange(batch)[:, None], tokens].min(jnp.arange(length), mode="drop")
+    stands_before = (jnp.arange(text.shape[1]) < places[..., None]) & (text >= 0)[:, None]
+    seen = jnp.take_along_axis(logits, jnp.maximum(text, 0)[:, None], axis=2)
     penalty = jnp.expand_dims(penalty, -1)
-    penalized = jnp.where(logits < 0, logits * penalty, logits / penalty)
-    return jnp.where(first[:, None] < places[..., None], penalized, logits)
+    penalized = jnp.where(seen < 0, seen * penalty, seen / penalty)
+    return _with_values(logits, text, stands_before, penalized)
 
 
 def without_repeats(
@@ -45,7 +42,6 @@ def without_repeats(
 
     In `text`, a negative number stands for no token.
     """
-    batch, count, vocabulary = logits.shape
     length = text.shape[1]
     # Whether the n-gram that ends at each column begins as the one at each place would.
     repeats = (jnp.arange(length) < places[..., None]) & (text >= 0)[:, None]
@@ -53,6 +49,17 @@ def without_repeats(
         earlier = jnp.pad(text, ((0, 0), (back, 0)), constant_values=-1)[:, :length]
         own = jnp.take_along_axis(earlier, places, axis=1, mode="clip")
         repeats &= (earlier[:, None] == own[..., None]) & (own >= 0)[..., None]
-    banned = jnp.where(repeats, text[:, None], vocabulary)
+    return _with_values(logits, text, repeats, -jnp.inf)
+
+
+def _with_values(
+    logits: Logits,
+    text: Int[Array, "batch length"],
+    flagged: Bool[Array, "batch places length"],
+    values: ArrayLike,
+) -> Logits:
+    """Sets the logits of the text's flagged tokens, and touches no other."""
+    batch, count, vocabulary = logits.shape
+    tokens = jnp.where(flagged, text[:, None], vocabulary)
     rows = jnp.arange(batch)[:, None, None]
-    return logits.at[rows, jnp.arange(count)[:, None], banned].set(-jnp.inf, mode="drop")
+    return logits.at[rows, jnp.arange(count)[:, None], tokens].set(values, mode="drop")

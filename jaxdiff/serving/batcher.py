@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from jaxdiff.inference.requests import Request
+from jaxdiff.ops.cpu import interrupts
 from jaxdiff.serving.lane import Caller, Lane
 
 
@@ -42,6 +43,7 @@ class Batcher:
         with self._changed:
             self._queue.append(_Waiting(caller, deque(texts)))
             self._changed.notify()
+        interrupts.interrupt()
 
     def close(self) -> None:
         """Returns once the turn under way has ended. No other follows."""
@@ -52,11 +54,12 @@ class Batcher:
 
     def _run(self) -> None:
         while self._has_work():
+            seen = interrupts.count()  # Whoever is queued later ends the turn.
             while self.running < self._size and (text := self._next_text()):
                 self._start(*text)
             for lane in self._lanes:
                 try:
-                    lane.take_turn()
+                    lane.take_turn(len(self._lanes) == 1, seen)
                 except Exception as error:  # The other lanes, and later requests, go on.
                     lane.fail(error)
             self._lanes = [lane for lane in self._lanes if len(lane)]

@@ -4,6 +4,8 @@ A text starts as a batch of one, and stays so while it is the only one. Several 
 of the full size. No other size is compiled.
 """
 
+import math
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import itemgetter
@@ -19,13 +21,17 @@ from jaxdiff.inference.requests import Request
 from jaxdiff.inference.results import Answer
 from jaxdiff.inference.scheduler import answer_of
 from jaxdiff.networks.contiguous import CHUNK
+from jaxdiff.ops import cpu
 from jaxdiff.sampling.driver import Progress
 from jaxdiff.serving import rows
 from jaxdiff.serving.prompt_cache import PromptCache
 from jaxdiff.serving.rows import Arrays
 from jaxdiff.types import Cache
 
-_STEPS_A_TURN = 2  # A newcomer waits for so many at most. Each turn costs a trip to the host.
+# Each turn costs a trip to the host, but a newcomer waits for its end, unless it can interrupt it.
+_STEPS_A_TURN = 2
+_LONG_TURN_SECONDS = 0.15
+_MOST_STEPS_A_TURN = 32
 
 
 class Caller(Protocol):
@@ -64,6 +70,9 @@ class Lane:
         self._prompts = prompts
         self._texts: list[_Text] = []
         self._batch: Any = None
+        self._can_be_interrupted = sharding.on_cpu(program.mesh) and cpu.is_built()
+        self._seen_interrupts = np.uint32(0)
+        self._step_seconds = _LONG_TURN_SECONDS  # as last measured
 
         alone = self._started(example)
         if program.model_spec.contiguous:
@@ -74,6 +83,9 @@ class Lane:
         if self._size > 1:
             self._batch, _ = self._advance(self._with_row(alone, 0), [0], steps=0)
             rows.row_of(program, self._batch, np.int32(0))
+        if program.model_spec.contiguous:
+            # So a lack of memory shows now, and no request waits for the system to hand out pages.
+            jax.block_until_ready([self._started(example) for _ in range(size + prompts.size)])
 
     def __len__(self) -> int:
         return len(self._texts)
@@ -91,8 +103,12 @@ class Lane:
             text.unread = range(len(known.tokens), len(source))
         self._texts.append(text)
 
-    def take_turn(self) -> None:
-        """Reads a chunk of each source that has any left, and takes steps on the other texts."""
+    def take_turn(self, is_alone: bool, seen_interrupts: np.uint32) -> None:
+        """Reads a chunk of each source that has any left, and takes steps on the other texts.
+
+        A lane that `is_alone` may take many, until `cpu.interrupts` has more than were seen.
+        """
+        self._seen_interrupts = seen_interrupts
         for text in [text for text in self._texts if text.caller.has_left]:
             self._remove(text)
         for text in self._texts:
@@ -104,8 +120,7 @@ class Lane:
                 self._step([text], steps=0)
 
         ready = self._ready()
-        is_watched = any(text.caller.every_pass or text.passes <= 0 for text in ready)
-        steps = 1 if is_watched else _STEPS_A_TURN
+        steps = self._steps_a_turn(is_alone)
         if len(ready) > 1 and self._size > 1:
             self._gather(ready)
             self._step(ready, steps)
@@ -123,6 +138,13 @@ class Lane:
     def _ready(self) -> list[_Text]:
         return [text for text in self._texts if not text.unread]
 
+    def _steps_a_turn(self, is_alone: bool) -> int:
+        if any(text.caller.every_pass or text.passes <= 0 for text in self._texts):
+            return 1
+        if not (is_alone and self._can_be_interrupted):
+            return _STEPS_A_TURN
+        return min(math.ceil(_LONG_TURN_SECONDS / self._step_seconds), _MOST_STEPS_A_TURN)
+
     def _gather(self, texts: Sequence[_Text]) -> None:
         """Moves the texts into the full batch."""
         free = set(range(self._size)) - {text.place for text in texts if text.arrays is None}
@@ -136,7 +158,10 @@ class Lane:
         """Advances one text's own arrays, or the full batch, and hands out the answers."""
         own = texts[0].arrays
         places = [0] if own else [text.place for text in texts]
+        began = time.perf_counter()
         arrays, progress = self._advance(own or self._batch, places, steps)
+        taken = progress.passes[0, places[0]] - texts[0].passes
+        self._step_seconds = (time.perf_counter() - began) / max(taken, 1)
         if own:
             texts[0].arrays = arrays
         else:
@@ -175,7 +200,8 @@ class Lane:
     def _advance(self, arrays: Arrays, places: list[int], steps: int) -> tuple[Arrays, Progress]:
         wanted = np.zeros(arrays[0].seeds.shape, bool)
         wanted[0, places] = True
-        limits = wanted, np.bool_(True), np.int32(steps)
+        seen = self._seen_interrupts if self._can_be_interrupted else None
+        limits = wanted, np.bool_(True), np.int32(steps), seen
         loop, progress = programs.advance(self.program, self._shared, *arrays, *limits)
         return (arrays[0], loop), sharding.to_host(progress)
 

@@ -95,6 +95,15 @@ def test_attention(batch, heads, shared, queries, keys, depth, mask_shape, has_b
         np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("last_seen", [0, 87, 88, 255, 256, 343, 344, 599])
+def test_attention_finds_the_last_key_of_a_mostly_empty_cache(last_seen):
+    mask = np.zeros((1, 2, 600), bool)
+    mask[0, 0, 0] = mask[0, 1, last_seen] = True
+    keys, values = normal(2, 1, 1, 600, 4)
+    for found in on_each_set(attention.attend, normal(1, 1, 2, 4), keys, values, mask):
+        np.testing.assert_allclose(found[0, :, 0], values[0, 0, [0, last_seen]], atol=1e-6)
+
+
 def test_a_query_that_sees_nothing_gets_zeros():
     mask = np.array([[[False] * 3, [False, True, False]]])
     keys, values = normal(2, 1, 1, 3, 4)

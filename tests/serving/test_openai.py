@@ -151,7 +151,7 @@ def test_a_word_may_choose_another_sampler_but_a_number_may_not(server, stock):
 
 def test_a_short_request_starts_within_three_steps_of_a_long_one(server):
     service = server.service
-    with held_after(5) as allowed:
+    with held_after(2) as allowed:
         long = service.start([service.job_for("w1")], {"min_length": 200}, lambda: None)
         until(lambda: not allowed._value and allowed._cond._waiters)
         [before] = long.take()

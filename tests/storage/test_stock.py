@@ -90,7 +90,7 @@ def test_without_kernels_the_text_is_the_same_and_that_is_said_once(
 ):
     expected = stock_models.generate(stock_models.save(tmp_path, "bart", **SUMMARISER), tmp_path)
     monkeypatch.setattr(cpu, "LIBRARY", "_never_built")
-    monkeypatch.setattr(cpu, "_library", functools.cache(cpu._library.__wrapped__))
+    monkeypatch.setattr(cpu, "library", functools.cache(cpu.library.__wrapped__))
     model = jaxdiff.load(tmp_path)
     assert model.generate(SOURCES) == model.generate(SOURCES) == expected
     assert sum("plain path" in message for message in warnings) == 1

@@ -20,28 +20,29 @@ log = logging.getLogger(__name__)
 # It lies outside the package, so that a checkout's own folder finds an installed one.
 LIBRARY = "_jaxdiff_kernels"
 INSTRUCTION_SETS = ("avx512_vnni", "avx512", "avx2", "plain")
-_HANDLERS = ("jaxdiff_project", "jaxdiff_attend", "jaxdiff_normalize", "jaxdiff_rotate")
+_HANDLERS = ("project", "attend", "normalize", "rotate", "interrupts")
 _MOST_THREADS = 32
 
 
 def is_built() -> bool:
     """Returns whether there are kernels. The first call loads them, or says that there are none."""
-    return _library() is not None
+    return library() is not None
 
 
 def use(instruction_set: str = "") -> str | None:
     """Switches to one of INSTRUCTION_SETS or the fastest, and names it, if the CPU has it."""
-    library = _library()
-    return None if library is None else _start(library, instruction_set)
+    loaded = library()
+    return None if loaded is None else _start(loaded, instruction_set)
 
 
 @functools.cache
-def _library() -> ctypes.CDLL | None:
+def library() -> ctypes.CDLL | None:
+    """Returns the built library, with its handlers known to XLA."""
     found = importlib.util.find_spec(LIBRARY)
     try:
         if found is None:
             raise OSError("they were not built")
-        library = ctypes.CDLL(found.origin)
+        loaded = ctypes.CDLL(found.origin)
     except OSError as error:
         log.warning(
             "Generating on the slower plain path, without the CPU kernels: %s. "
@@ -49,15 +50,15 @@ def _library() -> ctypes.CDLL | None:
             error,
         )
         return None
-    _start(library, "")
-    for name in _HANDLERS:
-        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
-    return library
+    _start(loaded, "")
+    for name in (f"jaxdiff_{handler}" for handler in _HANDLERS):
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(loaded, name)), platform="cpu")
+    return loaded
 
 
-def _start(library: ctypes.CDLL, instruction_set: str) -> str | None:
-    library.jaxdiff_start.restype = ctypes.c_char_p
-    name = library.jaxdiff_start(instruction_set.encode(), _threads())
+def _start(loaded: ctypes.CDLL, instruction_set: str) -> str | None:
+    loaded.jaxdiff_start.restype = ctypes.c_char_p
+    name = loaded.jaxdiff_start(instruction_set.encode(), _threads())
     return name and name.decode()
 
 

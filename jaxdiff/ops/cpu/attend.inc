@@ -2,10 +2,24 @@
 //
 // A lane holds one query. Keys that no query sees are never read, so an empty cache costs nothing.
 
+// Returns a number of keys past which no query sees any. A server's cache is mostly empty.
+inline int64_t KeysInUse(const Queries& work) {
+  constexpr int64_t kBlock = 256;
+  for (int64_t end = work.keys; end > kBlock; end -= kBlock) {
+    uint8_t is_seen = 0;
+    for (int lane = 0; lane < work.count; ++lane) {
+      const uint8_t* block = work.mask[lane] + end - kBlock;
+      for (int64_t key = 0; key < kBlock; ++key) is_seen |= block[key];
+    }
+    if (is_seen != 0) return end;
+  }
+  return work.keys < kBlock ? work.keys : kBlock;
+}
+
 // Lists the keys that any query sees, with a bit for each query that does. Returns their number.
 inline int64_t FindVisible(const Queries& work) {
   uint32_t* __restrict seen_by = work.seen_by;
-  const int64_t keys = work.keys;
+  const int64_t keys = KeysInUse(work);
   for (int64_t key = 0; key < keys; ++key) seen_by[key] = 0;
   for (int lane = 0; lane < work.count; ++lane) {
     const uint8_t* mask = work.mask[lane];

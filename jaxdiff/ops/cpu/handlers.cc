@@ -24,6 +24,8 @@ constexpr size_t kKeptScratch = 8 << 20;    // bytes
 Pool* pool = nullptr;
 std::atomic<const InstructionSet*> chosen_set = nullptr;
 
+std::atomic<uint32_t> interrupts = 0;  // See `interrupts.py`.
+
 int64_t CeilDivide(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 template <typename Buffer>
@@ -314,6 +316,11 @@ ffi::Error Rotate(ffi::BufferR4<ffi::F32> x, ffi::BufferR3<ffi::F32> cos,
   return ffi::Error::Success();
 }
 
+ffi::Error Interrupts(ffi::AnyBuffer /*step*/, ffi::ResultBufferR0<ffi::U32> count) {
+  *count->typed_data() = interrupts;
+  return ffi::Error::Success();
+}
+
 }  // namespace
 }  // namespace jaxdiff
 
@@ -353,6 +360,13 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxdiff_rotate, jaxdiff::Rotate,
                                   .Arg<ffi::BufferR3<ffi::F32>>()
                                   .Arg<ffi::BufferR3<ffi::F32>>()
                                   .Ret<ffi::BufferR4<ffi::F32>>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    jaxdiff_interrupts, jaxdiff::Interrupts,
+    ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Ret<ffi::BufferR0<ffi::U32>>());
+
+// Returns the new count.
+extern "C" uint32_t jaxdiff_add_interrupts(uint32_t more) { return jaxdiff::interrupts += more; }
 
 // Chooses the named instruction set, or for "" the fastest, and starts the threads if there are
 // none yet. Returns the set's name, or null if this processor lacks it.
