@@ -162,7 +162,7 @@ def mixed_request(client: Client, number: int) -> int | str:
     body |= {"max_tokens": rng.randrange(1, 5), "stream": rng.random() < 0.5}
     body |= rng.choice([{}, {}, {"temperature": rng.random(), "top_p": 0.9}, {"stop": "e"}])
     path = rng.choice([CHAT, CHAT, "/v1/generate"])
-    odd = rng.choice(
+    odd: Any = rng.choice(
         [None, -1, 0, 10**30, 1e-300, "", "\0", "\ud800", "é" * 999, [], [[]], {}, True]
     )
     field = rng.choice([*body, "n", "seed", "top_k", "top_p", "stop", "steps", "sampler", "model"])

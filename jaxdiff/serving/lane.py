@@ -160,7 +160,7 @@ class Lane:
         places = [0] if own else [text.place for text in texts]
         began = time.perf_counter()
         arrays, progress = self._advance(own or self._batch, places, steps)
-        taken = progress.passes[0, places[0]] - texts[0].passes
+        taken = int(progress.passes[0, places[0]]) - texts[0].passes
         self._step_seconds = (time.perf_counter() - began) / max(taken, 1)
         if own:
             texts[0].arrays = arrays

@@ -16,8 +16,8 @@ import jax
 from jaxdiff import networks
 from jaxdiff.data.batches import Batcher, Curriculum
 from jaxdiff.data.corpus import Corpus, curriculum_corpus, training_corpus
-from jaxdiff.data.tokenizer import Tokenizer
 from jaxdiff.data.infilling import token_kinds
+from jaxdiff.data.tokenizer import Tokenizer
 from jaxdiff.distributed import hosts, sharding
 from jaxdiff.errors import Stopped, printable, require
 from jaxdiff.inference.engine import Engine

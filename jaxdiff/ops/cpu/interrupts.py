@@ -1,7 +1,7 @@
 """A count that any thread may raise, and that a compiled loop reads between its steps.
 
 So a loop can run long, and still return soon when there is other work. A Python callback could do
-the same, but costs a share of a small model's step, and keeps the loop out of the compilation cache.
+the same, but slows a small model's step, and keeps the loop out of the compilation cache.
 """
 
 import jax
