@@ -23,9 +23,11 @@ def get_config(words: str = "") -> ConfigDict:
     # A pass reads the text alone, and nothing else.
     config.method.update(gap_slots=False, reads_source=False)
     config.method.update(start_probability=0.95, clean_probability=0.1, scored_tokens=4)
+    # Words that cannot be guessed would otherwise swamp the gradient of where to edit.
+    config.method.update(own_probability=0.5, token_weight=0.25)
     config.sample.steps = 4
     if small:
         config.model.pretrained = "distilbert/distilroberta-base"
-        config.train.update(steps=600, learning_rate=1.5e-3)
+        config.train.update(steps=1400, learning_rate=1.5e-3)
         config.eval.batch_size = 8
     return config

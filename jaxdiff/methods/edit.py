@@ -6,7 +6,7 @@ t, and the network says how many each token and each gap needs, and with which n
 """
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -101,12 +101,19 @@ def own_pass(
     rows: Bool[Array, "batch"],
     keys: Keys,
 ) -> tuple[Tokens, Time]:
-    """Returns the text and the time after one pass of `LikelyEdits` on these rows."""
+    """Returns the text and the time after one pass of `LikelyEdits` on these rows.
+
+    Each token and gap has a random threshold. Otherwise a network that has learnt its training rows
+    would make too few mistakes on them to learn from.
+    """
     counts = edits.read(task, net, memory, state, t, method.gap_slots, rows=rows)
     counts, head = jax.lax.stop_gradient((counts, net.head()))
-    sampler = LikelyEdits(greedy=batch.source.ids.shape[1] > 0)
+    has_source = batch.source.ids.shape[1] > 0
+    thresholds = 0.1 + 0.8 * uniform(fold(keys, "threshold"), counts.states.shape[1])
+    sampler = LikelyEdits(greedy=has_source, threshold=cast(float, thresholds))
     text = EditedText.free(state)
-    chosen, left = sampler.choose_edits(keys, GapHead.of(task, head, None), text, counts, rows)
+    gap_head = GapHead.of(task, head, None)
+    chosen, left = sampler.choose_edits(keys, gap_head, text, counts, rows, has_source)
     longest = jnp.maximum(state.length, batch.target.length + edits.SLACK)
     text, _ = edits.apply(text, chosen, longest, task.vocabulary.pad)
     return text.tokens, time_after(t, counts, left)
@@ -176,7 +183,8 @@ def loss(
     counts = edits.read(task, net, memory, state, t, method.gap_slots, fold(keys, "dropout"))
     losses = edit_losses(method, fold(keys, "scored"), head, counts, path)
     terms = {name: weight * each for name, each in losses.items()}
-    return Loss(terms["count_loss"] + terms["token_loss"], target.length + 1.0, terms, {})
+    total = terms["count_loss"] + method.token_weight * terms["token_loss"]
+    return Loss(total, target.length + 1.0, terms, {})
 
 
 def _where(rows: Bool[Array, "batch"], flagged: Any, others: Any) -> Any:
@@ -229,6 +237,7 @@ class Edit(WithSamplers):
     clean_probability: float = 0.0  # whose start is their target
     corrupt_probability: float = 0.0  # on plain text: whose start is corrupted, and not empty
     scored_tokens: int = 0  # the most new tokens of a row that the loss projects; 0 is all
+    token_weight: float = 1.0  # of the new tokens' loss, beside the counts'
 
     loss = loss
 

@@ -27,7 +27,10 @@ class LikelyEdits(EditSampler):
 
     def step(self, model: Inserter, state: EditState, index: Index, keys: Keys) -> EditState:
         counts = self.read(model, state, state.time)
-        chosen, left = self.choose_edits(keys, model.head, state.text, counts, ~state.done)
+        has_source = model.prompt.source.ids.shape[1] > 0
+        chosen, left = self.choose_edits(
+            keys, model.head, state.text, counts, ~state.done, has_source
+        )
         text, overflows = self.apply(model, state, chosen)
         has_edited = (chosen.deletes | chosen.substitutes).any(axis=1) | chosen.inserts.any(axis=1)
         done = state.done | overflows | ~has_edited | (left <= jnp.ravel(self.threshold))
@@ -41,21 +44,26 @@ class LikelyEdits(EditSampler):
         text: EditedText,
         counts: EditCounts,
         rows: Bool[Array, "batch"],
+        has_source: bool,
     ) -> tuple[Edits, Float[Array, "batch"]]:
         """Returns the likely edits of these rows, and how many more are expected after them.
 
         Those are the edits that were not made, and one for each that was made and is wrong.
+        In a source, an insertion's very token must be likely. In new text, no one token is.
         """
         delete, substitute, insert = counts.expected()
-        changes = rows[:, None] & (jnp.minimum(delete + substitute, 1) > self.threshold)
+        thresholds = jnp.broadcast_to(self.threshold, counts.states.shape[:2])
+        changes = rows[:, None] & (jnp.minimum(delete + substitute, 1) > thresholds[:, 1::2])
         deletes = changes & (delete >= substitute)
         substitutes = changes & ~deletes
-        inserts = rows[:, None] & (jnp.minimum(insert, 1) > self.threshold)
+        inserts = rows[:, None] & (jnp.minimum(insert, 1) > thresholds[:, ::2])
         ids, chances = new_tokens(self, keys, head, text, counts, substitutes, inserts)
 
         is_right = jnp.where(deletes, delete, substitute * chances[:, 1::2])
         of_tokens = jnp.where(changes, jnp.maximum(1 - is_right, 0), delete + substitute)
         is_right = jnp.minimum(insert * chances[:, ::2], 1)
+        if has_source:
+            inserts &= is_right > thresholds[:, ::2]
         of_gaps = jnp.where(inserts, jnp.maximum(insert, 1) - is_right, insert)
         left = of_tokens.sum(axis=1) + of_gaps.sum(axis=1)
         return Edits(deletes, substitutes, inserts, ids), left

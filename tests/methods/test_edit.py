@@ -222,3 +222,13 @@ def test_edits_are_scored_by_precision_recall_and_f05():
     precision, recall = 1 / 2, 1 / 4
     f05 = 1.25 * precision * recall / (0.25 * precision + recall)
     assert [x.value / 100 for x in scores.values()] == pytest.approx([precision, recall, f05])
+
+
+@pytest.mark.parametrize(("likeliest", "text"), [(0.6, (A, B, C)), (0.4, (A, B))])
+def test_a_source_gets_no_token_that_is_a_mere_guess(likeliest, text, monkeypatch):
+    paths = {(A, B, new): [(A, A), (B, B), (_, new)] for new in (A, B, C)}
+    for target in paths:
+        monkeypatch.setitem(DATA, target, likeliest if target[2] == C else (1 - likeliest) / 2)
+    options = {"sampler": "confidence", "greedy": True, "steps": 1}
+    output = sample(Edit(), TASK, BestHeads(paths), 1, prompt=prompts(1, True), **options)
+    assert rows_of(output.tokens) == [text]
