@@ -25,7 +25,7 @@ def get_config(words: str = "") -> ConfigDict:
     config.method.update(start_probability=0.95, clean_probability=0.1, scored_tokens=4)
     # Words that cannot be guessed would otherwise swamp the gradient of where to edit.
     config.method.update(own_probability=0.5, token_weight=0.25)
-    config.sample.steps = 4
+    config.sample.update(steps=4, threshold=0.65)
     if small:
         config.model.pretrained = "distilbert/distilroberta-base"
         config.train.update(steps=1400, learning_rate=1.5e-3)

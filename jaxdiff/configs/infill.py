@@ -21,7 +21,8 @@ def get_config(words: str = "") -> ConfigDict:
         config.sample.update(repeat_penalty=2.0, neighbour_penalty=8.0)
     if "corrupt_probability" in config.method:
         config.method.update(corrupt_probability=0.5, scored_tokens=16)
-        config.sample.update(temperature=0.8, top_k=50)
+        # To `confidence` a drawn word is an unlikely one, so it would never stop adding more.
+        config.sample.update(sampler="paper", steps=24, temperature=0.4, top_k=50)
     if "infill_probability" in config.method:
         config.method.infill_probability = 0.3
     return config
