@@ -6,7 +6,7 @@ t, and the network says how many each token and each gap needs, and with which n
 """
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -110,10 +110,10 @@ def own_pass(
     counts, head = jax.lax.stop_gradient((counts, net.head()))
     has_source = batch.source.ids.shape[1] > 0
     thresholds = 0.1 + 0.8 * uniform(fold(keys, "threshold"), counts.states.shape[1])
-    sampler = LikelyEdits(greedy=has_source, threshold=cast(float, thresholds))
+    sampler = LikelyEdits(greedy=has_source)
     text = EditedText.free(state)
     gap_head = GapHead.of(task, head, None)
-    chosen, left = sampler.choose_edits(keys, gap_head, text, counts, rows, has_source)
+    chosen, left = sampler.choose_edits(keys, gap_head, text, counts, thresholds, rows, has_source)
     longest = jnp.maximum(state.length, batch.target.length + edits.SLACK)
     text, _ = edits.apply(text, chosen, longest, task.vocabulary.pad)
     return text.tokens, time_after(t, counts, left)

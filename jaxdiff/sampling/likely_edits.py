@@ -28,8 +28,9 @@ class LikelyEdits(EditSampler):
     def step(self, model: Inserter, state: EditState, index: Index, keys: Keys) -> EditState:
         counts = self.read(model, state, state.time)
         has_source = model.prompt.source.ids.shape[1] > 0
+        thresholds = jnp.broadcast_to(self.threshold, counts.states.shape[:2])
         chosen, left = self.choose_edits(
-            keys, model.head, state.text, counts, ~state.done, has_source
+            keys, model.head, state.text, counts, thresholds, ~state.done, has_source
         )
         text, overflows = self.apply(model, state, chosen)
         has_edited = (chosen.deletes | chosen.substitutes).any(axis=1) | chosen.inserts.any(axis=1)
@@ -43,6 +44,7 @@ class LikelyEdits(EditSampler):
         head: GapHead,
         text: EditedText,
         counts: EditCounts,
+        thresholds: Float[Array, "batch 2*length+1"],  # of each gap and token in turn
         rows: Bool[Array, "batch"],
         has_source: bool,
     ) -> tuple[Edits, Float[Array, "batch"]]:
@@ -52,7 +54,6 @@ class LikelyEdits(EditSampler):
         In a source, an insertion's very token must be likely. In new text, no one token is.
         """
         delete, substitute, insert = counts.expected()
-        thresholds = jnp.broadcast_to(self.threshold, counts.states.shape[:2])
         changes = rows[:, None] & (jnp.minimum(delete + substitute, 1) > thresholds[:, 1::2])
         deletes = changes & (delete >= substitute)
         substitutes = changes & ~deletes
