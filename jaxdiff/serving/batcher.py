@@ -5,6 +5,8 @@ from collections import deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from jax.sharding import Mesh
+
 from jaxdiff.inference.requests import Request
 from jaxdiff.ops.cpu import interrupts
 from jaxdiff.serving.lane import Caller, Lane
@@ -18,7 +20,8 @@ class _Waiting(NamedTuple):
 class Batcher:
     """Writes at most `size` texts at a time. Callers with several take turns to start one."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, mesh: Mesh) -> None:
+        self._mesh = mesh
         self._size = size
         self._lanes: list[Lane] = []  # those that hold a text
         self._queue: deque[_Waiting] = deque()
@@ -43,7 +46,7 @@ class Batcher:
         with self._changed:
             self._queue.append(_Waiting(caller, deque(texts)))
             self._changed.notify()
-        interrupts.interrupt()
+        interrupts.interrupt(self._mesh)
 
     def close(self) -> None:
         """Returns once the turn under way has ended. No other follows."""
@@ -54,7 +57,7 @@ class Batcher:
 
     def _run(self) -> None:
         while self._has_work():
-            seen = interrupts.count()  # Whoever is queued later ends the turn.
+            seen = interrupts.count(self._mesh)  # Whoever is queued later ends the turn.
             while self.running < self._size and (text := self._next_text()):
                 self._start(*text)
             for lane in self._lanes:

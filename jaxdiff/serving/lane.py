@@ -21,7 +21,7 @@ from jaxdiff.inference.requests import Request
 from jaxdiff.inference.results import Answer
 from jaxdiff.inference.scheduler import answer_of
 from jaxdiff.networks.contiguous import CHUNK
-from jaxdiff.ops import cpu
+from jaxdiff.ops.cpu import interrupts
 from jaxdiff.sampling.driver import Progress
 from jaxdiff.serving import rows
 from jaxdiff.serving.prompt_cache import PromptCache
@@ -70,18 +70,17 @@ class Lane:
         self._prompts = prompts
         self._texts: list[_Text] = []
         self._batch: Any = None
-        self._can_be_interrupted = sharding.on_cpu(program.mesh) and cpu.is_built()
-        self._seen_interrupts = np.uint32(0)
         self._step_seconds = _LONG_TURN_SECONDS  # as last measured
 
+        seen = interrupts.count(program.mesh)
         alone = self._started(example)
         if program.model_spec.contiguous:
             copy = rows.repeated(program, alone[1].state.cache, 1)
             alone = self._read_chunk(_with_cache(alone, copy), 0)
-        alone, progress = self._advance(alone, [0], steps=0)
+        alone, progress = self._advance(alone, [0], seen, steps=0)
         self.has_logprobs = progress.log_probabilities is not None
         if self._size > 1:
-            self._batch, _ = self._advance(self._with_row(alone, 0), [0], steps=0)
+            self._batch, _ = self._advance(self._with_row(alone, 0), [0], seen, steps=0)
             rows.row_of(program, self._batch, np.int32(0))
         if program.model_spec.contiguous:
             # So a lack of memory shows now, and no request waits for the system to hand out pages.
@@ -103,12 +102,11 @@ class Lane:
             text.unread = range(len(known.tokens), len(source))
         self._texts.append(text)
 
-    def take_turn(self, is_alone: bool, seen_interrupts: np.uint32) -> None:
+    def take_turn(self, is_alone: bool, seen: np.uint32 | None) -> None:
         """Reads a chunk of each source that has any left, and takes steps on the other texts.
 
-        A lane that `is_alone` may take many, until `cpu.interrupts` has more than were seen.
+        A lane that `is_alone` may take many, until `cpu.interrupts` has more than were `seen`.
         """
-        self._seen_interrupts = seen_interrupts
         for text in [text for text in self._texts if text.caller.has_left]:
             self._remove(text)
         for text in self._texts:
@@ -117,17 +115,17 @@ class Lane:
                 text.unread = text.unread[CHUNK:]
         for text in self._ready():
             if text.passes < 0 and text.caller.every_pass:
-                self._step([text], steps=0)
+                self._step([text], seen, steps=0)
 
         ready = self._ready()
-        steps = self._steps_a_turn(is_alone)
+        steps = self._steps_a_turn(may_be_long=is_alone and seen is not None)
         if len(ready) > 1 and self._size > 1:
             self._gather(ready)
-            self._step(ready, steps)
+            self._step(ready, seen, steps)
             return
         for text in ready:
             text.arrays = self._own_arrays(text)
-            self._step([text], steps)
+            self._step([text], seen, steps)
 
     def fail(self, error: Exception) -> None:
         """Drops every text, and the batch, whose memory a failed call may have taken."""
@@ -138,10 +136,10 @@ class Lane:
     def _ready(self) -> list[_Text]:
         return [text for text in self._texts if not text.unread]
 
-    def _steps_a_turn(self, is_alone: bool) -> int:
+    def _steps_a_turn(self, may_be_long: bool) -> int:
         if any(text.caller.every_pass or text.passes <= 0 for text in self._texts):
             return 1
-        if not (is_alone and self._can_be_interrupted):
+        if not may_be_long:
             return _STEPS_A_TURN
         return min(math.ceil(_LONG_TURN_SECONDS / self._step_seconds), _MOST_STEPS_A_TURN)
 
@@ -154,12 +152,12 @@ class Lane:
                 self._batch = self._with_row(text.arrays, text.place)
                 text.arrays = None
 
-    def _step(self, texts: Sequence[_Text], steps: int) -> None:
+    def _step(self, texts: Sequence[_Text], seen: np.uint32 | None, steps: int) -> None:
         """Advances one text's own arrays, or the full batch, and hands out the answers."""
         own = texts[0].arrays
         places = [0] if own else [text.place for text in texts]
         began = time.perf_counter()
-        arrays, progress = self._advance(own or self._batch, places, steps)
+        arrays, progress = self._advance(own or self._batch, places, seen, steps)
         taken = int(progress.passes[0, places[0]]) - texts[0].passes
         self._step_seconds = (time.perf_counter() - began) / max(taken, 1)
         if own:
@@ -197,10 +195,11 @@ class Lane:
         # Or the turn would end at once, and queue all chunks ahead of any newcomer.
         return _with_cache(arrays, jax.block_until_ready(cache))
 
-    def _advance(self, arrays: Arrays, places: list[int], steps: int) -> tuple[Arrays, Progress]:
+    def _advance(
+        self, arrays: Arrays, places: list[int], seen: np.uint32 | None, steps: int
+    ) -> tuple[Arrays, Progress]:
         wanted = np.zeros(arrays[0].seeds.shape, bool)
         wanted[0, places] = True
-        seen = self._seen_interrupts if self._can_be_interrupted else None
         limits = wanted, np.bool_(True), np.int32(steps), seen
         loop, progress = programs.advance(self.program, self._shared, *arrays, *limits)
         return (arrays[0], loop), sharding.to_host(progress)

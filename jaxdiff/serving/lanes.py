@@ -41,7 +41,7 @@ class Lanes:
         self._engine = engine
         self._limits = limits
         self._width = width
-        self._mesh = sharding.make_mesh(devices=jax.local_devices()[:1])
+        self.mesh = sharding.make_mesh(devices=jax.local_devices()[:1])
         self._prompts = PromptCache(limits.cached_prompts)
         self._lanes: dict[SamplerSpec, Sequence[Lane]] = {}  # the shortest first
         self._others = 0
@@ -99,17 +99,17 @@ class Lanes:
         for width, room in sorted(shapes):
             task = dataclasses.replace(spec.task, room=room, shaping_rows=1)
             sized = dataclasses.replace(spec, task=task)
-            programs.append(Program(sized, as_served(sampler), self._mesh, width, 1, has_words))
+            programs.append(Program(sized, as_served(sampler), self.mesh, width, 1, has_words))
         return programs
 
     def _shared(self, program: Program) -> Shared:
         kinds = token_kinds(self._engine.tokenizer) if program.has_words else None
-        return Shared(self._params, sharding.place(kinds, sharding.replicated(self._mesh)))
+        return Shared(self._params, sharding.place(kinds, sharding.replicated(self.mesh)))
 
     @functools.cached_property
     def _params(self) -> dict:
         packed = self._engine.packed(self._engine.configure().sampler.quantize)
-        return jax.device_put(packed, sharding.replicated(self._mesh))
+        return jax.device_put(packed, sharding.replicated(self.mesh))
 
 
 def _reads_in_chunks(spec: ModelSpec, sampler: SamplerSpec) -> bool:

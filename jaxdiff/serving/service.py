@@ -34,7 +34,7 @@ class Service:
         width = engine.longest_source if self.edits else self.max_prompt_tokens
         self._own = engine.configure()
         self._lanes = Lanes(engine, limits, width * self.takes_source)
-        self.batcher = Batcher(limits.batch_size)
+        self.batcher = Batcher(limits.batch_size, self._lanes.mesh)
 
     def close(self) -> None:
         """Stops the batcher's thread."""
