@@ -53,14 +53,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--skip", type=int, default=200, help="the first rows, which are left for tuning")
     add("--rows", type=int, default=96)
     add("--batch_sizes", type=int, nargs="+", default=[1, 8])
-    add("--ctranslate2", action="store_const", const=["ctranslate2"], default=[], dest="peers")
+    add("--ctranslate2", nargs="+", choices=["float32", "int8"], default=[], help="its precisions")
     parser.set_defaults(source=None, max_source_len=None, batch_size=1, repeats=1)
     args = parser.parse_args(argv)
+    args.peers = ["ctranslate2"] if args.ctranslate2 else []
     with tempfile.TemporaryDirectory() as folder:
         work = engines.in_its_own_process(engines.prepare, args, folder)
         sources = [source for [source] in work.batches]
         engines.in_its_own_process(side_by_side, args.edit, args.model, sources, args.batch_sizes)
-        for kind in ("float32", "int8") if args.peers else ():
+        for kind in args.ctranslate2:
             [result] = engines.in_its_own_process(engines.ctranslate2_engine, work, kind).values()
             print(f"Batch 1: CTranslate2 in {kind} {1000 * result.seconds:.0f} ms a row")
 

@@ -24,7 +24,8 @@ def get_config(words: str = "") -> ConfigDict:
     config.method.update(gap_slots=False, reads_source=False)
     config.method.update(start_probability=0.95, clean_probability=0.1, scored_tokens=4)
     # Words that cannot be guessed would otherwise swamp the gradient of where to edit.
-    config.method.update(own_probability=0.5, token_weight=0.25)
+    config.method.token_weight = 0.25
+    config.method.own_probability = 0.0  # It takes longer, and on Disfl-QA gains nothing.
     config.sample.update(steps=4, threshold=0.65)
     if small:
         config.model.pretrained = "distilbert/distilroberta-base"

@@ -113,7 +113,9 @@ def own_pass(
     sampler = LikelyEdits(greedy=has_source)
     text = EditedText.free(state)
     gap_head = GapHead.of(task, head, None)
-    chosen, left = sampler.choose_edits(keys, gap_head, text, counts, thresholds, rows, has_source)
+    chosen, _, left = sampler.choose_edits(
+        keys, gap_head, text, counts, thresholds, rows, has_source
+    )
     longest = jnp.maximum(state.length, batch.target.length + edits.SLACK)
     text, _ = edits.apply(text, chosen, longest, task.vocabulary.pad)
     return text.tokens, time_after(t, counts, left)

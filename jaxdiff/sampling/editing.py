@@ -105,9 +105,9 @@ def new_tokens(
         tokens = at_rows(choice, rows).pick(fold(keys[rows], places), logits)
         return tokens, token_rows.take(jax.nn.softmax(logits), tokens[:, None])[:, 0]
 
-    # A pass makes few such edits, and each costs about as much as reading a token.
+    # Each turn reads the whole vocabulary's table, so a long text takes more of its edits in one.
     wanted = token_rows.interleave(inserts, substitutes)
-    return skipping.map_where(wanted, choose, per_row=2)
+    return skipping.map_where(wanted, choose, per_row=max(substitutes.shape[1] // 20, 2))
 
 
 def _guarded(text: EditedText, head: GapHead) -> Gaps:

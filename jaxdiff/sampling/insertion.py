@@ -58,6 +58,11 @@ class GapHead(NamedTuple):
         """Without `words`, every token is a word of its own."""
         return jnp.arange(len(self.head.bias)) if self.words is None else self.words.spelling
 
+    @property
+    def joins(self) -> Bool[Array, "vocabulary"]:
+        """The tokens that become part of a word before them. Without `words`, none does."""
+        return jnp.zeros(len(self.head.bias), bool) if self.words is None else self.words.joins
+
     def apply(self, text: GrowingText, wanted: Gaps, choose: Callable[[Gaps, Head], T]) -> T:
         """Returns `choose(gaps, head)`, with the head that suits each of the `wanted` gaps."""
         if self.words is None:

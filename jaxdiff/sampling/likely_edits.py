@@ -5,21 +5,24 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxdiff.diffusion.edits import EditCounts, EditedText, Edits
+from jaxdiff.diffusion.edits import EditCounts, EditedText, Edits, Flags
 from jaxdiff.diffusion.schedules import Time
 from jaxdiff.errors import require
 from jaxdiff.sampling.editing import EditSampler, EditState, new_tokens
 from jaxdiff.sampling.insertion import GapHead, Inserter
 from jaxdiff.sampling.token_choice import traced
 from jaxdiff.types import Index, Keys
+from jaxdiff.utils import token_rows
 
 _EARLIEST_TIME = 0.1
+_DOUBT = 0.4  # the chance of an edit above which a token that is kept may be wrong
 
 
 @dataclass(frozen=True)
 class LikelyEdits(EditSampler):
     """Edits each token and gap whose expected number of edits is above `threshold`.
 
+    In a source, a new token must itself be so likely, and no word is left half edited.
     No pass only confirms: one that expects to leave less than `threshold` of an edit is the last.
     """
 
@@ -29,9 +32,16 @@ class LikelyEdits(EditSampler):
         counts = self.read(model, state, state.time)
         has_source = model.prompt.source.ids.shape[1] > 0
         thresholds = jnp.broadcast_to(self.threshold, counts.states.shape[:2])
-        chosen, left = self.choose_edits(
+        chosen, chances, left = self.choose_edits(
             keys, model.head, state.text, counts, thresholds, ~state.done, has_source
         )
+        if has_source:
+            delete, substitute, _ = counts.expected()
+            is_guess = chosen.substitutes & (chances[:, 1::2] <= self.threshold)
+            is_kept = ~(chosen.deletes | chosen.substitutes)
+            in_doubt = is_kept & (delete + substitute > _DOUBT)
+            joins = model.head.joins[state.text.tokens.ids]
+            chosen = without_broken_words(chosen, is_guess | in_doubt, joins)
         text, overflows = self.apply(model, state, chosen)
         has_edited = (chosen.deletes | chosen.substitutes).any(axis=1) | chosen.inserts.any(axis=1)
         done = state.done | overflows | ~has_edited | (left <= jnp.ravel(self.threshold))
@@ -47,8 +57,8 @@ class LikelyEdits(EditSampler):
         thresholds: Float[Array, "batch 2*length+1"],  # of each gap and token in turn
         rows: Bool[Array, "batch"],
         has_source: bool,
-    ) -> tuple[Edits, Float[Array, "batch"]]:
-        """Returns the likely edits of these rows, and how many more are expected after them.
+    ) -> tuple[Edits, Float[Array, "batch 2*length+1"], Float[Array, "batch"]]:
+        """Returns these rows' likely edits, their tokens' chances, and how many more are expected.
 
         Those are the edits that were not made, and one for each that was made and is wrong.
         In a source, an insertion's very token must be likely. In new text, no one token is.
@@ -67,14 +77,39 @@ class LikelyEdits(EditSampler):
             inserts &= is_right > thresholds[:, ::2]
         of_gaps = jnp.where(inserts, jnp.maximum(insert, 1) - is_right, insert)
         left = of_tokens.sum(axis=1) + of_gaps.sum(axis=1)
-        return Edits(deletes, substitutes, inserts, ids), left
+        return Edits(deletes, substitutes, inserts, ids), chances, left
 
     def done(self, model: Inserter, state: EditState) -> Bool[Array, "batch"]:
         return state.done
 
+    @property
+    def compares_words(self) -> bool:
+        return True
+
     def check(self) -> None:
         super().check()
         require(0 < self.threshold <= 1, "threshold must be above 0, and at most 1.")
+
+
+def without_broken_words(edits: Edits, is_unsure: Flags, joins: Flags) -> Edits:
+    """Drops the edits of unsure tokens, and those that adjoin them within a word.
+
+    A word may take several edits at once, as from `o·lymp·ics` to `Olympics`, and some of them
+    alone would leave no word. A token `joins` the one before it if both are in one word.
+    """
+    is_involved = edits.deletes | edits.substitutes | is_unsure
+    follows_involved = jnp.pad(is_involved[:, :-1], ((0, 0), (1, 0)))
+    continues = joins & is_involved & follows_involved
+    run = jnp.cumsum(~continues, axis=1) - 1
+    rows = jnp.arange(len(run))[:, None]
+    run_is_unsure = jnp.zeros_like(is_unsure).at[rows, run].max(is_unsure)
+    stays = token_rows.take(run_is_unsure, run)
+    splits_word = jnp.pad(stays & joins, ((0, 0), (0, 1)))
+    return edits._replace(
+        deletes=edits.deletes & ~stays,
+        substitutes=edits.substitutes & ~stays,
+        inserts=edits.inserts & ~splits_word,
+    )
 
 
 def time_after(t: Time, counts: EditCounts, left: Float[Array, "batch"]) -> Time:

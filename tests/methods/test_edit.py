@@ -23,10 +23,11 @@ from helpers import (
 )
 
 from jaxdiff.diffusion.alignment import BLANK, Alignment, align
-from jaxdiff.diffusion.edits import EditCounts
+from jaxdiff.diffusion.edits import EditCounts, Edits
 from jaxdiff.evaluation import edit_scores
 from jaxdiff.methods.dilm_m import DilmM
 from jaxdiff.methods.edit import Edit, aligned, edit_losses
+from jaxdiff.sampling.likely_edits import without_broken_words
 from jaxdiff.types import Batch, Task, Vocabulary
 
 PAD, BOS, EOS, A, B, C = range(6)
@@ -232,3 +233,40 @@ def test_a_source_gets_no_token_that_is_a_mere_guess(likeliest, text, monkeypatc
     options = {"sampler": "confidence", "greedy": True, "steps": 1}
     output = sample(Edit(), TASK, BestHeads(paths), 1, prompt=prompts(1, True), **options)
     assert rows_of(output.tokens) == [text]
+
+
+@pytest.mark.parametrize(("likeliest", "text"), [(0.7, (A, C)), (0.55, (A, B))])
+def test_a_token_is_not_replaced_by_a_mere_guess(likeliest, text):
+    net = random_stub(SIZE)
+
+    def edits(hidden):
+        log_counts = jnp.full((*hidden.shape[:2], 3), -jnp.inf).at[:, 2, 1].set(0.0)
+        chances = jnp.array([0, 0, 0, 1 - likeliest, 0, likeliest, 0])
+        logits = jnp.broadcast_to(jnp.log(chances + TINY), hidden.shape)
+        return log_counts, logits, logits
+
+    net.edits = edits
+    options = {"sampler": "confidence", "greedy": True, "steps": 1, "threshold": 0.6}
+    output = sample(Edit(), TASK, net, 1, prompt=prompts(1, True), **options)
+    assert rows_of(output.tokens) == [text]
+
+
+@pytest.mark.parametrize(
+    ("joins", "edited", "unsure", "made"),
+    [
+        ("-++-", "++++", "----", "++++"),
+        ("-++-", "++++", "-+--", "---+"),  # The next word is another matter.
+        ("-++-", "-++-", "+---", "----"),  # The first piece may have to go too.
+        ("-+++", "+-++", "---+", "+---"),  # In a script without spaces, only neighbours are lost.
+    ],
+)
+def test_the_pieces_of_a_word_are_edited_together_or_not_at_all(joins, edited, unsure, made):
+    def flags(signs):
+        return jnp.array([[sign == "+" for sign in signs]])
+
+    is_first = flags("+---")
+    edits = Edits(flags(edited) & ~is_first, flags(edited) & is_first, flags("+++++"), None)
+    kept = without_broken_words(edits, flags(unsure), flags(joins))
+    np.testing.assert_array_equal(kept.deletes | kept.substitutes, flags(made))
+    is_inside = flags(joins) & (flags(edited) | flags(unsure)) & ~flags(made)
+    np.testing.assert_array_equal(kept.inserts[:, :-1], ~is_inside)
