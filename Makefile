@@ -2,7 +2,7 @@ PYTHON ?= python3
 # For an accelerator: make install EXTRAS=cuda
 EXTRAS ?=
 BIN := .venv/bin
-# Of gpu-check: which parts, and REHEARSE=1 for tiny sizes on the CPU.
+# Which parts of benchmark or gpu-check, and REHEARSE=1 for the latter at tiny sizes on the CPU.
 PARTS ?=
 REHEARSE ?=
 CPP := $(wildcard $(addprefix jaxdiff/ops/cpu/*.,cc h inc))
@@ -48,7 +48,7 @@ sanitize: .venv/test-installed
 	  $(BIN)/pytest -o pythonpath="build/sanitized . tests" --capture=sys tests/ops/test_cpu_kernels.py
 
 benchmark: .venv/test-installed
-	$(BIN)/python -m benchmarks.run
+	$(BIN)/python -m benchmarks.wide $(PARTS)
 
 # Needs no GPU, but the cuda extra, which is too large for .ci/run.
 plan-check: .venv/cuda-installed

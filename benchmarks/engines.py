@@ -5,11 +5,9 @@ compared with those of jaxdiff writing one token a pass.
 """
 
 import argparse
-import concurrent.futures
 import dataclasses
 import itertools
 import json
-import multiprocessing
 import os
 import statistics
 import sys
@@ -18,6 +16,8 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from benchmarks.workload import in_its_own_process
 
 THREADS = os.cpu_count()
 REFERENCE = "jaxdiff, one token a pass"
@@ -223,12 +223,6 @@ def _ids(tokenizer: Any, work: Work, batch: list[str]) -> list[list[int]]:
     start, end = map(tokenizer.token_to_id, ("<s>", "</s>"))
     rows = tokenizer.encode_batch_fast(batch, add_special_tokens=False)
     return [[start, *row.ids[: work.max_source_len - 2], end] for row in rows]
-
-
-def in_its_own_process(call: Callable[..., Any], *arguments: Any) -> Any:
-    """So that no engine's waiting threads take a core from the next."""
-    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(call, *arguments).result()
 
 
 def table(results: dict[str, Result]) -> str:

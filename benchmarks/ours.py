@@ -314,12 +314,14 @@ def _steps(
     state = step.start(
         step.place(initialization.new_params(spec, settings.model.pretrained, settings.seed))
     )
+    take_step = step.prepared(state, batcher, 0)
     taken: list[int] = []
 
     def run() -> None:
         nonlocal state
         taken.append(settings.train.steps // 2 + len(taken))
-        state, _ = jax.block_until_ready(step.jitted(state, *step.inputs(batcher, taken[-1])))
+        inputs = step.inputs(batcher, taken[-1])
+        state, _ = jax.block_until_ready(take_step(state, *inputs))
 
     return step, batcher, run, taken
 

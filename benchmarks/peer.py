@@ -127,17 +127,26 @@ def training(work: Workload, batch_size: int, compiled: bool = False) -> dict[st
 
 
 def like_for_like_training(
-    work: Workload, batches: Rows, microbatch: int, bfloat16: bool = False
+    work: Workload, batches: Rows, microbatch: int, bfloat16: bool = False, rank: int = 0
 ) -> dict[str, Any]:
     """The same loss with jaxdiff's savings.
 
     They are the shipped canvas, no attention dropout, microbatches of rows sorted by length and
     padded to their longest, and a first pass only for the rows and positions that are used.
 
-    `batches` holds the numbers of each step's rows.
+    `batches` holds the numbers of each step's rows. With a `rank` it trains what `train.lora_rank`
+    does: adapters, norms and biases.
     """
     model = _bart(work, blank=True, dtype=torch.float32, attention_dropout=0.0).train()
-    optimizer = torch.optim.AdamW(model.parameters(), 5e-5, weight_decay=0.001, fused=True)
+    if rank:
+        import peft  # A GPU's host may lack it.
+
+        adapters = peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=r".*(_proj|fc\d)")
+        peft.inject_adapter_in_model(adapters, model)
+        for weight in model.parameters():
+            weight.requires_grad |= weight.ndim == 1
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(trained, 5e-5, weight_decay=0.001, fused=True)
     blank = model.config.vocab_size - 1
     keep = _KEEP.to(model.device)
     decoder = model.get_decoder()

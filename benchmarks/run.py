@@ -1,14 +1,11 @@
-"""Measures jaxdiff and its PyTorch peers in one run, and checks the targets.
+"""Measures jaxdiff against the papers' procedures in PyTorch, and checks the targets.
 
 It exits with 1 if one is missed.
 """
 
 import argparse
-import concurrent.futures
-import functools
 import importlib
 import json
-import multiprocessing
 import os
 import subprocess
 import sys
@@ -23,6 +20,7 @@ from benchmarks.workload import (
     PAPER_SOURCE,
     Workload,
     framed,
+    in_its_own_process,
     random_rows,
     squad_rows,
 )
@@ -61,13 +59,8 @@ class Bench:
         self.measured: list[dict[str, Any]] = []
 
     def measure(self, name: str, *arguments: Any, **options: Any) -> dict[str, Any]:
-        """Calls `name` in a process of its own.
-
-        Its peak memory is then its own, and the two sides never share a device.
-        """
-        context = multiprocessing.get_context("spawn")
-        with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
-            result = pool.submit(_call, name, self.work, *arguments, **options).result()
+        """Calls `name` in a process of its own, so that the two sides never share a device."""
+        result = in_its_own_process(_call, name, self.work, *arguments, **options)
         figures = {key: value for key, value in result.items() if key != "batches"}
         self.measured.append({"name": name, **options, **figures})
         print(json.dumps(self.measured[-1]), file=sys.stderr, flush=True)
@@ -146,22 +139,6 @@ class Bench:
             "Share of the peer's peak memory", ours["peak_memory"] / peer["peak_memory"], most=0.5
         )
 
-    def like_for_like(self) -> Iterator[Check]:
-        """Against PyTorch doing the same work on the same batches, at its best microbatch size.
-
-        Where our default rounds the products to bfloat16, both sides are also timed so.
-        """
-        rounds = not self.work.gpu and self.measure("ours.processor")["amx"]
-        for bfloat16 in (False, True) if rounds else (False,):
-            ours = self.measure("ours.training", 16, {"model.dtype": "auto"} if bfloat16 else {})
-            peer = functools.partial(self.measure, "peer.like_for_like_training", ours["batches"])
-            peers = [peer(microbatch=size, bfloat16=bfloat16) for size in (2, 4, 8)]
-            yield Check(
-                f"Training speed-up, like for like{', in bfloat16' * bfloat16}",
-                min(peer["seconds"] for peer in peers) / ours["seconds"],
-                1.2,
-            )
-
     def insertion(self) -> Iterator[Check]:
         for name in ("training", "sampling"):
             full, used = (
@@ -239,7 +216,7 @@ class Bench:
         yield Check("Its share of peak FLOPs", result["utilisation"])
 
 
-CPU_PARTS = ["latency", "training", "like_for_like", "insertion", "scaling", "unmasking"]
+CPU_PARTS = ["latency", "training", "insertion", "scaling", "unmasking"]
 GPU_PARTS = [
     "kernels",
     "h100_sampling",

@@ -1,5 +1,7 @@
 """What both sides are given, and how they are timed. It imports neither JAX nor PyTorch."""
 
+import concurrent.futures
+import multiprocessing
 import statistics
 import time
 from collections.abc import Callable
@@ -60,6 +62,12 @@ class Workload:
             run()
             times.append(time.perf_counter() - began)
         return statistics.median(times)
+
+
+def in_its_own_process(call: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """Returns the call's result. Its peak memory is its own, and its threads end with it."""
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(call, *arguments, **options).result()
 
 
 def random_rows(lengths: tuple[int, ...], count: int, seed: int = 0) -> Rows:

@@ -156,6 +156,7 @@ class Needs:
     closes_gaps: bool = False  # it learns from drafts, whose closed gaps have no slot
     caches: bool = False  # it keeps keys and values, though the network is not causal
     edits: bool = False  # the network has an edit head, and a text starts as its source
+    markov_head: bool = False  # the network has one, if it can
 
 
 class Tokens(NamedTuple):
@@ -263,7 +264,25 @@ class Standardized(NamedTuple):
     spread: Float[Array, "width"]
 
 
-Packed = Matrix | Panels | Standardized
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Int16Matrix:
+    """A matrix in 16-bit integers, as training multiplies it on a CPU: see `ops.cpu.int16`."""
+
+    pairs: Shaped[Array, "half_panels pairs_of_inputs 16"]
+    scales: Float[Array, "panels blocks 32"]
+    outputs: int = field(metadata={"static": True})
+
+
+class Frozen(NamedTuple):
+    """A matrix that does not train, rounded once for the forward pass and once for the backward."""
+
+    forward: Int16Matrix
+    backward: Int16Matrix
+    rows: Float[Array, "outputs inputs"] | None = None  # if it also embeds tokens
+
+
+Packed = Matrix | Panels | Standardized | Frozen
 Table = Float[Array, "vocabulary width"] | Packed
 
 
@@ -278,7 +297,7 @@ class Head:
     dtype: str = field(default="float32", metadata={"static": True})  # of the products
     kernel: bool = field(default=False, metadata={"static": True})  # fused, on a GPU
     packed: Packed | None = None  # the table as a sampler reads it, which may be in int8
-    rounded: bool = field(default=False, metadata={"static": True})  # by `ops.rounded`
+    rounded: str = field(default="", metadata={"static": True})  # any type of `ops.rounded`
 
 
 class Network(Protocol):
@@ -345,6 +364,13 @@ class SkippingNetwork(WindowNetwork, Protocol):
 
     def only(self, wanted: Bool[Array, "batch length"]) -> WindowNetwork:
         """The network for one call, whose other tokens no token may see, and mean nothing."""
+
+
+class MarkovNetwork(WindowNetwork, Protocol):
+    """A network whose guess at a mask may depend on the token before it."""
+
+    def markov(self, hidden: Hidden, previous: Hidden) -> Hidden:
+        """Returns what to add to the masks' states, given the embeddings of those tokens."""
 
 
 class DraftingNetwork(WindowNetwork, Protocol):

@@ -96,7 +96,9 @@ def _for_few_passes(config: ConfigDict) -> None:
     # CTC needs far longer to write a sentence.
     config.method.objective = "cross_entropy"
     # Adds the loss of the clean text, without which the two-step loss teaches it to stutter, and
-    # that of two masks after each prefix, which is what the sampler shows it.
+    # that of two masks after a prefix, which is what the sampler shows it.
     config.method.draft_masks = 2
     # DDIM masks at random, and so keeps neighbours that were guessed apart and do not agree.
-    config.sample.update(sampler="jacobi", lookahead=3, tolerance=1.5)
+    config.sample.update(sampler="jacobi", lookahead=-1, tolerance=1.5)
+    # On a CPU a large batch can afford no guesses, and would be written from left to right.
+    config.eval.batch_size = 1

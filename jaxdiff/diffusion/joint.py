@@ -102,8 +102,7 @@ class JointDiffusion:
             hidden = read_blocks(self.net, source, gold.ids, noisy, self.block_size, dropout)
         else:
             hidden = read_full(self.net, source, gold._replace(ids=noisy), self.shifted, dropout)
-        losses = cross_entropy(hidden, head_of(self.task, self.net), gold.ids)
-        return jnp.where(masked, losses, 0.0)
+        return cross_entropy(hidden, head_of(self.task, self.net), gold.ids, masked)
 
     def loss(self, batch: Batch, keys: Keys, weight_offset: float) -> Float[Array, "batch"]:
         """Returns −Σ_masked log p(x_i | x_t) / (t + ε), at a uniform t for each block.

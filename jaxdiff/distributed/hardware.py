@@ -1,10 +1,12 @@
 """What the devices can do, and how much memory they have needed."""
 
 import contextlib
+import ctypes
 import functools
 import importlib.metadata
 import logging
 import os
+import platform
 import sys
 import timeit
 from pathlib import Path
@@ -101,6 +103,12 @@ def peak_memory() -> int:
 
     bytes_a_unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_a_unit
+
+
+def release_freed_memory() -> None:
+    """Hands what glibc keeps for reuse back to the system, such as a compiler's gigabyte."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def use_compilation_cache() -> None:

@@ -49,7 +49,7 @@ def log_likelihoods(
         )  # The last is not read.
         given = texts.length - [len(ids) for _, ids in batch]  # type: ignore[operator]
         inputs = sharding.place((Batch(sources, texts), given), sharding.by_rows(model.mesh))
-        scores = score_batch(model.model_spec, model.mesh, model.params, *inputs)
+        scores = score_batch(model.sampling_spec, model.mesh, model.packed(), *inputs)
         sums, flags = sharding.to_host(scores)
         return list(zip(sums.tolist(), flags.tolist(), strict=True))
 
@@ -71,9 +71,10 @@ def score_batch(
         hidden = net.decode(net.encode(sources), read)
         labels = texts.ids[:, 1:]
         counted = token_rows.in_use(read) & (jnp.arange(labels.shape[1]) >= given[:, None] - 1)
-        losses = vocabulary_head.cross_entropy(hidden, head, labels)
-        is_likeliest = vocabulary_head.argmax(hidden, head) == labels
-        return -losses.sum(axis=1, where=counted), is_likeliest.all(axis=1, where=counted)
+        hidden = jnp.where(counted[..., None], hidden, 0)  # The CPU kernels skip a state of zeros.
+        likeliest, normalizer = vocabulary_head.peak(hidden, head)
+        scores = vocabulary_head.logits_at(hidden, head, labels) - normalizer
+        return scores.sum(axis=1, where=counted), (likeliest == labels).all(axis=1, where=counted)
 
     with model_spec.matmul_precision():
         results = sharding.on_each_device(mesh, score, params, (batch, given))

@@ -31,9 +31,7 @@ def _summed_nll(
     memory = net.encode(no_source)
     shifted = token_rows.whole(token_rows.prepend(start, tokens).ids[:, :-1])
     hidden = net.decode(memory, shifted)
-    in_use = token_rows.in_use(tokens)
-    losses = cross_entropy(hidden, net.head(), tokens.ids)
-    return jnp.where(in_use, losses, 0.0).sum(axis=1)
+    return cross_entropy(hidden, net.head(), tokens.ids, token_rows.in_use(tokens)).sum(axis=1)
 
 
 class Judge:

@@ -22,7 +22,7 @@ from jaxdiff.storage.migrate import migrate
 from jaxdiff.storage.ownership import EXPORT_FILES, PHRASES, Claimed
 from jaxdiff.storage.workdir import ModelMetadata
 from jaxdiff.types import Params
-from jaxdiff.utils import swap
+from jaxdiff.utils import model_files, swap
 from jaxdiff.utils.files import atomic, partial_name, read_json, write_json, write_text
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,8 @@ def write(
     It replaces an export of the same run or the same weights, at one instant, and refuses any
     other. An edited card stays, and so do files that are not an export's own.
     """
-    content = _serialized(metadata, params)
+    markov_head = pretrained.of_markov_head(params)
+    content = _serialized(metadata, {name: params[name] for name in params.keys() - markov_head})
     edited_card = None
     if hub.is_export(folder):
         exported = read_metadata(folder)
@@ -75,6 +76,9 @@ def write(
         _write_configs(new, public)
         with atomic(new / WEIGHTS, "wb") as file:
             file.write(content)
+        if markov_head:
+            with atomic(new / model_files.MARKOV_HEAD, "wb") as file:
+                file.write(_as_safetensors(markov_head))
     _remove_leftovers(folder)
     if edited_card is not None:
         log.warning("%s was edited, and is kept. Check its step and its scores.", folder / CARD)
@@ -114,7 +118,13 @@ def _serialized(metadata: ModelMetadata, params: Params) -> bytes:
     if hugging_face.can_run(metadata) or hugging_face.is_published(metadata):
         named = pretrained.with_hugging_face_names(tensors)
         tensors = metadata.network_spec.write_hugging_face(named)
-    contiguous = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
+    return _as_safetensors(tensors)
+
+
+def _as_safetensors(tensors: Mapping[str, Any]) -> bytes:
+    contiguous = {
+        name: np.asarray(tensor, np.float32, order="C") for name, tensor in tensors.items()
+    }
     return safetensors.numpy.save(contiguous, {"format": "pt"})
 
 

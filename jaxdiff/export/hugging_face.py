@@ -153,6 +153,7 @@ def write_configs(folder: Path, metadata: ModelMetadata) -> None:
             "method": settings.to_dict()["method"],
             "sample": {key: x for key, x in sample.items() if key not in absent},
             "verifies": settings.verifies,
+            "markov_head": metadata.network_spec.markov_head,
             "seed": settings.seed,
             "room": metadata.task.room,
             "mask_token_id": vocabulary.mask,

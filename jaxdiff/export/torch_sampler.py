@@ -10,17 +10,20 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 import torch
+from transformers.utils import cached_file
 from transformers.utils.versions import require_version
 
 Keys = tuple[np.ndarray, np.ndarray]  # the two words of each row's key
 Denoiser = Callable[[torch.Tensor], torch.Tensor]
+States = Callable[[int, list[int]], torch.Tensor]  # the decoder's, for a row and its tokens
 # From a canvas: tokens, and their log-probabilities.
 Predict = Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
 
 _WITHOUT_CONFIDENCE = {"threshold": 1.0, "patience": 0, "lookahead": 0}
 _UNSHAPED = {"temperature": 1.0, "top_k": 0, "top_p": 1.0}
-_BRANCHES = _BRANCH_LENGTH = 3  # as in jaxdiff.sampling.jacobi
+_CANDIDATES = 32  # as in jaxdiff.sampling.guesses
 _OF_THE_CANVAS = {"steps", "candidates", "merge_repeats", "tolerance", *_WITHOUT_CONFIDENCE}
 
 
@@ -65,6 +68,14 @@ def generate(
         }
         return model(**inputs, use_cache=False).logits.float()
 
+    def states(row: int, ids: list[int]) -> torch.Tensor:
+        inputs = {
+            "encoder_hidden_states": encoded.last_hidden_state[row, None],
+            "encoder_attention_mask": attention_mask[row, None],
+            "input_ids": source.new_tensor([ids]),
+        }
+        return model.get_decoder()(**inputs, use_cache=False).last_hidden_state[0].float()
+
     seed = settings["seed"] if seed is None else seed
     root = _fold((np.zeros(1, np.uint32), np.full(1, seed, np.uint32)), "sample")
     sample = {"two_step": _two_step, "mdm": _mdm}[method]
@@ -81,7 +92,10 @@ def generate(
     candidates = []
     for number in range(options["candidates"]):
         own_keys = _fold(_fold(keys, "candidate"), number) if number else keys
-        rows = sample(config, options | {"varied": number > 0}, denoise, own_keys)
+        if options["sampler"] == "jacobi":
+            rows = _jacobi(model, options, states, own_keys)
+        else:
+            rows = sample(config, options | {"varied": number > 0}, denoise, own_keys)
         candidates.append([[token for token in row if token not in control] for row in rows])
     texts = [source.new_tensor(_consensus(group)) for group in zip(*candidates, strict=True)]
     return torch.nn.utils.rnn.pad_sequence(
@@ -137,7 +151,8 @@ def _check(options: dict[str, Any], method: str, verifies: bool) -> None:
         "tolerance needs greedy jacobi.": not tolerance or (is_jacobi and options["greedy"]),
         "min_length and max_length need jaxdiff: here, set them to 0.": not lengths,
         "threshold must be at most 1.": own["threshold"] <= 1,
-        f"{', '.join(own)} must not be negative.": min(own.values()) >= 0,
+        "threshold and patience must not be negative.": min(own["threshold"], own["patience"]) >= 0,
+        "lookahead must be -1 or more.": own["lookahead"] >= -1,
         f"{', '.join(own)} apply only with sampler=confidence.": suits_sampler,
     }
     if broken := [message for message, holds in rules.items() if not holds]:
@@ -189,9 +204,7 @@ def _two_step(
         chosen, scores = choose(ids)
         return chosen, _scores_of(chosen, scores)
 
-    if options["sampler"] == "jacobi":
-        guess = _jacobi(config, options, choose, guess)
-    elif options["sampler"] == "confidence":
+    if options["sampler"] == "confidence":
         guess = _by_confidence(config, options, predict, guess, keys, revises=True)
     else:
         for step in range(steps):
@@ -236,56 +249,85 @@ def _mdm(config: Any, options: dict[str, Any], denoise: Denoiser, keys: Keys) ->
     return rows
 
 
-def _jacobi(
-    config: Any, options: dict[str, Any], choose: Predict, blank: torch.Tensor
-) -> torch.Tensor:
-    """`choose` gives the log-probabilities of all tokens."""
-    mask = config.jaxdiff["mask_token_id"]
-    eos = config.eos_token_id
-    control = torch.tensor([config.pad_token_id, config.bos_token_id, eos])
-    width = blank.shape[1]
-    texts = [[config.bos_token_id] for _ in blank]
-    guesses: list[list[int]] = [[] for _ in blank]
+def _jacobi(model: Any, options: dict[str, Any], states: States, keys: Keys) -> list[list[int]]:
+    """The text of `sampler=jacobi`, a row at a time. Here its guesses take a pass of their own."""
+    config = model.config
+    settings = config.jaxdiff
+    mask, end = settings["mask_token_id"], config.eos_token_id
+    width = settings["room"] + 3
+    lookahead = options["lookahead"]
+    if lookahead < 0:
+        lookahead = settings["method"]["draft_masks"] or 2
+    generator = torch.Generator().manual_seed(int(keys[0][0]))
+    markov = _markov_head(model)
+    table = model.get_output_embeddings().weight.float()
+    bias = model.final_logits_bias[0].float().clone()
+    bias[[config.pad_token_id, config.bos_token_id, mask]] = -torch.inf
 
-    def canvas(most_guesses: int, filler: int) -> torch.Tensor:
-        rows = (text + own[:most_guesses] for text, own in zip(texts, guesses, strict=True))
-        return torch.tensor([row + [filler] * (width - len(row)) for row in rows])
+    def read(row: int, ids: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
+        hidden = states(row, ids[: width - 1])
+        return hidden, hidden @ table.T + bias
 
-    for step in range(options["steps"]):
-        ends = [eos in text or len(text) == width for text in texts]
-        if all(ends):
-            break
-        shown = canvas(options["lookahead"], mask)
-        chosen, scores = choose(shown)
-        shortfall = _scores_of(chosen, scores) - _scores_of(shown, scores)
-        is_close = (shortfall < options["tolerance"]) & ~torch.isin(shown, control)
-        stands = ((shown == chosen) | (is_close & options["greedy"])).tolist()
-        is_last = step == options["steps"] - 1
-        reach = [width if is_last else len(text) + 2 * options["lookahead"] + 2 for text in texts]
-        branches = []
-        for row in (row for row, has_ended in enumerate(ends) if not has_ended):
-            text = texts[row]
-            settled = len(text)
-            while len(text) < width and stands[row][len(text)]:
-                text.append(int(shown[row, len(text)]))
-            was_refused = len(text) < width and shown[row, len(text)] != mask
-            if was_refused and len(text) - settled < _BRANCHES:
-                branches.append((row, slice(len(text) + 1, len(text) + 1 + _BRANCH_LENGTH)))
-        if branches:  # `transformers` takes no tree of tokens, so they need a pass of their own.
-            from_masks, their_scores = choose(canvas(0, mask))
-            for branch in branches:
-                chosen[branch], scores[branch] = from_masks[branch], their_scores[branch]
-        for row in (row for row, has_ended in enumerate(ends) if not has_ended):
-            text = texts[row]
-            new = chosen[row, len(text) : reach[row]].tolist()
-            if is_last and eos in new[:-1] and eos not in [*text, new[0]]:
-                end = new.index(eos)
-                of_text = scores[row, len(text) + end].cpu().index_fill(0, control, -torch.inf)
-                new[end : end + 2] = int(of_text.argmax()), eos
-            new = [token for token, _ in itertools.groupby(new)]
-            text += new[:1]
-            guesses[row] = new[1:]
-    return canvas(width, config.pad_token_id)
+    def choose(logits: torch.Tensor) -> list[int]:
+        drawn = logits.argmax(-1) if options["greedy"] else _draw(logits.cpu(), options, generator)
+        return drawn.tolist()
+
+    def guess(row: int, text: list[int]) -> list[int]:
+        tokens = text[-1:]
+        hidden, logits = read(row, text[:-1] + [mask] * lookahead)
+        for place in range(len(text) - 1, len(hidden)):
+            scores, candidates = logits[place].topk(min(_CANDIDATES, len(table)))
+            scores += table[candidates] @ markov(hidden[place], table[tokens[-1]])
+            scores[candidates == tokens[-1]] = -torch.inf
+            tokens.append(int(candidates[scores.argmax()]))
+        return tokens[1:]
+
+    def guess_the_rest(row: int, text: list[int]) -> list[int]:
+        logits = read(row, text + [mask] * width)[1][len(text) - 1 :]
+        rest = choose(logits)
+        if end in rest and (place := rest.index(end)):
+            logits[place, end] = -torch.inf
+            rest[place:] = [int(logits[place].argmax()), end][: len(rest) - place]
+        return text + [token for token, _ in itertools.groupby(rest)]
+
+    def write(row: int) -> list[int]:
+        text = [config.decoder_start_token_id, config.bos_token_id]
+        guesses: list[int] = []
+        # With no guesses, jaxdiff spends a pass on `<s>`.
+        for _ in range(options["steps"] - 1 - (not lookahead)):
+            logits = read(row, text + guesses)[1][len(text) - 1 :]
+            for own, best, proposed in zip(logits, choose(logits), [*guesses, end], strict=False):
+                is_close = proposed != end and own[best] - own[proposed] < options["tolerance"]
+                text.append(proposed if is_close else best)
+                if text[-1] != proposed or proposed == end:
+                    break
+            if text[-1] == end or len(text) == width:
+                return text
+            guesses = guess(row, text)
+        return guess_the_rest(row, text)
+
+    texts = _until_end([write(row)[2:] for row in range(len(keys[0]))], config)
+    if options["merge_repeats"]:
+        return [[token for token, _ in itertools.groupby(text)] for text in texts]
+    return texts
+
+
+def _markov_head(model: Any) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
+    """From a mask's state and the embedding of the token before it, what to add to that state."""
+    if not model.config.jaxdiff.get("markov_head"):
+        return lambda hidden, previous: torch.zeros_like(hidden)
+    path = cached_file(model.name_or_path, "markov_head.safetensors")
+    weights = safetensors.torch.load_file(str(path), device=str(model.device))
+
+    def layer(name: str, x: torch.Tensor) -> torch.Tensor:
+        return x @ weights[f"markov_head.{name}.kernel"] + weights[f"markov_head.{name}.bias"]
+
+    def shift(*vectors: torch.Tensor) -> torch.Tensor:
+        hidden, previous = (x * (x.square().mean() + 1e-6).rsqrt() for x in vectors)
+        inner = layer("state", hidden) + layer("previous", previous)
+        return layer("down", torch.nn.functional.silu(inner))
+
+    return shift
 
 
 def _scores_of(tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:

@@ -18,7 +18,6 @@ from jaxdiff.distributed import sharding
 from jaxdiff.errors import require
 from jaxdiff.inference.engine import Engine
 from jaxdiff.inference.model_spec import ModelSpec
-from jaxdiff.networks import for_sampling
 from jaxdiff.types import Batch, Estimate, HasLikelihood, Keys, Params, Task
 from jaxdiff.utils.integers import round_up
 from jaxdiff.utils.limits import check_limit
@@ -29,6 +28,7 @@ Pair = tuple[Sequence[int], Sequence[int]]  # a source and a target
 
 DRAWS = 32
 _BATCHES_SORTED_TOGETHER = 32
+_FILLER: Pair = [], [0]  # It completes a last batch, and costs a CPU next to nothing.
 
 
 class Likelihood(NamedTuple):
@@ -85,8 +85,7 @@ def score_batch(
         return stratified_mean(estimate, keys, draws // 2)
 
     with model_spec.matmul_precision():
-        shared = for_sampling(model_spec.network_spec, model_spec.runtime, params), key
-        results = sharding.on_each_device(mesh, score, shared, (batch, hashes))
+        results = sharding.on_each_device(mesh, score, (params, key), (batch, hashes))
     return jax.lax.with_sharding_constraint(
         jax.tree.map(jnp.ravel, results), sharding.replicated(mesh)
     )
@@ -100,7 +99,7 @@ def scorer(
     with_end: bool = True,
 ) -> Callable[[Iterable[Pair]], Iterator[Likelihood]]:
     """Checks the arguments, and returns a function that yields each pair's likelihood in turn."""
-    spec, mesh = engine.model_spec, engine.mesh
+    spec, mesh = engine.sampling_spec, engine.mesh
     method: Any = spec.method
     require(
         isinstance(method, HasLikelihood),
@@ -117,7 +116,7 @@ def scorer(
         batch = padded(spec, pairs, engine.longest_source)
         hashes = np.array([zlib.crc32(repr(pair).encode()) for pair in pairs], np.uint32)
         batch, hashes = sharding.place((batch, hashes), sharding.by_rows(mesh))
-        scores = score_batch(spec, mesh, draws, engine.params, batch, key, hashes, with_end)
+        scores = score_batch(spec, mesh, draws, engine.packed(), batch, key, hashes, with_end)
         return [
             Likelihood(float(nll), len(target) + with_end, float(error), method.is_exact)
             for nll, error, (_, target) in zip(*sharding.to_host(scores), pairs, strict=True)
@@ -167,8 +166,9 @@ def in_batches(
         order = sorted(range(len(group)), key=lambda number: tuple(map(len, group[number])))
         results: dict[int, Any] = {}
         for numbers in chunks(order, rows):
-            filled = numbers + numbers[-1:] * (round_up(rows, mesh.size) - len(numbers))
-            results |= zip(numbers, function([group[number] for number in filled]), strict=False)
+            batch = [group[number] for number in numbers]
+            batch += [_FILLER] * (round_up(rows, mesh.size) - len(batch))
+            results |= zip(numbers, function(batch), strict=False)
         yield from (results[number] for number in range(len(group)))
 
 

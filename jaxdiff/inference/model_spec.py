@@ -103,12 +103,15 @@ def choose_runtime(
     depth = network_spec.attention_depth()
     use = kernel_choice.Use(dtype, network_spec.width, network_spec.heads, attention_dropout, depth)
     fused = kernel_choice.choose(model.kernels, use, sharding.on_gpu(mesh), check_kernels)
+    is_tuned = training and dtype == "float32" and tuned.is_wide_on_cpu(network_spec.width, mesh)
+    has_kernels = is_tuned and model.kernels != "none" and cpu.is_built()
     return Runtime(
         dtype=dtype,
         dropout=model.dropout if training else 0.0,
         attention_dropout=attention_dropout,
         head_kernel="head" in fused,
         cudnn="attention" in fused,
+        cpu_training=has_kernels and not attention_dropout,
         rematerialize=rematerialize,
-        rounded=training and model.dtype == "auto" and tuned.rounds(network_spec.width, mesh),
+        rounded=tuned.rounded_type(has_kernels) if is_tuned and model.dtype == "auto" else "",
     )

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from jaxdiff.data.tokenizer import Tokenizer
 from jaxdiff.inference.results import Answer, Result
 from jaxdiff.report.diffs import diff_pieces
-from jaxdiff.sampling.verified import Verified
+from jaxdiff.sampling.speculative import Speculative
 from jaxdiff.utils.integers import ceil_divide
 
 _MOST_FRAMES = 200
@@ -47,7 +47,7 @@ def replay_of(tokenizer: Tokenizer, history: Sequence[Answer]) -> Replay:
     if last.changes is not None:
         return _replay_of_edits(tokenizer, history)
     previews = [answer.previews[last.chosen] for answer in before or history]
-    show = verified_frames if isinstance(last.request.sampler, Verified) else frames
+    show = verified_frames if isinstance(last.request.sampler, Speculative) else frames
     return Replay(Result.of(tokenizer, last), show(tokenizer, previews, last.ids))
 
 

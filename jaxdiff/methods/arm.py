@@ -48,8 +48,8 @@ def token_losses(
     ended = token_rows.terminate(gold, task.vocabulary)
     labels = jnp.concatenate([opening[:, 1:], ended.ids], axis=1)
     head = forbid(net.head(), task.added_tokens) if task.added_tokens else net.head()
-    losses = cross_entropy(net.decode(memory, inputs, dropout=dropout), head, labels)
-    return jnp.where(token_rows.in_use(inputs), losses, 0.0)
+    hidden = net.decode(memory, inputs, dropout=dropout)
+    return cross_entropy(hidden, head, labels, token_rows.in_use(inputs))
 
 
 def likelihood(_: "Arm", task: Task, net: Network, batch: Batch) -> Estimate:

@@ -40,9 +40,15 @@ def loss(
     ended = token_rows.terminate(batch.target, vocabulary)
     text = Tokens(jnp.concatenate([opening, ended.ids], axis=1), opening.shape[1] + ended.length)
     memory = jax.lax.stop_gradient(net.encode(source))
-    _, total = mask_groups.losses(
-        net, memory, net.head(), text, method.draft_masks, vocabulary.pad, None, of_text=False
-    )
+    length = text.ids.shape[1] - 1
+    ids = mask_groups.with_masks(text.ids[:, :length], method.draft_masks, vocabulary.pad)
+    layout = mask_groups.layout(length, method.draft_masks)
+    last_read = text.length[:, None] - 2
+    positions = jnp.minimum(layout.offsets, last_read)  # Padding stays within the position table.
+    hidden, _ = mask_groups.reading_windows(net)(memory, ids, positions, layout.visible)
+    offsets = layout.offsets[:, length:]
+    has_label = offsets <= last_read
+    total = mask_groups.mean_loss(hidden[:, length:], net.head(), text, offsets, has_label)
     return Loss(total, jnp.ones(len(total)), {}, {})
 
 

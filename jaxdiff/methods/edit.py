@@ -148,7 +148,7 @@ def edit_losses(
     states = token_rows.take(counts.states, token_rows.take(2 * place + has_token, scored))
     labels = jnp.maximum(token_rows.take(path.end, scored), 0)
     counted = token_rows.take(is_new, scored)
-    losses = jnp.where(counted, vocabulary_head.cross_entropy(states, head, labels), 0.0)
+    losses = vocabulary_head.cross_entropy(states, head, labels, counted)
     token_loss = losses.sum(axis=1) * is_new.sum(axis=1) / jnp.maximum(counted.sum(axis=1), 1)
     return {"count_loss": count_loss, "token_loss": token_loss}
 

@@ -97,7 +97,7 @@ def token_losses(
         hidden = blocks.read_all(task, net, memory, clean, noisy, size, method.shifted, dropout)
     else:
         hidden = denoise(method, task, net, memory, noisy, dropout=dropout)
-    return jnp.where(masked, cross_entropy(hidden, net.head(), gold), 0.0)
+    return cross_entropy(hidden, net.head(), gold, masked)
 
 
 def loss(

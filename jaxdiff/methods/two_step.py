@@ -1,7 +1,7 @@
 """Two-step mask diffusion (Asada and Miwa, 2025), on the canvas `<s> y </s> <pad>…`."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +10,9 @@ from jaxtyping import Array, Bool, Float
 from jaxdiff.diffusion import mask_groups, noising, schedules
 from jaxdiff.errors import require, require_choice
 from jaxdiff.methods.registry import register_method
+from jaxdiff.ops import vocabulary_head
 from jaxdiff.ops.ctc import ctc_loss
 from jaxdiff.ops.skipping import argmax_where, decode_rows
-from jaxdiff.ops.vocabulary_head import cross_entropy
 from jaxdiff.sampling import exposure_bias
 from jaxdiff.sampling.confidence import Confidence
 from jaxdiff.sampling.ddim import Ddim
@@ -29,6 +29,7 @@ from jaxdiff.types import (
     Hidden,
     Keys,
     Loss,
+    MarkovNetwork,
     Memory,
     Needs,
     Network,
@@ -38,7 +39,10 @@ from jaxdiff.types import (
     Vocabulary,
 )
 from jaxdiff.utils import token_rows
+from jaxdiff.utils.integers import ceil_divide
 from jaxdiff.utils.randomness import fold, uniform
+
+CANVAS_SHARE = 0.25  # of the rows, under `draft_masks`
 
 
 def gold_canvas(method: "TwoStep", target: Tokens, vocabulary: Vocabulary) -> Tokens:
@@ -75,7 +79,7 @@ def objective(
 ) -> tuple[Float[Array, "batch"], dict[str, Bool[Array, "batch"]]]:
     """The mean cross-entropy over the canvas, or with a blank the CTC loss a label; and counts."""
     if vocabulary.blank is None:
-        return cross_entropy(hidden, head, gold.ids).mean(axis=1), {}
+        return vocabulary_head.cross_entropy(hidden, head, gold.ids).mean(axis=1), {}
     total, fits = ctc_loss(hidden, head, gold, vocabulary.blank)
     return total / gold.length, {"ctc_impossible_rows": ~fits}
 
@@ -104,50 +108,97 @@ def loss(
     With probability p_k, z is the argmax of net(noise(y)), without gradient; otherwise it is y. So
     the network learns to read its own mistakes, as it will in sampling. p_k is the run's progress.
 
-    `draft_masks` adds the two losses of `mask_groups`: of the clean text, and of guesses after it.
+    With `draft_masks`, a quarter of the rows have this loss: see `loss_with_drafts`.
     """
     vocabulary = task.vocabulary
     head = net.head()
     gold = gold_canvas(method, batch.target, vocabulary)
     memory = net.encode(batch.source, fold(keys, "encoder"))
     first_kept, second_kept = training_masks(method, keys, gold.ids.shape[1])
+    on_canvas = uniform(fold(keys, "canvas")) < (CANVAS_SHARE if method.drafts else 1)
 
-    def noisy_pass(text: Canvas, kept: Places, keys: Keys, rows: Array | None = None) -> Hidden:
+    def noised(text: Canvas, kept: Places, keys: Keys) -> Canvas:
         noisy = masked(text, kept, vocabulary)
-        noisy = noising.replace_randomly(
+        return noising.replace_randomly(
             fold(keys, "replace"), noisy, method.replace_probability, vocabulary
         )
-        return read_canvas(method, task, net, memory, noisy, rows, fold(keys, "dropout"))
 
     p_k = (
         progress if method.own_prediction == "linear" else float(method.own_prediction == "always")
     )
     text = gold.ids
     if method.own_prediction != "never":
-        takes_own = uniform(fold(keys, "own")) < p_k
-        first_pass = noisy_pass(gold.ids, first_kept, fold(keys, "first pass"), takes_own)
+        takes_own = on_canvas & (uniform(fold(keys, "own")) < p_k)
+        first_keys = fold(keys, "first pass")
+        noisy = noised(gold.ids, first_kept, first_keys)
+        dropout = fold(first_keys, "dropout")
+        first_pass = read_canvas(method, task, net, memory, noisy, takes_own, dropout)
         will_be_read = takes_own[:, None] & second_kept
         guess = argmax_where(will_be_read, *jax.lax.stop_gradient((first_pass, head)))
         text = jnp.where(takes_own[:, None], guess, gold.ids)
-    second_pass = noisy_pass(text, second_kept, fold(keys, "second pass"))
+    second_keys = fold(keys, "second pass")
+    noisy = noised(text, second_kept, second_keys)
 
-    total, counts = objective(second_pass, head, gold, vocabulary)
     weight = jnp.ones(len(text))
     terms = {"p_k": p_k * weight}
-    if method.draft_masks and method.predicts_next_token:
-        text_loss, draft_loss = mask_groups.losses(
-            net,
-            memory,
-            head,
-            token_rows.prepend(task.decoder_start, gold),
-            method.draft_masks,
-            vocabulary.mask_id,
-            fold(keys, "drafts"),
-            of_text=True,
+    if method.drafts:
+        text_loss, noise_loss = loss_with_drafts(
+            method, task, net, memory, gold, noisy, on_canvas, second_keys
         )
-        total += text_loss + draft_loss
-        terms |= {"text_loss": text_loss, "draft_loss": draft_loss}
+        terms |= {"text_loss": text_loss, "noise_loss": noise_loss}
+        return Loss(text_loss + noise_loss, weight, terms, {})
+    second_pass = read_canvas(method, task, net, memory, noisy, None, fold(second_keys, "dropout"))
+    total, counts = objective(second_pass, head, gold, vocabulary)
     return Loss(total, weight, terms, counts)
+
+
+def loss_with_drafts(
+    method: "TwoStep",
+    task: Task,
+    net: Network,
+    memory: Memory,
+    gold: Tokens,
+    noisy: Canvas,
+    on_canvas: Bool[Array, "batch"],
+    keys: Keys,
+) -> tuple[Float[Array, "batch"], Float[Array, "batch"]]:
+    """Returns the mean cross-entropy of the clean text, and that of the noise beside it.
+
+    One pass reads both. A row's noise is its `noisy` canvas if it is `on_canvas`. Otherwise it is
+    as many masks, in groups after random prefixes, which is what `jacobi` shows the network. The
+    Markov head tells each of those masks the token before it.
+    """
+    width = gold.ids.shape[1]
+    masks = method.draft_masks
+    text = token_rows.prepend(task.decoder_start, gold)
+    groups = ceil_divide(width, masks)
+    anchors = mask_groups.random_anchors(fold(keys, "anchors"), text, groups)
+    drafts = mask_groups.layout(width, masks, anchors)
+
+    # The canvas is one long group, which sees none of the text.
+    slot = jnp.arange(groups * masks + width) - width
+    is_canvas = on_canvas[:, None] & (slot >= 0)
+    layout = mask_groups.Layout(
+        anchor=jnp.where(is_canvas, -1, drafts.anchor),
+        depth=jnp.where(is_canvas, slot + 1, drafts.depth),
+    )
+    canvas = token_rows.prepend(task.decoder_start, token_rows.whole(noisy)).ids
+    ids = jnp.where(slot < 0, token_rows.take(text.ids, layout.offsets), task.vocabulary.mask_id)
+    ids = jnp.where(is_canvas, token_rows.take(canvas, layout.offsets), ids)
+
+    positions = jnp.minimum(layout.offsets, width - 1)
+    read = mask_groups.reading_windows(net)
+    hidden, _ = read(memory, ids, positions, layout.visible, dropout=fold(keys, "dropout"))
+    previous = vocabulary_head.rows(net.head(), token_rows.take(text.ids, positions[:, width:]))
+    shift = cast(MarkovNetwork, net).markov(hidden[:, width:], previous)
+    hidden = hidden.at[:, width:].add(jnp.where(on_canvas[:, None, None], 0, shift))
+    has_label = layout.offsets < jnp.where(is_canvas, width, gold.length[:, None])
+
+    def mean_loss(part: slice) -> Float[Array, "batch"]:
+        states, places, counted = (x[:, part] for x in (hidden, positions, has_label))
+        return mask_groups.mean_loss(states, net.head(), text, places, counted)
+
+    return mean_loss(slice(width)), mean_loss(slice(width, None))
 
 
 def path_losses(
@@ -212,9 +263,16 @@ class TwoStep(WithSamplers):
 
     @property
     def needs(self) -> Needs:
-        """CTC needs a blank token."""
+        """CTC needs a blank token, and drafts a Markov head."""
         extra_tokens = ("mask", "blank") if self.objective == "ctc" else ("mask",)
-        return Needs(causal=None, extra_tokens=extra_tokens, full_canvas=True)
+        return Needs(
+            causal=None, extra_tokens=extra_tokens, full_canvas=True, markov_head=self.drafts
+        )
+
+    @property
+    def drafts(self) -> bool:
+        """Whether it learns to guess ahead after a clean prefix."""
+        return bool(self.draft_masks) and self.predicts_next_token
 
     @property
     def predicts_next_token(self) -> bool:
@@ -238,7 +296,7 @@ class TwoStep(WithSamplers):
         return task.decoder_start, task.vocabulary.bos
 
     def guessing(self, task: Task) -> Guessing:
-        """Returns how its masks guess ahead under `verified`."""
-        if not self.draft_masks:
+        """Returns how its masks guess ahead under `jacobi` and `verified`."""
+        if not self.drafts:
             return Guessing(task.vocabulary.mask_id)
         return Guessing(task.vocabulary.mask_id, self.draft_masks, is_trained=True)

@@ -15,6 +15,7 @@ from jaxtyping import Array, Key
 from jaxdiff.errors import require
 from jaxdiff.networks import config_values, lora
 from jaxdiff.networks.base import NETWORKS, Decoder, NetworkSpec
+from jaxdiff.networks.conditioning import MarkovHead
 from jaxdiff.networks.layers import Linear, Runtime
 from jaxdiff.types import Params
 
@@ -82,6 +83,12 @@ def without_adapters(spec: NetworkSpec) -> NetworkSpec:
     return dataclasses.replace(spec, lora_rank=0)
 
 
+def with_markov_head(spec: NetworkSpec, wanted: bool) -> NetworkSpec:
+    """Returns the spec with or without one. A network that has no such field guesses without."""
+    has_field = "markov_head" in spec.__dataclass_fields__
+    return dataclasses.replace(spec, markov_head=wanted) if has_field else spec
+
+
 def for_sampling(spec: NetworkSpec, runtime: Runtime, params: Params) -> Params:
     """Converts the layers' matrices to the matmuls' type once, and not at every step."""
     matrices = weight_roles(spec).layer_matrices
@@ -110,6 +117,8 @@ def _skeleton(spec: NetworkSpec, runtime: Runtime) -> tuple[Any, list[tuple[Any,
 
 def _build(spec: NetworkSpec, runtime: Runtime, rngs: nnx.Rngs) -> Decoder:
     network = spec.build(runtime, rngs)
+    if spec.markov_head:
+        network.markov_head = MarkovHead(spec.width, runtime, rngs)
     if spec.lora_rank:
         for name, module in _layer_linears(spec, network).items():
             require(

@@ -3,9 +3,8 @@
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -16,7 +15,7 @@ from jaxdiff.networks import config_values, pretrained
 from jaxdiff.networks.base import Decoder, NetworkRequest, NetworkSpec, Tensors, register_network
 from jaxdiff.networks.conditioning import EditHead, ScalarHead, TimeShift
 from jaxdiff.networks.layers import Runtime, apply_each, embedding, layer_norm, linear
-from jaxdiff.ops.attention import KeysValues, Visible, attend, split_heads
+from jaxdiff.ops.attention import Encoded, KeysValues, Visible, attend, split_heads
 from jaxdiff.ops.dropout import Dropout
 from jaxdiff.ops.tuned import exact_gelu
 from jaxdiff.settings import DataSettings, ModelSettings
@@ -44,6 +43,7 @@ class BartSpec(NetworkSpec):
     scalar_head: bool = False
     lora_rank: int = 0
     edit_head: bool = False
+    markov_head: bool = False
 
     layer_stacks: ClassVar = ("encoder.layers", "decoder.layers")
     head_weights: ClassVar = ("final_logits_bias",)
@@ -149,13 +149,6 @@ class BartSpec(NetworkSpec):
         return prefixed | {"final_logits_bias": bias[None]}
 
 
-class BartMemory(NamedTuple):
-    """The encoded source."""
-
-    layers: list[KeysValues]  # for each decoder layer's cross-attention
-    length: Int[Array, "batch"]
-
-
 class Attention(nnx.Module):
     """Its keys and values are projected apart, so that they can be kept."""
 
@@ -249,17 +242,17 @@ class Bart(Decoder):
         if spec.scalar_head:
             self.scalar_head = ScalarHead(spec.width, runtime, rngs)
 
-    def encode(self, source: Tokens, dropout: Keys | None = None) -> BartMemory:
+    def encode(self, source: Tokens, dropout: Keys | None = None) -> Encoded:
         drop = Dropout(dropout)
         x = self._embed(self.encoder, source.ids, jnp.arange(source.ids.shape[1])[None], drop)
         for layer in self.encoder.layers:
             x, _ = self.runtime.run_layer(layer, x, Prefix(source.length), drop)
         contexts = [layer.encoder_attn.context(x) for layer in self.decoder.layers]
-        return BartMemory(contexts, source.length)
+        return Encoded(contexts, source.length)
 
     def __call__(
         self,
-        memory: BartMemory,
+        memory: Encoded,
         ids: Int[Array, "batch length"],
         positions: Positions,
         mask: Visible,
@@ -287,14 +280,10 @@ class Bart(Decoder):
     def scalar(self, hidden: Hidden) -> Float[Array, "batch length"]:
         return self.scalar_head(hidden)
 
-    def start_cache(self, memory: BartMemory, length: int) -> list[KeysValues]:
-        def empty(like: Array) -> Array:
-            batch, heads, _, depth = like.shape
-            return jnp.zeros((batch, heads, length, depth), like.dtype)
+    def start_cache(self, memory: Encoded, length: int) -> list[KeysValues]:
+        return memory.empty_cache(length)
 
-        return jax.tree.map(empty, memory.layers)
-
-    def cache_slots(self, memory: BartMemory, cache: list[KeysValues]) -> int:
+    def cache_slots(self, memory: Encoded, cache: list[KeysValues]) -> int:
         return cache[0].keys.shape[2]
 
     def _embed(

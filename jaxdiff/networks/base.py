@@ -12,7 +12,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from jaxdiff.errors import UserError, require
-from jaxdiff.networks.conditioning import EditHead
+from jaxdiff.networks.conditioning import EditHead, MarkovHead
 from jaxdiff.networks.layers import Runtime
 from jaxdiff.ops.attention import Visible
 from jaxdiff.settings import DataSettings, ModelSettings
@@ -91,6 +91,7 @@ class NetworkSpec(abc.ABC):
     scalar_head: bool
     lora_rank: int
     edit_head: bool = False  # a field only of the networks that can have one
+    markov_head: bool = False  # likewise
 
     kind: ClassVar[str]  # the name that it is registered under
     # The modules whose matrices take adapters and Muon's updates, by their dotted names.
@@ -185,6 +186,7 @@ class Decoder(nnx.Module):
 
     spec: NetworkSpec
     edit_head: EditHead
+    markov_head: MarkovHead
 
     @abc.abstractmethod
     def __call__(
@@ -230,6 +232,12 @@ class Decoder(nnx.Module):
     def edits(self, hidden: Hidden) -> tuple[Float[Array, "batch length 3"], Hidden, Hidden]:
         """What its `edit_head` says, if the spec has one."""
         return self.edit_head(hidden)
+
+    def markov(self, hidden: Hidden, previous: Hidden) -> Hidden:
+        """Returns what its `markov_head` adds to the states of masks, or zeros if it has none."""
+        if not self.spec.markov_head:
+            return jnp.zeros_like(hidden)
+        return self.markov_head(hidden, previous)
 
     def start_cache(self, memory: Memory, length: int) -> Cache:
         """An empty cache with `length` slots."""

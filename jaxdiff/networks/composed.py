@@ -27,6 +27,7 @@ class Composed:
     start_cache: Callable[..., Any]
     extend: Callable[..., Any]
     edits: Callable[..., Any] | None = dataclasses.field(default=None, kw_only=True)
+    markov: Callable[..., Any] | None = dataclasses.field(default=None, kw_only=True)
     # Those of a `types.DraftingNetwork`, if it has a drafter.
     draft: Callable[..., Any] | None = dataclasses.field(default=None, kw_only=True)
     draft_masks: int = dataclasses.field(default=0, kw_only=True)
@@ -37,7 +38,7 @@ class Composed:
         if isinstance(net, Composed):
             return net
         functions = net.encode, net.decode, net.head, net.scalar, net.start_cache, net.extend
-        return cls(net, *functions, edits=net.edits)
+        return cls(net, *functions, edits=net.edits, markov=net.markov)
 
     def __call__(self, *arguments: Any, **options: Any) -> tuple[Hidden, Cache]:
         return self.call(*arguments, **options)
@@ -52,7 +53,7 @@ class Skipping(Composed):
 
 
 def with_skipping(bind: Callable[[Params], Any], params: Params) -> Skipping:
-    """Returns the network `bind(params)`, which spends nothing on a source's padding."""
+    """Returns the network `bind(params)`, which spends nothing on padding."""
 
     def only(wanted: Bool[Array, "batch length"]) -> Any:
         return bind(packing.only(params, wanted))
@@ -60,7 +61,11 @@ def with_skipping(bind: Callable[[Params], Any], params: Params) -> Skipping:
     def encode(source: Tokens, dropout: Keys | None = None) -> Memory:
         return only(token_rows.in_use(source)).encode(source, dropout)
 
-    functions: dict[str, Any] = vars(Composed.of(bind(params))) | {"encode": encode}
+    def decode(memory: Memory, tokens: Tokens, *rest: Any, **options: Any) -> Hidden:
+        return only(token_rows.in_use(tokens)).decode(memory, tokens, *rest, **options)
+
+    functions: dict[str, Any] = vars(Composed.of(bind(params)))
+    functions |= {"encode": encode, "decode": decode}
     return Skipping(**functions, pass_costs=params[packing.PASS_COSTS], only=only)
 
 

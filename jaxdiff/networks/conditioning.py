@@ -1,4 +1,4 @@
-"""What a pretrained network lacks for insertion and editing.
+"""What a pretrained network lacks for insertion, editing and guessing ahead.
 
 Each part starts at zero, and so keeps what the network knows.
 """
@@ -6,6 +6,7 @@ Each part starts at zero, and so keeps what the network knows.
 import math
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
@@ -14,6 +15,7 @@ from jaxdiff.types import Hidden
 
 _INNER_WIDTH = 128
 _EDIT_WIDTH = 256
+_MARKOV_WIDTH = 256
 
 
 class TimeShift(nnx.Module):
@@ -58,3 +60,24 @@ class EditHead(nnx.Module):
         inner = jax.nn.gelu(self.up(self.norm(hidden)))
         log_counts = self.counts(inner) + math.log(0.1)
         return log_counts, hidden + self.substitute(inner), hidden + self.insert(inner)
+
+
+class MarkovHead(nnx.Module):
+    """Tells a mask which token was guessed before it, so that guesses of one pass agree.
+
+    With h the mask's state, e the embedding of that token and x̂ = x/rms(x), it returns
+    W₃·silu(W₁·ĥ + W₂·ê), which is added to h before the vocabulary projection.
+    """
+
+    def __init__(self, width: int, runtime: Runtime, rngs: nnx.Rngs) -> None:
+        self.state = linear(width, _MARKOV_WIDTH, runtime, rngs)
+        self.previous = linear(width, _MARKOV_WIDTH, runtime, rngs)
+        self.down = linear(_MARKOV_WIDTH, width, runtime, rngs, scale=0.0)
+
+    def __call__(self, hidden: Hidden, previous: Hidden) -> Hidden:
+        inner = self.state(_normalized(hidden)) + self.previous(_normalized(previous))
+        return self.down(jax.nn.silu(inner))
+
+
+def _normalized(x: Hidden) -> Hidden:
+    return x * jax.lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + 1e-6)

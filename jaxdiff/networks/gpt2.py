@@ -43,6 +43,7 @@ class Gpt2Spec(prefix_lm.PrefixLmSpec):
     tied: bool = True
     scales_scores: bool = True  # of attention, by 1/√depth
     edit_head: bool = False
+    markov_head: bool = False
 
     layer_stacks: ClassVar = ("h",)
     model_type: ClassVar = "gpt2"

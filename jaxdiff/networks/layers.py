@@ -30,13 +30,16 @@ class Runtime:
     attention_dropout: float = 0.0
     head_kernel: bool = False
     cudnn: bool = False
+    cpu_training: bool = False  # whether attention is the CPU kernel that has a gradient
     rematerialize: bool = False
-    rounded: bool = False  # whether a float32 network's large products go through `ops.rounded`
+    rounded: str = ""  # the type, if a float32 network's large products go through `ops.rounded`
     cpu_kernels: bool = False  # those of `ops.cpu`, which have no gradient
 
     @property
     def attention(self) -> Kernel:
         """The kernel for `ops.attention.attend`."""
+        if self.cpu_training:
+            return "cpu_training"
         return "cpu" if self.cpu_kernels else "cudnn" if self.cudnn else "plain"
 
     def run_layer(self, layer: Callable[..., T], *arguments: Any, **options: Any) -> T:
@@ -65,7 +68,7 @@ class GatedFactor(NamedTuple):
 class Linear(nnx.Linear):
     """`lora.attach` may give it an adapter. Applying the two apart saves the kernel's gradient.
 
-    For sampling, its kernel may be packed: see `networks.packing`.
+    Its kernel may be packed: see `networks.packing`.
     """
 
     adapter: nnx.LoRA
@@ -84,10 +87,14 @@ class Linear(nnx.Linear):
         if not hasattr(self, "adapter"):
             return outputs
         b = self.adapter.lora_b.get_value()
-        if not isinstance(b, GatedFactor):
-            return unfused(outputs) + unfused(self.adapter(inputs))
-        x, a, values = (y.astype(self.dtype) for y in (inputs, self.adapter.lora_a[...], b.values))
-        return unfused(outputs) + jnp.where(b.where[..., None], unfused(x @ a @ values), 0)
+        factors = self.adapter.lora_a[...], b.values if isinstance(b, GatedFactor) else b
+        update = inputs.astype(self.dtype)
+        for factor in factors:
+            contracted = ((update.ndim - 1,), (0,)), ((), ())
+            update = self.dot_general(update, factor.astype(self.dtype), contracted)
+        if isinstance(b, GatedFactor):
+            return unfused(outputs) + jnp.where(b.where[..., None], unfused(update), 0)
+        return unfused(outputs) + unfused(update)
 
 
 def apply_each(inputs: Array, *layers: Linear) -> list[Array]:
@@ -102,7 +109,7 @@ def apply_each(inputs: Array, *layers: Linear) -> list[Array]:
 
 
 class Embedding(nnx.Embed):
-    """For sampling, its table may be packed: see `networks.packing`."""
+    """Its table may be packed: see `networks.packing`."""
 
     @property
     def table(self) -> Table:
@@ -125,20 +132,19 @@ def linear(
     """A layer that can take an adapter. Its outputs start with `scale` times its inputs' spread."""
     init = jax.nn.initializers.normal(scale * inputs**-0.5)
     dtype = jnp.dtype(runtime.dtype)
-    product = _rounded_product if runtime.rounded else jax.lax.dot_general
+
+    def rounded_product(inputs: Array, kernel: Array, *_: Any, **__: Any) -> Array:
+        return rounded.matmul(inputs, kernel, runtime.rounded)
+
     return Linear(
         inputs,
         outputs,
         use_bias=bias,
         dtype=dtype,
         kernel_init=init,
-        dot_general=product,
+        dot_general=rounded_product if runtime.rounded else jax.lax.dot_general,
         rngs=rngs,
     )
-
-
-def _rounded_product(inputs: Array, kernel: Array, *_: Any, **__: Any) -> Array:
-    return rounded.matmul(inputs, kernel)
 
 
 class _CpuLayerNorm(nnx.LayerNorm):

@@ -48,6 +48,7 @@ class LlamaSpec(prefix_lm.PrefixLmSpec):
     scalar_head: bool = False
     lora_rank: int = 0
     edit_head: bool = False
+    markov_head: bool = False
 
     layer_stacks: ClassVar[tuple[str, ...]] = ("layers",)
     model_type: ClassVar = "llama"

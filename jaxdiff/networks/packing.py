@@ -1,8 +1,8 @@
-"""A network's weights in the form that a sampler reads fastest."""
+"""A network's weights in the form that a sampler, or a training step, reads fastest."""
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -13,9 +13,9 @@ from jaxtyping import Array, Bool
 from jaxdiff import networks
 from jaxdiff.networks.base import NETWORKS, NetworkSpec
 from jaxdiff.networks.layers import Embedding, Linear, Runtime
-from jaxdiff.ops import projection
+from jaxdiff.ops import projection, rounded
 from jaxdiff.ops.cpu import panels
-from jaxdiff.types import Panels, Params
+from jaxdiff.types import Frozen, Panels, Params
 
 PASS_COSTS = "pass costs"  # no module's weight has a space in its name
 
@@ -54,6 +54,23 @@ def pack(spec: NetworkSpec, runtime: Runtime, weights: Mapping[str, Array], int8
     if in_panels and spec.kind in NETWORKS.built_in:
         packed[PASS_COSTS] = panels.pass_costs([packed[name] for name in sorted(kernels)])
     return packed
+
+
+def freeze(
+    spec: NetworkSpec, runtime: Runtime, params: Params, trained: Collection[str]
+) -> dict[str, Frozen]:
+    """Returns the matrices that are not `trained` in int16, if the `runtime` multiplies in that."""
+    if runtime.rounded != "int16":
+        return {}
+    kernels, head = _packable(spec)
+    frozen = sorted((kernels | head) - set(trained))
+    return {name: rounded.freeze(params[name], transposed=name in head) for name in frozen}
+
+
+def with_frozen(spec: NetworkSpec, params: Params, frozen: dict[str, Frozen]) -> dict[str, Any]:
+    """Returns the weights with those of `freeze`. Tokens are still embedded in float32."""
+    tables = _packable(spec).head & frozen.keys()
+    return params | frozen | {name: frozen[name]._replace(rows=params[name]) for name in tables}
 
 
 def only(params: Params, wanted: Bool[Array, "batch length"]) -> dict[str, Any]:

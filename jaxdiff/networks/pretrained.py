@@ -10,7 +10,14 @@ from typing import Any
 import numpy as np
 
 from jaxdiff.errors import UserError, require
-from jaxdiff.networks import config_values, param_shapes, peft, weight_files, weight_roles
+from jaxdiff.networks import (
+    config_values,
+    param_shapes,
+    peft,
+    weight_files,
+    weight_roles,
+    with_markov_head,
+)
 from jaxdiff.networks.base import NETWORKS, NetworkSpec, Tensors
 from jaxdiff.utils import model_files
 from jaxdiff.utils.limits import MAX_ADDED_TOKENS, NETWORK_SIZES
@@ -79,7 +86,7 @@ def mapped_params(folder: Path, spec: NetworkSpec, adds_tokens: bool = True) -> 
         with _naming(folder):
             rank = config_values.size(config, "lora_rank", "lora_rank")  # Only a drafter has any.
             _check_depth(spec, tensors, {})
-        stored = dataclasses.replace(spec, lora_rank=rank)
+        stored = with_markov_head(dataclasses.replace(spec, lora_rank=rank), False)
         named = with_hugging_face_names(tensors)
     else:
         stored = read_spec(folder)
@@ -93,6 +100,8 @@ def mapped_params(folder: Path, spec: NetworkSpec, adds_tokens: bool = True) -> 
     # GPT-2's files may hold the score of a masked key, which is no weight.
     weights = {name: x for name, x in tensors.items() if not name.endswith(".masked_bias")}
     weight_files.require_finite(base, weights)
+    if spec.markov_head and (folder / model_files.MARKOV_HEAD).exists():
+        params |= _read_markov_head(folder, spec)
     added = spec.vocabulary - stored.vocabulary
     return stored.with_new_tokens(params, added) if added and adds_tokens else params
 
@@ -100,6 +109,11 @@ def mapped_params(folder: Path, spec: NetworkSpec, adds_tokens: bool = True) -> 
 def with_hugging_face_names(params: Mapping[str, Any]) -> Tensors:
     """PyTorch calls a matrix, a norm's scale and a table all `weight`."""
     return {_hugging_face_name(name): array for name, array in params.items()}
+
+
+def of_markov_head(params: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the weights that an export keeps in a file of their own."""
+    return {name: x for name, x in params.items() if name.startswith("markov_head.")}
 
 
 def require_supported(config: Mapping[str, Any], **supported: Any) -> None:
@@ -203,6 +217,17 @@ def _check_same_sizes(spec: NetworkSpec, stored: NetworkSpec) -> None:
         f"the network has vocabulary={spec.vocabulary}, but config.json has {stored.vocabulary}, "
         f"to which at most {MAX_ADDED_TOKENS:,} tokens can be added.",
     )
+
+
+def _read_markov_head(folder: Path, spec: NetworkSpec) -> Tensors:
+    tensors = weight_files.read(folder, (model_files.MARKOV_HEAD,))
+    wanted = {name: x.shape for name, x in of_markov_head(param_shapes(spec)).items()}
+    require(
+        {name: x.shape for name, x in tensors.items()} == wanted,
+        f"{folder / model_files.MARKOV_HEAD} does not hold this network's Markov head.",
+    )
+    weight_files.require_finite(folder, tensors)
+    return tensors
 
 
 def _match(folder: Path, tensors: Tensors, spec: NetworkSpec) -> Tensors:

@@ -61,6 +61,7 @@ class RotarySpec(NetworkSpec):
     lora_rank: int = 0
     shallow_source: bool = False  # whether the source goes through no layer, and is only read
     edit_head: bool = False
+    markov_head: bool = False
 
     layer_stacks: ClassVar = ("layers",)
     head_weights: ClassVar = ("logits_bias",)

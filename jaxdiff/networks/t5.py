@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,15 @@ from jaxdiff.networks import config_values, pretrained
 from jaxdiff.networks.base import Decoder, NetworkRequest, NetworkSpec, Tensors, register_network
 from jaxdiff.networks.conditioning import EditHead, ScalarHead, TimeShift
 from jaxdiff.networks.layers import Runtime, apply_each, embedding, linear, rms_norm
-from jaxdiff.ops.attention import Bias, KeysValues, Visible, attend, split_heads, write_rows
+from jaxdiff.ops.attention import (
+    Bias,
+    Encoded,
+    KeysValues,
+    Visible,
+    attend,
+    split_heads,
+    write_rows,
+)
 from jaxdiff.ops.dropout import Dropout
 from jaxdiff.settings import ModelSettings
 from jaxdiff.types import Framing, Head, Hidden, Keys, Positions, Prefix, Tokens
@@ -46,6 +54,7 @@ class T5Spec(NetworkSpec):
     scalar_head: bool = False
     lora_rank: int = 0
     edit_head: bool = False
+    markov_head: bool = False
 
     layer_stacks: ClassVar = ("encoder.block", "decoder.block")
     framing: ClassVar = Framing((), ("eos",), decoder_start="pad", opening=("pad",))
@@ -180,13 +189,6 @@ class Mt5Spec(T5Spec):
         return super().from_hugging_face(
             {"feed_forward_proj": "gated-gelu", **config, "scale_decoder_outputs": False}
         )
-
-
-class T5Memory(NamedTuple):
-    """The encoded source."""
-
-    layers: list[KeysValues]  # for each decoder layer's cross-attention
-    length: Int[Array, "batch"]
 
 
 def distance_buckets(buckets: int, max_distance: int) -> Int[np.ndarray, "max_distance+1"]:
@@ -334,7 +336,7 @@ class T5(Decoder):
         if spec.scalar_head:
             self.scalar_head = ScalarHead(spec.width, runtime, rngs)
 
-    def encode(self, source: Tokens, dropout: Keys | None = None) -> T5Memory:
+    def encode(self, source: Tokens, dropout: Keys | None = None) -> Encoded:
         drop = Dropout(dropout)
         positions = jnp.arange(source.ids.shape[1])[None]
         bias = self.encoder.bias(positions, positions)
@@ -343,11 +345,11 @@ class T5(Decoder):
             x, _ = self.runtime.run_layer(block, x, Prefix(source.length), bias, drop)
         x = drop(self.encoder.final_layer_norm(x), self.runtime.dropout)
         contexts = [block.layer[1]["EncDecAttention"].context(x) for block in self.decoder.block]
-        return T5Memory(contexts, source.length)
+        return Encoded(contexts, source.length)
 
     def __call__(
         self,
-        memory: T5Memory,
+        memory: Encoded,
         ids: Int[Array, "batch length"],
         positions: Positions,
         mask: Visible,
@@ -383,12 +385,8 @@ class T5(Decoder):
     def scalar(self, hidden: Hidden) -> Float[Array, "batch length"]:
         return self.scalar_head(hidden)
 
-    def start_cache(self, memory: T5Memory, length: int) -> list[KeysValues]:
-        def empty(like: Array) -> Array:
-            batch, heads, _, depth = like.shape
-            return jnp.zeros((batch, heads, length, depth), like.dtype)
+    def start_cache(self, memory: Encoded, length: int) -> list[KeysValues]:
+        return memory.empty_cache(length)
 
-        return jax.tree.map(empty, memory.layers)
-
-    def cache_slots(self, memory: T5Memory, cache: list[KeysValues]) -> int:
+    def cache_slots(self, memory: Encoded, cache: list[KeysValues]) -> int:
         return cache[0].keys.shape[2]

@@ -15,7 +15,7 @@ from jaxdiff.types import Mask, Prefix
 Heads = Float[Array, "batch heads length depth"]
 Bias = Float[Array, "#batch heads queries keys"]
 Visible = Mask | Prefix
-Kernel = Literal["plain", "cudnn", "cpu"]
+Kernel = Literal["plain", "cudnn", "cpu", "cpu_training"]
 
 
 class KeysValues(NamedTuple):
@@ -32,6 +32,22 @@ class KeysValues(NamedTuple):
         batch, heads, _, _ = self.keys.shape
         where = jnp.arange(batch)[:, None], jnp.arange(heads), jnp.reshape(slot, (-1, 1))
         return jax.tree.map(lambda old, x: old.at[where].set(x[:, :, 0]), self, new)
+
+
+class Encoded(NamedTuple):
+    """An encoder's memory. `length` may repeat each row for its beams, which share the keys."""
+
+    layers: list[KeysValues]  # for each decoder layer's cross-attention
+    length: Int[Array, "batch"]
+
+    def empty_cache(self, slots: int) -> list[KeysValues]:
+        """Returns a cache for the decoder's self-attention, which has the same heads."""
+
+        def empty(like: Heads) -> Heads:
+            _, heads, _, depth = like.shape
+            return jnp.zeros((len(self.length), heads, slots, depth), like.dtype)
+
+        return jax.tree.map(empty, self.layers)
 
 
 def write_rows(buffer: Array, new: Array, start: Int[Array, "#batch"] | int, axis: int) -> Array:
@@ -58,11 +74,17 @@ def attend(
     """softmax(QKᵀ/√depth + bias)·V over the visible keys.
 
     With fewer heads in `context`, consecutive heads of `queries` share one (Ainslie et al., 2023).
-    `drop` is applied to the weights. The other kernels have no dropout, and `cudnn` no bias.
+    `drop` is applied to the weights. The other kernels have no dropout, and only `cpu` a bias.
     """
+    if len(queries) > len(context.keys):
+        return _attend_to_shared(queries, context, visible, kernel)
     if kernel == "cpu":
-        mask = as_mask(visible, context.keys.shape[2])
+        mask = _for_cpu(visible, context.keys.shape[2])
         return jax.lax.collapse(cpu.attend(queries, *context, mask, bias), 2)
+    if kernel == "cpu_training" and bias is None:
+        by_position = (x.swapaxes(1, 2) for x in (queries, *context))
+        mask = _for_cpu(visible, context.keys.shape[2])
+        return jax.lax.collapse(cpu.attend_in_training(*by_position, mask), 2)
     if kernel == "cudnn" and bias is None and queries.shape[2] > 1:
         return _fused(queries, context, visible)
     batch, heads, length, depth = queries.shape
@@ -90,6 +112,27 @@ def as_mask(visible: Visible, keys: int) -> Mask:
         return visible
     in_use = (jnp.arange(keys) < visible.length[:, None])[:, None]
     return in_use & jnp.tri(keys, dtype=bool) if visible.causal else in_use
+
+
+def _attend_to_shared(
+    queries: Heads, context: KeysValues, visible: Visible, kernel: Kernel
+) -> Float[Array, "batch queries width"]:
+    """Consecutive rows that share an `Encoded` source become further queries of one row."""
+    assert isinstance(visible, Prefix)
+    batch, heads, length, depth = queries.shape
+    sources = len(context.keys)
+    together = queries.reshape(sources, -1, heads, length, depth).swapaxes(1, 2)
+    in_use = Prefix(visible.length[:: batch // sources])
+    mixed = attend(jax.lax.collapse(together, 2, 4), context, in_use, kernel=kernel)
+    return mixed.reshape(batch, length, heads * depth)
+
+
+def _for_cpu(visible: Visible, keys: int) -> Mask:
+    """Returns a mask under which a causal row's padding sees nothing, and so costs nothing."""
+    mask = as_mask(visible, keys)
+    if isinstance(visible, Prefix) and visible.causal:
+        return mask & (jnp.arange(keys) < visible.length[:, None])[..., None]
+    return mask
 
 
 def _fused(

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxdiff.distributed import sharding
-from jaxdiff.ops import tuned
+from jaxdiff.ops import rounded, tuned
 from jaxdiff.ops.cpu import panels
-from jaxdiff.types import GROUP, Matrix, Packed, Panels, Standardized, Table
+from jaxdiff.types import GROUP, Frozen, Matrix, Packed, Panels, Standardized, Table
 from jaxdiff.utils.integers import round_up
 
 _LARGEST_INT8 = 127
@@ -65,6 +65,9 @@ def rows(table: Table, ids: Int[Array, "*ids"]) -> Float[Array, "*ids width"]:
     """table[ids], in whatever form the table is."""
     if isinstance(table, Standardized):
         return table.mean + table.spread * rows(table.matrix, ids)
+    if isinstance(table, Frozen):
+        assert table.rows is not None
+        return table.rows[ids]
     if isinstance(table, Panels):
         return dequantize(panels.rows(table, ids))
     picked = jax.tree.map(lambda x: x[ids], table)
@@ -73,7 +76,7 @@ def rows(table: Table, ids: Int[Array, "*ids"]) -> Float[Array, "*ids width"]:
 
 def project(
     inputs: Float[Array, "*rows inputs"],
-    matrices: Sequence[Matrix | Panels],
+    matrices: Sequence[Matrix | Panels | Frozen],
     biases: Sequence[Array | None],
     dtype: str = "float32",
 ) -> list[Float[Array, "*rows outputs"]]:
@@ -94,7 +97,9 @@ def project_table(
     return shared + project_table(hidden * table.spread, table.matrix, bias, dtype)
 
 
-def _product(inputs: Array, matrix: Matrix, dtype: str) -> Array:
+def _product(inputs: Array, matrix: Matrix | Frozen, dtype: str) -> Array:
+    if isinstance(matrix, Frozen):
+        return rounded.frozen_matmul(inputs, matrix)
     weights = (matrix.values if matrix.scales is None else dequantize(matrix)).astype(dtype)
     tokens = inputs.reshape(-1, inputs.shape[-1]).astype(dtype)
     matmul = functools.partial(jnp.matmul, preferred_element_type=jnp.float32)

@@ -1,5 +1,6 @@
 """Forms and sizes that were chosen for one processor. They change only how a result is rounded."""
 
+import math
 from collections.abc import Callable
 
 import jax
@@ -8,8 +9,10 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 from jaxdiff.distributed import hardware, sharding
+from jaxdiff.ops import cpu
 
 CPU_CORE_FLOPS = 5e10  # what a training step sustains on one recent x86 core, roughly
+TINY_TABLE = 2**20  # weights of a vocabulary projection
 
 
 def exact_gelu(x: Float[Array, "..."]) -> Float[Array, "..."]:
@@ -55,14 +58,33 @@ def affords_masks(rows: int) -> bool:
     return rows <= 16 and not sharding.on_cpu()
 
 
+def lookahead(rows: int, most: int, weights: int) -> int:
+    """Returns the most guesses k for which a pass of (k + 1)² tokens a row is still cheap.
+
+    A pass is cheap while it waits for its weights, and not for arithmetic. `weights` is the size of
+    the vocabulary table: a tiny network waits for neither.
+    """
+    if weights < TINY_TABLE:
+        return most
+    cheap_tokens = 16 if sharding.on_cpu() else 512
+    return min(max(math.isqrt(cheap_tokens // rows) - 1, 0), most)
+
+
 def busy_positions() -> int:
     """About how many positions at a time keep one device's matmuls busy."""
     return 128 if sharding.on_cpu() else 1024
 
 
-def rounds(width: int, mesh: Mesh | None) -> bool:
-    """Whether training gains from `ops.rounded`: on a CPU with AMX, unless products are small."""
-    return sharding.on_cpu(mesh) and width >= 512 and hardware.has_amx()
+def is_wide_on_cpu(width: int, mesh: Mesh | None) -> bool:
+    """Returns whether training gains from the CPU's kernels and types, as small products do not."""
+    return sharding.on_cpu(mesh) and width >= 512
+
+
+def rounded_type(has_kernels: bool) -> str:
+    """Returns the type of `ops.rounded` that this processor multiplies fastest, or "" for none."""
+    if hardware.has_amx():
+        return "bfloat16"
+    return "int16" if has_kernels and cpu.multiplies_int16() else ""
 
 
 def default_microbatch_size(mesh: Mesh) -> int:

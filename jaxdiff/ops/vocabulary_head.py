@@ -9,10 +9,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxdiff.ops import head_kernels, projection, rounded
-from jaxdiff.types import Head, Hidden, Matrix
+from jaxdiff.types import Frozen, Head, Hidden, Matrix
 from jaxdiff.utils.integers import ceil_divide, round_up
 
 CHUNK = 4096  # vocabulary entries at a time
@@ -26,7 +26,7 @@ def logits(hidden: Float[Array, "*rows width"], head: Head) -> Float[Array, "*ro
     if head.packed is not None:
         return projection.project_table(hidden, head.packed, head.bias, head.dtype)
     if head.rounded:
-        return rounded.matmul(hidden, head.table, transposed=True) + head.bias
+        return rounded.matmul(hidden, head.table, head.rounded, transposed=True) + head.bias
     if hidden[..., 0].size <= _FEW_POSITIONS:  # A CPU repacks the right operand for each matmul.
         return jnp.moveaxis(_matmul("vd,...d->v...", head.table, hidden, head), 0, -1) + head.bias
     return _matmul("...d,vd->...v", hidden, head.table, head) + head.bias
@@ -62,15 +62,21 @@ def logits_among(
 
 
 def cross_entropy(
-    hidden: Hidden, head: Head, ids: Int[Array, "batch length"]
+    hidden: Hidden,
+    head: Head,
+    ids: Int[Array, "batch length"],
+    counted: Bool[Array, "batch length"] | None = None,
 ) -> Float[Array, "batch length"]:
-    """−log softmax(logits)[id] = log Σ_v exp(logit_v) − logit_id, at each position."""
-    return log_normalizer(hidden, head) - logits_at(hidden, head, ids)
+    """−log softmax(logits)[id] = log Σ_v exp(logit_v) − logit_id, or 0 where not `counted`."""
+    if counted is None:
+        return log_normalizer(hidden, head) - logits_at(hidden, head, ids)
+    hidden = jnp.where(counted[..., None], hidden, 0)  # The CPU kernels skip a state of zeros.
+    return jnp.where(counted, cross_entropy(hidden, head, ids), 0.0)
 
 
 def log_normalizer(hidden: Hidden, head: Head) -> Float[Array, "batch length"]:
     """The log-sum-exp of the logits."""
-    if _is_small(hidden, head) and not head.kernel:
+    if isinstance(head.packed, Frozen) or (_is_small(hidden, head) and not head.kernel):
         return jax.nn.logsumexp(logits(hidden, head), axis=-1)
     if _is_whole(head):
         return peak(hidden, head)[1]
@@ -155,7 +161,7 @@ def _matmul(pattern: str, left: Array, right: Array, head: Head) -> Array:
 
 def _weighted_rows(weights: Float[Array, "batch length vocabulary"], head: Head) -> Hidden:
     if head.rounded:
-        return rounded.matmul(weights, head.table)
+        return rounded.matmul(weights, head.table, head.rounded)
     return _matmul("...v,vd->...d", weights, head.table, head)
 
 

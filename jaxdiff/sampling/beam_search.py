@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdiff.errors import require
+from jaxdiff.ops.attention import Encoded
 from jaxdiff.ops.vocabulary_head import logits
 from jaxdiff.sampling.base import Conditioned, SamplerSpec, with_copies
 from jaxdiff.sampling.left_to_right import Decoding, LeftToRight, Lengths
@@ -58,7 +59,10 @@ class BeamSearch(LeftToRight):
         place = jnp.broadcast_to(model.opening_length + index, (batch, 1))
         places = jnp.repeat(place, beams, axis=0)
         rows = jax.lax.collapse(state.alive.ids, 0, 2)
-        hidden, cache = model.extend(state.cache, rows, places if index.ndim else places[0, 0])
+        is_searching = jnp.repeat(~state.done, beams)
+        hidden, cache = model.extend(
+            state.cache, rows, places if index.ndim else places[0, 0], is_searching
+        )
         next_token = jax.nn.log_softmax(logits(hidden[:, None], model.head))
         next_token = self.apply_rules(model, rows, places, next_token)[:, 0]
         next_token = _with_prefix(model, places, next_token)
@@ -90,6 +94,9 @@ class BeamSearch(LeftToRight):
         has_enough = self.early_stopping & (ended.scores[:, -1] > -jnp.inf)
         return BeamState(alive, ended, cache, state.done | cannot_improve | has_enough)
 
+    def abandon(self, model: Decoding, state: BeamState, rows: Bool[Array, "batch"]) -> BeamState:
+        return state._replace(done=state.done | rows)
+
     def finish(self, model: Decoding, state: BeamState) -> Output:
         return model._replace(end=model.end[:: self.beams]).read_output(state.ended.ids[:, 0])
 
@@ -107,7 +114,10 @@ class BeamSearch(LeftToRight):
         return self.preview(model, state), jnp.zeros(len(state.done), jnp.int32)
 
     def bind(self, model: Conditioned) -> Sampler:
-        return SamplerSpec.bind(*with_copies(self, model, self.beams))
+        sampler, copies = with_copies(self, model, self.beams)
+        if isinstance(model.memory, Encoded):
+            copies = copies._replace(memory=copies.memory._replace(layers=model.memory.layers))
+        return SamplerSpec.bind(sampler, copies)
 
     def check(self) -> None:
         super().check()

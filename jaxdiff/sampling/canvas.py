@@ -71,11 +71,6 @@ class Denoiser(NamedTuple):
             wanted, lambda at, head: choice.choose_with_confidence(keys, at, hidden, head)
         )
 
-    def at(self, places: Int[Array, "batch size"]) -> "Denoiser":
-        """Returns a Denoiser that chooses tokens for just these places of the canvas."""
-        take = functools.partial(jnp.take_along_axis, indices=places, axis=1)
-        return self._replace(needs_text=jax.tree.map(take, self.needs_text))
-
     @property
     def text_head(self) -> Head:
         """The vocabulary projection without any control token."""

@@ -121,9 +121,8 @@ class Confidence(CanvasSampler):
     def check(self) -> None:
         super().check()
         require(0 <= self.threshold <= 1, "threshold must be from 0 to 1.")
-        require(
-            min(self.patience, self.lookahead) >= 0, "patience and lookahead must not be negative."
-        )
+        require(self.patience >= 0, "patience must not be negative.")
+        require(self.lookahead >= -1, "lookahead must not be negative, except -1 for automatic.")
 
 
 def is_above(log_probability: Scores, threshold: float) -> Places:

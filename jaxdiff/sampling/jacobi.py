@@ -1,210 +1,163 @@
-"""`sampler=jacobi`: a causal denoiser's canvas settles from the left, several tokens a pass.
+"""`sampler=jacobi`: a causal denoiser's text settles from the left, several tokens a pass.
 
-Tokens that are guessed in one pass do not see each other, and may not agree. So no guess stands
-until a later pass has read it after its final prefix and found it likely enough. This is Jacobi
-decoding (Santilli et al., 2023), with masks past the guesses, and with the approximate acceptance
-of Stern et al. (2018).
-
-All that follows a refused guess was predicted from it. So a pass also reads, beside the canvas, a
-branch of masks from each guess's place on, which has the next guesses if that one is refused.
+Masks guess the next tokens in parallel. Those guesses do not see each other, and may not agree. So
+none stands until a later pass has read it after its final prefix and found it likely enough. This
+is Jacobi decoding (Santilli et al., 2023), with the approximate acceptance of Stern et al. (2018).
+The pass is that of `speculative`, and nothing is looked up.
 """
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from jaxdiff.diffusion.mask_groups import reading_windows
 from jaxdiff.errors import require
-from jaxdiff.ops.skipping import argmax_where, read_rows
-from jaxdiff.ops.vocabulary_head import logits_at
+from jaxdiff.ops import skipping, tuned, vocabulary_head
+from jaxdiff.ops.attention import write_rows
 from jaxdiff.sampling.base import cap
-from jaxdiff.sampling.canvas import CanvasSampler, Denoiser
-from jaxdiff.sampling.token_choice import traced
-from jaxdiff.types import Canvas, Count, Hidden, Index, Keys, Output, Places, Tokens
+from jaxdiff.sampling.canvas import check_lengths
+from jaxdiff.sampling.left_to_right import Decoding, Ids, Lengths, Scores
+from jaxdiff.sampling.proposals import Proposer
+from jaxdiff.sampling.speculative import Speculative, SpeculativeState
+from jaxdiff.sampling.token_choice import is_on, traced
+from jaxdiff.types import Count, Index, Keys, Output, Tokens
 from jaxdiff.utils import token_rows
-
-BRANCHES = 3  # for so many of the first guesses
-BRANCH_LENGTH = 3
-# For each mask of the branches: the guess at which its branch starts, and its depth there.
-_BRANCH, _DEPTH = np.divmod(np.arange(BRANCHES * BRANCH_LENGTH), BRANCH_LENGTH)
-
-
-class JacobiState(NamedTuple):
-    """The canvas holds a prefix that is final, then guesses, then masks."""
-
-    canvas: Canvas
-    settled: Int[Array, "batch"]  # the length of that prefix
 
 
 @dataclass(frozen=True)
-class Jacobi(CanvasSampler):
-    """Settles one token a pass at least. If the passes run out, the guesses end the text."""
+class Jacobi(Speculative):
+    """Settles one token a pass at least. If the passes run out, the last guesses all the rest."""
 
-    steps: int = traced(200)
+    steps: int = traced(200, off=200)
     greedy: bool = True
-    lookahead: int = traced(3)  # how many guesses a pass reads
+    lookahead: int = 3  # how many guesses a pass reads; -1 reads those that the batch can afford
     tolerance: float = traced(0.0)  # the nats by which a guess may fall short of the best token
+    merge_repeats: bool = False
 
-    left_to_right: ClassVar[bool] = True
-    same_keys: ClassVar[bool] = True  # A place must draw one token, or no guess would stand.
+    def proposer(self, model: Decoding) -> Proposer:
+        guessing = model.method.guessing(model.task)
+        guesses = self.lookahead
+        if guesses < 0 and self.may_run_out(model):  # Passes are then scarcer than time.
+            guesses = guessing.masks
+        elif guesses < 0:
+            rows = model.task.shaping_rows or len(model.end)
+            guesses = tuned.lookahead(rows, guessing.masks, model.head.table.size)
+        guesses = min(guesses, model.opening_length + model.num_steps - 2)
+        return Proposer(window=guesses, masks=guesses, mask=guessing.mask)
 
-    def init(self, model: Denoiser) -> JacobiState:
-        canvas = model.given.at[:, 0].set(model.task.vocabulary.bos)
-        return JacobiState(canvas, _count_leading(canvas != model.mask))
-
-    def step(self, model: Denoiser, state: JacobiState, index: Index, keys: Keys) -> JacobiState:
-        """Accepts guesses from the left, settles the token after them, and guesses on."""
-        running = ~self.done(model, state)[:, None]
-        guesses = self.preview(model, state).ids
-        width = guesses.shape[1]
-        hidden, places = read(model, guesses, state.settled, running[:, 0])
-
-        # Only the last pass needs tokens further on than the next one could read.
-        is_last = index == self.steps - 1
-        ahead = places - state.settled[:, None]
-        wanted = (ahead >= 0) & ((ahead < 2 * self.lookahead + 2) | is_last) & running
-        chosen = jnp.where(wanted, model.at(places).choose(self, keys, wanted, hidden), model.mask)
-        given = jnp.take_along_axis(model.given, places, axis=1)
-        chosen = jnp.where(given == model.mask, chosen, given)
-
-        stands = self.accepts(model, hidden[:, :width], guesses, chosen[:, :width])
-        accepted = _count_leading(_settled_places(state) | stands)
-        slots = best_informed(guesses != model.mask, state.settled, accepted)
-        predicted = jnp.take_along_axis(chosen, slots, axis=1)
-        canvas = jnp.where(jnp.arange(width) < accepted[:, None], guesses, predicted)
-        settled = jnp.minimum(accepted + 1, width)
-
-        states = jnp.take_along_axis(hidden, slots[..., None], axis=1)
-        canvas = with_closing_token(model, canvas, settled, states, running & is_last)
-        canvas = without_guessed_repeats(canvas, settled, model.mask)
-        return JacobiState(
-            jnp.where(running, canvas, state.canvas),
-            jnp.where(running[:, 0], settled, state.settled),
-        )
-
-    def accepts(self, model: Denoiser, hidden: Hidden, guesses: Canvas, chosen: Canvas) -> Places:
-        """Returns where log p(guess) ≥ log p(chosen) − tolerance, given the guesses to the left.
+    def choose_against(
+        self,
+        model: Decoding,
+        keys: Keys,
+        logits: Float[Array, "batch vocabulary"],
+        draft: Int[Array, "batch"],
+    ) -> Int[Array, "batch"]:
+        """Returns the guess where log p(guess) > log p(best) − tolerance, and otherwise the best.
 
         A draw has no tolerance, so the text is then an exact sample from left to right.
         """
-        is_guess = guesses != model.mask
-        if not self.greedy:
-            return is_guess & (guesses == chosen)
-        shortfall = logits_at(hidden, model.head, chosen) - logits_at(hidden, model.head, guesses)
-        is_close = (shortfall < self.tolerance) & (model.given == model.mask)
+        best = self.pick(keys, logits)[:, None]
+        guess = draft[:, None]
+        shortfall = token_rows.take(logits, best) - token_rows.take(logits, guess)
         # A text ends only where the network itself would end it.
-        is_close &= token_rows.is_text(guesses, model.task.vocabulary)
-        return is_guess & ((guesses == chosen) | is_close)
+        is_text = (guess >= 0) & token_rows.is_text(guess, model.task.vocabulary)
+        return jnp.where(is_text & (shortfall < self.tolerance), guess, best)[:, 0]
 
-    def finish(self, model: Denoiser, state: JacobiState) -> Output:
-        tokens, unfinished = self.read_output(model, state.canvas)
-        return Output(tokens, unfinished | ~self.done(model, state))
+    def step(self, model: Decoding, state: Any, index: Index, keys: Keys) -> SpeculativeState:
+        """Checks the guesses and guesses on, or in a row's last pass guesses the rest."""
+        if not self.may_run_out(model):
+            return super().step(model, state, index, keys)
+        is_last = jnp.ravel(index == self.steps - 1) & ~self.done(model, state)
+        rest = skipping.only_if(is_last.any(), lambda: self.guess_the_rest(model, state, keys))
+        checked = super().step(model, self.abandon(model, state, is_last), index, keys)
+        return checked._replace(
+            ids=jnp.where(is_last[:, None], rest, checked.ids),
+            length=jnp.where(is_last, state.length, checked.length),
+        )
 
-    def done(self, model: Denoiser, state: JacobiState) -> Bool[Array, "batch"]:
-        is_settled = _settled_places(state)
-        has_ended = (is_settled & (state.canvas == model.task.vocabulary.eos)).any(axis=1)
-        return has_ended | is_settled.all(axis=1)
+    def guess_the_rest(self, model: Decoding, state: SpeculativeState, keys: Keys) -> Ids:
+        """Returns the ids after one pass over a canvas of the settled tokens, and then masks."""
+        vocabulary = model.task.vocabulary
+        batch, width = len(state.ids), model.opening_length + model.num_steps
+        places = jnp.broadcast_to(jnp.arange(1, width), (batch, width - 1))
+        known = jnp.maximum(state.length, model.fixed.length)[:, None]
+        is_open = places >= known
+        canvas = jnp.where(
+            is_open, vocabulary.mask_id, model.or_fixed(places, state.ids[:, 1:width])
+        )
+        hidden = model.method.denoise(model.task, model.net, model.memory, canvas)
+        guesses = self.choose_where(keys, is_open, hidden, model.head)
 
-    def preview(self, model: Denoiser, state: JacobiState) -> Tokens:
-        is_shown = _settled_places(state, more=self.lookahead)
-        return token_rows.whole(jnp.where(is_shown, state.canvas, model.mask))
+        # `</s>` fills the canvas, so its probability is that of having ended by then. It therefore
+        # beats a text's last token, such as a full stop, which gets its place back here.
+        ends = is_open & (guesses == vocabulary.eos)
+        needs_text = ends & (jnp.cumsum(ends, axis=1) == 1) & (places > known)
+        needs_text |= ends & (places < self.min_length)
+        text_head = vocabulary_head.forbid(model.head, vocabulary.control)
+        guesses = jnp.where(
+            needs_text, skipping.argmax_where(needs_text, hidden, text_head), guesses
+        )
+        has_ended = jnp.cumsum(ends & (places >= self.min_length), axis=1) > needs_text
+        canvas = jnp.where(is_open, jnp.where(has_ended, vocabulary.eos, guesses), canvas)
 
-    def so_far(self, model: Denoiser, state: JacobiState) -> tuple[Tokens, Int[Array, "batch"]]:
-        return self.with_settled(model, state.canvas, _settled_places(state))
+        # A mask that is unsure of its place names the token before it.
+        is_repeat = (places > known) & token_rows.repeats(canvas)
+        canvas = token_rows.compact(canvas, ~is_repeat, vocabulary.pad).ids
+        return write_rows(state.ids, canvas, 1, axis=1)
 
-    def max_steps(self, model: Denoiser) -> Count:
-        return cap(model.given.shape[1], self.steps)
+    def may_run_out(self, model: Decoding) -> bool:
+        """Returns whether `steps` may be fewer than a text needs at a token a pass."""
+        return is_on(self.steps, off=Jacobi.steps) or self.steps < super().max_steps(model)
+
+    def max_steps(self, model: Decoding) -> Count:
+        return cap(super().max_steps(model), self.steps)
+
+    def most_tokens(self) -> Count:
+        return 0  # Its `steps` count passes.
+
+    def finish(self, model: Decoding, state: Any) -> Output:
+        tokens, unfinished = super().finish(model, state)
+        return Output(self.merged(model, tokens), unfinished | ~self.done(model, state))
+
+    def so_far(self, model: Decoding, state: Any) -> tuple[Tokens, Lengths]:
+        text, settled = super().so_far(model, state)
+        return self.merged(model, text), self.merged(model, text._replace(length=settled)).length
+
+    def log_probabilities(self, model: Decoding, state: Any) -> Scores | None:
+        is_checked = not (self.merge_repeats or self.may_run_out(model))
+        return super().log_probabilities(model, state) if is_checked else None
+
+    def merged(self, model: Decoding, text: Tokens) -> Tokens:
+        """Returns the text, under `merge_repeats` without repeats after its prefix."""
+        if not self.merge_repeats:
+            return text
+        in_prefix = token_rows.in_use(
+            text._replace(length=model.fixed.length - model.opening_length)
+        )
+        keep: Bool[Array, "batch length"] = in_prefix | ~token_rows.repeats(text.ids)
+        return token_rows.compact(
+            text.ids, keep & token_rows.in_use(text), model.task.vocabulary.pad
+        )
 
     def check(self) -> None:
         super().check()
-        require(
-            min(self.lookahead, self.tolerance) >= 0,
-            "lookahead and tolerance must not be negative.",
-        )
+        check_lengths(self.min_length, self.max_length)
+        require(self.steps >= 1, "steps must be at least 1.")
+        require(self.lookahead >= -1, "lookahead must not be negative, except -1 for automatic.")
+        require(self.tolerance >= 0, "tolerance must not be negative.")
         require(self.greedy or not self.tolerance, "tolerance applies only with greedy tokens.")
-        require(self.candidates == 1, "sampler=jacobi follows one text, and takes no candidates.")
+        require(
+            not (self.merge_repeats and self.min_length),
+            "merge_repeats shortens a text, so it takes max_length but not min_length.",
+        )
 
     def cannot_run(self, method: Any, causal: bool) -> str | None:
         reason = super().cannot_run(method, causal)
-        return reason if reason or method.revises else "needs a two_step model"
+        return reason if reason or getattr(method, "revises", False) else "needs a two_step model"
 
     @classmethod
     def defaults(cls) -> dict[str, Any]:
-        return {key: x for key, x in super().defaults().items() if key != "candidates"}
-
-
-def read(
-    model: Denoiser, guesses: Canvas, settled: Int[Array, "batch"], rows: Bool[Array, "batch"]
-) -> tuple[Hidden, Int[Array, "batch slots"]]:
-    """Returns the states of the canvas and then of the branches, and the place that each predicts.
-
-    The state for place i reads the token at i − 1. A branch sees the canvas before its guess, and
-    its own masks, just as if the canvas had masks from that guess on.
-    """
-    batch, width = guesses.shape
-    position = jnp.broadcast_to(jnp.arange(width), (batch, width))
-    last_seen = jnp.concatenate([position, settled[:, None] + _BRANCH], axis=1)  # on the canvas
-    branch = np.concatenate([np.full(width, -1), _BRANCH])
-    depth = np.concatenate([np.zeros(width, int), _DEPTH + 1])
-    sees_canvas = (depth == 0) & (last_seen[:, None, :] <= last_seen[:, :, None])
-    sees_its_branch = (branch == branch[:, None]) & (depth > 0) & (depth <= depth[:, None])
-    places = jnp.minimum(last_seen + depth, width - 1)
-
-    ids = jnp.full(places.shape, model.mask)
-    ids = ids.at[:, 0].set(model.task.decoder_start).at[:, 1:width].set(guesses[:, :-1])
-    inputs = model.memory, ids, places, sees_canvas | sees_its_branch
-    net = reading_windows(model.net)
-    return read_rows(rows, lambda *part: net(*part)[0], inputs, len(depth)), places
-
-
-def best_informed(
-    is_filled: Places, settled: Int[Array, "batch"], accepted: Int[Array, "batch"]
-) -> Int[Array, "batch length"]:
-    """Returns the state of `read` that is to predict each place: after a refusal, its branch's."""
-    width = is_filled.shape[1]
-    position = jnp.arange(width)
-    depth = position - accepted[:, None] - 1
-    branch = (accepted - settled)[:, None]
-    was_refused = (is_filled & (depth == -1)).any(axis=1, keepdims=True)
-    in_branch = was_refused & (branch < BRANCHES) & (depth >= 0) & (depth < BRANCH_LENGTH)
-    return jnp.where(in_branch, width + branch * BRANCH_LENGTH + depth, position)
-
-
-def with_closing_token(
-    model: Denoiser, canvas: Canvas, settled: Array, hidden: Hidden, rows: Bool[Array, "batch 1"]
-) -> Canvas:
-    """In `rows`, moves a guessed `</s>` one place on, and gives its place the likeliest text token.
-
-    `</s>` fills the canvas, so its probability is that of having ended by then. It therefore beats
-    a text's last token, such as a full stop, whose own is spread over several places.
-    """
-    vocabulary = model.task.vocabulary
-    position = jnp.arange(canvas.shape[1])
-    end = _count_leading(canvas != vocabulary.eos)[:, None]
-    is_free = model.given == vocabulary.mask_id
-    closes = (position == end) & (end >= settled[:, None]) & is_free & rows
-    closes &= position < len(position) - 1
-    canvas = jnp.where(closes, argmax_where(closes, hidden, model.text_head), canvas)
-    return jnp.where(jnp.roll(closes, 1, axis=1), vocabulary.eos, canvas)
-
-
-def without_guessed_repeats(canvas: Canvas, settled: Int[Array, "batch"], mask: int) -> Canvas:
-    """Drops each guess that repeats its neighbour, and moves the later ones up.
-
-    A mask that is unsure of its place names the token before it. A true repeat is still written,
-    by the pass that has read the first of the two.
-    """
-    is_guess = jnp.arange(canvas.shape[1]) >= settled[:, None]
-    return token_rows.compact(canvas, ~(is_guess & token_rows.repeats(canvas)), mask).ids
-
-
-def _settled_places(state: JacobiState, more: Count = 0) -> Places:
-    return jnp.arange(state.canvas.shape[1]) < state.settled[:, None] + more
-
-
-def _count_leading(flags: Places) -> Int[Array, "batch"]:
-    """Returns how many flags are set before the first that is not."""
-    return jnp.cumprod(flags, axis=1).sum(axis=1)
+        # An export has no such rules.
+        lacks = "max_new_tokens", "no_repeat_ngram_size", "repetition_penalty"
+        return {key: x for key, x in super().defaults().items() if key not in lacks}

@@ -1,10 +1,11 @@
 """`sampler=plain`: ancestral sampling, y_i ~ p(· | y_<i), a token a pass, with a KV cache.
 
-Beam search and verified decoding share its `Decoding`, and so its opening, its rules and its end.
+Beam search and speculative decoding share its `Decoding`: its opening, its rules and its end.
 A place is an index into a row of `ids`, which holds the opening and then what is written.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -19,7 +20,19 @@ from jaxdiff.sampling import rules
 from jaxdiff.sampling.base import Conditioned, SamplerSpec, cap
 from jaxdiff.sampling.rules import Logits, Places
 from jaxdiff.sampling.token_choice import TokenChoice, is_on, traced
-from jaxdiff.types import Cache, Head, Index, Keys, Memory, Network, Output, Task, Tokens
+from jaxdiff.types import (
+    Cache,
+    Count,
+    Head,
+    Index,
+    Keys,
+    Memory,
+    Network,
+    Output,
+    SkippingNetwork,
+    Task,
+    Tokens,
+)
 from jaxdiff.utils import token_rows
 
 Ids = Int[Array, "batch length"]
@@ -68,10 +81,17 @@ class Decoding(NamedTuple):
             _, cache = self.net.extend(self.memory, cache, self.opening[:, place], jnp.int32(place))
         return cache
 
-    def extend(self, cache: Cache, ids: Ids, place: Index) -> tuple[Array, Cache]:
-        """Reads the token before `place`, and returns the state that predicts it and the cache."""
+    def extend(
+        self, cache: Cache, ids: Ids, place: Index, wanted: Bool[Array, "batch"]
+    ) -> tuple[Array, Cache]:
+        """Reads the token before `place`, and returns the state that predicts it and the cache.
+
+        In a row that is not `wanted` the state is zeros, on which the CPU kernels spend nothing.
+        """
         last = jnp.take_along_axis(ids, jnp.reshape(place - 1, (-1, 1)), axis=1, mode="clip")
-        return self.net.extend(self.memory, cache, last[:, 0], jnp.squeeze(place - 1))
+        net = self.net.only(wanted[:, None]) if isinstance(self.net, SkippingNetwork) else self.net
+        hidden, cache = net.extend(self.memory, cache, last[:, 0], jnp.squeeze(place - 1))
+        return jnp.where(wanted[:, None], hidden, 0), cache
 
     def or_fixed(self, places: Places, tokens: Places) -> Places:
         """Returns `tokens`, except at those `places` that the opening and the prefix take."""
@@ -135,12 +155,13 @@ class LeftToRight(SamplerSpec):
         """Reads the last token, and chooses the one after it."""
         place = model.opening_length + index
         places = jnp.broadcast_to(place, (len(state.ids), 1))
-        hidden, cache = model.extend(state.cache, state.ids, place)
+        was_done = self.done(model, state)[:, None]
+        hidden, cache = model.extend(state.cache, state.ids, place, ~was_done[:, 0])
         logits = vocabulary_head.logits(hidden, model.head)
-        token, score = self.choose_at(model, keys, state.ids, places, logits)
+        pick = functools.partial(self.pick, keys)
+        token, score = self.choose_at(model, pick, state.ids, places, logits)
         ids = write_rows(state.ids, token[:, None], places[:, 0], axis=1)
         scores = write_rows(state.log_probabilities, score[:, None], places[:, 0], axis=1)
-        was_done = self.done(model, state)[:, None]
         ids = jnp.where(was_done, state.ids, ids)
         scores = jnp.where(was_done, state.log_probabilities, scores)
         return DecodingState(ids, places[:, 0] + 1, cache, scores)
@@ -148,14 +169,14 @@ class LeftToRight(SamplerSpec):
     def choose_at(
         self,
         model: Decoding,
-        keys: Keys,
+        pick: Callable[[Float[Array, "batch vocabulary"]], Int[Array, "batch"]],
         ids: Ids,
         place: Int[Array, "batch 1"],
         logits: Float[Array, "batch vocabulary"],
     ) -> tuple[Int[Array, "batch"], Float[Array, "batch"]]:
-        """Returns the token for each row's place, and its log-probability before any rule."""
+        """Returns `pick`'s token for each row's place, and its log-probability before any rule."""
         ruled = self.apply_rules(model, ids, place, logits[:, None])[:, 0]
-        token = model.or_fixed(place, self.pick(keys, ruled)[:, None])
+        token = model.or_fixed(place, pick(ruled)[:, None])
         logit = jnp.take_along_axis(logits, token, axis=1)[:, 0]
         return token[:, 0], logit - jax.nn.logsumexp(logits, axis=1)
 
@@ -190,8 +211,12 @@ class LeftToRight(SamplerSpec):
         is_text &= model.written(state.ids, model.end)
         return token_rows.compact(state.log_probabilities, is_text, 0).ids
 
-    def max_steps(self, model: Decoding) -> int:
+    def max_steps(self, model: Decoding) -> Count:
         return model.num_steps
+
+    def most_tokens(self) -> Count:
+        """Returns the limit that `steps` sets on the new tokens, or 0 for none."""
+        return self.steps
 
     def encode(self, method: Any, task: Task, net: Network, source: Tokens) -> Memory:
         return net.encode(split_opening(task, source, method.opening(task))[0])
@@ -209,7 +234,9 @@ class LeftToRight(SamplerSpec):
         positions = task.stock.positions if task.stock else jnp.iinfo(jnp.int32).max
         num_steps = max(1, min(task.room + 1, positions - given))
         # Of the opening, only the decoder's first token is not new.
-        new_tokens = jnp.ravel(cap(given - 1 + cap(num_steps, self.steps), self.max_new_tokens))
+        new_tokens = jnp.ravel(
+            cap(given - 1 + cap(num_steps, self.most_tokens()), self.max_new_tokens)
+        )
         longest = jnp.ravel(cap(positions, self.max_length)) - source.length * task.continues_source
         end = jnp.minimum(1 + prefix.length + new_tokens, longest)
         end = jnp.clip(end, given + 1, given + num_steps)

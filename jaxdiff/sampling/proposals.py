@@ -1,4 +1,4 @@
-"""The tokens that `sampler=verified` proposes: where they come from, and how sources combine."""
+"""The tokens that speculative decoding proposes: where they come from, and how sources combine."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,11 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxdiff.ops import vocabulary_head
 from jaxdiff.ops.attention import write_rows
 from jaxdiff.sampling import lookup, phrases
+from jaxdiff.sampling.guesses import Guesses
 from jaxdiff.sampling.left_to_right import Decoding, Ids, Lengths, after_source
-from jaxdiff.sampling.rules import Logits
 from jaxdiff.types import TIMED_TOKENS
 
 PerRow = Float[Array, "batch"]
@@ -75,16 +74,14 @@ class Proposer(NamedTuple):
     drafted: int = 0  # how many tokens a drafter guesses, whose guesses replace the network's own
 
     def propose(
-        self, model: Decoding, ids: Ids, length: Lengths, guesses: Logits, record: Record
+        self, model: Decoding, ids: Ids, length: Lengths, guesses: Guesses, record: Record
     ) -> Proposals:
-        """`guesses` are the logits for the places after the settled tokens."""
+        """Returns the likeliest of the sources' proposals at each place, in turn."""
         window = self.window
         pad = model.task.vocabulary.pad
         nothing = jnp.full_like(length, pad), jnp.zeros(len(length))
-        unguessed = (0, 0), (0, window + 1 - guesses.shape[1])
-        guessed = jnp.pad(vocabulary_head.likeliest(guesses), unguessed)
-        log_chances = guesses.max(axis=2) - jax.nn.logsumexp(guesses, axis=2)
-        guess_chances = jnp.pad(jnp.exp(log_chances), unguessed)
+        unguessed = (0, 0), (0, window + 1 - guesses.tokens.shape[1])
+        guessed, guess_chances = (jnp.pad(x, unguessed) for x in guesses)
         text = after_source(model.source, ids)
         start = text.shape[1] - ids.shape[1]
 

@@ -33,7 +33,7 @@ SAFETENSORS = "model*.safetensors"
 PICKLED_WEIGHTS = "pytorch_model*.bin"
 # Of these a fetch takes only the files that are read.
 _WEIGHT_FILES = [SAFETENSORS, PICKLED_WEIGHTS, *WEIGHTS, ADAPTER_CONFIG, *ADAPTER_WEIGHTS]
-MODEL_FILES = [*CONFIG_FILES, *_WEIGHT_FILES]
+MODEL_FILES = [*CONFIG_FILES, model_files.MARKOV_HEAD, *_WEIGHT_FILES]
 
 _PATIENCE_SECONDS = 10  # for the Hub's first answer
 

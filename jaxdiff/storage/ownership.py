@@ -12,6 +12,7 @@ from jaxdiff.settings import Settings
 from jaxdiff.storage import hub
 from jaxdiff.utils import swap
 from jaxdiff.utils.files import is_stream, partial_name, read_json
+from jaxdiff.utils.model_files import MARKOV_HEAD
 
 # Whatever writes takes this type, so that the type checker finds a mode that did not ask.
 Claimed = NewType("Claimed", Path)
@@ -31,7 +32,7 @@ WORKDIR_FILES = (
 )
 EXPORT_FILES = (
     *("README.md", "config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"),
-    "chat_template.jinja",
+    *("chat_template.jinja", MARKOV_HEAD),
     *("generation_config.json", "custom_generate/generate.py", PHRASES, hub.EXPORT_MARKER),
 )
 # Marks a folder of results while they are being made. Afterwards results.json does.

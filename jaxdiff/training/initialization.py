@@ -82,6 +82,7 @@ def new_network_spec(settings: Settings, vocabulary: Vocabulary, warns: bool = T
             spec = _adapted(folder, request)
             if warns:
                 _warn_of_another_form(folder, model.pretrained, settings.method)
+    spec = networks.with_markov_head(spec, needs.markov_head)
     check_model_keys(model, spec)
     is_published = isinstance(spec, PublishedSpec)
     is_joint = getattr(settings.method, "joint", False)

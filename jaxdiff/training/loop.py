@@ -224,11 +224,11 @@ def run_steps(run: Run, state: State, start: int) -> None:
     waits for the host.
     """
     train = run.step.train
-    take_step = run.step.jitted
     began = time.monotonic()
     times: deque[float] = deque(maxlen=len(_TIMED_STEPS) + 1)
     unread: Report | None = None
     with progress_bar("Training", train.steps, start) as bar, preemption.deferred() as signal:
+        take_step = run.step.prepared(state, run.batcher, start)
         for number in range(start + 1, train.steps + 1):
             inputs = run.step.inputs(run.batcher, number - 1, signal.is_set())
             state, report = take_step(state, *inputs)

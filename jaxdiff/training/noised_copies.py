@@ -42,6 +42,9 @@ class SharedEncoding:
     def edits(self, hidden: Hidden) -> Any:
         return self.net.edits(hidden)
 
+    def markov(self, hidden: Hidden, previous: Hidden) -> Hidden:
+        return self.net.markov(hidden, previous)
+
     def start_cache(self, *arguments: Any) -> Any:
         return self.net.start_cache(*arguments)
 

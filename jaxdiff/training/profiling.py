@@ -69,9 +69,7 @@ def profile(settings: Settings, folder: Path, output: Claimed, repeats: int) -> 
 def _training(
     step: TrainStep, batcher: Batcher, state: State, trace: Path, repeats: int
 ) -> Figures:
-    compiled, compile_seconds = _timed(
-        lambda: step.jitted.lower(state, *step.inputs(batcher, 0)).compile()
-    )
+    compiled, compile_seconds = _timed(lambda: step.prepared(state, batcher, 0))
 
     def run(steps: range) -> float:
         """Returns how long the device waited for batches.

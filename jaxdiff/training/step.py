@@ -17,16 +17,16 @@ from jaxdiff import networks
 from jaxdiff.data.batches import Batcher
 from jaxdiff.data.corpus import Corpus
 from jaxdiff.diffusion.gaps import slotted_length
-from jaxdiff.distributed import sharding
+from jaxdiff.distributed import hardware, sharding
 from jaxdiff.errors import require
 from jaxdiff.inference.model_spec import ModelSpec, choose_runtime
-from jaxdiff.networks import NetworkSpec, averaging, lora
+from jaxdiff.networks import NetworkSpec, averaging, lora, packing
 from jaxdiff.ops import tuned
 from jaxdiff.settings import Settings, TrainSettings
 from jaxdiff.training import noised_copies
 from jaxdiff.training.microbatches import LengthBucketer, Rows, choose_widths, padded_total
 from jaxdiff.training.optimizer import make_optimizer, rate_at
-from jaxdiff.types import Batch, Keys, Loss, Method, Network, Params, Task
+from jaxdiff.types import Batch, Frozen, Keys, Loss, Method, Network, Params, Task
 from jaxdiff.utils.randomness import root_key, row_keys
 
 State = dict[str, Any]  # the items of a checkpoint: "params", "optimizer" and perhaps "ema"
@@ -123,6 +123,16 @@ class TrainStep:
         """The state for weights from `place`, made already split so that no device holds it all."""
         return _programs(self).start(params)
 
+    def prepared(
+        self, state: State, batcher: Callable[[int], Batch], index: int
+    ) -> Callable[..., tuple[State, Report]]:
+        """Returns `jitted`, compiled for the step `index`, with the frozen matrices packed once."""
+        programs = _programs(self)
+        frozen = programs.freeze(state["params"])
+        programs.step.lower(state, *self.inputs(batcher, index), frozen).compile()
+        hardware.release_freed_memory()
+        return lambda *arguments: programs.step(*arguments, frozen)
+
     def start_average(self, params: Params) -> Params:
         """The state's "ema" if these weights were all that it had seen."""
         layout = jax.tree.map(lambda x: x.sharding, self.abstract_state["ema"])
@@ -211,8 +221,21 @@ def initial_state(step: TrainStep, params: Params) -> State:
     return state | {"ema": averaging.start(trained)} if step.train.ema_decay else state
 
 
+def frozen_matrices(step: TrainStep, params: Params) -> dict[str, Frozen]:
+    """Returns the packed form of each matrix that does not train, where the device has one."""
+    spec = step.model_spec
+    if step.mesh.shape[sharding.FSDP] > 1:  # No device is to hold them whole.
+        return {}
+    return packing.freeze(spec.network_spec, spec.runtime, params, step.trainable(params))
+
+
 def train_step(
-    step: TrainStep, state: State, batch: Batch, clock: Clock, stop: Bool[Array, "devices"]
+    step: TrainStep,
+    state: State,
+    batch: Batch,
+    clock: Clock,
+    stop: Bool[Array, "devices"],
+    frozen: dict[str, Frozen] | None = None,
 ) -> tuple[State, Report]:
     """One update, along the gradient of Σ total / Σ weight over the batch's rows."""
     train = step.train
@@ -221,9 +244,9 @@ def train_step(
     split = {name: layout.spec for name, layout in sharding.by_weights(step.mesh, params).items()}
     gradient, sums = step.bucketer.total(
         functools.partial(_summed_gradient, step, split),
-        (params, clock.progress),
+        (params, frozen or {}, clock.progress),
         rows,
-        splits=((split, sharding.WHOLE), (step.trainable(split), sharding.WHOLE)),
+        splits=((split, sharding.WHOLE, sharding.WHOLE), (step.trainable(split), sharding.WHOLE)),
     )
     gradient = jax.lax.with_sharding_constraint(gradient, sharding.by_weights(step.mesh, gradient))
     gradient = jax.tree.map(lambda x: x / jnp.maximum(sums.weight, 1e-9), gradient)
@@ -267,15 +290,20 @@ def training_mesh(fsdp: int, batch_size: int, devices: Sequence[Any] | None = No
 
 
 def _summed_gradient(
-    step: TrainStep, split: dict[str, Any], shared: tuple[Params, Array], task: Task, rows: Rows
+    step: TrainStep,
+    split: dict[str, Any],
+    shared: tuple[Params, dict[str, Frozen], Array],
+    task: Task,
+    rows: Rows,
 ) -> tuple[Params, Loss]:
     """Under FSDP a device holds the matrices whole only in the matmuls' type, and no gradient."""
     spec = step.model_spec
-    params, progress = shared
+    params, frozen, progress = shared
 
     def objective(trained: Params) -> tuple[Array, Loss]:
         shards = networks.for_sampling(spec.network_spec, spec.runtime, params | trained)
-        net = spec.network({name: sharding.gathered(x, split[name]) for name, x in shards.items()})
+        weights = {name: sharding.gathered(x, split[name]) for name, x in shards.items()}
+        net = spec.network(packing.with_frozen(spec.network_spec, weights, frozen))
         sums = summed_loss(spec.method, net, task, rows, progress, step.train.noised_copies)
         return sums.total, sums
 
@@ -285,6 +313,7 @@ def _summed_gradient(
 class _Programs(NamedTuple):
     abstract_state: State
     start: jax.stages.Wrapped
+    freeze: jax.stages.Wrapped
     step: jax.stages.Wrapped
 
 
@@ -308,5 +337,6 @@ def _new_programs(step: TrainStep) -> _Programs:
     return _Programs(
         abstract_state=jax.tree.map(lambda x, layout: x.update(sharding=layout), shapes, layouts),
         start=jax.jit(start, out_shardings=layouts, donate_argnums=0),
+        freeze=jax.jit(functools.partial(frozen_matrices, step), out_shardings=results[1]),
         step=jax.jit(functools.partial(train_step, step), out_shardings=results, donate_argnums=0),
     )

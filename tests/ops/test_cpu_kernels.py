@@ -13,7 +13,7 @@ from flax import nnx
 from jaxdiff.networks import layers
 from jaxdiff.ops import cpu, projection
 from jaxdiff.ops.attention import KeysValues, attend
-from jaxdiff.ops.cpu import attention, panels, rows
+from jaxdiff.ops.cpu import attention, int16, panels, rows
 
 pytestmark = pytest.mark.skipif(not cpu.is_built(), reason="There was no C++ compiler.")
 PLAIN, KERNELS = layers.Runtime(), layers.Runtime(cpu_kernels=True)
@@ -35,13 +35,16 @@ def on_each_set(function, *arguments):
 
 
 @pytest.mark.parametrize("dtype", panels.TYPES)
-@pytest.mark.parametrize("tokens, inputs, outputs", [(1, 1, 1), (13, 97, 65), (131, 33, 200)])
+@pytest.mark.parametrize(
+    "tokens, inputs, outputs", [(1, 1, 1), (13, 97, 65), (131, 33, 200), (203, 290, 421)]
+)
 def test_products_of_odd_shapes(dtype, tokens, inputs, outputs):
     weights = [normal(outputs, inputs), 1e-5 * normal(7, inputs)]  # The last are subnormal halves.
     stored = [np.float64(projection.dequantize(projection.pack(w, dtype, False))) for w in weights]
     packed = [projection.pack(w, dtype, True) for w in weights]
     x, bias = normal(tokens, inputs), normal(outputs)
     precision = 2e-3 if dtype == "int8" else 2e-5
+    precision *= max(1, inputs / 50)
     for first, second in on_each_set(panels.project, x, packed, [bias, None]):
         np.testing.assert_allclose(first, x @ stored[0].T + bias, atol=precision)
         np.testing.assert_allclose(second, x @ stored[1].T, atol=1e-5 * precision)
@@ -60,6 +63,65 @@ def test_a_token_has_the_same_bits_whichever_others_are_wanted(dtype):
 
     for outputs in on_each_set(with_each_count, x):
         np.testing.assert_array_equal(outputs, np.where(wanted[..., None], outputs[-1], bias))
+
+
+@pytest.mark.parametrize("dtype", panels.TYPES)
+def test_a_token_has_the_same_bits_among_many_as_among_few(dtype):
+    matrix, x, bias = projection.pack(normal(70, 600), dtype, True), normal(200, 600), normal(70)
+
+    def both_ways(x):
+        return [panels.project(tokens, [matrix], [bias])[0][-5:] for tokens in (x, x[-5:])]
+
+    for among_many, among_few in on_each_set(both_ways, x):
+        np.testing.assert_array_equal(among_many, among_few)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("tokens, inputs, outputs", [(1, 1, 1), (13, 97, 65), (203, 1100, 421)])
+def test_int16_products_are_within_a_thousandth(tokens, inputs, outputs, transposed):
+    sizes = 10.0 ** np.float32(np.arange(tokens) % 41 - 25)[:, None]  # as gradients differ
+    x, weights = sizes * normal(tokens, inputs), normal(inputs, outputs)
+    x[1::5] = 0
+
+    def multiply(x, weights):
+        return int16.matmul(x, int16.round_matrix(weights, transposed))
+
+    for found in on_each_set(multiply, x, weights.T if transposed else weights):
+        errors = (found - np.float64(x) @ weights) / sizes / inputs**0.5
+        assert np.sqrt(np.mean(errors**2)) < 1e-3
+        assert not found[1::5].any()
+
+
+@pytest.mark.parametrize("tokens, inputs, outputs", [(1, 1, 1), (97, 13, 65), (1100, 203, 50)])
+def test_int16_products_with_a_transpose(tokens, inputs, outputs):
+    left, right = (
+        normal(tokens, inputs) * np.float32(1 + np.arange(inputs)),
+        normal(tokens, outputs),
+    )
+    for found in on_each_set(int16.transposed_matmul, left, right):
+        errors = (found - np.float64(left.T) @ right) / (1 + np.arange(inputs))[:, None]
+        assert abs(errors).max() < 2e-3 * tokens**0.5
+
+
+@pytest.mark.parametrize("vector", [np.ones(512), np.eye(512)[3], -np.ones(1)])
+def test_int16_products_of_parallel_vectors_do_not_overflow(vector):
+    x = np.float32([vector, -vector])
+    weights = np.float32(np.tile(vector[:, None], 16))
+    for found in on_each_set(lambda x, w: int16.matmul(x, int16.round_matrix(w)), x, weights):
+        np.testing.assert_allclose(found, x @ weights, rtol=1e-3)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_rounding_to_int16_hides_no_divergence(bad, transposed):
+    x, weights = normal(3, 32), normal(32, 32)
+    x[1, 5] = weights[7, 7] = bad
+
+    def multiply(x, weights):
+        return int16.matmul(x, int16.round_matrix(weights, transposed))
+
+    for found in on_each_set(multiply, x, weights):
+        assert not np.isfinite(found[1]).any() and not np.isfinite(found[:, 7]).any()
 
 
 def test_int8_neither_overflows_nor_loses_small_channels_beside_a_large_one():
@@ -93,6 +155,26 @@ def test_attention(batch, heads, shared, queries, keys, depth, mask_shape, has_b
     spoilt = KeysValues(*(np.where(unseen, np.nan, x) for x in context))
     for found in on_each_set(functools.partial(attend, kernel="cpu", bias=bias), q, spoilt, mask):
         np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "batch, heads, shared, queries, keys, depth, mask_shape",
+    [(1, 1, 1, 1, 1, 1, (1, 1)), (2, 6, 2, 13, 131, 20, (2, 13)), (3, 2, 2, 70, 37, 64, (3, 1))],
+)
+def test_attentions_gradients(batch, heads, shared, queries, keys, depth, mask_shape):
+    q = normal(batch, heads, queries, depth)
+    context = KeysValues(*normal(2, batch, shared, keys, depth))
+    mask = normal(*mask_shape, keys) > 0
+    mask[..., -1] = True
+
+    def with_gradients(kernel, q, context):
+        mixed, backward = jax.vjp(lambda *x: attend(*x, mask, kernel=kernel), q, context)
+        return jax.tree.leaves((mixed, backward(normal(*mixed.shape))))
+
+    expected = jax.jit(functools.partial(with_gradients, "plain"))(q, context)
+    for found in on_each_set(functools.partial(with_gradients, "cpu_training"), q, context):
+        for ours, plain in zip(found, expected, strict=True):
+            np.testing.assert_allclose(ours, plain, atol=3e-5)
 
 
 @pytest.mark.parametrize("last_seen", [0, 87, 88, 255, 256, 343, 344, 599])
@@ -149,6 +231,9 @@ WRONG = {
     "depth": lambda: attention.attend(Q, Q[..., :4], Q[..., :4], MASK),
     "mask": lambda: attention.attend(Q, Q, Q, MASK[:, :2]),
     "attention bias": lambda: attention.attend(Q, Q, Q, MASK, normal(1, 4, 3, 2)),
+    "int16 inputs": lambda: int16.matmul(normal(2, 65), int16.round_matrix(normal(64, 8))),
+    "int16 tokens": lambda: int16.transposed_matmul(normal(65, 2), normal(64, 8)),
+    "training mask": lambda: attention.attend_in_training(Q, Q, Q, MASK),
     "scale": lambda: rows.normalize(Q, normal(7), None, 0.1, True),
     "angles": lambda: rows.rotate(Q, normal(1, 2, 4), normal(1, 2, 4)),
 }

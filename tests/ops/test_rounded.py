@@ -1,4 +1,6 @@
-"""Products in bfloat16 with sums in float32."""
+"""Training's products in 16 bits, against PyTorch and the plain path."""
+
+import dataclasses
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +12,15 @@ from helpers import keys_for, random_params, tiny_settings, tokens_of, write_pai
 from jaxdiff import networks
 from jaxdiff.distributed import hardware
 from jaxdiff.inference.model_spec import choose_runtime
+from jaxdiff.networks import averaging, packing
 from jaxdiff.networks.layers import Runtime
-from jaxdiff.ops import rounded, vocabulary_head
+from jaxdiff.ops import cpu, rounded, vocabulary_head
 from jaxdiff.training.initialization import new_network_spec
 from jaxdiff.training.loop import prepare
 from jaxdiff.types import Batch, Vocabulary
+
+needs_kernels = pytest.mark.skipif(not cpu.multiplies_int16(), reason="It needs the x86 kernels.")
+INT16 = Runtime(rounded="int16", cpu_training=True)
 
 
 def in_bfloat16(array):
@@ -27,7 +33,9 @@ def test_the_product_and_its_gradients_are_those_of_the_rounded_operands(rows, t
     rng = np.random.default_rng(rows)
     shapes = (2, rows, 8), (12, 8) if transposed else (8, 12), (2, rows, 12)
     inputs, matrix, cotangent = (rng.normal(size=shape).astype(np.float32) for shape in shapes)
-    product, backward = jax.vjp(lambda x, w: rounded.matmul(x, w, transposed), inputs, matrix)
+    product, backward = jax.vjp(
+        lambda x, w: rounded.matmul(x, w, "bfloat16", transposed), inputs, matrix
+    )
 
     x, w = in_bfloat16(inputs), in_bfloat16(matrix)
     expected = x @ (w.T if transposed else w)
@@ -38,43 +46,63 @@ def test_the_product_and_its_gradients_are_those_of_the_rounded_operands(rows, t
         np.testing.assert_allclose(ours, theirs.detach(), atol=1e-5)
 
 
-@pytest.mark.parametrize("small_logits", [0, 2**25])
-def test_a_networks_gradient_is_close_to_float32s(small_logits, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("runtime", "rank", "small_logits", "most"),
+    [
+        (Runtime(rounded="bfloat16"), 0, 0, 0.03),
+        (Runtime(rounded="bfloat16"), 0, 2**25, 0.03),
+        pytest.param(INT16, 0, 0, 1e-3, marks=needs_kernels),
+        pytest.param(INT16, 0, 2**25, 1e-3, marks=needs_kernels),
+        pytest.param(INT16, 2, 0, 1e-3, marks=needs_kernels),
+    ],
+)
+def test_a_networks_gradient_is_close_to_float32s(
+    runtime, rank, small_logits, most, tmp_path, monkeypatch
+):
     monkeypatch.setattr(vocabulary_head, "SMALL_LOGITS", small_logits)
     monkeypatch.setattr(vocabulary_head, "CHUNK", 8)
     settings = tiny_settings("arm", write_pairs(tmp_path / "pairs.jsonl"))
     metadata, _ = prepare(settings, tmp_path)
-    spec = metadata.network_spec
+    spec = dataclasses.replace(metadata.network_spec, lora_rank=rank)
     batch = Batch(tokens_of([[4, 5, 6], [7, 4]], 3), tokens_of([[5, 6, 7, 4], [6, 5]], 6))
+    params = jax.device_put(random_params(spec))
+    trained = averaging.trainable(spec, False, params)
 
     def gradient(runtime):
-        def loss(params):
-            net = networks.bind(spec, runtime, params)
+        frozen = packing.freeze(spec, runtime, params, trained)
+        assert bool(frozen) == bool(rank and runtime.rounded)
+
+        def loss(trained):
+            net = networks.bind(spec, runtime, packing.with_frozen(spec, params | trained, frozen))
             return settings.method.loss(metadata.task, net, batch, keys_for(2), 0.5).total.sum()
 
-        leaves = jax.tree.leaves(jax.jit(jax.grad(loss))(random_params(spec)))
+        leaves = jax.tree.leaves(jax.jit(jax.grad(loss))(trained))
         return jnp.concatenate([leaf.ravel() for leaf in leaves])
 
     exact = gradient(Runtime())
-    error = jnp.linalg.norm(gradient(Runtime(rounded=True)) - exact) / jnp.linalg.norm(exact)
-    assert 1e-4 < error < 0.03
+    error = jnp.linalg.norm(gradient(runtime) - exact) / jnp.linalg.norm(exact)
+    assert 1e-6 < error < most
 
 
+@needs_kernels
 @pytest.mark.parametrize(
-    ("amx", "width", "dtype", "training", "rounds"),
+    ("amx", "changes", "training", "dtype", "fuses_attention"),
     [
-        (True, 512, "auto", True, True),
-        (False, 512, "auto", True, False),
-        (True, 64, "auto", True, False),
-        (True, 512, "float32", True, False),
-        (True, 512, "auto", False, False),
+        (True, {}, True, "bfloat16", True),
+        (False, {}, True, "int16", True),
+        (False, {"model__width": 64}, True, "", False),
+        (False, {"model__dtype": "float32"}, True, "", True),
+        (False, {"model__kernels": "none"}, True, "", False),
+        (False, {"model__attention_dropout": 0.1}, True, "int16", False),
+        (True, {}, False, "", False),
     ],
 )
 def test_only_the_default_training_of_a_wide_network_rounds(
-    amx, width, dtype, training, rounds, monkeypatch, tmp_path
+    amx, changes, training, dtype, fuses_attention, monkeypatch, tmp_path
 ):
     monkeypatch.setattr(hardware, "has_amx", lambda: amx)
-    data = write_pairs(tmp_path / "pairs.jsonl")
-    settings = tiny_settings("arm", data, model__width=width, model__dtype=dtype)
+    wide = {"model__width": 512, "model__dtype": "auto", "model__attention_dropout": 0.0}
+    settings = tiny_settings("arm", write_pairs(tmp_path / "pairs.jsonl"), **wide | changes)
     spec = new_network_spec(settings, Vocabulary(8, 0, 1, 2))
-    assert choose_runtime(settings.model, spec, training=training).rounded == rounds
+    runtime = choose_runtime(settings.model, spec, training=training)
+    assert (runtime.rounded, runtime.cpu_training) == (dtype, fuses_attention)

@@ -1,6 +1,6 @@
-"""Jacobi decoding on the canvas, against a plain left-to-right loop and scripted networks."""
+"""Jacobi decoding, against a plain left-to-right loop and scripted networks."""
 
-import itertools
+import dataclasses
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,9 @@ from helpers import (
 
 from jaxdiff import UserError
 from jaxdiff.methods.two_step import TwoStep
-from jaxdiff.sampling.jacobi import Jacobi, JacobiState
+from jaxdiff.ops import tuned
+from jaxdiff.ops.attention import write_rows
+from jaxdiff.sampling.jacobi import Jacobi
 from jaxdiff.sampling.options import choose_sampler, default_options
 from jaxdiff.types import Task, Vocabulary
 from jaxdiff.utils import token_rows
@@ -32,22 +34,26 @@ METHOD = TwoStep("cross_entropy", shifted=True)
 class Windowed(Stub):
     """Reads each token in a row of its own, which holds what it sees, each at its position."""
 
+    def start_cache(self, memory, length):
+        return jnp.zeros((len(memory), length, 2), int)  # each slot's token and position
+
     def __call__(self, memory, ids, positions, mask, cache=None, *, dropout=None):
-        def of_token(ids, positions, own, sees):
-            row = jnp.zeros(12, int).at[jnp.where(sees, positions, 12)].set(ids, mode="drop")
+        def of_token(slots, own, sees):
+            places = jnp.where(sees, slots[:, 1], 12)
+            row = jnp.zeros(12, int).at[places].set(slots[:, 0], mode="drop")
             return self.function(token_rows.whole(row[None]), None)[0, own]
 
-        of_row = jax.vmap(of_token, (None, None, 0, 0))
-        return jax.vmap(of_row)(ids, positions, positions, mask), None
+        cache = write_rows(cache, jnp.stack([ids, positions], axis=2), positions[:, 0], axis=1)
+        return jax.vmap(jax.vmap(of_token, (None, 0, 0)))(cache, positions, mask), cache
 
 
 def random_net(seed):
     return Windowed(random_stub(9, seed).function, 9)
 
 
-def run(net, prompt=None, rows=1, **options):
-    chosen = METHOD.options(sampler="jacobi", **options)
-    sampler = METHOD.sampler(TASK, net, prompt or empty_prompt(rows, TASK.room), chosen)
+def run(net, prompt=None, rows=1, method=METHOD, **options):
+    chosen = method.options(sampler="jacobi", **options)
+    sampler = method.sampler(TASK, net, prompt or empty_prompt(rows, TASK.room), chosen)
     output, passes, *_ = jax.jit(lambda keys: to_the_end(sampler, keys))(keys_for(rows))
     return rows_of(output.tokens)[0], int(passes[0]), bool(output.unfinished[0])
 
@@ -55,7 +61,7 @@ def run(net, prompt=None, rows=1, **options):
 def logits_after(net, prefix):
     ids = jnp.array([[EOS, *prefix]])
     logits = np.array(net.function(token_rows.whole(ids), None)[0, -1, :9])
-    logits[MASK] = -np.inf
+    logits[[PAD, BOS, MASK]] = -np.inf
     return logits
 
 
@@ -88,13 +94,7 @@ def test_with_no_tolerance_it_writes_the_left_to_right_text(seed):
 @pytest.mark.parametrize("seed", range(4))
 def test_every_token_is_within_the_tolerance_of_the_best_after_its_own_prefix(seed):
     net = random_net(seed)
-    options = Jacobi(lookahead=3, tolerance=1.5)
-    sampler = METHOD.sampler(TASK, net, empty_prompt(1, TASK.room), options)
-    step, state = jax.jit(sampler.step), sampler.init()
-    for index in range(12):
-        state = step(state, index, keys_for(1))
-    text = state.canvas[0, : state.settled[0]].tolist()
-    assert sampler.done(state)[0]
+    text = [BOS, *run(net, lookahead=3, tolerance=1.5)[0]]
     for place in range(1, len(text)):
         logits = logits_after(net, text[:place])
         assert logits[text[place]] > logits.max() - 1.5
@@ -103,7 +103,7 @@ def test_every_token_is_within_the_tolerance_of_the_best_after_its_own_prefix(se
 def test_right_guesses_save_passes():
     script = [[A], [B], [C], [D], [A], [B], [C]]
     net = scripted(script, script)
-    assert run(net, lookahead=0) == ((A, B, C, D, A, B, C), 8, False)
+    assert run(net, lookahead=0) == ((A, B, C, D, A, B, C), 9, False)
     assert run(net, lookahead=3) == ((A, B, C, D, A, B, C), 3, False)
 
 
@@ -119,7 +119,7 @@ def test_a_guessed_end_does_not_cut_the_text_short():
 
 
 def test_a_repeat_is_written_only_by_a_pass_that_has_read_its_first_token():
-    stutters = scripted([[A], [A], [B], [C], [EOS, C]], [[A], [B], [C]])
+    stutters = scripted([[A], [A, B], [B, C], [C, EOS], [EOS, C]], [[A], [B], [C]])
     assert run(stutters, lookahead=3, steps=1) == ((A, B, C), 1, True)
     assert run(stutters, lookahead=3) == ((A, B, C), 2, False)
     zeros = [[B], [A], [A], [A]]
@@ -134,21 +134,60 @@ def test_when_the_passes_run_out_a_guessed_end_gives_way_to_one_more_token():
 
 @pytest.mark.parametrize("refused", range(3))
 def test_after_a_refusal_the_guesses_are_those_of_masks_from_its_place_on(refused):
-    net = random_net(1)
+    endless = random_stub(9, 1).function
+    net = Windowed(lambda *inputs: endless(*inputs).at[..., EOS].set(-9.0), 9)
     text = [BOS]
-    while len(text) < refused + 2:
+    while len(text) < refused + 3:
         text.append(int(logits_after(net, text).argmax()))
     *right, correction = text
-    wrong = A if correction != A else B
-    canvas = jnp.array([[*right, wrong, *[C] * (11 - len(right))]])
-    options = Jacobi(lookahead=3)
-    sampler = METHOD.sampler(TASK, net, empty_prompt(1, TASK.room), options)
-    state = jax.jit(sampler.step)(JacobiState(canvas, jnp.array([1])), 0, keys_for(1))
+    sampler = METHOD.sampler(TASK, net, empty_prompt(1, TASK.room), Jacobi(lookahead=3))
+    step = jax.jit(sampler.step)
+    state = step(sampler.init(), 0, keys_for(1))
+    proposed = jnp.array([[*right[2:], A if correction != A else B, C, C][:3]])
+    proposals = state.proposals._replace(tokens=proposed)
+    state = state._replace(ids=state.ids.at[:, 3:6].set(proposed), proposals=proposals)
+    state = step(state, 1, keys_for(1))
 
-    guesses = [int(logits_after(net, right + [MASK] * n).argmax()) for n in (1, 2, 3)]
-    expected = right + [token for token, _ in itertools.groupby([correction, *guesses])]
-    assert state.settled[0] == len(text)
-    assert state.canvas[0, : len(expected)].tolist() == expected
+    expected = list(text)
+    for masks in (1, 2, 3):
+        logits = logits_after(net, right + [MASK] * masks)
+        logits[expected[-1]] = -np.inf
+        expected.append(int(logits.argmax()))
+    assert state.length[0] == 1 + len(text)
+    assert state.ids[0, 1 : 1 + len(expected)].tolist() == expected
+
+
+def test_a_markov_head_makes_the_guesses_agree():
+    class Markov(Windowed):
+        def markov(self, hidden, previous):  # It favours the next token of the alphabet.
+            return 3 * jnp.roll(previous, 1, axis=2)
+
+    script = [[A], [B], [C], [D]]
+    unsure = scripted([[A], [D, B], [A, C], [B, D]], script).function
+    drafting = dataclasses.replace(METHOD, draft_masks=3)
+    assert run(Windowed(unsure, 9), lookahead=3) == ((A, B, C, D), 5, False)
+    assert run(Markov(unsure, 9), method=drafting, lookahead=3) == ((A, B, C, D), 2, False)
+
+
+def test_a_pass_reads_only_its_guesses_and_masks_and_fewer_in_a_large_batch(monkeypatch):
+    monkeypatch.setattr(tuned, "TINY_TABLE", 0)
+    widths = set()
+
+    class Counting(Windowed):
+        def __call__(self, memory, ids, *rest, **options):
+            widths.add(ids.shape)
+            return super().__call__(memory, ids, *rest, **options)
+
+    net = Counting(random_stub(9).function, 9)
+    assert len({run(net, rows=rows, lookahead=-1)[0] for rows in (1, 4, 8)}) == 1
+    run(net, rows=8, lookahead=1)
+    assert widths == {(1, 9), (4, 4), (8, 1), (8, 4)}
+
+
+def test_merge_repeats_spares_the_prefix():
+    script = [[A], [A], [B], [B], [C]]
+    prompt = empty_prompt(1, TASK.room)._replace(given=tokens_of([[A, A]], TASK.room))
+    assert run(scripted(script, script), prompt, merge_repeats=True)[0] == (A, A, B, C)
 
 
 def test_a_prefix_and_the_lengths_hold():

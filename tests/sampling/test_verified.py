@@ -12,7 +12,7 @@ from helpers import empty_prompt, keys_for, random_params, rows_of, sample, to_t
 
 from jaxdiff import UserError, networks
 from jaxdiff.diffusion import mask_groups
-from jaxdiff.methods import METHODS
+from jaxdiff.methods import METHODS, two_step
 from jaxdiff.methods.arm import Arm
 from jaxdiff.networks.bart import BartSpec
 from jaxdiff.networks.gpt2 import Gpt2Spec
@@ -25,6 +25,7 @@ from jaxdiff.sampling.proposals import Proposals, Proposer
 from jaxdiff.sampling.verified import Verified
 from jaxdiff.types import Task, Vocabulary
 from jaxdiff.utils import token_rows
+from jaxdiff.utils.randomness import fold
 
 SIZE, ROOM, ROWS = 12, 14, 24
 VOCABULARY = Vocabulary(SIZE, pad=0, bos=1, eos=2, mask=3)
@@ -51,11 +52,12 @@ PROMPT = empty_prompt(ROWS, ROOM)._replace(source=SOURCE)
 GREEDY, DRAWN = {"greedy": True}, {"temperature": 0.8, "top_k": 6, "top_p": 0.95}
 
 
-def network(name):
+def network(name, markov_head=False):
     """Norms of 1 make the text depend on the source and on what has been written."""
-    params = random_params(SPECS[name])
+    spec = networks.with_markov_head(SPECS[name], markov_head)
+    params = random_params(spec)
     params |= {key: np.ones_like(x) for key, x in params.items() if key.endswith(".scale")}
-    return networks.bind(SPECS[name], Runtime(), jax.device_put(params))
+    return networks.bind(spec, Runtime(), jax.device_put(params))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -151,31 +153,45 @@ def test_a_diffusion_model_with_its_own_guesses_writes_its_left_to_right_text(me
 
 # The rotary network takes neighbours from the slots beside a token, so its masks have none.
 @pytest.mark.parametrize("name", ["bart", "gpt2"])
-def test_the_losses_of_mask_groups_are_those_of_each_prefix_and_its_masks_read_alone(name):
-    net, masks = network(name), 2
-    rows = [[2, 1, 5, 6, 7, 2], [2, 1, 8, 2]]
-    source = jax.tree.map(lambda x: x[:2], SOURCE)
+def test_the_losses_with_drafts_are_those_of_each_prefix_and_its_masks_read_alone(name):
+    """The last row has the canvas, in place of the masks."""
+    net, masks = network(name, markov_head=True), 2
+    rows = [[2, 1, 5, 6, 7, 2], [2, 1, 8, 2], [2, 1, 6, 5, 2]]
+    noisy = jnp.tile(jnp.array([1, 3, 7, 3, 2, 3]), (3, 1))
+    source = jax.tree.map(lambda x: x[:3], SOURCE)
+    method = two_step.TwoStep("cross_entropy", shifted=True, draft_masks=masks)
 
     @jax.jit
     def together():
-        text = tokens_of(rows, 7)
-        return mask_groups.losses(net, net.encode(source), net.head(), text, masks, 3, None, True)
+        gold = tokens_of([row[1:] for row in rows], 6, pad=2)
+        arguments = net.encode(source), gold, noisy, jnp.arange(3) == 2, keys_for(3)
+        return two_step.loss_with_drafts(method, TASK, net, *arguments)
 
     @jax.jit
     def log_probabilities(ids):
+        """Without the Markov head, and with it."""
         hidden = net.decode(net.encode(source), token_rows.whole(ids))
-        return jax.nn.log_softmax(vocabulary_head.logits(hidden, net.head()))
+        previous = vocabulary_head.rows(net.head(), tokens_of(rows, 8).ids)
+        states = hidden, hidden + net.markov(hidden, previous)
+        return jnp.stack(
+            [jax.nn.log_softmax(vocabulary_head.logits(x, net.head())) for x in states]
+        )
 
-    of_text, of_masks = [[], []], [[], []]
+    text = tokens_of(rows, 7)
+    anchors = mask_groups.random_anchors(fold(keys_for(3), "anchors"), text, 3).tolist()
+    assert {0, 1} < set(anchors[1]) and 4 not in anchors[0]
+    of_text, of_noise = [[], [], []], [[], [], []]
     for last in range(5):
         read = tokens_of([(row[: last + 1] + [3] * masks) for row in rows], 8).ids
         scores = np.asarray(log_probabilities(read))
         for number, row in enumerate(rows):
             for ahead, label in enumerate(row[last + 1 : last + 2 + masks]):
-                (of_masks if ahead else of_text)[number].append(
-                    -scores[number, last + ahead, label]
-                )
-    expected = [[np.mean(row) for row in each] for each in (of_text, of_masks)]
+                loss = -scores[min(ahead, 1), number, last + ahead, label]
+                if not ahead or last in anchors[number]:
+                    (of_noise if ahead else of_text)[number].append(loss)
+    scores = log_probabilities(jnp.pad(noisy, ((0, 0), (1, 1)), constant_values=2))
+    of_noise[2] = -scores[0, 2, np.arange(6), np.array([1, 6, 5, 2, 2, 2])]
+    expected = [[np.mean(row) for row in each] for each in (of_text, of_noise)]
     np.testing.assert_allclose(together(), expected, rtol=1e-4)
 
 

@@ -1,4 +1,4 @@
-"""Kernels in C++ for sampling on a CPU, which XLA calls from inside its compiled loop.
+"""Kernels in C++ for a CPU, which XLA calls from inside its compiled programs.
 
 Each `.inc` file has its call in a Python file beside it. The build is optional.
 """
@@ -20,13 +20,28 @@ log = logging.getLogger(__name__)
 # It lies outside the package, so that a checkout's own folder finds an installed one.
 LIBRARY = "_jaxdiff_kernels"
 INSTRUCTION_SETS = ("avx512_vnni", "avx512", "avx2", "plain")
-_HANDLERS = ("project", "attend", "normalize", "rotate", "interrupts")
+_HANDLERS = (
+    "project",
+    "round_matrix",
+    "multiply_rounded",
+    "multiply_transposed",
+    "attend",
+    "attend_backward",
+    "normalize",
+    "rotate",
+    "interrupts",
+)
 _MOST_THREADS = 32
 
 
 def is_built() -> bool:
     """Returns whether there are kernels. The first call loads them, or says that there are none."""
     return library() is not None
+
+
+def multiplies_int16() -> bool:
+    """Returns whether the kernels are built, and this processor has instructions for `int16`."""
+    return use() not in (None, "plain")
 
 
 def use(instruction_set: str = "") -> str | None:
@@ -45,7 +60,7 @@ def library() -> ctypes.CDLL | None:
         loaded = ctypes.CDLL(found.origin)
     except OSError as error:
         log.warning(
-            "Generating on the slower plain path, without the CPU kernels: %s. "
+            "Running on the slower plain path, without the CPU kernels: %s. "
             "Install a C++20 compiler, and then jaxdiff again.",
             error,
         )

@@ -1,10 +1,12 @@
-"""The call of `attend.inc`."""
+"""The calls of `attend.inc` and `attend_backward.inc`."""
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxdiff.types import Mask
+
+ByPosition = Float[Array, "batch length heads depth"]
 
 
 def attend(
@@ -16,7 +18,37 @@ def attend(
 ) -> Float[Array, "batch queries heads depth"]:
     """softmax(QKᵀ/√depth + bias)·V, reading only the keys that are visible. It has no gradient."""
     batch, heads, length, depth = queries.shape
-    result = jax.ShapeDtypeStruct((batch, length, heads, depth), jnp.float32)
+    return _call((batch, length, heads, depth), queries, keys, values, mask, bias, heads_first=True)
+
+
+@jax.custom_vjp
+def attend_in_training(
+    queries: ByPosition, keys: ByPosition, values: ByPosition, mask: Mask
+) -> ByPosition:
+    """`attend` with a gradient, which stores no weights. No cache needs its heads first."""
+    return _call(queries.shape, queries, keys, values, mask, None, heads_first=False)
+
+
+def _backward(saved: tuple[Array, ...], cotangent: ByPosition) -> tuple[Array | None, ...]:
+    *heads, mask = saved
+    results = [jax.ShapeDtypeStruct(x.shape, jnp.float32) for x in heads]
+    call = jax.ffi.ffi_call("jaxdiff_attend_backward", results, vmap_method="sequential")
+    return *call(*heads, mask.astype(jnp.uint8), cotangent), None
+
+
+attend_in_training.defvjp(lambda *saved: (attend_in_training(*saved), saved), _backward)
+
+
+def _call(
+    shape: tuple[int, ...],
+    queries: Array,
+    keys: Array,
+    values: Array,
+    mask: Mask,
+    bias: Array | None,
+    heads_first: bool,
+) -> ByPosition:
+    result = jax.ShapeDtypeStruct(shape, jnp.float32)
     call = jax.ffi.ffi_call("jaxdiff_attend", result, vmap_method="sequential")
     bias = jnp.zeros((0, 0, 0, 0)) if bias is None else bias
-    return call(queries, keys, values, mask.astype(jnp.uint8), bias)
+    return call(queries, keys, values, mask.astype(jnp.uint8), bias, heads_first=heads_first)

@@ -4,6 +4,8 @@
 //   WidenFloat16     kLanes float16 as float32
 //   WidenInt8        2·kLanes int8 as int16
 //   AddPairProducts  sum + a₀·b₀ + a₁·b₁, where each lane of a and b holds two int16
+//
+// The last adds in assembly, or GCC would regroup the sums and run out of registers.
 
 #include <initializer_list>
 #include <iterator>
@@ -50,9 +52,7 @@ inline Ints AddPairProducts(Ints sum, Ints a, Ints b) {
   const Ints b_first = Bits<Ints>(Bits<Words>(b) << 16) >> 16;
   return sum + a_first * b_first + (a >> 16) * (b >> 16);
 }
-#include "attend.inc"
-#include "project.inc"
-#include "rows.inc"
+#include "kernels.inc"
 }  // namespace plain
 
 bool Always() { return true; }
@@ -69,11 +69,10 @@ inline Ints WidenInt8(const std::byte* from) {
   return Bits<Ints>(_mm256_cvtepi8_epi16(Load<__m128i>(from)));
 }
 inline Ints AddPairProducts(Ints sum, Ints a, Ints b) {
-  return sum + Bits<Ints>(_mm256_madd_epi16(Bits<__m256i>(a), Bits<__m256i>(b)));
+  asm("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16(Bits<__m256i>(a), Bits<__m256i>(b))));
+  return sum;
 }
-#include "attend.inc"
-#include "project.inc"
-#include "rows.inc"
+#include "kernels.inc"
 }  // namespace avx2
 END_TARGET
 
@@ -90,11 +89,10 @@ inline Ints WidenInt8(const std::byte* from) {
   return Bits<Ints>(_mm512_cvtepi8_epi16(Load<__m256i>(from)));
 }
 inline Ints AddPairProducts(Ints sum, Ints a, Ints b) {
-  return sum + Bits<Ints>(_mm512_madd_epi16(Bits<__m512i>(a), Bits<__m512i>(b)));
+  asm("vpaddd %1, %0, %0" : "+v"(sum) : "v"(_mm512_madd_epi16(Bits<__m512i>(a), Bits<__m512i>(b))));
+  return sum;
 }
-#include "attend.inc"
-#include "project.inc"
-#include "rows.inc"
+#include "kernels.inc"
 }  // namespace avx512
 END_TARGET
 
@@ -106,7 +104,7 @@ using avx512::kLanes, avx512::kTileTokens, avx512::WidenFloat16, avx512::WidenIn
 inline Ints AddPairProducts(Ints sum, Ints a, Ints b) {
   return Bits<Ints>(_mm512_dpwssd_epi32(Bits<__m512i>(sum), Bits<__m512i>(a), Bits<__m512i>(b)));
 }
-#include "project.inc"
+#include "kernels.inc"
 }  // namespace vnni
 END_TARGET
 
@@ -118,15 +116,11 @@ bool HasVnni() { return HasAvx512() && __builtin_cpu_supports("avx512vnni"); }
 
 constexpr InstructionSet kSets[] = {
 #ifdef __x86_64__
-    {"avx512_vnni", HasVnni, vnni::kLanes, vnni::kTileTokens, vnni::PrepareToken, vnni::Multiply,
-     avx512::Attend, avx512::Normalize, avx512::Rotate},
-    {"avx512", HasAvx512, avx512::kLanes, avx512::kTileTokens, avx512::PrepareToken,
-     avx512::Multiply, avx512::Attend, avx512::Normalize, avx512::Rotate},
-    {"avx2", HasAvx2, avx2::kLanes, avx2::kTileTokens, avx2::PrepareToken, avx2::Multiply,
-     avx2::Attend, avx2::Normalize, avx2::Rotate},
+    vnni::Kernels("avx512_vnni", HasVnni),
+    avx512::Kernels("avx512", HasAvx512),
+    avx2::Kernels("avx2", HasAvx2),
 #endif
-    {"plain", Always, plain::kLanes, plain::kTileTokens, plain::PrepareToken, plain::Multiply,
-     plain::Attend, plain::Normalize, plain::Rotate},
+    plain::Kernels("plain", Always),
 };
 
 }  // namespace

@@ -38,8 +38,8 @@ float PrepareToken(const float* token, int64_t width, bool quantize, Group* grou
 }
 
 // Walks through a panel's steps, and asks memory for later ones so that they arrive meanwhile.
-// If it is the only sweep over the panel, those are close ahead. Otherwise each sweep takes its
-// share of the next panel.
+// If it is the only sweep over its groups, those are close ahead. Otherwise each sweep takes its
+// share of the next groups.
 template <int64_t kStepBytes>
 class Reader {
  public:
@@ -87,11 +87,16 @@ void MultiplyFloats(const Tile& tile, int64_t first_output) {
   constexpr int kInputs = kType == Type::kBfloat16 ? 2 : 1;  // a step
   constexpr int64_t kOutputBytes = kInputs * BytesOf(kType);
   Reader<kPanel * kOutputBytes> reader(tile, first_output);
-  Floats sums[kTokens][kVectors] = {};
+  Floats sums[kTokens][kVectors];
+#pragma GCC unroll 12
+  for (int token = 0; token < kTokens; ++token) {
+    sums[token][0] = Load<Floats>(&tile.sums[token][first_output]);
+    sums[token][1] = Load<Floats>(&tile.sums[token][first_output + kLanes]);
+  }
   for (int64_t first = 0; first < tile.groups * kGroup; first += kStreams * kInputs) {
     const auto* inputs = reinterpret_cast<const float*>(tile.inputs + first / kGroup * kTileTokens);
     inputs += first % kGroup;
-#pragma GCC unroll 1
+#pragma GCC unroll 4
     for (int stream = 0; stream < kStreams; ++stream, inputs += kInputs) {
       const std::byte* weights = reader.Step(stream);
 #pragma GCC unroll 2
@@ -118,9 +123,6 @@ void MultiplyFloats(const Tile& tile, int64_t first_output) {
 template <int kTokens>
 void MultiplyInt8(const Tile& tile, int64_t first_output) {
   Reader<2 * kPanel> reader(tile, first_output);
-  for (int token = 0; token < kTokens; ++token) {
-    __builtin_memset(&tile.sums[token][first_output], 0, kSlice * sizeof(float));
-  }
   for (int64_t group = 0; group < tile.groups; ++group) {
     const Group* inputs = tile.inputs + group * kTileTokens;
     Ints sums[kTokens][kVectors] = {};
