@@ -21,6 +21,7 @@ from benchmarks.workload import in_its_own_process
 
 THREADS = os.cpu_count()
 REFERENCE = "jaxdiff, one token a pass"
+ENCODER = "jaxdiff, the encoder alone"
 PEERS = ("ctranslate2", "generate", "lookup")
 _LOOKUP_TOKENS = 7
 _GREEDY = {"sampler": "verified", "greedy": True}
@@ -77,7 +78,24 @@ def jaxdiff_engines(work: Work, name: str, variants: Sequence[str]) -> dict[str,
         result = timed(work, {label: write})[label]
         last_round = predictions[-len(result.texts) :]
         results[label] = result._replace(tokens_per_pass=tokens_per_pass(last_round))
-    return results
+    return results | timed(work, {ENCODER: _encoder_alone(model.engine)})
+
+
+def _encoder_alone(engine: Any) -> Callable[[list[str]], list[str]]:
+    """Returns an engine that writes nothing. Every sampler's time includes its own."""
+    import jax
+
+    from jaxdiff.data.encoding import pad_rows, padded_width
+
+    encode = jax.jit(lambda params, source: engine.sampling_spec.network(params).encode(source))
+
+    def write(batch: list[str]) -> list[str]:
+        rows = engine.encoder().sources(batch)
+        width = padded_width(max(map(len, rows)), engine.longest_source)
+        jax.block_until_ready(encode(engine.packed(), pad_rows(rows, width, 0)))
+        return [""] * len(batch)
+
+    return write
 
 
 def ctranslate2_engine(work: Work, kind: str) -> dict[str, Result]:

@@ -246,7 +246,11 @@ class Model:
         configure = functools.partial(self.engine.configure, None, batch_size, sequences=sequences)
         configs = {configure(options).sampler: configure(options)}
         # A temperature turns `greedy` off, and a number of steps may choose another sampler.
-        numbers = {key: configure(options).options.get(key) for key in ("temperature", "steps")}
+        numbers: Any = {
+            key: configure(options).options.get(key) for key in ("temperature", "steps")
+        }
+        if numbers["steps"]:  # At its default, a sampler may know that they cannot run out.
+            numbers["steps"] += 1
         for keys in (["temperature"], ["steps"], ["temperature", "steps"]):
             with contextlib.suppress(UserError):  # No call could have these together either.
                 config = configure({key: numbers[key] for key in keys} | options)

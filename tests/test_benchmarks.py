@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +13,7 @@ import stock_models
 from helpers import tiny_config, write_pairs
 
 import jaxdiff
-from benchmarks import ablation, engines, gpu_check, ours, passes, peer, unmasking
+from benchmarks import ablation, engines, gpu_check, ours, passes, peer, unmasking, wide
 from benchmarks.run import Check
 from benchmarks.workload import LM1B, SQUAD_CANVAS, Workload, squad_rows
 from jaxdiff.configs import squad
@@ -44,7 +45,7 @@ def test_both_sides_sample_and_train_on_the_work_that_is_asked_for(monkeypatch):
     assert np.shape(trained["batches"]) == (1 + WORK.repeats, 2)
     assert trained["tokens_per_second"] > 0 < trained["utilisation"]
     assert peer.training(WORK, 2)["seconds"] > 0
-    assert peer.like_for_like_training(WORK, trained["batches"], microbatch=2)["seconds"] > 0
+    assert peer.like_for_like_training(WORK, trained["batches"], 2, rank=2)["seconds"] > 0
     assert squad.get_config().data.max_target_len == SQUAD_CANVAS
 
 
@@ -66,7 +67,7 @@ def test_every_engine_writes_the_same_text(tmp_path, monkeypatch):
     monkeypatch.setattr(engines, "in_its_own_process", lambda call, *arguments: call(*arguments))
     flags = [f"--model={tmp_path}/bart", f"--data={tmp_path}/sources.txt", "--skip=0", "--rows=8"]
     results = engines.main([*flags, "--repeats=1", "--variants", "drafts=auto"])
-    del results["CTranslate2 int8"]
+    del results["CTranslate2 int8"], results[engines.ENCODER]
     assert len(results) == 5
     assert len({tuple(result.texts) for result in results.values()}) == 1
 
@@ -87,10 +88,21 @@ def test_scripted_insertion_grows_texts_of_lm1bs_lengths():
 def test_the_table_of_passes_has_the_runs_own_score(tmp_path, capsys):
     config = tiny_config("two_step", write_pairs(tmp_path / "pairs.jsonl"), sample__steps=2)
     score = jaxdiff.fit(config, tmp_path / "run").results["rougeL"]
-    flags = ["--passes", "1", "2", f"--output={tmp_path}/plot.svg"]
-    passes.main(["--series", "tiny", str(tmp_path / "run"), *flags])
-    assert f"| tiny | 2 | 2.0 | {score:.1f} [" in capsys.readouterr().out
-    assert ">tiny<" in (tmp_path / "plot.svg").read_text()
+    flags = ["--batch_size=16", f"--output={tmp_path}"]
+    passes.main(["--series", "tiny", str(tmp_path / "run"), "steps=1,2", *flags])
+    assert re.search(rf"steps=2 \| 2.0 \| \d+ \| {score:.1f} \[", capsys.readouterr().out)
+    assert ">tiny<" in (tmp_path / "seconds.svg").read_text()
+
+
+def test_the_wide_benchmark_names_the_strongest_peer_and_puts_the_worst_ratio_first():
+    rows = [
+        wide.Row("won", {"jaxdiff": 1.0, "slow": 9.0, "fast": 2.0}),
+        wide.Row("lost", {"jaxdiff": 4.0, "slow": 3.0, "fast": 5.0}),
+    ]
+    assert wide.table(rows).splitlines()[2:] == [
+        "| lost | 4 | slow | 3 | 0.75× |  |",
+        "| won | 1 | fast | 2 | 2.00× |  |",
+    ]
 
 
 def test_the_ablations_variants_all_differ(tmp_path):

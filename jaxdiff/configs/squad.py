@@ -16,9 +16,9 @@ def get_config(words: str = "") -> ConfigDict:
     if small:
         config.data.update(max_source_len=56, max_target_len=24)
         config.data.window.words = 20
-        config.train.update(steps=300, length_buckets=1, checkpoint_every=100)
-        if config.method.name == "arm":  # whose step takes half as long
-            config.train.steps = 600
+        config.train.update(steps=200, length_buckets=1, checkpoint_every=100)
+        if config.method.name == "arm":  # which takes as long for these
+            config.train.steps = 315
         elif is_paper(words):
             config.train.update(steps=450, checkpoint_every=150, keep_checkpoints=3)
     else:

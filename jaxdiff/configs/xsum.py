@@ -16,6 +16,6 @@ def get_config(words: str = "") -> ConfigDict:
         config.train.update(steps=125, length_buckets=1, checkpoint_every=63)
     if config.method.get("draft_masks"):  # A step then reads the canvas twice.
         config.data.max_target_len = 40
-        config.sample.tolerance = 2.0
+        config.sample.tolerance = 2.25
         config.train.update(steps=140, checkpoint_every=70)
     return config

@@ -38,7 +38,7 @@ class Result(str):
 
     - `tokens`: the ids that the sampler wrote, without the start and end tokens
     - `logprobs`: each one's log-probability before any temperature or rule, under `plain`,
-      `verified` and a canvas's `confidence`; otherwise `None`
+      `verified`, a canvas's `confidence`, and `jacobi` at its default `steps`; otherwise `None`
     - `passes`: how many passes of the network it took
     - `finish_reason`: `"end"` if the model ended it, `"stop"` at a stop string, `"length"` at a
       limit on its length, `"steps"` if the sampler ran out of steps, and in a stream `None` until

@@ -7,7 +7,7 @@ The pass is that of `speculative`, and nothing is looked up.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
@@ -35,6 +35,8 @@ class Jacobi(Speculative):
     tolerance: float = traced(0.0)  # the nats by which a guess may fall short of the best token
     merge_repeats: bool = False
 
+    served_numbers: ClassVar = ("top_k", "top_p", "min_length", "steps")
+
     def proposer(self, model: Decoding) -> Proposer:
         guessing = model.method.guessing(model.task)
         guesses = self.lookahead
@@ -44,7 +46,7 @@ class Jacobi(Speculative):
             rows = model.task.shaping_rows or len(model.end)
             guesses = tuned.lookahead(rows, guessing.masks, model.head.table.size)
         guesses = min(guesses, model.opening_length + model.num_steps - 2)
-        return Proposer(window=guesses, masks=guesses, mask=guessing.mask)
+        return Proposer(window=guesses, masks=guesses, mask=guessing.mask, in_order=True)
 
     def choose_against(
         self,

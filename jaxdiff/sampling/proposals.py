@@ -72,6 +72,7 @@ class Proposer(NamedTuple):
     table: phrases.Table | None = None
     pass_costs: Float[Array, "timed"] | None = None  # With them, only proposals that pay are read.
     drafted: int = 0  # how many tokens a drafter guesses, whose guesses replace the network's own
+    in_order: bool = False  # whether each of the network's guesses depends on the one before it
 
     def propose(
         self, model: Decoding, ids: Ids, length: Lengths, guesses: Guesses, record: Record

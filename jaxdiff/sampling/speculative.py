@@ -95,10 +95,13 @@ class Speculative(LeftToRight):
         scores = write_rows(state.log_probabilities, scores, state.length, axis=1)
         length = jnp.minimum(state.length + accepted + 1, model.end)
         group = count + accepted[:, None] * proposer.masks + jnp.arange(proposer.masks)
-        at_masks = token_rows.take(hidden, group), token_rows.take(logits, group)
-        guessed = guesses.in_order(model, *at_masks, token_rows.take(chosen, accepted[:, None]))
         if proposer.drafted:
             guessed, cache = run_drafter(model, proposer.drafted, ids, length, cache)
+        elif proposer.in_order:
+            at_masks = token_rows.take(hidden, group), token_rows.take(logits, group)
+            guessed = guesses.in_order(model, *at_masks, token_rows.take(chosen, accepted[:, None]))
+        else:
+            guessed = guesses.independent(token_rows.take(logits, group))
         proposals = proposer.propose(model, ids, length, guessed, record)
         ids = write_rows(ids, proposals.tokens, length, axis=1)
 

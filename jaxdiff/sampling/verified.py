@@ -73,6 +73,7 @@ class Verified(Speculative):
             table=phrases.table(task.phrases) if "phrases" in sources else None,
             pass_costs=pass_costs,
             drafted=min(drafted, window),
+            in_order=model.method.needs.markov_head,
         )
 
     @property

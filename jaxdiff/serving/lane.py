@@ -24,7 +24,7 @@ from jaxdiff.networks.contiguous import CHUNK
 from jaxdiff.ops.cpu import interrupts
 from jaxdiff.sampling.driver import Progress
 from jaxdiff.serving import rows
-from jaxdiff.serving.prompt_cache import PromptCache
+from jaxdiff.serving.prompt_cache import Entry, PromptCache
 from jaxdiff.serving.rows import Arrays
 from jaxdiff.types import Cache
 
@@ -94,12 +94,11 @@ class Lane:
         text = _Text(caller, request, self._started(request))
         assert text.arrays is not None
         if self.program.model_spec.contiguous:
-            source = request.source[:-1]  # The first pass reads the last token.
-            known = self._prompts.longest_prefix(source, like=text.arrays[1].state.cache)
-            if known.tokens:
-                text.arrays = _with_cache(text.arrays, rows.repeated(self.program, known.cache, 1))
-            text.cached_tokens = len(known.tokens)
-            text.unread = range(len(known.tokens), len(source))
+            known, cache = self._prompts.longest_prefix(request.source, text.arrays[1].state.cache)
+            if known:
+                text.arrays = _with_cache(text.arrays, rows.repeated(self.program, cache, 1))
+            text.cached_tokens = known
+            text.unread = range(known, len(request.source) - 1)  # The first pass reads the last.
         self._texts.append(text)
 
     def take_turn(self, is_alone: bool, seen: np.uint32 | None) -> None:
@@ -179,7 +178,8 @@ class Lane:
         if self.program.model_spec.contiguous and self._prompts.size and not text.unread:
             state = self._own_arrays(text)[1].state
             written = np.asarray(state.ids)[0, 0, : np.asarray(state.length).item() - 1]
-            self._prompts.add([*text.request.source[:-1], *written.tolist()], state.cache)
+            source = text.request.source
+            self._prompts.add(Entry(source, [*source[:-1], *written.tolist()], state.cache))
 
     def _own_arrays(self, text: _Text) -> Arrays:
         return text.arrays or rows.row_of(self.program, self._batch, np.int32(text.place))

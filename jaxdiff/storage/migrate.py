@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxdiff.errors import require
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 # Keys of model.json that later formats added, with what held before them.
 _BEFORE: dict[str, Any] = {
     "strips_text": True,
@@ -19,7 +19,8 @@ _BEFORE: dict[str, Any] = {
 def migrate(model: Mapping[str, Any], settings: Mapping[str, Any]) -> tuple[dict, dict]:
     """Returns a stored model.json and config as today's format has them, or refuses a newer one.
 
-    A config key that came later needs nothing here, since its default keeps the old behaviour.
+    A config key or a network's field that came later, such as version 6's `markov_head`, needs
+    nothing here: its default keeps the old behaviour.
     """
     version = model["format_version"]
     require(

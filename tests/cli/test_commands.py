@@ -436,7 +436,7 @@ def test_the_papers_sampler_is_had_by_its_name_alone():
     assert (
         config.sample.lookahead,
         configs.sampler_for(config, {"sampler": "paper"}).options["lookahead"],
-    ) == (3, 0)
+    ) == (-1, 0)
     assert (
         settle("configs/squad.py:small", "new", {"sample.sampler": "paper"})[0].sample.lookahead
         == 0

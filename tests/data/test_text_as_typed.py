@@ -124,6 +124,9 @@ def test_a_presets_sampler_returns_what_the_network_predicts(name):
         def __call__(self, memory, ids, positions, mask, cache=None, dropout=None):
             return predict(ids, None)[memory[:, None], positions], cache
 
+        def markov(self, hidden, previous):
+            return jnp.zeros_like(hidden)
+
     task, net = Task(vocabulary, 22, 22, 9.0), Network(None, vocabulary.size)
     for sampler in ("verified", "confidence", "jacobi"):
         chosen = configs.sampler_for(configs.freeze(config), {"sampler": sampler}).sampler

@@ -95,6 +95,17 @@ def test_a_next_turn_reads_only_what_is_new_and_has_the_same_text(server, stock)
     assert again.usage.prompt_tokens_details.cached_tokens == reply.usage.total_tokens - 1
 
 
+def test_the_cache_confirms_no_part_of_another_clients_prompt(server):
+    def cached(words):
+        reply = chat(server, [{"role": "user", "content": " ".join(words)}], max_tokens=2)
+        return reply.usage.prompt_tokens_details.cached_tokens
+
+    secret = WORDS[150:100:-1]
+    cached(secret)
+    assert [cached([*secret[:known], "w7"]) for known in (10, 11, 40)] == [0, 0, 0]
+    assert cached(secret) > len(secret)
+
+
 def test_a_stream_holds_back_what_may_become_a_stop_string(server, stock):
     words = reference(stock, CHAT, 12)[0].split()
     stop = f" {words[5]} {words[6][:2]}"

@@ -15,7 +15,7 @@ from jaxdiff.training.loop import train
 from jaxdiff.training.runs import settle
 
 RUNS = [(1, "bart"), (1, "bart-lora-ema"), (1, "gpt2"), (1, "rotary"), (2, "bart-lora-ema")]
-RUNS += [(3, "gpt2"), (4, "bart"), (4, "chat")]
+RUNS += [(3, "gpt2"), (4, "bart"), (4, "chat"), (5, "drafts")]
 pytestmark = pytest.mark.parametrize(("version", "name"), RUNS)
 
 
@@ -44,7 +44,9 @@ def test_a_workdir_resumes_with_the_losses_of_that_release(expected, version, na
     train(*settle(config, name, {"train.steps": 42}))
     model = jaxdiff.load(name)
     losses = [line["loss"] for line in read_lines(Path(name, "metrics.jsonl"))]
-    np.testing.assert_allclose(losses, expected["losses"], rtol=1e-4)
+    same = 40 if name == "drafts" else 42  # The loss of `draft_masks` has changed since.
+    np.testing.assert_allclose(losses[:same], expected["losses"][:same], rtol=1e-4)
+    np.testing.assert_allclose(losses[same:], expected["losses"][same:], rtol=0.6)
     assert (model.step, model.tokenizer.strips) == (42, version == 1)
 
     # The old checkpoint still opens beside the new one, and any average has gone on from it.

@@ -328,6 +328,7 @@ def test_the_format_keeps_its_names(finished):
     }
     first = {"kind": "bart", "vocabulary": 14, "causal": True, "scale_embedding": False} | sizes
     later = {"timed": False, "scalar_head": False, "lora_rank": 0, "edit_head": False}
+    later |= {"markov_head": False}
     assert metadata["network"] == first | later
     assert networks.spec_from_json(first) == networks.spec_from_json(metadata["network"])
     with ocp.StandardCheckpointer() as reader:

@@ -1,8 +1,8 @@
 """Makes the archive that is named as its argument. Run it in an empty folder.
 
 format_1.tar.xz was made with jaxdiff at commit 86e1cc9, and format_2.tar.xz at 2f1a2d2, for the
-runs in the arguments that follow: bart bart-lora-ema. format_3.tar.xz is of 557d3fe, for gpt2, and
-format_4.tar.xz of a54eeba, for bart chat.
+runs in the arguments that follow: bart bart-lora-ema. format_3.tar.xz is of 557d3fe, for gpt2,
+format_4.tar.xz of a54eeba, for bart chat, and format_5.tar.xz of 4bfea51, for drafts.
 expected.json has each workdir's text, and the losses with which that release went on for two more
 steps.
 """
@@ -28,6 +28,11 @@ RUNS = {
         {"model.pretrained": "chat-base", "data.tokenizer": "", "data.max_source_len": 7}
         | {"model.layers": 0, "model.width": 0, "model.heads": 0, "train.lora_rank": 1}
         | {"data.vocabulary_size": 8192},
+    ),
+    "drafts": (
+        "two_step",
+        {"method.objective": "cross_entropy", "method.shifted": True, "method.draft_masks": 2}
+        | {"sample.sampler": "jacobi", "sample.lookahead": 3, "sample.steps": 200},
     ),
     "gpt2": ("mdm", {"model.network": "gpt2", "train.ema_decay": 0.9}),
     "rotary": ("dilm_m", {"model.network": "rotary", "train.optimizer": "muon", "data.eval": ""}),
