@@ -5,6 +5,7 @@ the file are whole processes, run once before to fill the caches of files and co
 """
 
 import argparse
+import functools
 import json
 import math
 import os
@@ -21,7 +22,7 @@ from benchmarks.contenders import ENGINES
 from benchmarks.run import Bench
 from benchmarks.workload import Workload, in_its_own_process, squad_rows
 
-PARTS = ("start", "generation", "scoring", "beams", "file", "training")
+PARTS = ("start", "generation", "scoring", "beams", "file", "training", "lora")
 NEW_TOKENS = 32
 
 
@@ -123,27 +124,18 @@ def processes(work: Workload, title: str, folder: Path, prompts: list[str], is_f
     return Row(title, {name: seconds(words) for name, words in commands.items()})
 
 
-def training(work: Workload, folder: Path) -> Iterator[Row]:
+def training(work: Workload, folder: Path, rank: int) -> Row:
     """A step of configs/squad.py on 16 rows, against PyTorch at its best microbatch size."""
     bench = Bench(work, [], [], folder)
-    for title, rank in (("A training step", 0), ("A training step under LoRA", 16)):
-        changes = {"model.dtype": "auto", "train.lora_rank": rank}
-        ours = bench.measure("ours.training", 16, changes, kernels="auto")
-        types = (False, True) if bench.measure("ours.processor")["amx"] else (False,)
-        peers = [
-            bench.measure(
-                "peer.like_for_like_training",
-                ours["batches"],
-                microbatch=size,
-                bfloat16=half,
-                rank=rank,
-            )
-            for size in (2, 4)
-            for half in types
-        ]
-        peer = min(peers, key=lambda result: result["seconds"])
-        memory = f"{ours['peak_memory'] / 1e9:.1f} GB against {peer['peak_memory'] / 1e9:.1f}"
-        yield Row(title, {"jaxdiff": ours["seconds"], "PyTorch": peer["seconds"]}, memory)
+    changes = {"model.dtype": "auto", "train.lora_rank": rank}
+    ours = bench.measure("ours.training", 16, changes, kernels="auto")
+    step = functools.partial(bench.measure, "peer.like_for_like_training", ours["batches"])
+    types = (False, True) if bench.measure("ours.processor")["amx"] else (False,)
+    peers = [step(microbatch=size, bfloat16=half, rank=rank) for size in (2, 4) for half in types]
+    peer = min(peers, key=lambda result: result["seconds"])
+    memory = f"{ours['peak_memory'] / 1e9:.1f} GB against {peer['peak_memory'] / 1e9:.1f}"
+    title = "A training step" + " under LoRA" * bool(rank)
+    return Row(title, {"jaxdiff": ours["seconds"], "PyTorch": peer["seconds"]}, memory)
 
 
 def for_all_engines(name: str, folder: Path) -> None:
@@ -160,8 +152,8 @@ def for_all_engines(name: str, folder: Path) -> None:
 
 def measure(part: str, args: argparse.Namespace, scratch: Path) -> Iterator[Row]:
     work = Workload(False, args.weights, args.repeats, *squad_rows(None))
-    if part == "training":
-        yield from training(work, scratch)
+    if part in ("training", "lora"):
+        yield training(work, scratch, rank=16 * (part == "lora"))
         return
     words = (args.text.read_text() if args.text else " ".join(topics.values())).split()
     words = [word for word in words if word.strip(".,").isalpha()]

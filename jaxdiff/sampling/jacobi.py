@@ -110,7 +110,7 @@ class Jacobi(Speculative):
 
     def may_run_out(self, model: Decoding) -> bool:
         """Returns whether `steps` may be fewer than a text needs at a token a pass."""
-        return is_on(self.steps, off=Jacobi.steps) or self.steps < super().max_steps(model)
+        return is_on(self.steps, off=Jacobi.steps) or bool(self.steps < super().max_steps(model))
 
     def max_steps(self, model: Decoding) -> Count:
         return cap(super().max_steps(model), self.steps)
