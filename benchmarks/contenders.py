@@ -22,7 +22,8 @@ class Jaxdiff:
         self.model = jaxdiff.load(folder)
 
     def generate(self, prompts: list[str], tokens: int, beams: int = 1) -> list[str]:
-        options: Any = {"beams": beams} if beams > 1 else {"greedy": True}
+        # CTranslate2 always stops a search early.
+        options: Any = {"beams": beams, "early_stopping": True} if beams > 1 else {"greedy": True}
         texts = self.model.generate(prompts, max_new_tokens=tokens, batch_size=32, **options)
         return list(map(str, texts))
 
@@ -66,7 +67,8 @@ class Transformers(_Peer):
 
     def generate(self, prompts: list[str], tokens: int, beams: int = 1) -> list[str]:
         batch = self._padded(self.prompt_ids(prompts), "right" if self.has_encoder else "left")
-        ids = self.model.generate(**batch, max_new_tokens=tokens, num_beams=beams, do_sample=False)
+        options = {"num_beams": beams, "early_stopping": beams > 1, "do_sample": False}
+        ids = self.model.generate(**batch, max_new_tokens=tokens, **options)
         new = ids if self.has_encoder else ids[:, batch.input_ids.shape[1] :]
         return self.tokenizer.batch_decode(new, skip_special_tokens=True)
 

@@ -95,8 +95,10 @@ def calls(work: Workload, folder: Path, cases: list[Case]) -> Iterator[Row]:
     }
     for number, case in enumerate(cases):
         row = Row(case.title, {name: each[number][0] for name, each in timed.items()})
-        ours, theirs = (timed[name][number][1] for name in ("jaxdiff", row.peer))
-        yield row._replace(remark=f"{sum(map(agree, ours, theirs))} of {len(ours)} the same")
+        ours, theirs = (timed[name][number][1] for name in ("jaxdiff", "transformers"))
+        same = sum(map(agree, ours, theirs))
+        speed = row.seconds["transformers"] / row.seconds["jaxdiff"]
+        yield row._replace(remark=f"{speed:.2f}× `transformers`, {same} of {len(ours)} the same")
 
 
 def processes(work: Workload, title: str, folder: Path, prompts: list[str], is_file: bool) -> Row:

@@ -14,8 +14,8 @@ def get_config(words: str = "") -> ConfigDict:
     if small:
         config.data.update(max_source_len=256, max_target_len=48)
         config.train.update(steps=125, length_buckets=1, checkpoint_every=63)
-    if config.method.get("draft_masks"):  # A step then reads the canvas twice.
+    if config.method.get("draft_masks"):
         config.data.max_target_len = 40
         config.sample.tolerance = 2.25
-        config.train.update(steps=140, checkpoint_every=70)
+        config.train.update(steps=150, checkpoint_every=75)
     return config

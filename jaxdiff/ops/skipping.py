@@ -86,6 +86,29 @@ def read_rows(
     return jax.lax.fori_loop(0, turns, fill_in, empty)
 
 
+def copy_rows(tree: T, source: Int[Array, "batch"]) -> T:
+    """Returns x[source] for each array x, copying in place only the rows that change.
+
+    A row that is another's source must be its own too.
+    """
+    if not can_skip():
+        return jax.tree.map(lambda x: x[source], tree)
+    changes = source != jnp.arange(len(source))
+    order = _wanted_first(changes)
+
+    def copy(turn: Int[Array, ""], tree: T) -> T:
+        row = order[turn]
+        # The barrier ends the reading before the writing, or XLA would copy each whole array.
+        tree, new = jax.lax.optimization_barrier(
+            (tree, jax.tree.map(lambda x: x[source[row]], tree))
+        )
+        return jax.tree.map(
+            lambda x, y: jax.lax.dynamic_update_index_in_dim(x, y, row, 0), tree, new
+        )
+
+    return jax.lax.fori_loop(0, changes.sum(), copy, tree)
+
+
 def argmax_where(wanted: Wanted, hidden: Hidden, head: Head) -> Ids:
     """The likeliest token at the wanted positions. Elsewhere the result means nothing."""
     return project_where(vocabulary_head.argmax, wanted, hidden, head)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxdiff.errors import require
+from jaxdiff.ops import skipping
 from jaxdiff.ops.attention import Encoded
 from jaxdiff.ops.vocabulary_head import logits
 from jaxdiff.sampling.base import Conditioned, SamplerSpec, with_copies
@@ -21,7 +22,7 @@ from jaxdiff.types import Cache, Index, Keys, Output, Sampler, Tokens
 
 
 class Beams(NamedTuple):
-    """Each row's texts, best first."""
+    """Each row's texts."""
 
     ids: Int[Array, "batch beams length"]  # with the opening
     scores: Float[Array, "batch beams"]
@@ -30,8 +31,8 @@ class Beams(NamedTuple):
 class BeamState(NamedTuple):
     """The cache has a row for each beam that is alive."""
 
-    alive: Beams  # by log-probability
-    ended: Beams  # by their score
+    alive: Beams  # with log-probabilities, in the order of the cache's rows
+    ended: Beams  # best first
     cache: Cache
     done: Bool[Array, "batch"]
 
@@ -85,12 +86,13 @@ class BeamSearch(LeftToRight):
         ended = best_of(both, beams)[0]
         alive, order = best_of(Beams(ids, jnp.where(ends, -jnp.inf, scores)), beams)
 
-        cache_rows = beams * jnp.arange(batch)[:, None] + jnp.take_along_axis(parent, order, axis=1)
-        cache = jax.tree.map(lambda x: x[cache_rows.ravel()], cache)
+        alive, parent = in_parents_rows(alive, jnp.take_along_axis(parent, order, axis=1))
+        cache = skipping.copy_rows(cache, (beams * jnp.arange(batch)[:, None] + parent).ravel())
+
         if self.exact_stopping:
             longest = jnp.maximum(model.end[::beams, None] - 1 - prefix_length, 1.0)
             scale = jnp.where(length_penalty > 0, longest**length_penalty, scale)
-        cannot_improve = alive.scores[:, 0] / scale[:, 0] <= ended.scores[:, -1]
+        cannot_improve = alive.scores.max(axis=1) / scale[:, 0] <= ended.scores[:, -1]
         has_enough = self.early_stopping & (ended.scores[:, -1] > -jnp.inf)
         return BeamState(alive, ended, cache, state.done | cannot_improve | has_enough)
 
@@ -107,7 +109,8 @@ class BeamSearch(LeftToRight):
         return state.done
 
     def preview(self, model: Decoding, state: BeamState) -> Tokens:
-        best = jnp.where(state.done[:, None], state.ended.ids[:, 0], state.alive.ids[:, 0])
+        best_alive = best_of(state.alive, 1)[0]
+        best = jnp.where(state.done[:, None], state.ended.ids[:, 0], best_alive.ids[:, 0])
         return model._replace(end=model.end[:: self.beams]).read_output(best).tokens
 
     def so_far(self, model: Decoding, state: BeamState) -> tuple[Tokens, Lengths]:
@@ -132,6 +135,26 @@ def best_of(candidates: Beams, count: int) -> tuple[Beams, Int[Array, "batch cou
     """Returns the `count` best, and where they stood."""
     scores, order = jax.lax.top_k(candidates.scores, count)
     return Beams(jnp.take_along_axis(candidates.ids, order[..., None], axis=1), scores), order
+
+
+def in_parents_rows(
+    children: Beams, parent: Int[Array, "batch beams"]
+) -> tuple[Beams, Int[Array, "batch beams"]]:
+    """Returns the children and their parents, in an order that moves few rows of the cache.
+
+    A beam's first child stays in its row. The others take the rows of beams that have no child.
+    """
+    beams = parent.shape[1]
+    is_child_of = parent[..., None] == jnp.arange(beams)
+    first_child = is_child_of.argmax(axis=1)
+    is_first = jnp.take_along_axis(first_child, parent, axis=1) == jnp.arange(beams)
+    later_children = jnp.argsort(is_first, axis=1, stable=True)
+    is_free = ~is_child_of.any(axis=1)
+    newcomer = jnp.take_along_axis(later_children, jnp.cumsum(is_free, axis=1) - 1, axis=1)
+    order = jnp.where(is_free, newcomer, first_child)
+    ids = jnp.take_along_axis(children.ids, order[..., None], axis=1)
+    scores = jnp.take_along_axis(children.scores, order, axis=1)
+    return Beams(ids, scores), jnp.take_along_axis(parent, order, axis=1)
 
 
 def _with_prefix(
