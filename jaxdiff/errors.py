@@ -16,6 +16,14 @@ _OTHER_NAMES = {
     "max_grad_norm": "clip_norm",
     "max_tokens": "max_new_tokens",
     "num_beams": "beams",
+    "gen_length": "max_new_tokens",
+    "block_length": "block_size",
+    "denoising_steps": "steps",
+    "cfg_scale": "guidance",
+    "confidence_threshold": "threshold",
+    "alg": "order",
+    "remasking": "order",
+    "remasking_strategy": "order",
 }
 
 

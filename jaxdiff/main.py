@@ -28,7 +28,10 @@ _FLAGS = {
         ["model"],
         ["input", "num_samples", "checkpoint", "drafter", "seed", "tokens", "keywords"],
     ),
-    "serve": (["model"], ["host", "port", "batch_size", "max_queue", "cached_prompts", *_LIVE]),
+    "serve": (
+        ["model"],
+        ["host", "port", "allow_origin", "batch_size", "max_queue", "cached_prompts", *_LIVE],
+    ),
     "chat": (["model"], ["system", "seed", "tokens", *_LIVE]),
     "export": (["model", "output"], ["checkpoint", "push_to_hub"]),
     "compare": (["runs"], ["output"]),
@@ -42,6 +45,7 @@ other flags:
   --prefix=TEXT         generate, replay: what every text begins with
   --stop=TEXT           generate: before which a text ends
   --chat=false          generate, score: a stock chat model reads its source as plain text
+  --chat_template_kwargs=JSON   variables of a chat template, as '{"enable_thinking": false}'
   --num_return_sequences=N   generate, infill: draw so many texts for each row
 
 examples:
@@ -121,6 +125,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--batch_size", type=int, metavar="N", help="rows generated at a time")
     add("--host", metavar="ADDRESS", help="serve: any but 127.0.0.1 needs $JAXDIFF_API_KEY")
     add("--port", type=int, metavar="N", help="serve: 8000 by default; 0 takes a free one")
+    add(
+        "--allow_origin",
+        action="append",
+        metavar="URL",
+        help="serve: a site whose pages may call it, as http://localhost:3000; may be repeated",
+    )
     for name, meaning in {
         "max_prompt_tokens": "serve, chat: the longest prompt (default: 2048)",
         "max_output_tokens": "serve, chat: the longest answer (default: 1024)",

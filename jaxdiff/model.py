@@ -51,7 +51,8 @@ class Model:
     `options` are the sampler's, such as `steps`, `temperature` or `max_length`; `sampler` is a name
     or a sampler object. They and `batch_size` default to the run's own. `stop` is a string, or a
     list of them, before which a text ends. `chat=False` makes a chat model go on from a string as
-    plain text. With no `seed`, tokens are drawn afresh in each call; scores use the run's seed.
+    plain text, and `chat_template_kwargs` holds variables for its template, such as
+    `enable_thinking`. With no `seed`, tokens are drawn afresh in each call; scores use the run's.
     """
 
     def __init__(self, engine: Engine, results: dict[str, Any] | None = None) -> None:
@@ -175,6 +176,7 @@ class Model:
         *,
         draws: int = DRAWS,
         chat: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         seed: int | None = None,
         batch_size: int | None = None,
     ) -> Any:
@@ -195,7 +197,8 @@ class Model:
                 len(texts) == len(rows), f"There are {len(rows)} targets but {len(texts)} sources."
             )
             rows = [(text, target) for text, (_, target) in zip(texts, rows, strict=True)]
-        encoder = self.engine.encoder(self.engine.configure(options={"chat": chat}).use_template)
+        options = {"chat": chat, "chat_template_kwargs": chat_template_kwargs}
+        encoder = self.engine.encoder(self.engine.configure(options=options))
         task = self.engine.metadata.task
         pairs = [
             likelihood.encode_pair(task, encoder, f"Target {number}", source, target)
@@ -413,7 +416,10 @@ def load(
     if drafter is not None:
         require(metadata.settings.method_name == "arm", "Only an arm model takes a drafter.")
         opened = stock.read_drafter(os.fspath(drafter), engine.metadata.network_spec)
-        engine = dataclasses.replace(engine, drafter=opened)
+        # DFlash's drafters were trained on answers without thinking.
+        tokenizer = engine.tokenizer.with_template_variables({"enable_thinking": False})
+        metadata = engine.metadata._replace(tokenizer=tokenizer)
+        engine = dataclasses.replace(engine, metadata=metadata, drafter=opened)
     if isinstance(results, dict) and not hub.is_export(folder):  # An export's are part of it.
         results = results if are_of_these_weights(results, step, engine.fingerprint) else None
     return Model(engine, results if isinstance(results, dict) else None)
@@ -436,6 +442,11 @@ def _locate(name: str) -> Path:
             if not is_export:  # Refuses another kind of model before its weights are fetched.
                 stock.read_spec(configs, name)
         folder = hub.fetch(name, export.FILES if is_export else stock.FILES)
+    require(
+        not (folder.is_file() and folder.suffix.lower() == ".gguf"),
+        f"{name} is in llama.cpp's format GGUF, which is not supported. Name the Hugging Face "
+        "model that it was made from, and for a smaller one pass quantize=int8.",
+    )
     require(
         folder.is_dir(), f"There is no model at {folder}: name a workdir, an export or a Hub id."
     )

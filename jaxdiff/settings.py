@@ -45,6 +45,7 @@ class DataSettings:
     split_documents: bool = only_with(True, source="")
     tokenizer: str = ""
     chat: bool = True
+    chat_template_kwargs: str = ""  # in JSON
     vocabulary_size: int = 8192
     window: WindowSettings = WindowSettings()
 

@@ -49,9 +49,9 @@ class Running:
 
 
 @contextlib.contextmanager
-def serving(model, **limits):
+def serving(model, origins=(), **limits):
     with contextlib.closing(Service(model.engine, Limits(**{"batch_size": 3} | limits))) as service:
-        server = Server(service, ["tiny"], bind("127.0.0.1", 0))
+        server = Server(service, ["tiny"], bind("127.0.0.1", 0), origins)
         thread = threading.Thread(target=server.run)
         thread.start()
         try:

@@ -188,9 +188,10 @@ def generate(model, folder, sources=SOURCES, **options):
         ids = backend.encode(source, add_special_tokens=False).ids
         if model.config.is_encoder_decoder:
             new = model.generate(torch.tensor([[0, *ids, 2]]), **options)[0]
+            texts.append(backend.decode(new.tolist()))
         else:
-            new = model.generate(torch.tensor([ids]), **options)[0, len(ids) :]
-        texts.append(backend.decode(new.tolist()))
+            whole = model.generate(torch.tensor([ids]), **options)[0]
+            texts.append(backend.decode(whole.tolist()).removeprefix(backend.decode(ids)))
     return texts
 
 

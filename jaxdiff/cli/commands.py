@@ -2,41 +2,35 @@
 
 import dataclasses
 import functools
-import itertools
 import logging
 import os
 import socket
 from argparse import Namespace
-from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import jax
 
-from jaxdiff.cli import serve
+from jaxdiff.cli import file_modes, serve
+from jaxdiff.cli.file_modes import Flags
 from jaxdiff.cli.process import share_freed_memory, tune_process
 from jaxdiff.cli.results_folder import results_folder
-from jaxdiff.cli.writers import STANDARD_OUTPUT, Record, fitting, write_records
+from jaxdiff.cli.writers import STANDARD_OUTPUT
 from jaxdiff.config import files, resolution
-from jaxdiff.data import in_memory, locations
-from jaxdiff.data.examples import Reading, Row, is_plain_text, read_lines
+from jaxdiff.data import locations
+from jaxdiff.data.chat_templates import checked_variables
 from jaxdiff.distributed import hardware, hosts, sharding
 from jaxdiff.errors import UserError, first_line, require, require_no_typo
-from jaxdiff.evaluation import perplexity
 from jaxdiff.evaluation.loop import Evaluation, eval_set, evaluate
-from jaxdiff.inference import likelihood
 from jaxdiff.inference.engine import Engine
-from jaxdiff.inference.likelihood import DRAWS, Likelihood
-from jaxdiff.inference.requests import Job, edits_sources
 from jaxdiff.methods import METHODS
-from jaxdiff.model import Model, load, sources_of
+from jaxdiff.model import Model, load
 from jaxdiff.networks import NETWORKS
 from jaxdiff.planning.plan import plan
 from jaxdiff.report import terminal
 from jaxdiff.sampling.base import SAMPLERS
 from jaxdiff.settings import Settings
-from jaxdiff.storage.ownership import Claimed, Owner
+from jaxdiff.storage.ownership import Owner
 from jaxdiff.training.profiling import profile
 from jaxdiff.training.runs import settle, train_and_score
 from jaxdiff.utils.files import write_json
@@ -44,7 +38,6 @@ from jaxdiff.utils.limits import check_limit
 
 log = logging.getLogger(__name__)
 
-Flags = dict[str, str]
 _MAY_CHANGE_IN_A_MODEL = (
     "data.eval",
     "data.test",
@@ -79,11 +72,11 @@ def run(args: Namespace, overrides: Flags, options: Flags) -> None:
             command(args, settings, folder)
         else:
             modes: dict[str, Callable[[Namespace, Model, Flags], None]] = {
-                "generate": _generate,
-                "infill": _infill,
+                "generate": file_modes.generate,
+                "infill": file_modes.infill,
                 "eval": functools.partial(_eval, overrides),
-                "score": _score,
-                "replay": _replay,
+                "score": file_modes.score,
+                "replay": file_modes.replay,
                 "chat": _chat,
                 "export": _export,
             }
@@ -154,6 +147,7 @@ def _check_input(location: str | None) -> None:
 def _check_spelling(args: Namespace, model: Model, options: Flags) -> None:
     """Whatever is near no flag is left for the sampler to refuse."""
     known = [*vars(args), "prefix", "num_return_sequences", *model.settings.sample.keys()]
+    known += file_modes.CHAT_OPTIONS
     if options.get("sampler") in SAMPLERS:
         known += SAMPLERS[options["sampler"]].defaults()
     for name in options:
@@ -196,60 +190,6 @@ def _load(args: Namespace, overrides: Flags) -> Model:
     return Model(model.engine.with_settings(settings), model.results)
 
 
-def _lines(args: Namespace, model: Model, target: str = "") -> Iterator[Row]:
-    """The input's rows and blank lines, or without a source an empty row for each sample."""
-    data = model.settings.data
-    is_unprompted = args.num_samples and not args.input and model.engine.needs_no_prompt
-    if not target and (is_unprompted or not data.source):
-        require(
-            not args.input, "This model takes no source: give it --num_samples, and no --input."
-        )
-        return (Row(text, ("",)) for text in sources_of(model.engine, None, args.num_samples))
-    require(
-        args.input and args.num_samples is None,
-        "This model needs sources: give it --input=FILE, and no --num_samples.",
-    )
-    reading = Reading.of(data)._replace(target=target)
-    if target and _has_plain_drafts(args, model):
-        reading = reading._replace(source="")
-    return read_lines(args.input, reading)
-
-
-def _has_plain_drafts(args: Namespace, model: Model) -> bool:
-    """Whether the input has whole texts with gaps, for a model that could also take prompts."""
-    may_have = model.engine.fills_plain_text and args.input
-    return bool(may_have) and is_plain_text(args.input, Reading.of(model.settings.data))
-
-
-def _generate(args: Namespace, model: Model, options: Flags) -> None:
-    job = _source_job(options.pop("prefix", ""))
-    _write_predictions(args, model, options, _lines(args, model), job)
-
-
-def _source_job(prefix: str) -> Callable[[Row], Job]:
-    """Returns the function that makes a row's job."""
-    [prefix] = in_memory.each(prefix, "Prefix", in_memory.text_of)
-    return lambda row: Job(row.source, prefix=prefix)
-
-
-def _replay(args: Namespace, model: Model, options: Flags) -> None:
-    """The input of an insertion model without a source can only be drafts."""
-    reads_drafts = model.settings.method.needs.infills and not model.settings.data.source
-    fills_gaps = bool(args.keywords or args.tokens is not None or (args.input and reads_drafts))
-    if fills_gaps:
-        rows = _lines(args, model, "{draft}")
-        if _has_plain_drafts(args, model):
-            options.setdefault("chat", "false")
-        jobs = (_draft_job(args, row) for row in rows if not row.is_blank)
-    else:
-        job_of = _source_job(options.pop("prefix", ""))
-        jobs = (job_of(row) for row in _lines(args, model) if not row.is_blank)
-    config = model.engine.configure_afresh(args.seed, None, options, fills_gaps=fills_gaps)
-    replayed, echoed = itertools.tee(jobs)
-    for replay, job in zip(model.engine.replays(replayed, config), echoed, strict=True):
-        terminal.show_replay(job.source, job.draft, replay.frames)
-
-
 def _export(args: Namespace, model: Model, options: Flags) -> None:
     require(
         args.output != STANDARD_OUTPUT, "An export is a folder, and cannot go to standard output."
@@ -269,119 +209,11 @@ def _chat(args: Namespace, model: Model, options: Flags) -> None:
 def _with_defaults(model: Model, options: Flags) -> Engine:
     """Returns the model's engine, with these options as its own."""
     model.engine.configure(options=options)  # to refuse a wrong flag by its own name
+    variables = checked_variables(options.pop("chat_template_kwargs", ""))
     settings = resolution.changed(model.settings, {f"sample.{k}": x for k, x in options.items()})
-    return model.engine.with_settings(settings)
-
-
-def _infill(args: Namespace, model: Model, options: Flags) -> None:
-    job = functools.partial(_draft_job, args)
-    if _has_plain_drafts(args, model):
-        options.setdefault("chat", "false")
-    _write_predictions(args, model, options, _lines(args, model, "{draft}"), job)
-
-
-def _draft_job(args: Namespace, row: Row) -> Job:
-    draft = " ".join(row.references)  # There are several if the keywords come as a list.
-    return Job(row.source, draft.split() if args.keywords else draft, args.tokens)
-
-
-def _output_file(args: Namespace, model: Model) -> Claimed:
-    if args.output == STANDARD_OUTPUT:
-        return Claimed(Path(STANDARD_OUTPUT))
-    return Owner.of(model.settings, model.engine.folder, [args.input]).file(Path(args.output))
-
-
-def _score(args: Namespace, model: Model, options: Flags) -> None:
-    """Each reference of each row. The summary goes to the log, and the rows to any --output."""
-    config = model.engine.configure(options={"chat": options.pop("chat", True)})
-    for name in options:
-        raise UserError(f"--{name} is an option of a sampler, and --mode=score uses none.")
-    draws = DRAWS if args.draws is None else args.draws
-    scorer = likelihood.scorer(model.engine, args.seed, args.batch_size, draws)
-    output = args.output and _output_file(args, model)
-    data = model.settings.data
-    may_be_plain = model.engine.metadata.task.continues_source and not locations.is_pipe(args.input)
-    if may_be_plain and is_plain_text(args.input, Reading.of(data)):
-        data = dataclasses.replace(data, source="")
-    encoder = model.engine.encoder(config.use_template)
-    lines: Iterable[Row] = read_lines(args.input, Reading.of(data))
-    rows = (row for row in (fitting(output, lines) if output else lines) if not row.is_blank)
-    texts, echoed = itertools.tee((row, target) for row in rows for target in row.references)
-    pairs = (
-        likelihood.encode_pair(
-            model.engine.metadata.task,
-            encoder,
-            f"The target at line {row.line} of {row.file or args.input}",
-            row.source if data.source else None,
-            target,
-        )
-        for row, target in texts
-    )
-    columns = [*(["source"] if data.source else []), "target", *Likelihood._fields, "line"]
-    columns += ["file"] if locations.may_be_several(args.input) else []
-    scores = []
-
-    def records() -> Iterator[Record]:
-        for score, (row, target) in zip(scorer(pairs), echoed, strict=True):
-            scores.append(score)
-            values = row._asdict() | score._asdict() | {"target": target}
-            yield {name: values[name] for name in columns}
-
-    if output and hosts.is_writer():
-        write_records(output, columns, records())
-    else:
-        deque(records(), maxlen=0)
-    for remark in encoder.remarks():
-        log.warning(remark)
-    require(scores, f"{args.input} has no rows to score.")
-    log.info(perplexity.in_words(scores))
-
-
-def _write_predictions(
-    args: Namespace, model: Model, options: Flags, lines: Iterable[Row], job: Callable[[Row], Job]
-) -> None:
-    output = _output_file(args, model)
-    asked: Any = options.pop("num_return_sequences", None)
-    config = model.engine.configure_afresh(
-        args.seed, args.batch_size, options, asked, args.mode == "infill"
-    )
-    sequences = config.sequences
-    lines, echoed = itertools.tee(fitting(output, lines))
-    jobs = (job(row) for row in lines if not row.is_blank)
-    predictions = model.engine.generate(jobs, config, show_progress=True, total=args.num_samples)
-    columns = ["source", *(["draft"] if args.mode == "infill" else []), "prediction", "unfinished"]
-    if args.input:
-        columns += ["line", "file"] if locations.may_be_several(args.input) else ["line"]
-    columns += ["passes", "finish_reason", *["edits"] * edits_sources(model.engine.metadata)]
-    blank = Counter[bool]()
-
-    def records() -> Iterator[Record | None]:
-        for row in echoed:
-            blank[row.is_blank] += 1
-            if row.is_blank:
-                yield None
-                continue
-            for prediction in itertools.islice(predictions, sequences):
-                values = row._asdict() | {
-                    "draft": job(row).draft,
-                    "prediction": str(prediction),
-                    "unfinished": prediction.unfinished,
-                    "passes": prediction.passes,
-                    "finish_reason": prediction.finish_reason,
-                    "edits": prediction.edits,
-                }
-                yield {name: values[name] for name in columns}
-        deque(predictions, maxlen=0)  # Its remarks come at its end.
-
-    if not hosts.is_writer():
-        deque(records(), maxlen=0)
-        return
-    write_records(output, columns, records())
-    if blank[True]:
-        log.warning("%d blank lines were skipped.", blank[True])
-    if args.input and not blank[False]:
-        log.warning("The input %s has no rows, so the output is empty.", args.input)
-    log.info("Wrote %d outputs to %s.", blank[False] * sequences, output)
+    tokenizer = model.tokenizer.with_template_variables(variables)
+    metadata = model.engine.metadata._replace(settings=settings, tokenizer=tokenizer)
+    return dataclasses.replace(model.engine, metadata=metadata)
 
 
 def _eval(overrides: Flags, args: Namespace, model: Model, options: Flags) -> None:

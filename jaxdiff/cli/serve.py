@@ -33,7 +33,7 @@ def serve(args: Namespace, engine: Engine, listener: socket.socket) -> None:
     folder = Path(args.model)
     name = folder.resolve().name if folder.exists() else args.model
     with contextlib.closing(Service(engine, _limits(args))) as service:
-        Server(service, [name, args.model], listener).run()
+        Server(service, [name, args.model], listener, args.allow_origin or ()).run()
 
 
 def chat(args: Namespace, engine: Engine) -> None:

@@ -10,7 +10,7 @@ import re
 import sys
 import tempfile
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
 from fsspec.compression import compr
@@ -25,6 +25,7 @@ from jaxdiff.utils.files import atomic, format_of, json_line
 log = logging.getLogger(__name__)
 
 Record = dict[str, Any]
+Columns = Mapping[str, type]  # each of which is bool, int, float or str
 Records = Iterable[Record | None]  # None stands for a blank line of the input
 STANDARD_OUTPUT = "-"
 
@@ -36,11 +37,11 @@ _SHEET_CHARACTERS = 32_767
 _CELL_ADVICE = f"A cell holds {_SHEET_CHARACTERS:,} characters, and a .jsonl --output any number."
 
 
-def write_records(path: Claimed, columns: Sequence[str], records: Records) -> None:
+def write_records(path: Claimed, columns: Columns, records: Records) -> None:
     """A name that asks for no other format gets JSON Lines."""
     kind = format_of(path.name)
     if kind == "xlsx":
-        records = _whole_or_set_aside(path, records)
+        records = _whole_or_set_aside(path, columns, records)
     with _opened(path) as file:
         if kind in ("txt", "tgt"):
             _write_lines(file, _plain_lines(records))
@@ -48,23 +49,21 @@ def write_records(path: Claimed, columns: Sequence[str], records: Records) -> No
             _WRITERS.get(kind, _json_lines)(file, columns, filter(None, records))
 
 
-def fitting(path: Claimed, rows: Iterable[Row]) -> Iterable[Row]:
-    """Returns the input's rows. For a workbook they are read now, and must fit in its cells."""
-    if format_of(path.name) != "xlsx":
-        return rows
-    rows = list(rows)
+def fitting(path: Claimed, rows: Iterable[Row]) -> Iterator[Row]:
+    """Yields the input's rows, whose texts must fit in the cells if the output is a workbook."""
+    is_workbook = format_of(path.name) == "xlsx"
     for row in rows:
         require(
-            all(map(_fits_a_cell, (row.source, *row.references))),
+            not is_workbook or all(map(_fits_a_cell, (row.source, *row.references))),
             f"Line {row.line} of the input has a text that {path} would cut. {_CELL_ADVICE}",
         )
-    return rows
+        yield row
 
 
-def _whole_or_set_aside(path: Claimed, records: Records) -> list[Record]:
+def _whole_or_set_aside(path: Claimed, columns: Columns, records: Records) -> list[Record]:
     """Returns the records if a workbook holds them, and otherwise saves them beside `path`."""
     kept = list(filter(None, records))
-    cells = (cell for row in _table(list(kept[0]) if kept else [], kept) for cell in row)
+    cells = (cell for row in _table(columns, kept) for cell in row)
     if all(_fits_a_cell(cell) for cell in cells if isinstance(cell, str)):
         return kept
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -119,17 +118,17 @@ def _plain_lines(records: Records) -> Iterator[str]:
         )
 
 
-def _json_lines(file: IO[bytes], columns: Sequence[str], records: Iterable[Record]) -> None:
+def _json_lines(file: IO[bytes], columns: Columns, records: Iterable[Record]) -> None:
     _write_lines(file, map(json_line, records))
 
 
-def _json_array(file: IO[bytes], columns: Sequence[str], records: Iterable[Record]) -> None:
+def _json_array(file: IO[bytes], columns: Columns, records: Iterable[Record]) -> None:
     rows = (("," if n else "") + "\n" + json.dumps(record) for n, record in enumerate(records))
     _write_lines(file, itertools.chain(["["], rows, ["\n]\n"]))
 
 
-def _delimited(separator: str) -> Callable[[IO[bytes], Sequence[str], Iterable[Record]], None]:
-    def write(file: IO[bytes], columns: Sequence[str], records: Iterable[Record]) -> None:
+def _delimited(separator: str) -> Callable[[IO[bytes], Columns, Iterable[Record]], None]:
+    def write(file: IO[bytes], columns: Columns, records: Iterable[Record]) -> None:
         marked = 0
         for cells in _table(columns, records):
             safe = list(map(_not_a_formula, cells))
@@ -152,16 +151,22 @@ def _not_a_formula(cell: Any) -> Any:
     return "'" + cell if isinstance(cell, str) and _FORMULA.match(cell) else cell
 
 
-def _table(columns: Sequence[str], records: Iterable[Record]) -> Iterator[Sequence[Any]]:
-    yield columns
+def _table(columns: Columns, records: Iterable[Record]) -> Iterator[Sequence[Any]]:
+    """Yields the header and the rows. In a column of texts, any other value becomes its JSON."""
+
+    def cell(name: str, value: Any) -> Any:
+        if columns[name] is not str or isinstance(value, str | None):
+            return value
+        if name == "draft" and isinstance(value, list):  # keywords
+            return " ".join(map(str, value))
+        return json.dumps(value, ensure_ascii=False)
+
+    yield list(columns)
     for record in records:
-        if "edits" in record:
-            record = record | {"edits": json.dumps(record["edits"], ensure_ascii=False)}
-        cells = (record[name] for name in columns)
-        yield [" ".join(cell) if isinstance(cell, list) else cell for cell in cells]
+        yield [cell(name, record[name]) for name in columns]
 
 
-def _workbook(file: IO[bytes], columns: Sequence[str], records: Iterable[Record]) -> None:
+def _workbook(file: IO[bytes], columns: Columns, records: Iterable[Record]) -> None:
     import openpyxl
     from openpyxl.cell import WriteOnlyCell
 
@@ -189,14 +194,12 @@ def _sheets(records: Iterable[Record]) -> Iterator[Iterable[Record]]:
         yield itertools.chain([first], itertools.islice(records, _SHEET_ROWS - 1))
 
 
-def _parquet(file: IO[bytes], columns: Sequence[str], records: Iterable[Record]) -> None:
+def _parquet(file: IO[bytes], columns: Columns, records: Iterable[Record]) -> None:
     import pyarrow
     import pyarrow.parquet
 
-    kinds = dict.fromkeys(("line", "passes", "tokens"), pyarrow.int64())
-    kinds |= dict.fromkeys(("unfinished", "exact"), pyarrow.bool_())
-    kinds |= dict.fromkeys(("nll", "standard_error"), pyarrow.float64())
-    schema = pyarrow.schema([(name, kinds.get(name, pyarrow.string())) for name in columns])
+    kinds = {bool: "bool", int: "int64", float: "float64", str: "string"}
+    schema = pyarrow.schema([(name, kinds[kind]) for name, kind in columns.items()])
     with pyarrow.parquet.ParquetWriter(file, schema) as writer:
         for rows in chunks(itertools.islice(_table(columns, records), 1, None), 4096):
             writer.write_table(pyarrow.table(list(zip(*rows, strict=True)), schema=schema))

@@ -1,18 +1,24 @@
 """Renders a model's chat template, with the code that `transformers` uses."""
 
+import contextlib
 import datetime
 import functools
 import json
 import re
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from jaxdiff.data.conventions import Conventions
 from jaxdiff.data.conversations import Message
 from jaxdiff.errors import UserError, first_line, require
 
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_SET_BY_RENDER = {
+    *("messages", "conversations", "chat_template", "add_generation_prompt"),
+    *("continue_final_message", "return_assistant_tokens_mask"),
+}
 _TRIAL_SECONDS = 2  # of the processor's time
 _TRIAL_BYTES = 512 << 20
 # Ordinary errors pass, since the real rendering reports them.
@@ -39,12 +45,17 @@ for roles in (["user"], ["system", "user", "assistant", "user"]):
 
 
 def render(
-    conventions: Conventions, messages: Sequence[Message], date: str = "", asks: bool = True
+    conventions: Conventions,
+    messages: Sequence[Message],
+    date: str = "",
+    asks: bool = True,
+    variables: Mapping[str, Any] = {},
 ) -> str:
     """Returns the text of a chat, up to where the assistant's answer begins.
 
     Unless it `asks` for an answer, the text ends within its last message. A template that writes
-    the day's date gets `date`, in ISO form, or else today's.
+    the day's date gets `date`, in ISO form, or else today's. The `variables` are the template's
+    own, such as `enable_thinking`.
     """
     from transformers.utils.chat_template_utils import render_jinja_template  # slow to import
 
@@ -59,11 +70,25 @@ def render(
             chat_template=template,
             add_generation_prompt=asks,
             continue_final_message=not asks,
-            **conventions.named_tokens,
+            **{**conventions.template_variables, **variables, **conventions.named_tokens},
         )
     except Exception as error:  # A template may raise anything.
         raise UserError(f"The model's chat template fails: {first_line(error)}") from error
     return texts[0]
+
+
+def checked_variables(given: Any, name: str = "chat_template_kwargs") -> dict[str, Any]:
+    """Returns a mapping, or its JSON from a flag, as variables for `render`."""
+    if isinstance(given, str):
+        with contextlib.suppress(ValueError, RecursionError):
+            given = json.loads(given or "{}")
+    require(
+        isinstance(given, Mapping) and all(isinstance(key, str) for key in given),
+        f"""{name} must be a JSON object, as in '{{"enable_thinking": false}}'.""",
+    )
+    taken = ", ".join(sorted(given.keys() & _SET_BY_RENDER))
+    require(not taken, f"{name} cannot set {taken}.")
+    return dict(given)
 
 
 @functools.cache

@@ -1,7 +1,8 @@
 """The tokens of a chat: its template's text, in which no message can spell a special token."""
 
+import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxdiff.data import chat_templates
@@ -13,7 +14,11 @@ _PRIVATE_USE = range(0xF0000, 0x110000)  # characters that no template holds
 
 
 def encode(
-    tokenizer: Tokenizer, messages: Sequence[Message], answer: str = "", date: str = ""
+    tokenizer: Tokenizer,
+    messages: Sequence[Message],
+    variables: Mapping[str, Any] = {},
+    date: str = "",
+    answer: str = "",
 ) -> list[int]:
     """Returns the tokens of the messages in the chat template, followed by the start of an answer.
 
@@ -21,7 +26,7 @@ def encode(
     spells a special token. That stays text, so that it cannot end its turn or open another.
     """
     assert tokenizer.conventions
-    taken = set(answer).union(*(_characters(message) for message in messages))
+    taken = _characters([answer, dict(variables), *messages])
     free = (chr(code) for code in _PRIVATE_USE if chr(code) not in taken)
     stand_ins: dict[str, str] = {}  # by the spelling that each hides from the template
 
@@ -30,13 +35,20 @@ def encode(
             return {hidden(key): hidden(each) for key, each in value.items()}
         if isinstance(value, list | tuple):
             return list(map(hidden, value))
-        for first, last in reversed(tokenizer.special_spans(value) if type(value) is str else []):
+        if type(value) is not str:
+            return value
+        parts = []
+        done = 0
+        for first, last in tokenizer.special_spans(value):
             spelling = value[first:last]
             stand_ins[spelling] = stand_ins.get(spelling) or next(free)
-            value = value[:first] + stand_ins[spelling] + value[last:]
-        return value
+            parts += [value[done:first], stand_ins[spelling]]
+            done = last
+        return "".join(parts) + value[done:]
 
-    rendered = chat_templates.render(tokenizer.conventions, hidden(messages), date)
+    rendered = chat_templates.render(
+        tokenizer.conventions, hidden(messages), date, variables=hidden(dict(variables))
+    )
     rendered += hidden(str(answer))
     spellings = {stand_in: spelling for spelling, stand_in in stand_ins.items()}
     text = ""
@@ -45,9 +57,10 @@ def encode(
         text += spellings.get(part, part)
         is_quoted += [part in spellings] * len(spellings.get(part, part))
     ids = []
+    spell = functools.cache(lambda spelling: tokenizer.encode_continuations([spelling])[0])
     for token, first, last in tokenizer.with_spans(text):
         is_spelt = token in tokenizer.special and any(is_quoted[first:last])
-        ids += tokenizer.encode_continuations([text[first:last]])[0] if is_spelt else [token]
+        ids += spell(text[first:last]) if is_spelt else [token]
     return ids
 
 

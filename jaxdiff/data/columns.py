@@ -9,13 +9,17 @@ from typing import Any
 import numpy as np
 
 from jaxdiff.data.conversations import Conversation, Message
-from jaxdiff.errors import UserError
+from jaxdiff.errors import UserError, require_choice
 
 Cell = str | list[str]
 
 _ABSENT: Any = object()
 _CHAT_COLUMNS = ("messages", "conversations")
-_ROLES = {"human": "user", "gpt": "assistant"}  # as ShareGPT names them
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+_OTHER_NAMES = {"human": "user", "observation": "tool"}  # as ShareGPT and others have them
+_OTHER_NAMES |= dict.fromkeys(
+    ("gpt", "model", "bot", "chatbot", "ai", "function_call"), "assistant"
+)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -142,10 +146,14 @@ def _messages(value: Any) -> list[Message]:
             parts = [part.get("text") if isinstance(part, Mapping) else part for part in content]
             content = joined([_text(part, "content") for part in parts])
         others = {k: x for k, x in message.items() if k not in ("from", "value") and x is not None}
-        messages.append(
-            others | {"role": _ROLES.get(role, role), "content": _text(content, "content")}
-        )
+        messages.append(others | {"role": _role(role), "content": _text(content, "content")})
     return messages
+
+
+def _role(name: str) -> str:
+    role = _OTHER_NAMES.get(name.strip().lower(), name.strip().lower())
+    require_choice("a message's role", role, _ROLES)
+    return role
 
 
 def _text(value: Any, column: str) -> str:

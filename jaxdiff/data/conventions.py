@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -40,6 +41,7 @@ class Conventions:
     cleans_up: bool = False  # its `clean_up_tokenization_spaces`
     # The spellings of `pad`, `bos` and `mask`, for a model that is to gain no tokens.
     roles: dict[str, str] = field(default_factory=dict, hash=False)
+    template_variables: dict[str, Any] = field(default_factory=dict, hash=False)  # by default
 
     @property
     def eos(self) -> str:
@@ -52,7 +54,7 @@ class Conventions:
         start = self.named_tokens.get("bos_token", "")
         return "" if start == self.eos else start
 
-    def for_a_run(self, chat: bool) -> "Conventions":
+    def for_a_run(self, chat: bool, template_variables: Mapping[str, Any] = {}) -> "Conventions":
         """Returns those of a new run, whose outputs are to be spelt as its targets are."""
         return Conventions(
             self.named_tokens,
@@ -61,6 +63,7 @@ class Conventions:
             chat_template=self.chat_template if chat else "",
             date=datetime.date.today().isoformat() if "strftime" in self.chat_template else "",
             roles=self.roles,
+            template_variables={**self.template_variables, **template_variables},
         )
 
 

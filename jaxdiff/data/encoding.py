@@ -1,12 +1,13 @@
 """Texts to token ids within the configured limits, counting whatever is cut."""
 
 import dataclasses
+import functools
 import itertools
 import os
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -34,6 +35,7 @@ _REMARKS = {
     "windows_not_found": "sources were left whole, since data.window found nothing to centre on",
     "unknown_words": "words are not in the tokenizer's vocabulary, and were read as unknown",
     "too_long": "sources were too long for the model, and their outputs are empty",
+    "no_source": "rows have no source, and their outputs are empty",
     "unfinished": "outputs ran out of steps or room, as their finish_reason says",
 }
 
@@ -52,15 +54,18 @@ class Encoder:
         framing: Framing,
         longest_chat: int = 0,
         use_template: bool = True,
+        template_variables: Mapping[str, Any] = {},
     ) -> None:
         """A chat that is to be answered may have `longest_chat` tokens, or `max_source_len`.
 
         Unless it is to `use_template`, only conversations go through a model's chat template.
         """
         self._use_template = use_template
+        self._variables = template_variables
         # Whether the output goes on from the source, and whether the two are encoded as one text.
         self._goes_on = bool(data.source) and framing.opening == ()
         self._joins = self._goes_on and tokenizer.reads_special
+        self._is_trained = bool(longest_chat)
         self._longest_chat = longest_chat or data.max_source_len
         self._data = data
         self.tokenizer = tokenizer
@@ -72,7 +77,7 @@ class Encoder:
         self.lengths: dict[str, Counter[int]] = {key: Counter() for _, key in _CUTS.values()}
 
     def remarks(self) -> list[str]:
-        """A sentence or two for each count that the user should hear of."""
+        """Returns a sentence or two for each count that the user should hear of."""
         others = [
             f"{self.counts[name]:,} {_REMARKS[name]}." for name in _REMARKS if self.counts[name]
         ]
@@ -92,12 +97,14 @@ class Encoder:
                 advice = (
                     f"That holds 99% of the {lengths.total():,}, and {max(lengths)} would hold all."
                 )
+            if self._is_trained:
+                advice += " Only a new training run can raise it."
             remarks.append(f"{self.counts[name]:,} {what} data.{key}={limit}. {advice}")
         return remarks
 
     def lost(self, texts: Sequence[str]) -> list[str]:
         """What the maximum length cuts off each source."""
-        texts = ["" if self._is_chat(text) else text for text in texts]  # A chat is never cut.
+        texts = ["" if self.is_chat(text) else text for text in texts]  # A chat is never cut.
         unlimited = dataclasses.replace(self._data, max_source_len=sys.maxsize)
         wholes = Encoder(unlimited, self.tokenizer, self._framing, 0, self._use_template).sources(
             texts
@@ -138,7 +145,7 @@ class Encoder:
             encode = self.tokenizer.encode_continuations if after_word else self.tokenizer.encode
             return self.sources([source])[0], encode([text])[0]
         [source] = self._in_windows([source])
-        if not self._is_chat(source):
+        if not self.is_chat(source):
             alone, joined = self.tokenizer.encode_sources([source, source + text])
             before, own = self._split(alone, joined, text)
             self.count_unknown([before])
@@ -161,8 +168,8 @@ class Encoder:
             rows = [turn for row in rows for turn in assistant_turns(*row)]
         if self._framing.whole_pairs and self._data.source:
             rows = self._fitting(rows)
-        chats = [row for row in rows if self._is_chat(row[0])]
-        others = [row for row in rows if not self._is_chat(row[0])]
+        chats = [row for row in rows if self.is_chat(row[0])]
+        others = [row for row in rows if not self.is_chat(row[0])]
         prompts, answers = self._chats(chats) if chats else ([], [])
         sources = prompts + self.sources([row[0] for row in others])
         targets = self._in_pieces(answers) + self.targets([row[1] for row in others])
@@ -190,7 +197,8 @@ class Encoder:
             self.lengths["max_target_len"][len(target) + 2] += 1
         return fitting
 
-    def _is_chat(self, source: str) -> bool:
+    def is_chat(self, source: str) -> bool:
+        """Returns whether the source goes through a chat template."""
         has_template = self._joins and bool(self.tokenizer.chat_template)
         return has_template and (self._use_template or isinstance(source, Conversation))
 
@@ -208,9 +216,11 @@ class Encoder:
 
     def _chat(self, source: str, answer: str, date: str = "") -> tuple[list[int], list[int]]:
         """Returns the tokens of a chat's prompt, and those of the answer after it."""
-        messages = messages_of(source)
-        prompt = chat_tokens.encode(self.tokenizer, messages, "", date)
-        joined = chat_tokens.encode(self.tokenizer, messages, answer, date) if answer else prompt
+        encode = functools.partial(
+            chat_tokens.encode, self.tokenizer, messages_of(source), self._variables, date
+        )
+        prompt = encode("")
+        joined = encode(answer) if answer else prompt
         self.count_unknown([prompt])
         return self._split(prompt, joined, answer)
 

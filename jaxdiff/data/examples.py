@@ -2,7 +2,7 @@
 
 import hashlib
 import heapq
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from jaxdiff.data import locations, readers
@@ -32,6 +32,7 @@ class Row(NamedTuple):
     line: int = 0  # or the row's number, in a format without lines
     file: str = ""
     is_blank: bool = False  # a line with nothing on it, which is no example
+    record: Mapping[str, Any] = {}  # all of its columns, as they were read
 
     @property
     def has_target(self) -> bool:
@@ -51,6 +52,11 @@ class Reading(NamedTuple):
     def of(cls, data: Any) -> "Reading":
         """From a config's `data` section."""
         return cls(data.source, data.target, data.encoding, data.format)
+
+    def columns(self) -> list[str]:
+        """Returns the columns that its templates name."""
+        templates = [Template(text) for text in (self.source, self.target) if text]
+        return [column for template in templates for column in template.columns]
 
 
 def read_examples(location: str, *reading: str) -> Iterator[Example]:
@@ -97,18 +103,13 @@ def _with_format(file: File, reading: Reading) -> File:
         f"{file.name}: the name must end in .{', .'.join(locations.FORMATS)}, then perhaps in "
         ".gz, .bz2, .xz, .zst or .zip. Or name its format, as in --config.data.format=csv.",
     )
-    return file._replace(format=readers.format_of_pipe(file, reading.encoding, _columns(reading)))
-
-
-def _columns(reading: Reading) -> list[str]:
-    templates = [Template(text) for text in (reading.source, reading.target) if text]
-    return [column for template in templates for column in template.columns]
+    return file._replace(format=readers.format_of_pipe(file, reading.encoding, reading.columns()))
 
 
 def _of_file(file: File, reading: Reading) -> Iterator[Row]:
     name = file.name
     if file.format not in readers.PLAIN_TEXT:
-        records = readers.rows(file, reading.encoding, _columns(reading))
+        records = readers.rows(file, reading.encoding, reading.columns())
         return _filled(records, reading, f"{file.name}, {readers.unit(file)}", name)
     if file.format == "src" and (reading.target or readers.glge_targets(file)):
         pairs = readers.glge_pairs(file, reading.encoding)
@@ -136,13 +137,13 @@ def _filled(
             yield _blank(number, name)
             continue
         try:
-            text = source.text(record) if source else ""
+            text = source.source(record) if source else ""
             references = target.alternatives(record) if target else ("",)
             if len(text) + sum(map(len, references)) > MAX_ROW_CHARACTERS:
                 raise UserError(f"a row may have at most {MAX_ROW_CHARACTERS:,} characters.")
         except UserError as error:
             raise UserError(f"{place} {number}: {error}") from error
-        yield Row(text, references, number, name)
+        yield Row(text, references, number, name, record=record)
 
 
 def _blank(number: int, name: str) -> Row:

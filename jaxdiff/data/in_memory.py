@@ -72,7 +72,7 @@ def text_of(text: Any) -> str:
 def source_of(template: str, record: Record) -> str:
     """A string, a chat or a pair's first is the source with its template filled in already."""
     if isinstance(record, Mapping):
-        return _within_limit(Template(template).text(record))
+        return _within_limit(Template(template).source(record))
     return _within_limit(_TEXT.text({"text": record if is_one(record) else _pair(record)[0]}))
 
 
@@ -106,8 +106,7 @@ def row_of(reading: Reading, record: Record) -> Row:
 
 def kept_in_cache(data: Iterable[Record], reading: Reading, split: str) -> str:
     """A file of the columns that are read, named by its content so that the same rows resume."""
-    templates = [Template(text) for text in (reading.source, reading.target) if text]
-    columns = [column for template in templates for column in template.columns]
+    columns = reading.columns()
 
     def line(record: Record) -> str:
         record = as_row(record)

@@ -98,9 +98,19 @@ def completed(tokenizer: Tokenizer, draft: Draft, output: list[int]) -> str:
         filling = tokenizer.decode_continuation(inserted) if text else tokenizer.decode(inserted)
         if text.endswith(" "):
             filling = filling.removeprefix(" ")
+        if not filling and text[-1:].isspace() and _is_only_for_the_gap(draft, number):
+            piece = piece.removeprefix(" ")
         text += filling + piece
         position = start + len(run)
     return text if isinstance(draft, str) else text.removeprefix(" ")
+
+
+def _is_only_for_the_gap(draft: Draft, number: int) -> bool:
+    """Returns whether a piece begins with a space that an empty gap before it leaves no use for."""
+    pieces = _pieces(draft)
+    if isinstance(draft, OneGap):
+        return pieces[number] != draft.pieces[number]
+    return pieces[number] == " " and number < len(pieces) - 1  # as between two gaps
 
 
 def _check(draft: Draft, where: str) -> None:
@@ -116,7 +126,9 @@ def _check(draft: Draft, where: str) -> None:
 def _pieces(draft: Draft) -> list[str]:
     """The text before, between and after the gaps."""
     if isinstance(draft, OneGap):
-        return draft.pieces
+        before, after = draft.pieces
+        # A gap that follows a whole word is for whole words, so the next one keeps its space.
+        return [before, " " + after if before[-1:].isspace() and after[:1].isalnum() else after]
     if isinstance(draft, str):
         return _GAP.split(draft)
     return ["", *(" " + word.strip() for word in draft), ""]

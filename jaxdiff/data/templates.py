@@ -11,6 +11,10 @@ from jaxdiff.errors import require
 _PIECE = re.compile(r"(\{\{|\}\}|\{[^{}]+\})")
 
 
+class Missing(str):
+    """A source none of whose columns has a value. No text is generated for it."""
+
+
 class Template:
     """Makes a text from a row's columns.
 
@@ -40,6 +44,11 @@ class Template:
         if self._is_one_column:
             return joined(cell(row, self.columns[0]))
         return self.fill({column: joined(cell(row, column)) for column in self.columns})
+
+    def source(self, row: Any) -> str:
+        """Returns `text`, marked as `Missing` if it holds nothing but the template's own words."""
+        text = self.text(row)
+        return Missing(text) if text == "".join(self._literals) else text
 
     def alternatives(self, row: Any) -> tuple[str, ...]:
         """As `text`, but a list that is the whole template gives each of its texts."""

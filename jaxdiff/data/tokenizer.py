@@ -1,8 +1,11 @@
 """Text to token ids and back."""
 
+import copy
+import dataclasses
 import functools
+import itertools
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +24,11 @@ _SPELLINGS = {
     "eos": ("</s>", "[SEP]", "<|endoftext|>"),
     "mask": ("<mask>", "[MASK]"),
     "blank": ("<ctc_blank>",),
+}
+# Byte-level BPE spells a printable byte as itself, and the others in order from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_LEVEL = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(code): byte for code, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}), 0x100)
 }
 
 
@@ -75,6 +83,14 @@ class Tokenizer:
         added = self._backend.get_added_tokens_decoder()
         return {number for number, token in added.items() if token.special}
 
+    def with_template_variables(self, variables: Mapping[str, Any]) -> "Tokenizer":
+        """Returns this tokenizer, whose chat template also gets these unless a call sets them."""
+        other = copy.copy(self)
+        if named := self.conventions:
+            merged = {**named.template_variables, **variables}
+            other.conventions = dataclasses.replace(named, template_variables=merged)
+        return other
+
     @property
     def adds_start(self) -> bool:
         """Whether tokenizer.json puts the start token before a text."""
@@ -117,15 +133,19 @@ class Tokenizer:
         """For texts that follow another, and so get no space put before their first word."""
         return self._encode(self._without_prefix, texts)
 
-    def text(self, ids: Sequence[int], goes_on: bool = False) -> str:
+    @functools.cached_property
+    def hidden(self) -> set[int]:
+        """The special tokens that an output's text leaves out. A run may write sentinels."""
+        special = self.special if self.reads_special else set()
+        return special if self.is_stock else special & {self.unknown}
+
+    def text(self, ids: Sequence[int], goes_on: bool = False, kept: Collection[int] = ()) -> str:
         """Returns what a user sees of an output, or of the rest of one that `goes_on` from a word.
 
-        For a stock model that is `decode(ids, skip_special_tokens=True)` in `transformers`.
+        For a stock model that is `decode(ids, skip_special_tokens=True)` in `transformers`, but for
+        the special tokens that are `kept`.
         """
-        hidden = self.special if self.reads_special else set()
-        if not self.is_stock:  # A run may have learned to write sentinels.
-            hidden = hidden & {self.unknown}
-        shown = [token for token in ids if token not in hidden]
+        shown = [token for token in ids if token not in self.hidden or token in kept]
         if goes_on:
             text = self.decode_continuation(shown)
         else:
@@ -144,6 +164,16 @@ class Tokenizer:
     def decode_continuation(self, ids: Sequence[int]) -> str:
         """With any space that parts these tokens from a word before them."""
         return self._spell([*self._a_word, *ids]).removeprefix(self._spell(self._a_word))
+
+    def bytes_of(self, token: int) -> bytes:
+        """Returns the bytes that a token adds to a word before it."""
+        if token in self._byte_tokens:
+            return bytes([self._byte_tokens[token]])
+        text = self.decode_continuation([token])
+        name = self._backend.id_to_token(token) or ""
+        if "\ufffd" in text and set(name) <= _BYTE_LEVEL.keys():
+            return bytes(_BYTE_LEVEL[character] for character in name)
+        return text.encode()
 
     def continuations(self) -> list[str]:
         """What each token of the vocabulary would add to a word before it."""
@@ -185,7 +215,28 @@ class Tokenizer:
         return self._spell([*before, *after]) != self._spell(before) + self._spell(after)
 
     def _spell(self, ids: Sequence[int]) -> str:
-        return self._backend.decode(ids, skip_special_tokens=False)
+        text = self._backend.decode(ids, skip_special_tokens=False)
+        if "\ufffd" in text and self._byte_tokens:
+            return self._backend.decode(self._with_valid_bytes(ids), skip_special_tokens=False)
+        return text
+
+    def _with_valid_bytes(self, ids: Sequence[int]) -> list[int]:
+        """Puts U+FFFD for a broken character, which would spoil its whole run of byte tokens."""
+        token_for = list(self._byte_tokens)
+        valid: list[int] = []
+        for are_bytes, run in itertools.groupby(ids, self._byte_tokens.__contains__):
+            if are_bytes:
+                text = bytes(self._byte_tokens[token] for token in run).decode(errors="replace")
+                valid += [token_for[byte] for byte in text.encode()]
+            else:
+                valid += run
+        return valid
+
+    @functools.cached_property
+    def _byte_tokens(self) -> dict[int, int]:
+        """The byte of each of the 256 tokens `<0x00>` to `<0xFF>`, if the vocabulary has them."""
+        tokens: list[Any] = [self.id_of(f"<0x{byte:02X}>") for byte in range(256)]
+        return {} if None in tokens else {token: byte for byte, token in enumerate(tokens)}
 
     @functools.cached_property
     def _a_word(self) -> list[int]:

@@ -120,7 +120,13 @@ def agree(value: object) -> bool:
 
 def first_hosts(number: int) -> int:
     """Returns the first process's `number`, which must be below 2^32."""
-    return int(multihost_utils.broadcast_one_to_all(np.uint32(number))) if several() else number
+    return int(first_hosts_array(np.array(number, np.uint32)))
+
+
+def first_hosts_array(array: np.ndarray) -> np.ndarray:
+    """Returns the first process's `array`. Every process must give one of the same shape."""
+    is_exchanged = several() and array.size
+    return np.asarray(multihost_utils.broadcast_one_to_all(array)) if is_exchanged else array
 
 
 def anyone(flag: bool) -> bool:

@@ -12,7 +12,7 @@ from jaxdiff.data.encoding import pad_rows, padded_width
 from jaxdiff.distributed import sharding
 from jaxdiff.errors import require
 from jaxdiff.inference.engine import Engine
-from jaxdiff.inference.likelihood import Pair, in_batches
+from jaxdiff.inference.likelihood import Pair, in_batches, in_order
 from jaxdiff.inference.model_spec import ModelSpec
 from jaxdiff.ops import vocabulary_head
 from jaxdiff.types import Batch, Params, Tokens
@@ -53,7 +53,7 @@ def log_likelihoods(
         sums, flags = sharding.to_host(scores)
         return list(zip(sums.tolist(), flags.tolist(), strict=True))
 
-    return list(in_batches(score, pairs, batch_size, model.mesh))
+    return list(in_order(in_batches(score, pairs, batch_size, model.mesh)))
 
 
 @functools.partial(jax.jit, static_argnames=("model_spec", "mesh"))

@@ -10,7 +10,7 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from jaxdiff.config import flatten
 from jaxdiff.data import in_memory, seen
@@ -24,7 +24,7 @@ from jaxdiff.evaluation.bootstrap import Score, as_results, estimate
 from jaxdiff.evaluation.judge import Judge
 from jaxdiff.evaluation.repetition import doubled_words
 from jaxdiff.inference.engine import Engine, GenerationConfig
-from jaxdiff.inference.requests import Job
+from jaxdiff.inference.requests import Job, Refusal
 from jaxdiff.inference.results import Result
 from jaxdiff.report.page import write_report
 from jaxdiff.settings import DataSettings, EvalSettings
@@ -146,7 +146,7 @@ def evaluate(
     if hosts.is_writer():
         _write_predictions(folder, records)
     answered = itertools.takewhile(
-        lambda text: text.finish_reason != "too_long", outputs.predictions
+        lambda text: text.finish_reason not in get_args(Refusal), outputs.predictions
     )
     shown = min(model.settings.eval.replays, len(list(answered)))
     jobs = [question.job for question in outputs.questions[:shown]]
@@ -204,7 +204,7 @@ def _generate(
         jobs, config, counts=counts, timed=True, show_progress=True, total=len(jobs)
     )
     predictions = list(written)
-    encoder = model.encoder(config.use_template)
+    encoder = model.encoder(config)
     sources = [job.source for job in jobs]
     lost = encoder.lost(sources) if counts["truncated_sources"] else [""] * len(jobs)
     return _Outputs(questions, predictions, counts, lost, encoder.cuts())
@@ -215,7 +215,7 @@ def _results(
 ) -> dict[str, Any]:
     """Every host computes the likelihood. Only the first goes on, and the others get nothing."""
     settings = model.settings
-    likelihood = as_results(perplexity.score(model, data.rows, config.use_template))
+    likelihood = as_results(perplexity.score(model, data.rows, config))
     if not hosts.is_writer():
         return {}
     texts = outputs.predictions

@@ -5,19 +5,21 @@ from collections.abc import Sequence
 
 from jaxdiff.data.examples import Row
 from jaxdiff.evaluation.bootstrap import Score, estimate
-from jaxdiff.inference.engine import Engine
+from jaxdiff.inference.engine import Engine, GenerationConfig
 from jaxdiff.inference.likelihood import Likelihood, perplexity, perplexity_name, scorer
 from jaxdiff.types import HasLikelihood
 
 _DRAWS = 2  # The interval over the rows covers their noise too.
 
 
-def score(model: Engine, rows: Sequence[Row], use_template: bool = True) -> dict[str, Score]:
+def score(
+    model: Engine, rows: Sequence[Row], config: GenerationConfig | None = None
+) -> dict[str, Score]:
     """Of the rows' first references, cut or split as in training. Some methods have none."""
     method = model.settings.method
     if not isinstance(method, HasLikelihood):
         return {}
-    pairs = model.encoder(use_template).pairs([(row.source, row.references[0]) for row in rows])
+    pairs = model.encoder(config).pairs([(row.source, row.references[0]) for row in rows])
     pairs = [
         (source, target[: model.metadata.task.room_after(len(source))]) for source, target in pairs
     ]

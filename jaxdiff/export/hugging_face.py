@@ -188,6 +188,7 @@ def _left_to_right(metadata: ModelMetadata) -> dict[str, Any]:
     if sample.greedy:
         return settings
     drawing = {name: getattr(sample, name) for name in ("temperature", "top_k", "top_p")}
+    drawing |= {"min_p": sample.min_p} if sample.min_p else {}
     return settings | {"do_sample": True} | drawing
 
 

@@ -22,9 +22,18 @@ States = Callable[[int, list[int]], torch.Tensor]  # the decoder's, for a row an
 Predict = Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
 
 _WITHOUT_CONFIDENCE = {"threshold": 1.0, "patience": 0, "lookahead": 0}
-_UNSHAPED = {"temperature": 1.0, "top_k": 0, "top_p": 1.0}
+_UNSHAPED = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
 _CANDIDATES = 32  # as in jaxdiff.sampling.guesses
-_OF_THE_CANVAS = {"steps", "candidates", "merge_repeats", "tolerance", *_WITHOUT_CONFIDENCE}
+# The options that only some samplers take, each with the value that turns it off.
+_OFF = {**_WITHOUT_CONFIDENCE, "candidates": 1, "merge_repeats": False, "tolerance": 0.0}
+_OF_A_CANVAS = {"steps", "candidates", "merge_repeats"}
+_TAKEN_BY = {  # in the order in which one stands in for another
+    "confidence": {*_OF_A_CANVAS, *_WITHOUT_CONFIDENCE},
+    "jacobi": {"steps", "merge_repeats", "lookahead", "tolerance"},
+    "ddim": _OF_A_CANVAS,
+    "paper": _OF_A_CANVAS,
+    "verified": set(),
+}
 
 
 @torch.no_grad()
@@ -47,7 +56,7 @@ def generate(
             f"not {', '.join(unknown)}."
         )
     method = settings["method"]["name"]
-    options = _resolved(settings["sample"], options, method)
+    options = _resolved(settings["sample"], options, method, settings["verifies"])
     source = input_ids if inputs is None else inputs
     if source is None:
         raise ValueError("This sampler needs input_ids.")
@@ -81,7 +90,6 @@ def generate(
     sample = {"two_step": _two_step, "mdm": _mdm}[method]
     if options["sampler"] == "verified":
         sample = _left_to_right
-        options["candidates"] = 1
     control = (
         config.pad_token_id,
         config.bos_token_id,
@@ -103,41 +111,43 @@ def generate(
     )
 
 
-def _resolved(saved: dict[str, Any], given: dict[str, Any], method: str) -> dict[str, Any]:
-    """The `saved` options with the `given` ones, less those that would defeat them."""
-    resets: dict[str, Any] = {}
-    if given.get("sampler") in ("ddim", "paper"):
-        resets = _WITHOUT_CONFIDENCE | ({"greedy": True} if method == "two_step" else {})
-    if given.keys() & _OF_THE_CANVAS:
-        if given.get("sampler") == "verified":
-            raise ValueError(f"sampler=verified takes none of {', '.join(sorted(_OF_THE_CANVAS))}.")
-        if saved["sampler"] == "verified":
-            resets["sampler"] = "confidence"
-    if saved["sampler"] == "jacobi" and given.keys() & {"threshold", "patience", "candidates"}:
-        resets["sampler"] = "confidence"
-    if given.get("tolerance"):
-        resets["sampler"] = "jacobi"
-    shaping = {name: given.get(name, saved[name]) for name in _UNSHAPED}
+def _samplers(method: str, verifies: bool) -> list[str]:
+    lacks = {"jacobi", "ddim"} if method == "mdm" else set()
+    lacks |= set() if verifies else {"jacobi", "verified"}
+    return [name for name in _TAKEN_BY if name not in lacks]
+
+
+def _resolved(
+    saved: dict[str, Any], given: dict[str, Any], method: str, verifies: bool
+) -> dict[str, Any]:
+    """Returns the `saved` options with the `given` ones, as jaxdiff's `choose_sampler` does."""
+    if 0 <= given.get("temperature", 1) < 1e-6:
+        given = {key: x for key, x in given.items() if key not in _UNSHAPED} | {"greedy": True}
+    draws = "temperature" in given or any(given.get(key, x) != x for key, x in _UNSHAPED.items())
+    turned_off: dict[str, Any] = {"greedy": False} if draws else {}
+    if draws or given.get("greedy") is False:
+        turned_off["tolerance"] = 0.0
     if given.get("greedy"):
-        resets |= _UNSHAPED
-    elif "temperature" in given or shaping != _UNSHAPED:
-        resets["greedy"] = False
-    options = saved | resets | given
-    if options["sampler"] == "jacobi":
-        options = options | {"threshold": 1.0, "patience": 0} | given
-    if options["sampler"] != "jacobi" or not options["greedy"]:
-        options["tolerance"] = given.get("tolerance", 0.0)
-    return options
+        turned_off |= _UNSHAPED
+    options = saved | turned_off | given
+
+    asked = {key for key in given if key == "steps" or (key in _OFF and given[key] != _OFF[key])}
+    name = options["sampler"]
+    if "sampler" not in given:
+        fitting = (x for x in [name, *_samplers(method, verifies)] if asked <= _TAKEN_BY[x])
+        name = next(fitting, name)
+    elif name in ("ddim", "paper") and method == "two_step" and "greedy" not in given:
+        options["greedy"] = _UNSHAPED.items() <= options.items() and "temperature" not in given
+    taken = _TAKEN_BY.get(name, asked)  # `_check` refuses an unknown sampler.
+    if asked - taken:
+        raise ValueError(f"sampler={name} takes none of {', '.join(sorted(asked - taken))}.")
+    return options | {key: x for key, x in _OFF.items() if key not in taken} | {"sampler": name}
 
 
 def _check(options: dict[str, Any], method: str, verifies: bool) -> None:
-    samplers = ["ddim", "paper", "confidence"] if method == "two_step" else ["paper", "confidence"]
-    if verifies:
-        samplers += ["verified", "jacobi"] if method == "two_step" else ["verified"]
+    samplers = _samplers(method, verifies)
     is_jacobi = options["sampler"] == "jacobi"
     own = {name: options[name] for name in _WITHOUT_CONFIDENCE}
-    suits_sampler = options["sampler"] in ("confidence", "verified") or own == _WITHOUT_CONFIDENCE
-    suits_sampler |= is_jacobi and (own["threshold"], own["patience"]) == (1, 0)
     candidates = options["candidates"]
     tolerance = options["tolerance"]
     lengths = options["min_length"] or options["max_length"]
@@ -146,14 +156,12 @@ def _check(options: dict[str, Any], method: str, verifies: bool) -> None:
         "candidates must be at most 256.": candidates <= 256,
         f"sampler must be {' or '.join(samplers)}.": options["sampler"] in samplers,
         "candidates must be 1, or 3 or more.": candidates == 1 or candidates >= 3,
-        "sampler=jacobi takes no candidates.": candidates == 1 or not is_jacobi,
         "tolerance must not be negative.": tolerance >= 0,
         "tolerance needs greedy jacobi.": not tolerance or (is_jacobi and options["greedy"]),
         "min_length and max_length need jaxdiff: here, set them to 0.": not lengths,
         "threshold must be at most 1.": own["threshold"] <= 1,
         "threshold and patience must not be negative.": min(own["threshold"], own["patience"]) >= 0,
         "lookahead must be -1 or more.": own["lookahead"] >= -1,
-        f"{', '.join(own)} apply only with sampler=confidence.": suits_sampler,
     }
     if broken := [message for message, holds in rules.items() if not holds]:
         raise ValueError(" ".join(broken))
@@ -417,13 +425,14 @@ def _draw(
 
 
 def _reshaped(logits: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
-    """At the temperature, and cut to `top_k` and then to `top_p`."""
+    """At the temperature, and cut to `top_k`, then `top_p`, then `min_p`."""
     logits = logits / options["temperature"]
     descending = logits.sort(descending=True).values[..., : options["top_k"] or None]
     shares = descending.softmax(-1)
-    outside = shares.cumsum(-1) - shares >= options["top_p"]
+    outside = shares.cumsum(-1) - shares >= max(options["top_p"], 1e-30)
     lowest_kept = descending.masked_fill(outside, torch.inf).amin(-1, keepdim=True)
-    return logits.masked_fill(logits < lowest_kept, -torch.inf)
+    is_rare = (logits - descending[..., :1]).exp() < options["min_p"]
+    return logits.masked_fill((logits < lowest_kept) | is_rare, -torch.inf)
 
 
 def _gumbel(keys: Keys, scores: torch.Tensor) -> torch.Tensor:

@@ -5,6 +5,8 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import regex
+
 from jaxdiff.data.tokenizer import Tokenizer
 
 
@@ -78,7 +80,10 @@ def changed(source: Sequence[int], changes: Sequence[Change]) -> list[int]:
 
 
 def spans_of(tokenizer: Tokenizer, source: str, changes: Sequence[Change]) -> list[Span]:
-    """Returns the changes as spans of characters. A token owns the white space before it."""
+    """Returns the changes as spans of characters. A token owns the white space before it.
+
+    A change that would split a grapheme, such as CRLF or a letter with its accent, is not made.
+    """
     ids, offsets = tokenizer.encode_with_offsets(source)
     bounds = [0, *itertools.accumulate((end for _, end in offsets), max)]
     spans = []
@@ -99,7 +104,8 @@ def spans_of(tokenizer: Tokenizer, source: str, changes: Sequence[Change]) -> li
         breaks_a_character = text.count("\ufffd") > source.count("\ufffd", first, last)
         if source[first:last] != text and not breaks_a_character:
             spans.append(Span(first, last, text))
-    return _in_order(spans)
+    whole = {0, *(grapheme.end() for grapheme in regex.finditer(r"\X", source))}
+    return [span for span in _in_order(spans) if span.start in whole and span.end in whole]
 
 
 def applied(source: str, spans: Sequence[Span]) -> str:

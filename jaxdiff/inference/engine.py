@@ -9,7 +9,7 @@ import functools
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,8 +19,10 @@ from jaxtyping import Array
 
 from jaxdiff.config import sampler_for
 from jaxdiff.data import in_memory
+from jaxdiff.data.chat_templates import checked_variables
 from jaxdiff.data.encoding import Encoder, TooLong, chunks, padded_width
 from jaxdiff.data.infilling import token_kinds
+from jaxdiff.data.templates import Missing
 from jaxdiff.data.tokenizer import Tokenizer
 from jaxdiff.distributed import hosts, sharding
 from jaxdiff.errors import require
@@ -62,6 +64,8 @@ class GenerationConfig(NamedTuple):
     stop: tuple[str, ...] = ()
     use_template: bool = True  # whether a string goes through the chat template, if there is one
     new_tokens: int = 0  # for which the call asked, and so a source must leave room
+    has_own_limit: bool = False  # whether the call itself limits the length or the steps
+    template_variables: Mapping[str, Any] = {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,12 +154,11 @@ class Engine:
             self._packed[quantize] = packed
         return packed
 
-    def encoder(self, use_template: bool = True) -> Encoder:
-        """Returns what turns texts into tokens as training did, with counts of its own."""
+    def encoder(self, config: GenerationConfig | None = None) -> Encoder:
+        """Returns what turns a call's texts into tokens, with counts of its own."""
         framing = self.metadata.task.framing
-        return Encoder(
-            self.settings.data, self.tokenizer, framing, self.longest_source, use_template
-        )
+        chat = (config.use_template, config.template_variables) if config else (True, {})
+        return Encoder(self.settings.data, self.tokenizer, framing, self.longest_source, *chat)
 
     @property
     def needs_no_prompt(self) -> bool:
@@ -191,7 +194,7 @@ class Engine:
     ) -> GenerationConfig:
         """Checks a call's arguments. Those that are None are the run's own.
 
-        Beside the sampler's, the `options` may be `stop` and `chat`.
+        Beside the sampler's, the `options` may be `stop`, `chat` and `chat_template_kwargs`.
         """
         options = dict(options)
         stop = _stop_strings(options.pop("stop", None))
@@ -200,6 +203,7 @@ class Engine:
             chat or self.tokenizer.is_stock or not self.tokenizer.chat_template,
             "This model was trained with its chat template, and so takes no chat=False.",
         )
+        variables = checked_variables(options.pop("chat_template_kwargs", None) or {})
         seed = convert("seed", self.settings.seed if seed is None else seed, int)
         batch_size = self.settings.eval.batch_size if batch_size is None else batch_size
         batch_size = convert("batch_size", batch_size, int)
@@ -213,7 +217,10 @@ class Engine:
             self.settings, options, fills_gaps=fills_gaps, draws=sequences > 1
         )
         asked = chosen["max_new_tokens"] if "max_new_tokens" in options else 0
-        return GenerationConfig(sampler, chosen, seed, batch_size, sequences, stop, chat, asked)
+        is_limited = not options.keys().isdisjoint(("max_new_tokens", "max_length", "steps"))
+        return GenerationConfig(
+            sampler, chosen, seed, batch_size, sequences, stop, chat, asked, is_limited, variables
+        )
 
     def configure_afresh(
         self,
@@ -246,16 +253,29 @@ class Engine:
         What was cut or left unfinished is logged, and added to any `counts`. A source that is too
         long is marked as such, or if `strict` refused.
         """
-        encoder = self.encoder(config.use_template)
+        encoder = self.encoder(config)
         requests = self._requests(jobs, config, encoder, strict)
         with progress_bar("Generating", total, shown=show_progress) as bar:
-            for answer in self.answers(requests, config, lazy, timed, bar):
-                encoder.counts["unfinished"] += answer.finish_reason in ("length", "steps")
+            answers = self.answers(requests, config, lazy, timed, bar)
+            for answer in self._remarked_on(answers, config, encoder):
                 yield Result.of(self.tokenizer, answer)
-        for remark in encoder.remarks():
-            log.warning(remark)
         if counts is not None:
             counts.update(encoder.counts)
+
+    def generate_unordered(
+        self, jobs: Iterable[Job], config: GenerationConfig, done: Callable[[int], bool]
+    ) -> Iterator[tuple[int, Result]]:
+        """Yields each result as it ends, with its place among those that `generate` gives.
+
+        A job whose number is `done` is left out.
+        """
+        encoder = self.encoder(config)
+        groups = self._groups(
+            self._requests(jobs, config, encoder, strict=False), config, done=done
+        )
+        for answer in self._remarked_on(itertools.chain.from_iterable(groups), config, encoder):
+            place = answer.request.number * config.sequences + answer.sequence
+            yield place, Result.of(self.tokenizer, answer)
 
     def generate_ids(self, source: list[int], config: GenerationConfig) -> list[int]:
         """Returns the tokens that follow a source, which is read just as it is."""
@@ -265,6 +285,7 @@ class Engine:
             f"The prompt has {len(source):,} ids, and may have {self.longest_source:,}.",
         )
         request = Request(source, config.sampler, config.seed, stop=config.stop)
+        request = request._replace(continues_source=self.metadata.task.continues_source)
         require_room(self.metadata, request, config.new_tokens)
         [answer] = self.answers([request], config)
         return answer.ids
@@ -278,20 +299,9 @@ class Engine:
         bar: Any = None,
     ) -> Iterator[Answer]:
         """Yields the answers in the order of the requests' numbers, which must differ."""
-        most = max(1, config.batch_size // config.sequences)
-        scheduler = None
-        for group in chunks(requests, most if lazy else most * _BATCHES_SORTED_TOGETHER):
-            # A last batch is filled up, to save a compilation.
-            rows = sum(len(each.source) // max(self.longest_source, 1) for each in group)
-            rows = len(group) + rows * edits_sources(self.metadata)  # A long source takes several.
-            size = self._batch_size_for(rows, most)
-            scheduler = scheduler or self._scheduler(config, size, timed)
-            ended = {
-                (request.number, sequence): Answer(request, sequence, [], "too_long")
-                for request, sequence in itertools.product(group, range(config.sequences))
-                if request.is_too_long
-            }
-            for answer in scheduler.run(each for each in group if not each.is_too_long):
+        for group in self._groups(requests, config, lazy, timed):
+            ended = {}
+            for answer in group:
                 ended[answer.request.number, answer.sequence] = answer
                 if bar is not None and not answer.sequence:
                     bar.update()
@@ -299,8 +309,9 @@ class Engine:
 
     def stream(self, job: Job, config: GenerationConfig) -> Iterator[Result]:
         """Checks the job, and returns its text after each pass, which runs when it is asked for."""
-        encoder = self.encoder(config.use_template)
+        encoder = self.encoder(config)
         requests = list(self._requests([job], config, encoder))
+        require(not requests[0].refusal, "The source's columns are empty.")
         for remark in encoder.remarks():
             log.warning(remark)
         steps = self._scheduler(config, 1).run(requests, every_pass=True)
@@ -309,9 +320,9 @@ class Engine:
 
     def replays(self, jobs: Iterable[Job], config: GenerationConfig) -> Iterator[Replay]:
         """Yields each job's text, with the frames that show how it came about."""
-        for group in chunks(
-            self._requests(jobs, config, self.encoder(config.use_template)), _REPLAYS_AT_A_TIME
-        ):
+        for group in chunks(self._requests(jobs, config, self.encoder(config)), _REPLAYS_AT_A_TIME):
+            for request in group:
+                require(not request.refusal, f"Row {request.number + 1} has no source.")
             histories: dict[int, list[Answer]] = {request.number: [] for request in group}
             scheduler = self._scheduler(config, 1 << (len(group) - 1).bit_length())
             for answer in scheduler.run(group, every_pass=True):
@@ -339,11 +350,58 @@ class Engine:
                 bar.update()
         self._warm_sizes.add(configs[0].batch_size)
 
+    def _groups(
+        self,
+        requests: Iterable[Request],
+        config: GenerationConfig,
+        lazy: bool = False,
+        timed: bool = False,
+        done: Callable[[int], bool] = lambda number: False,
+    ) -> Iterator[Iterator[Answer]]:
+        """Yields the answers of each run of requests that are sorted together, as they end."""
+        most = max(1, config.batch_size // config.sequences)
+        scheduler = None
+        for group in chunks(requests, most if lazy else most * _BATCHES_SORTED_TOGETHER):
+            # A last batch is filled up, to save a compilation.
+            rows = sum(len(each.source) // max(self.longest_source, 1) for each in group)
+            rows = len(group) + rows * edits_sources(self.metadata)  # A long source takes several.
+            scheduler = scheduler or self._scheduler(
+                config, self._batch_size_for(rows, most), timed
+            )
+            wanted = [request for request in group if not done(request.number)]
+            refused = [
+                Answer(request, sequence, [], request.refusal)
+                for request, sequence in itertools.product(wanted, range(config.sequences))
+                if request.refusal
+            ]
+            yield itertools.chain(refused, scheduler.run(x for x in wanted if not x.refusal))
+
+    def _remarked_on(
+        self, answers: Iterable[Answer], config: GenerationConfig, encoder: Encoder
+    ) -> Iterator[Answer]:
+        """Yields the answers, and then logs what was cut, or stopped by no limit of the call's."""
+        as_asked = 0
+        for answer in answers:
+            is_unfinished = answer.finish_reason in ("length", "steps")
+            if config.has_own_limit and len(answer.ids) < self.metadata.task.room:
+                as_asked += is_unfinished
+            else:
+                encoder.counts["unfinished"] += is_unfinished
+            yield answer
+        for remark in encoder.remarks():
+            log.warning(remark)
+        encoder.counts["unfinished"] += as_asked
+
     def _requests(
         self, jobs: Iterable[Job], config: GenerationConfig, encoder: Encoder, strict: bool = True
     ) -> Iterator[Request]:
         for number, job in enumerate(jobs):
             request = Request([], config.sampler, config.seed, number, job, stop=config.stop)
+            if isinstance(job.source, Missing):
+                encoder.counts["no_source"] += 1
+                yield request._replace(refusal="no_source")
+                continue
+            cut_before = encoder.counts["truncated_sources"]
             try:
                 request = encoded(self.metadata, encoder, request)
                 require_room(self.metadata, request, config.new_tokens)
@@ -353,9 +411,9 @@ class Engine:
                 if not encoder.counts["too_long"]:
                     log.warning("Source %d: %s", number + 1, error)
                 encoder.counts["too_long"] += 1
-                request = request._replace(is_too_long=True)
+                request = request._replace(refusal="too_long")
             encoder.count_unknown([list(request.given)])
-            yield request
+            yield request._replace(source_cut=encoder.counts["truncated_sources"] > cut_before)
 
     def _scheduler(
         self, config: GenerationConfig, size: int, timed: bool = False

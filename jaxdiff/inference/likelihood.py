@@ -99,6 +99,18 @@ def scorer(
     with_end: bool = True,
 ) -> Callable[[Iterable[Pair]], Iterator[Likelihood]]:
     """Checks the arguments, and returns a function that yields each pair's likelihood in turn."""
+    score = unordered_scorer(engine, seed, batch_size, draws, with_end)
+    return lambda pairs: in_order(score(pairs))
+
+
+def unordered_scorer(
+    engine: Engine,
+    seed: int | None,
+    batch_size: int | None,
+    draws: int = DRAWS,
+    with_end: bool = True,
+) -> Callable[..., Iterator[tuple[int, Likelihood]]]:
+    """Checks the arguments, and returns `in_batches` for the likelihoods of pairs."""
     spec, mesh = engine.sampling_spec, engine.mesh
     method: Any = spec.method
     require(
@@ -158,18 +170,32 @@ def in_batches(
     pairs: Iterable[Pair],
     batch_size: int,
     mesh: Mesh,
-) -> Iterator[Any]:
-    """Yields `function`'s result for each pair in order, from batches of like lengths."""
+    done: Callable[[int], bool] = lambda number: False,
+) -> Iterator[tuple[int, Any]]:
+    """Yields each pair's number with `function`'s result, from batches of like lengths.
+
+    A batch whose pairs are all `done` is left out.
+    """
     rows = 0
-    for group in chunks(pairs, batch_size * _BATCHES_SORTED_TOGETHER):
+    for group in chunks(enumerate(pairs), batch_size * _BATCHES_SORTED_TOGETHER):
         rows = rows or min(batch_size, 1 << (len(group) - 1).bit_length())
-        order = sorted(range(len(group)), key=lambda number: tuple(map(len, group[number])))
-        results: dict[int, Any] = {}
-        for numbers in chunks(order, rows):
-            batch = [group[number] for number in numbers]
-            batch += [_FILLER] * (round_up(rows, mesh.size) - len(batch))
-            results |= zip(numbers, function(batch), strict=False)
-        yield from (results[number] for number in range(len(group)))
+        group.sort(key=lambda numbered: tuple(map(len, numbered[1])))
+        for numbered in chunks(group, rows):
+            numbers, batch = zip(*numbered, strict=True)
+            if not all(map(done, numbers)):
+                fillers = [_FILLER] * (round_up(rows, mesh.size) - len(batch))
+                yield from zip(numbers, function([*batch, *fillers]), strict=False)
+
+
+def in_order(numbered: Iterable[tuple[int, Any]]) -> Iterator[Any]:
+    """Yields the results numbered 0, 1, 2…, each as soon as it has come."""
+    waiting = {}
+    turn = 0
+    for number, result in numbered:
+        waiting[number] = result
+        while turn in waiting:
+            yield waiting.pop(turn)
+            turn += 1
 
 
 def perplexity(nll: float, tokens: float) -> float:

@@ -2,8 +2,9 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from jaxdiff.data.conversations import Conversation, messages_of
 from jaxdiff.data.encoding import Encoder, TooLong
 from jaxdiff.data.infilling import Draft, encode_draft, with_masks, word_ends
 from jaxdiff.errors import require
@@ -11,6 +12,8 @@ from jaxdiff.sampling.base import MethodSampler, SamplerSpec
 from jaxdiff.sampling.canvas import CanvasSampler
 from jaxdiff.storage.workdir import ModelMetadata
 from jaxdiff.utils.values import convert
+
+Refusal = Literal["too_long", "no_source"]
 
 
 class Job(NamedTuple):
@@ -35,8 +38,16 @@ class Request(NamedTuple):
     expected: float = 0.0  # about how many tokens to add; 0 if the user did not say
     word_ends: Sequence[int] = ()  # the gaps that follow a given word
     stop: Sequence[str] = ()  # strings before the first of which the text ends
-    is_too_long: bool = False  # If so, it is not run, and its text is empty.
+    refusal: Refusal | None = None  # With one it is not run, and its text is empty.
+    source_cut: bool = False
+    continues_source: bool = False  # whether the source and the output read as one text
     window: range = range(0)  # under `edit`, which tokens of a longer source these are
+
+
+class Tokenized(str):
+    """A source that was given as its `ids`, to which nothing is added. It reads as their text."""
+
+    ids: Sequence[int]
 
 
 def edits_sources(model: ModelMetadata) -> bool:
@@ -46,7 +57,8 @@ def edits_sources(model: ModelMetadata) -> bool:
 
 def encoded(model: ModelMetadata, encoder: Encoder, request: Request) -> Request:
     """Returns the request with the tokens of its job. Refuses what the sampler cannot do."""
-    job = request.job
+    job = _without_conversation(request.job) if edits_sources(model) else _continued(request.job)
+    request = request._replace(job=job)
     if edits_sources(model):
         require(
             job.draft is None and not (job.prefix or request.stop),
@@ -58,9 +70,15 @@ def encoded(model: ModelMetadata, encoder: Encoder, request: Request) -> Request
         return request._replace(source=ids)
     if job.prefix:
         return _with_prefix(model, encoder, request)
-    request = request._replace(source=encoder.sources([job.source])[0])
+    if isinstance(job.source, Tokenized):
+        source, is_chat = job.source.ids, False
+    else:
+        source, is_chat = encoder.sources([job.source])[0], encoder.is_chat(job.source)
+    request = request._replace(source=source)
     if job.draft is None:
-        return request
+        is_plain = model.task.continues_source and not is_chat
+        has_text = not model.tokenizer.hidden.issuperset(source)
+        return request._replace(continues_source=is_plain and has_text and model.tokenizer.is_stock)
     require(not request.stop, "stop does not apply to a draft, all of which is kept.")
     where = f"Draft {request.number + 1}"
     if model.settings.method.needs.infills:
@@ -86,6 +104,21 @@ def require_room(model: ModelMetadata, request: Request, new_tokens: int) -> Non
             f"they leave room for {task.stock.positions - before:,} new ones, and not "
             f"{max(new_tokens, 1):,}."
         )
+
+
+def _continued(job: Job) -> Job:
+    """Returns the job, with an assistant's message that closes its conversation as the prefix."""
+    *before, last = messages_of(job.source)
+    if not before or last["role"] != "assistant" or job.draft is not None:
+        return job
+    return job._replace(source=Conversation.of(before), prefix=last["content"] + job.prefix)
+
+
+def _without_conversation(job: Job) -> Job:
+    """Returns the job of editing the user's last message."""
+    texts = [each["content"] for each in messages_of(job.source) if each["role"] == "user"]
+    require(texts, "There is no message of the user's to edit.")
+    return job._replace(source=texts[-1])
 
 
 def _with_prefix(model: ModelMetadata, encoder: Encoder, request: Request) -> Request:

@@ -6,12 +6,12 @@ import re
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, Self
 
-from jaxdiff.data.infilling import completed
 from jaxdiff.data.tokenizer import Tokenizer
+from jaxdiff.inference.detokenizer import decode, stop_place, without_start_of
 from jaxdiff.inference.edited import Change, Span, applied, spans_of
-from jaxdiff.inference.requests import Request
+from jaxdiff.inference.requests import Refusal, Request
 
-FinishReason = Literal["end", "stop", "length", "steps", "too_long"]
+FinishReason = Literal["end", "stop", "length", "steps"] | Refusal
 # The starts of what `clean_up_tokenization_spaces` joins to the word before, as in "do n't".
 _MAY_JOIN = re.compile(r" (n'?|'[vr]?)?\Z")
 
@@ -42,7 +42,9 @@ class Result(str):
     - `passes`: how many passes of the network it took
     - `finish_reason`: `"end"` if the model ended it, `"stop"` at a stop string, `"length"` at a
       limit on its length, `"steps"` if the sampler ran out of steps, and in a stream `None` until
-      the last. In a file, `"too_long"` marks a source that was refused
+      the last. In a file, `"too_long"` marks a source that was refused. `"no_source"` marks a row
+      whose source's columns are empty
+    - `source_cut`: whether the model read only a part of the source
     - `settled`: the start of it that no later pass will change
     - `edits`: under `edit`, the spans `(start, end, text)` of the source's characters that were
       replaced; otherwise `None`
@@ -53,6 +55,7 @@ class Result(str):
     logprobs: list[float] | None
     passes: int
     finish_reason: FinishReason | None
+    source_cut: bool
     settled: str
     preview: str
     edits: list[Span] | None
@@ -67,19 +70,20 @@ class Result(str):
             edits = spans_of(tokenizer, request.job.source, answer.changes)
             text = applied(request.job.source, edits)
         else:
-            text = "" if request.is_too_long else _decode(tokenizer, request, answer.ids)
-            text = text[: _stop_place(request, text)]
+            text = "" if request.refusal else decode(tokenizer, request, answer.ids)
+            text = text[: stop_place(request, text)]
         result = cls(text)
         result.edits = edits
         result.tokens, result.logprobs = answer.ids, answer.log_probabilities
         result.passes, result.seconds = answer.passes, answer.seconds
         result.finish_reason = answer.finish_reason
+        result.source_cut = request.source_cut
         result.settled = result.preview = text
         if not answer.finish_reason:
-            start = _decode(tokenizer, request, answer.ids[: answer.settled]).rstrip("\ufffd")
+            start = decode(tokenizer, request, answer.ids[: answer.settled]).rstrip("\ufffd")
             if tokenizer.conventions and tokenizer.conventions.cleans_up:
                 start = _MAY_JOIN.sub("", start)
-            start = _without_start_of_stop(request, start)
+            start = without_start_of(request.stop, start, len(request.job.prefix))
             result.settled = os.path.commonprefix([text, start])  # noqa: RUF071
             if answer.previews and tokenizer.vocabulary.mask in answer.previews[0]:
                 result.preview = _with_masks(tokenizer, answer.previews[0])
@@ -98,8 +102,8 @@ def at_stop(tokenizer: Tokenizer, answer: Answer) -> Answer:
     """
 
     def has_stop(count: int) -> bool:
-        text = _decode(tokenizer, answer.request, answer.ids[:count])
-        return _stop_place(answer.request, text) is not None
+        text = decode(tokenizer, answer.request, answer.ids[:count])
+        return stop_place(answer.request, text) is not None
 
     final = len(answer.ids) if answer.finish_reason else answer.settled
     if not has_stop(final):
@@ -115,29 +119,3 @@ def _with_masks(tokenizer: Tokenizer, canvas: list[int]) -> str:
     texts = iter(tokenizer.pieces([token for token in canvas if token not in vocabulary.control]))
     marks = dict.fromkeys(vocabulary.control, "") | {vocabulary.mask_id: "▒"}
     return "".join(marks[token] if token in marks else next(texts) for token in canvas)
-
-
-def _stop_place(request: Request, text: str) -> int | None:
-    """Returns where the first stop string after the prefix begins."""
-    places = (text.find(stop, len(request.job.prefix)) for stop in request.stop)
-    return min((place for place in places if place >= 0), default=None)
-
-
-def _without_start_of_stop(request: Request, text: str) -> str:
-    """Holds back an end that may yet become a stop string."""
-    first = max(len(request.job.prefix), len(text) - max(map(len, request.stop), default=0))
-    for place in range(first, len(text)):
-        if any(stop.startswith(text[place:]) for stop in request.stop):
-            return text[:place]
-    return text
-
-
-def _decode(tokenizer: Tokenizer, request: Request, ids: list[int]) -> str:
-    """Returns the text. What was given keeps its characters, even those that no token spells."""
-    job = request.job
-    if job.draft is not None:
-        return completed(tokenizer, job.draft, ids)
-    if not job.prefix:
-        return tokenizer.text(ids)
-    rest = tokenizer.text(ids[len(request.given) :], goes_on=True)
-    return job.prefix + (rest.removeprefix(" ") if job.prefix.endswith(" ") else rest)

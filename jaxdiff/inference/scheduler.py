@@ -21,6 +21,7 @@ from jaxdiff.inference.model_spec import ModelSpec
 from jaxdiff.inference.programs import Program, Rows, Shared
 from jaxdiff.inference.requests import Request
 from jaxdiff.inference.results import Answer, FinishReason
+from jaxdiff.ops.cpu import interrupts
 from jaxdiff.sampling import driver
 from jaxdiff.sampling.base import untraced
 from jaxdiff.sampling.driver import Loop, Progress
@@ -138,7 +139,8 @@ class Scheduler:
         self, program: Program, shared: Shared, batch: _Batch, until_any: bool, most_steps: int
     ) -> Progress:
         """Takes steps on the batch, as `driver.advance` does, and returns its rows' progress."""
-        limits = batch.wanted(), np.bool_(until_any), np.int32(most_steps)
+        seen = interrupts.count(self.mesh)
+        limits = batch.wanted(), np.bool_(until_any), np.int32(most_steps), seen
         arguments = program, shared, *batch.arrays, *limits
         loop, progress = self._call(batch.texts.values(), programs.advance, *arguments)
         batch.arrays = batch.arrays[0], loop
@@ -185,7 +187,11 @@ class Scheduler:
             function.lower(*arguments).compile()
         with _ONE_AT_A_TIME:
             began = time.perf_counter()
-            result = jax.block_until_ready(function(*arguments))
+            try:
+                result = jax.block_until_ready(function(*arguments))
+            except KeyboardInterrupt:  # The loop would otherwise run on to its end.
+                interrupts.interrupt(self.mesh)
+                raise
             seconds = time.perf_counter() - began
         for text in texts:
             text.seconds += seconds / len(texts)

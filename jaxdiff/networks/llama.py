@@ -112,7 +112,6 @@ class LlamaSpec(prefix_lm.PrefixLmSpec):
             config,
             hidden_act="silu",
             use_sliding_window=False,
-            quantization_config=None,
             is_causal=True,
         )
         kinds = config.get("layer_types") or []

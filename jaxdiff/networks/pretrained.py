@@ -45,6 +45,12 @@ def read_spec(folder: Path) -> NetworkSpec:
     readers = {kind.model_type: kind for kind in NETWORKS.values() if kind.model_type}
     found = model_type(folder) or ""
     config = model_files.read_object(folder / "config.json")
+    if quantized := config.get("quantization_config"):
+        method = quantized.get("quant_method", "") if isinstance(quantized, dict) else ""
+        raise UserError(
+            f"{folder} holds weights that were quantized{f' by {method}' * bool(method)}, which is "
+            "not supported. Name the model that they were made from, and pass quantize=int8."
+        )
     for key in _EXPERTS:
         require(not config.get(key), f"{folder} sets {key}, and experts are not supported.")
     require(

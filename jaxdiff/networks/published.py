@@ -1,6 +1,7 @@
 """Published diffusion models whose network is Llama's: LLaDA, Dream, A2D's Qwen3 and SDAR."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
@@ -23,6 +24,7 @@ class PublishedSpec(NetworkSpec):
     sample_defaults: ClassVar[Mapping[str, Any]]
     # For folders without a tokenizer. Such a model's mask is its last token, and has no logit.
     borrowed_tokenizer: ClassVar[str] = ""
+    template_variables: ClassVar[Mapping[str, Any]] = {}  # that its authors give its chat template
     has_torch_samplers: ClassVar = False
 
     @classmethod
@@ -162,6 +164,7 @@ class A2dQwen3Spec(_PublishedLlama, Qwen3Spec):
     config: str = "{}"
 
     model_type: ClassVar = "a2d-qwen3"
+    template_variables: ClassVar = {"enable_thinking": False}
     sample_defaults: ClassVar = {
         "steps": 128,
         "max_new_tokens": 128,
@@ -191,5 +194,8 @@ class SdarSpec(_PublishedLlama, Qwen3Spec):
     }
 
     def trained_block_size(self, name: str) -> int:
-        config = config_values.with_defaults(json.loads(self.config), block_size=4)
+        """Where its config does not say, a name such as SDAR-8B-Chat-b32 does."""
+        named = re.search(r"-b(\d+)\b", name, re.IGNORECASE)
+        size = int(named[1]) if named else 4
+        config = config_values.with_defaults(json.loads(self.config), block_size=size)
         return config_values.size(config, "block_size", "block_size")

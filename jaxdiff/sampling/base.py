@@ -56,7 +56,7 @@ class SamplerSpec(TokenChoice):
     left_to_right: ClassVar[bool] = False  # If so, it needs a causal network and fills no gaps.
     same_keys: ClassVar[bool] = False  # If so, every step gets the same key for a row.
     # Options that also work as a column that holds their `off`, so that a server compiles once.
-    served_numbers: ClassVar[tuple[str, ...]] = ("top_k", "top_p")
+    served_numbers: ClassVar[tuple[str, ...]] = ("top_k", "top_p", "min_p")
 
     def init(self, model: Any) -> Any:
         """Returns the state before the first step."""

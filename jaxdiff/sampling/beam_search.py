@@ -125,7 +125,9 @@ class BeamSearch(LeftToRight):
     def check(self) -> None:
         super().check()
         require(self.beams >= 1, "beams must be at least 1.")
-        require(not self.reshapes, "temperature, top_k and top_p do not apply to beam search.")
+        require(
+            not self.reshapes, "temperature, top_k, top_p and min_p do not apply to beam search."
+        )
 
     def cannot_run(self, method: Any, causal: bool) -> str | None:
         return "needs beams above 1" if self.beams == 1 else super().cannot_run(method, causal)

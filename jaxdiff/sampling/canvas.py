@@ -96,7 +96,7 @@ class CanvasSampler(SamplerSpec):
     candidates: int = 1
     merge_repeats: bool = False
 
-    served_numbers: ClassVar = ("top_k", "top_p", "min_length")
+    served_numbers: ClassVar = ("top_k", "top_p", "min_p", "min_length")
 
     def init(self, model: Any) -> Any:
         return model.given
@@ -121,7 +121,7 @@ class CanvasSampler(SamplerSpec):
     def output_places(self, model: Denoiser, canvas: Canvas) -> Places:
         """Returns the places whose tokens make up the text, however long it is."""
         vocabulary = model.task.vocabulary
-        is_ctc = vocabulary.blank is not None
+        is_ctc = "blank" in model.method.needs.extra_tokens
         keep = token_rows.is_text(canvas, vocabulary)
         if is_ctc or self.merge_repeats:
             keep &= ~token_rows.repeats(canvas) | (model.given[:, : canvas.shape[1]] != model.mask)

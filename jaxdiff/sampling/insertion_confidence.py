@@ -51,7 +51,7 @@ class InsertionConfidence(InsertionSampler):
     repeat_penalty: float = traced(0.0)  # in nats, for a word that the text holds
     neighbour_penalty: float = traced(0.0)  # and further, if it stands beside the gap
 
-    served_numbers: ClassVar = ("top_p",)
+    served_numbers: ClassVar = ("top_p", "min_p")
 
     def init(self, model: Inserter) -> InsertionState:
         noise = model.method.first_noise(model)

@@ -35,7 +35,7 @@ class Jacobi(Speculative):
     tolerance: float = traced(0.0)  # the nats by which a guess may fall short of the best token
     merge_repeats: bool = False
 
-    served_numbers: ClassVar = ("top_k", "top_p", "min_length", "steps")
+    served_numbers: ClassVar = ("top_k", "top_p", "min_p", "min_length", "steps")
 
     def proposer(self, model: Decoding) -> Proposer:
         guessing = model.method.guessing(model.task)

@@ -144,7 +144,7 @@ class LeftToRight(SamplerSpec):
     repetition_penalty: float = traced(1.0, off=1.0)
 
     left_to_right: ClassVar[bool] = True
-    served_numbers: ClassVar = ("top_k", "top_p", "min_length", "repetition_penalty")
+    served_numbers: ClassVar = ("top_k", "top_p", "min_p", "min_length", "repetition_penalty")
 
     def init(self, model: Decoding) -> Any:
         length = jnp.full_like(model.end, model.opening_length)

@@ -14,7 +14,8 @@ from jaxdiff.utils.values import convert
 
 Options = Mapping[str, Any]
 
-_UNSHAPED = {"temperature": 1.0, "top_k": 0, "top_p": 1.0}
+_UNSHAPED = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+_COLDEST = 1e-6  # A lower temperature is greedy. Dividing by it could overflow.
 _INSTEAD = {
     "min_length": " An insertion model's infill takes about how many tokens to add.",
     "max_length": " An insertion model's infill takes about how many tokens to add.",
@@ -89,7 +90,10 @@ def choose_sampler(
     The model may be `causal`. The call may need a sampler that `fills_gaps`, or that `draws`.
     """
     given = dict(given)
-    if "temperature" in given and convert("temperature", given["temperature"], float) == 0:
+    if (
+        "temperature" in given
+        and 0 <= convert("temperature", given["temperature"], float) < _COLDEST
+    ):
         given = {key: x for key, x in given.items() if key not in _UNSHAPED} | {"greedy": True}
     named: Any = given.get("sampler")
     is_the_users = isinstance(named, SamplerSpec) or (isinstance(named, str) and named in SAMPLERS)
@@ -165,6 +169,7 @@ def _among(method: Any, own: Options, given: Options, causal: bool, fills_gaps: 
 def _merged(own: Options, given: Options) -> dict[str, Any]:
     """Returns `own` with the `given` options, each of which turns off those that it excludes."""
     draws = "temperature" in given or given.get("top_k", 0) > 0 or given.get("top_p", 1) < 1
+    draws |= given.get("min_p", 0) > 0
     turned_off: dict[str, Any] = {}
     if draws:
         turned_off |= {"greedy": False, "beams": 1}

@@ -58,6 +58,7 @@ class TokenChoice:
     top_k: int = 0
     top_p: float = traced(1.0, off=1.0)
     greedy: bool = False
+    min_p: float = dataclasses.field(default=0.0, kw_only=True, metadata={"off": 0.0})  # `traced`
     quantize: str = dataclasses.field(default="none", kw_only=True)
 
     def check(self) -> None:
@@ -69,29 +70,35 @@ class TokenChoice:
         )
         require(self.top_k >= 0, "top_k must not be negative.")
         require(0 < self.top_p <= 1, "top_p must be above 0 and at most 1.")
+        require(0 <= self.min_p <= 1, "min_p must be from 0 to 1.")
         require(
             not (self.greedy and self.reshapes),
-            "temperature, top_k and top_p do not apply while greedy is on; set greedy to false.",
+            "temperature, top_k, top_p and min_p do not apply while greedy is on; set greedy to "
+            "false.",
         )
 
     @property
     def reshapes(self) -> bool:
         """Whether a temperature or a cut-off changes the model's distribution."""
-        return (self.temperature, self.top_k, self.top_p) != (1, 0, 1)
+        return (self.temperature, self.top_k, self.top_p, self.min_p) != (1, 0, 1, 0)
 
     def draw(self, keys: Keys, logits: Float[Array, "batch vocabulary"]) -> Int[Array, "batch"]:
-        """Draws from softmax(logits/temperature), cut to `top_k` and then to `top_p`.
+        """Draws from softmax(logits/temperature), cut to `top_k`, then `top_p`, then `min_p`.
 
         `top_p` keeps the fewest likeliest tokens whose probabilities sum to it (Holtzman et al.,
-        2020).
+        2020). `min_p` keeps those with at least that share of the largest probability.
         """
         logits = logits.astype(jnp.float32) / self.temperature
         if is_on(self.top_k):
             count = jnp.where(self.top_k > 0, self.top_k, jnp.inf)
             logits = keep_largest(logits, jnp.ones_like(logits), count)
         if is_on(self.top_p, off=1):
-            mass = jnp.where(self.top_p < 1, self.top_p, jnp.inf)
+            # A mass that float32 rounds to 0 would keep no token at all.
+            mass = jnp.where(self.top_p < 1, jnp.maximum(self.top_p, 1e-30), jnp.inf)
             logits = keep_largest(logits, jax.nn.softmax(logits), mass)
+        if is_on(self.min_p):
+            least = logits.max(axis=1, keepdims=True) + jnp.log(self.min_p)
+            logits = jnp.where(logits >= least, logits, -jnp.inf)
         return categorical(keys, logits)
 
     def pick(self, keys: Keys, logits: Float[Array, "batch vocabulary"]) -> Int[Array, "batch"]:

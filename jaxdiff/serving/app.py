@@ -7,6 +7,7 @@ from importlib import resources
 import prometheus_client
 from fastapi import FastAPI
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp
@@ -35,6 +36,7 @@ def make_app(
     names: Sequence[str],
     key: str,
     hosts: Collection[str],
+    origins: Sequence[str],
     is_ready: Callable[[], bool],
 ) -> ASGIApp:
     """Returns the application. `names` are the model's, and `guard.Guard` explains the rest."""
@@ -84,7 +86,9 @@ def make_app(
         for path, route in table.items():
             app.add_api_route(path, answering(route), methods=[method])
     places = service.limits.batch_size + service.limits.max_queue
-    guarded = Guard(app, key, hosts, [*_PAGE, "/health"], places, is_ready)
+    guarded: ASGIApp = Guard(app, key, hosts, origins, [*_PAGE, "/health"], places, is_ready)
+    if origins:  # It answers a browser's preflight, which has no key.
+        guarded = CORSMiddleware(guarded, origins, ["GET", "POST"], allow_headers=["*"])
     return Measured(guarded, metrics, [*gets, *posts])
 
 

@@ -18,7 +18,10 @@ class _Waiting(NamedTuple):
 
 
 class Batcher:
-    """Writes at most `size` texts at a time. Callers with several take turns to start one."""
+    """Writes at most `size` texts at a time.
+
+    Callers with several take turns to start one, and none of them has all the places.
+    """
 
     def __init__(self, size: int, mesh: Mesh) -> None:
         self._mesh = mesh
@@ -76,12 +79,17 @@ class Batcher:
 
     def _next_text(self) -> tuple[Caller, Lane, Request] | None:
         with self._changed:
-            if not self._queue:
+            first = next(filter(self._may_start, self._queue), None)
+            if first is None:
                 return None
-            first = self._queue.popleft()
+            self._queue.remove(first)
             if len(first.texts) > 1:
                 self._queue.append(first)
             return first.caller, *first.texts.popleft()
+
+    def _may_start(self, waiting: _Waiting) -> bool:
+        held = sum(lane.held_by(waiting.caller) for lane in self._lanes)
+        return held < max(self._size - 1, 1)
 
     def _start(self, caller: Caller, lane: Lane, request: Request) -> None:
         try:

@@ -5,9 +5,9 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from jaxdiff.errors import require
+from jaxdiff.inference.token_scores import MOST_ALTERNATIVES
 from jaxdiff.serving.limits import MAX_CHOICES, MAX_MESSAGES
 
-_COLDEST = 1e-6  # A lower temperature is greedy. Dividing by it could overflow.
 # OpenAI's fields that say nothing of the text.
 _IGNORED = (
     "user",
@@ -24,18 +24,19 @@ _TURNED_OFF: dict[str, list[Any]] = {
     "presence_penalty": [0],
     "logit_bias": [{}],
     "best_of": [1],
-    "echo": [False],
-    "top_logprobs": [0],
     "tools": [[]],
     "functions": [[]],
     "tool_choice": ["none", "auto"],
     "function_call": ["none", "auto"],
     "response_format": [{"type": "text"}],
     "modalities": [["text"]],
-    "reasoning_effort": ["none"],
     **{name: [] for name in ("audio", "prediction", "verbosity", "web_search_options")},
 }
+# Other servers' values for "off", with ours.
+_ALSO_OFF: dict[str, tuple[Any, Any]] = {"top_k": (-1, 0), "top_p": (0, 1.0)}
 Count = Annotated[int, Field(ge=1)]
+Ids = Annotated[list[int], Field(min_length=1)]
+Alternatives = Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)]
 
 
 class _Strict(BaseModel):
@@ -53,17 +54,20 @@ class _Strict(BaseModel):
 class TextPart(_Strict):
     """One part of a message."""
 
+    model_config: ClassVar = ConfigDict(extra="ignore")
+
     type: Literal["text"]
     text: str
 
 
 class Message(_Strict):
-    """Clients send an answer back with the empty lists that it came with."""
+    """Clients send an answer back with whatever came with it, such as its `reasoning_content`."""
+
+    model_config: ClassVar = ConfigDict(extra="ignore")
 
     role: Literal["system", "developer", "user", "assistant"]
     content: str | list[TextPart]
     name: str = ""
-    annotations: list[Any] = []
     tool_calls: list[Any] = Field([], max_length=0)
 
     def for_template(self) -> dict[str, str]:
@@ -93,16 +97,24 @@ class Body(_Strict):
     stream: bool = False
     seed: int | None = None
     temperature: float | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str = ""
 
     def options(self) -> dict[str, Any]:
-        """Returns the sampler's options. Refuses a field of OpenAI's that is not supported."""
-        fields = self.model_extra or {}
+        """Returns the options of `generate`. Refuses a field of OpenAI's that is not supported."""
+        fields = dict(self.model_extra or {})
+        if fields.get("tool_choice") == "none":
+            fields.pop("tools", None)
         for name in fields.keys() & _TURNED_OFF.keys():
             require(fields[name] in _TURNED_OFF[name], f"{name} is not supported.")
         options = {key: x for key, x in fields.items() if key not in (*_IGNORED, *_TURNED_OFF)}
+        options |= {key: ours for key, (off, ours) in _ALSO_OFF.items() if options.get(key) == off}
         if self.temperature is not None:
-            options["temperature"] = 0 if 0 < self.temperature < _COLDEST else self.temperature
-        return options
+            options["temperature"] = self.temperature
+        variables: dict[str, Any] = {}
+        if effort := self.reasoning_effort:
+            variables = {"enable_thinking": effort != "none", "reasoning_effort": effort}
+        return options | {"chat_template_kwargs": variables | self.chat_template_kwargs}
 
 
 class OpenAiBody(Body):
@@ -119,20 +131,34 @@ class OpenAiBody(Body):
         """Under either of its names."""
         return self.max_completion_tokens or self.max_tokens
 
+    @property
+    def stops(self) -> list[str]:
+        """The stop strings. An empty one is none."""
+        return list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
+
 
 class ChatBody(OpenAiBody):
     """Of /v1/chat/completions."""
 
     messages: Messages
+    prefix: str = ""
     logprobs: bool = False
+    top_logprobs: Alternatives = 0
 
 
 class CompletionBody(OpenAiBody):
     """Of /v1/completions."""
 
-    prompt: str | Annotated[list[str], Field(min_length=1, max_length=MAX_CHOICES)]
+    prompt: str | Ids | Annotated[list[str | Ids], Field(min_length=1, max_length=MAX_CHOICES)]
     suffix: str = ""
-    logprobs: int | None = Field(None, ge=0, le=1)
+    logprobs: Alternatives | None = None
+    echo: bool = False
+
+    @property
+    def prompts(self) -> list[Any]:
+        """Each as a text or as token ids."""
+        is_one = isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
+        return [self.prompt] if is_one else list(self.prompt)
 
 
 class GenerateBody(Body):
@@ -140,6 +166,7 @@ class GenerateBody(Body):
 
     prompt: str = ""
     messages: Messages | None = None
+    prefix: str = ""
     max_tokens: Count | None = None
 
 

@@ -89,6 +89,10 @@ class Lane:
     def __len__(self) -> int:
         return len(self._texts)
 
+    def held_by(self, caller: Caller) -> int:
+        """Returns how many of its texts are this caller's."""
+        return sum(text.caller is caller for text in self._texts)
+
     def add(self, caller: Caller, request: Request) -> None:
         """Starts a text. There must be fewer than the lane's size, unless that is 1."""
         text = _Text(caller, request, self._started(request))
@@ -169,7 +173,12 @@ class Lane:
                 continue
             text.passes = int(row.passes)
             answer = answer_of(self.program.model_spec, text.request, row)
-            if text.caller.receive(answer._replace(cached_tokens=text.cached_tokens)):
+            try:
+                has_ended = text.caller.receive(answer._replace(cached_tokens=text.cached_tokens))
+            except Exception as error:  # Its neighbours go on.
+                text.caller.fail(error)
+                has_ended = True
+            if has_ended:
                 self._remove(text)
 
     def _remove(self, text: _Text) -> None:

@@ -29,7 +29,7 @@ _SHORT = 256  # tokens. Where padding costs, requests within this have a lane of
 
 def as_served(sampler: SamplerSpec) -> SamplerSpec:
     """Returns what decides the compiled sampler: it, with None for each number that may vary."""
-    unused = ("top_k", "top_p") if sampler.greedy else ()
+    unused = ("top_k", "top_p", "min_p") if sampler.greedy else ()
     numbers = [name for name in sampler.served_numbers if name not in unused]
     return dataclasses.replace(untraced(sampler), **dict.fromkeys(numbers))  # type: ignore[arg-type]
 

@@ -6,6 +6,8 @@ from jaxdiff.errors import require
 
 MAX_BODY_BYTES = 1_000_000
 BODY_SECONDS = 30  # within which a request's body must arrive
+UNREAD_SECONDS = 30  # after which a reply that its client does not read is dropped
+MAX_CHARACTERS_A_TOKEN = 100  # A prompt with more for each that it may have is not tokenized.
 MAX_CHOICES = 16  # texts that one request may ask for
 MAX_MESSAGES = 1_000
 MAX_OTHER_SAMPLERS = 8  # that requests may have compiled, beside those of the warm-up

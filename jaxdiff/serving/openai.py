@@ -1,6 +1,5 @@
 """Answers in the shapes of OpenAI's two routes, whole or as the chunks of a stream."""
 
-import itertools
 import time
 import uuid
 from collections.abc import Iterable, Sequence
@@ -8,11 +7,21 @@ from typing import Any, NamedTuple
 
 from jaxdiff.data.infilling import OneGap
 from jaxdiff.data.tokenizer import Tokenizer
+from jaxdiff.inference.engine import Engine
 from jaxdiff.inference.results import Answer, Result
+from jaxdiff.serving import logprobs, thinking
 
 Json = dict[str, Any]
 
-_LEAST_LOGPROB = -9999.0  # OpenAI's, since JSON has no infinity
+
+class Asked(NamedTuple):
+    """What a request says of its reply's form."""
+
+    is_chat: bool
+    stops: Sequence[str]
+    max_tokens: int | None
+    top: int | None  # how many alternatives each token's logprob comes with, or None for none
+    echo: bool
 
 
 class Choice(NamedTuple):
@@ -26,28 +35,18 @@ class Choice(NamedTuple):
 class Reply:
     """The reply to one request. It remembers how much of each choice it has sent."""
 
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        model: str,
-        is_chat: bool,
-        logprobs: bool,
-        stops: Sequence[str],
-        max_tokens: int | None,
-    ) -> None:
-        self._tokenizer = tokenizer
-        self._is_chat = is_chat
-        self._logprobs = logprobs
-        self._stops = stops
-        self._max_tokens = max_tokens
+    def __init__(self, engine: Engine, model: str, asked: Asked) -> None:
+        self._engine = engine
+        self._tokenizer = engine.tokenizer
+        self._asked = asked
         self._sent: dict[int, Choice] = {}
-        name = f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4().hex}"
+        name = f"{'chatcmpl' if asked.is_chat else 'cmpl'}-{uuid.uuid4().hex}"
         self._head = {"id": name, "created": int(time.time()), "model": model}
 
     def whole(self, answers: Sequence[Answer], n: int) -> Json:
         """Returns the reply that holds these finished answers, of which each prompt has `n`."""
         choices = [self._news(answer, "message") for answer in answers]
-        kind = "chat.completion" if self._is_chat else "text_completion"
+        kind = "chat.completion" if self._asked.is_chat else "text_completion"
         return self._head | {"object": kind, "choices": choices, "usage": self._usage(answers, n)}
 
     def chunk(self, answer: Answer) -> Json | None:
@@ -60,7 +59,7 @@ class Reply:
         return self._chunk([]) | {"usage": self._usage(answers, n)}
 
     def _chunk(self, choices: list[Json]) -> Json:
-        kind = "chat.completion.chunk" if self._is_chat else "text_completion"
+        kind = "chat.completion.chunk" if self._asked.is_chat else "text_completion"
         return self._head | {"object": kind, "choices": choices}
 
     def _news(self, answer: Answer, field: str) -> Json | None:
@@ -68,15 +67,30 @@ class Reply:
         is_first = number not in self._sent
         sent = self._sent.get(number, Choice("", 0, None))
         choice = self._choice(answer)
-        text = choice.text[len(sent.text) :]
-        if not (text or choice.finish_reason):
+        before, now = (self._texts(answer, each) for each in (sent, choice))
+        texts = {name: now[name][len(before[name]) :] for name in now}
+        if not (any(texts.values()) or choice.finish_reason):
             return None
         self._sent[number] = choice
-        logprobs = self._logprobs_of(answer, sent, choice) if self._logprobs else None
-        news = {"index": number, "finish_reason": choice.finish_reason, "logprobs": logprobs}
-        if not self._is_chat:
-            return news | {"text": text}
-        return news | {field: {"content": text} | ({"role": "assistant"} if is_first else {})}
+        scores = self._logprobs_of(answer, sent, choice)
+        news = {"index": number, "finish_reason": choice.finish_reason, "logprobs": scores}
+        if not self._asked.is_chat:
+            return news | {"text": self._echoed(answer) + texts["content"]}
+        message = {name: text for name, text in texts.items() if text or name == "content"}
+        return news | {field: message | ({"role": "assistant"} if is_first else {})}
+
+    def _texts(self, answer: Answer, choice: Choice) -> dict[str, str]:
+        """Returns the choice's text by its fields. A chat's thinking has one of its own."""
+        if not (self._asked.is_chat and self._tokenizer.chat_template):
+            return {"content": choice.text}
+        last_given = [*answer.request.source, *answer.request.given][-8:]
+        is_opened = self._tokenizer.decode(last_given).rstrip().endswith(thinking.OPENS)
+        thoughts, content = thinking.split(choice.text, bool(choice.finish_reason), is_opened)
+        return {"reasoning_content": thoughts, "content": content}
+
+    def _echoed(self, answer: Answer) -> str:
+        job = answer.request.job
+        return job.source + job.prefix if self._asked.echo else ""
 
     def _choice(self, answer: Answer) -> Choice:
         job = answer.request.job
@@ -102,34 +116,29 @@ class Reply:
     def _at_limit(self, edited: Choice) -> Choice:
         """Cuts an edited text to `max_tokens`, by its own characters."""
         _, offsets = self._tokenizer.encode_with_offsets(edited.text)
-        if not self._max_tokens or len(offsets) <= self._max_tokens:
+        if not self._asked.max_tokens or len(offsets) <= self._asked.max_tokens:
             return edited
-        return Choice(edited.text[: offsets[self._max_tokens - 1][1]], self._max_tokens, "length")
+        return Choice(
+            edited.text[: offsets[self._asked.max_tokens - 1][1]], self._asked.max_tokens, "length"
+        )
 
     def _at_stop(self, whole: Choice) -> Choice:
         """Cuts a filled gap or an edited text, which no stop string could end early."""
-        places = [whole.text.index(stop) for stop in self._stops if stop in whole.text]
+        places = [whole.text.index(stop) for stop in self._asked.stops if stop in whole.text]
         return Choice(whole.text[: min(places)], whole.tokens, "stop") if places else whole
 
-    def _logprobs_of(self, answer: Answer, sent: Choice, choice: Choice) -> Json:
-        given = len(answer.request.given)
-        new = slice(given + sent.tokens, given + choice.tokens)
-        pieces = self._tokenizer.pieces(answer.ids[: new.stop])
-        texts = pieces[new]
-        scores = [max(score, _LEAST_LOGPROB) for score in (answer.log_probabilities or [])[new]]
-        if self._is_chat:
-            content = [
-                {"token": text, "logprob": score, "bytes": list(text.encode()), "top_logprobs": []}
-                for text, score in zip(texts, scores, strict=True)
-            ]
-            return {"content": content}
-        offsets = [*itertools.accumulate(map(len, pieces[given:]), initial=0)]
-        return {
-            "tokens": texts,
-            "token_logprobs": scores,
-            "top_logprobs": [{text: score} for text, score in zip(texts, scores, strict=True)],
-            "text_offset": offsets[sent.tokens : choice.tokens],
-        }
+    def _logprobs_of(self, answer: Answer, sent: Choice, choice: Choice) -> Json | None:
+        top, echo = self._asked.top, self._asked.echo
+        if top is None:
+            return None
+        text = self._echoed(answer) + choice.text
+        if top or echo:
+            entries = logprobs.rescored(self._engine, answer, text, top, echo)
+        else:
+            entries = logprobs.of_output(self._tokenizer, answer, choice.tokens, text)
+        if self._asked.is_chat:
+            return logprobs.for_chat(entries[sent.tokens :])
+        return logprobs.for_completion(entries, sent.tokens, text)
 
     def _usage(self, answers: Sequence[Answer], n: int) -> Json:
         prompt = sum(prompt_tokens(self._tokenizer, answer) for answer in answers[::n])

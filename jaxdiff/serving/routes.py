@@ -18,6 +18,7 @@ from jaxdiff.data.infilling import OneGap
 from jaxdiff.errors import require
 from jaxdiff.inference.requests import Job
 from jaxdiff.inference.results import Answer, Result
+from jaxdiff.inference.token_scores import can_score
 from jaxdiff.serving import bodies, openai
 from jaxdiff.serving.call import Call
 from jaxdiff.serving.guard import CLIENT_LEFT
@@ -43,31 +44,40 @@ class Routes:
     async def chat(self, request: Request) -> Response:
         """POST /v1/chat/completions."""
         body = self._body(request, bodies.ChatBody)
-        job = self._conversation(body.messages)
-        return await self._as_openai(request, body, [job], body.options(), body.logprobs)
+        job = self._conversation(body.messages, body.prefix)
+        top = body.top_logprobs if body.logprobs else None
+        return await self._as_openai(request, body, [job], body.options(), top)
 
     async def completions(self, request: Request) -> Response:
         """POST /v1/completions. A prompt is plain text, and a suffix leaves a gap after it."""
         body = self._body(request, bodies.CompletionBody)
-        prompts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
-        logprobs = body.logprobs is not None
-        options = {"chat": not self.service.engine.tokenizer.is_stock} | body.options()
+        engine = self.service.engine
+        options = {"chat": not engine.tokenizer.is_stock} | body.options()
         if body.suffix:
-            require(not logprobs, "logprobs does not go with a suffix.")
-            tokens = None if self.service.chooses_gap_lengths else body.most_tokens or _GAP_TOKENS
-            jobs = [self._draft(OneGap.between(x, body.suffix), None, tokens) for x in prompts]
+            require(body.logprobs is None, "logprobs does not go with a suffix.")
+            require(
+                all(isinstance(x, str) for x in body.prompts), "A suffix needs a text before it."
+            )
+            tokens = body.most_tokens or _GAP_TOKENS
+            if tokens >= engine.metadata.task.room:  # That is a limit, and no length.
+                tokens = min(_GAP_TOKENS, engine.metadata.task.room // 2)
+            length = None if self.service.chooses_gap_lengths else tokens
+            jobs = [self._draft(OneGap.between(x, body.suffix), None, length) for x in body.prompts]
         else:
-            jobs = [self.service.job_for(prompt) for prompt in prompts]
-        return await self._as_openai(request, body, jobs, options, logprobs)
+            jobs = [self.service.job_for(prompt) for prompt in body.prompts]
+        top = body.logprobs
+        if top == 1 and (body.stream or not can_score(engine)):  # It gets the chosen token alone.
+            top = 0
+        return await self._as_openai(request, body, jobs, options, top, body.echo)
 
     async def generate(self, request: Request) -> Response:
         """POST /v1/generate."""
         body = self._body(request, bodies.GenerateBody)
         require(not (body.messages and body.prompt), "Give a prompt or messages, and not both.")
         job = (
-            self._conversation(body.messages)
+            self._conversation(body.messages, body.prefix)
             if body.messages
-            else self.service.job_for(body.prompt)
+            else self.service.job_for(body.prompt, body.prefix)
         )
         return await self._as_passes(request, body, job, body.options(), body.max_tokens)
 
@@ -92,11 +102,11 @@ class Routes:
             raise UnknownModel(f"This server has one model, which is {self.names[0]}.")
         return body
 
-    def _conversation(self, messages: Sequence[bodies.Message]) -> Job:
+    def _conversation(self, messages: Sequence[bodies.Message], prefix: str) -> Job:
         require(
             self.service.takes_source, "This model takes no messages. Send it a prompt, or a draft."
         )
-        return Job(Conversation.of([message.for_template() for message in messages]))
+        return Job(Conversation.of([message.for_template() for message in messages]), prefix=prefix)
 
     def _draft(self, draft: Any, source: str | None, tokens: Any) -> Job:
         service = self.service
@@ -116,19 +126,31 @@ class Routes:
         body: bodies.OpenAiBody,
         jobs: list[Job],
         options: Json,
-        logprobs: bool,
+        top: int | None,
+        echo: bool = False,
     ) -> Response:
-        stops = [body.stop] if isinstance(body.stop, str) else body.stop
-        self.service.engine.configure(options={"stop": stops})  # to refuse too many or too long
+        """`top` is how many alternatives each token's logprob comes with, or None for none."""
+        engine = self.service.engine
+        require(
+            not (top or echo) or not (body.stream or jobs[0].draft),
+            "echo and the likeliest tokens' logprobs go with neither a stream nor a suffix.",
+        )
+        require(
+            top is None or not (top or echo) or can_score(engine),
+            "Only a decoder that reads from left to right gives other logprobs than its output's.",
+        )
+        engine.configure(options={"stop": body.stops})  # to refuse too many or too long
         if not (self.service.edits or jobs[0].draft):  # The reply cuts those itself.
-            options = options | {"stop": stops}
+            options = options | {"stop": body.stops}
+        if body.n > 1 and "greedy" not in options and engine.settings.sample.get("greedy"):
+            options = {"temperature": 1.0} | options  # Several texts are draws, as in Python.
         copies = [job for job in jobs for _ in range(body.n)]
         call, answers = await self._start(
-            request, body, copies, options, max_tokens=body.most_tokens, logprobs=logprobs
+            request, body, copies, options, max_tokens=body.most_tokens, logprobs=top is not None
         )
-        tokenizer = self.service.engine.tokenizer
         is_chat = isinstance(body, bodies.ChatBody)
-        reply = openai.Reply(tokenizer, self.names[0], is_chat, logprobs, stops, body.most_tokens)
+        asked = openai.Asked(is_chat, body.stops, body.most_tokens, top, echo)
+        reply = openai.Reply(engine, self.names[0], asked)
 
         async def chunks() -> AsyncIterator[Json]:
             async for answer in answers:
@@ -141,7 +163,7 @@ class Routes:
             return _stream(chunks())
         async for _ in answers:
             pass
-        return as_json(reply.whole(_in_order(call), body.n))
+        return as_json(await run_in_threadpool(reply.whole, _in_order(call), body.n))
 
     async def _as_passes(
         self,
@@ -209,14 +231,17 @@ class Routes:
         request.state.watcher = asyncio.create_task(leave_with_the_client())
 
         async def answers() -> AsyncIterator[Answer]:
-            while not call.is_finished:
-                await has_news.wait()
-                has_news.clear()
-                for answer in call.take():
-                    self._count(answer)
-                    yield answer
-                if request.state.watcher.done():
-                    raise ClientDisconnect
+            try:
+                while not call.is_finished:
+                    await has_news.wait()
+                    has_news.clear()
+                    for answer in call.take():
+                        self._count(answer)
+                        yield answer
+                    if request.state.watcher.done():
+                        raise ClientDisconnect
+            finally:  # A stream that nobody reads is dropped.
+                call.leave()
 
         return call, answers()
 

@@ -3,6 +3,7 @@
 import ipaddress
 import logging
 import os
+import re
 import signal
 import socket
 import threading
@@ -40,14 +41,21 @@ def bind(host: str, port: int) -> socket.socket:
 class Server:
     """Serves a Service on a socket. `run` returns once it is asked to `stop`, or gets SIGTERM."""
 
-    def __init__(self, service: Service, names: Sequence[str], listener: socket.socket) -> None:
+    def __init__(
+        self,
+        service: Service,
+        names: Sequence[str],
+        listener: socket.socket,
+        origins: Sequence[str] = (),
+    ) -> None:
         self._service = service
         self._listener = listener
         self.ready = threading.Event()
         host, port = listener.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         hosts = {"localhost", "127.0.0.1", "::1", host}
-        app = make_app(service, names, os.environ.get(KEY_VARIABLE, ""), hosts, self.ready.is_set)
+        key = os.environ.get(KEY_VARIABLE, "")
+        app = make_app(service, names, key, hosts, list(map(_origin, origins)), self.ready.is_set)
         config = uvicorn.Config(
             app,
             lifespan="off",
@@ -85,6 +93,16 @@ class Server:
         if not self._uvicorn.should_exit:
             self.ready.set()
             log.info("Ready at %s.", self.url)
+
+
+def _origin(given: str) -> str:
+    """Returns a site's address as a browser sends it."""
+    origin = given.lower().removesuffix("/")
+    require(
+        re.fullmatch(r"[a-z][a-z+-]*://[^/*]+", origin),
+        f"--allow_origin takes one site, such as http://localhost:3000, and not {given!r}.",
+    )
+    return origin
 
 
 def _is_loopback(host: str) -> bool:

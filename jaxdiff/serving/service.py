@@ -9,12 +9,14 @@ from jaxdiff.data.encoding import TooLong
 from jaxdiff.errors import UserError, require
 from jaxdiff.inference.editing import Windows
 from jaxdiff.inference.engine import Engine, GenerationConfig
-from jaxdiff.inference.requests import Job, Request, edits_sources, encoded, require_room
+from jaxdiff.inference.logits import checked_ids
+from jaxdiff.inference.requests import Job, Request, Tokenized, edits_sources, encoded, require_room
 from jaxdiff.sampling.base import SamplerSpec
 from jaxdiff.serving.batcher import Batcher
 from jaxdiff.serving.call import Call
 from jaxdiff.serving.lanes import Lanes, as_served
-from jaxdiff.serving.limits import MAX_CHOICES, Limits
+from jaxdiff.serving.limits import MAX_CHARACTERS_A_TOKEN, MAX_CHOICES, Limits
+from jaxdiff.utils.values import convert
 
 Options = Mapping[str, Any]
 
@@ -48,7 +50,7 @@ class Service:
             config = self.engine.configure(fills_gaps=True)
             encoded(
                 self.engine.metadata,
-                self.engine.encoder(False),
+                self.engine.encoder(config._replace(use_template=False)),
                 Request([], config.sampler, job=job),
             )
         except UserError:
@@ -65,9 +67,15 @@ class Service:
         """Whether the model has a chat template."""
         return self.takes_source and bool(self.engine.tokenizer.chat_template)
 
-    def job_for(self, prompt: str) -> Job:
+    def job_for(self, prompt: str | list[int], prefix: str = "") -> Job:
         """Returns the job for a prompt: its source, or for a model without one its prefix."""
-        return Job(prompt) if self.takes_source else Job(prefix=prompt)
+        if isinstance(prompt, str):
+            return Job(prompt, prefix=prefix) if self.takes_source else Job(prefix=prompt + prefix)
+        require(self.takes_source and not self.edits, "This model takes a text, and no token ids.")
+        ids = checked_ids(self.engine, prompt)
+        source = Tokenized(self.engine.tokenizer.text(ids))
+        source.ids = ids
+        return Job(source)
 
     def warm_up(self, is_wanted: Callable[[], bool] = lambda: True) -> None:
         """Compiles every sampler to which a request's numbers can lead, while that `is_wanted`."""
@@ -93,6 +101,7 @@ class Service:
         With the same seed, the texts are those that `generate` gives for the list of the jobs.
         """
         require(1 <= len(jobs) <= MAX_CHOICES, f"A request may ask for 1 to {MAX_CHOICES} texts.")
+        options = self._in_our_words(options)
         config = self._configured(seed, options, max_tokens, jobs[0].draft is not None)
         requests = [self._encoded(config, number, job) for number, job in enumerate(jobs)]
         self._require_compiled(config, options)
@@ -108,28 +117,49 @@ class Service:
         self.batcher.submit(call, texts)
         return call
 
+    def _in_our_words(self, options: Options) -> Options:
+        """Returns the options with `ignore_eos` as a `min_length`, and without an idle penalty."""
+        options = dict(options)
+        if convert("ignore_eos", options.pop("ignore_eos", False), bool):
+            task = self.engine.metadata.task
+            options["min_length"] = task.stock.positions if task.stock else task.room + 2
+        if options.get("repetition_penalty") == 1 and "repetition_penalty" not in self._own.options:
+            del options["repetition_penalty"]
+        return options
+
     def _configured(
         self, seed: int | None, options: Options, max_tokens: int | None, fills_gaps: bool
     ) -> GenerationConfig:
-        """Gives `max_tokens` to a sampler that has a use for it. A Call cuts any other's text."""
+        """Gives `max_tokens` to a sampler that has a use for it. A Call cuts any other's text.
+
+        A length past the server's limit or the model's positions is clamped, and not refused.
+        """
         configure = functools.partial(self.engine.configure_afresh, seed, 1, fills_gaps=fills_gaps)
         config = configure(options)
-        asked = max(max_tokens or 0, config.new_tokens)
         most = self.limits.max_output_tokens
-        require(asked <= most, f"At most {most:,} new tokens may be asked for, and not {asked:,}.")
+        most_steps = max(most, self._own.options.get("steps", 0))
+        require(
+            config.options.get("steps", 0) <= most_steps,
+            f"At most {most_steps:,} steps may be asked for.",
+        )
         if "max_new_tokens" not in config.sampler.defaults() or fills_gaps:
             return config
-        if max_tokens and not config.new_tokens:
-            return configure({**options, "max_new_tokens": max_tokens})
-        if config.options["max_new_tokens"] > most:  # The model's own, which nobody asked for.
-            return configure({**options, "max_new_tokens": most})._replace(new_tokens=0)
-        return config
+        asked = config.new_tokens or max_tokens or config.options["max_new_tokens"]
+        if asked:
+            config = configure({**options, "max_new_tokens": min(asked, most)})
+        return config._replace(new_tokens=0)
 
     def _encoded(self, config: GenerationConfig, number: int, job: Job) -> Request:
         """Refuses a source that is too long, where `generate` would cut it."""
         metadata = self.engine.metadata
-        encoder = self.engine.encoder(config.use_template)
+        encoder = self.engine.encoder(config)
         request = Request([], config.sampler, config.seed, number, job, stop=config.stop)
+        characters = len(job.source) * (not encoder.window) + len(job.prefix)
+        if characters > MAX_CHARACTERS_A_TOKEN * (self.max_prompt_tokens + self._lanes.room):
+            raise TooLong(
+                f"The prompt has {characters:,} characters, and may have "
+                f"{self.max_prompt_tokens:,} tokens."
+            )
         request = encoded(metadata, encoder, request)
         length = max([len(request.source), *encoder.lengths["max_source_len"]])
         if length > self.max_prompt_tokens:

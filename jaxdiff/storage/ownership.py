@@ -11,7 +11,7 @@ from jaxdiff.errors import UserError, require
 from jaxdiff.settings import Settings
 from jaxdiff.storage import hub
 from jaxdiff.utils import swap
-from jaxdiff.utils.files import is_stream, partial_name, read_json
+from jaxdiff.utils.files import is_stream, journal_name, partial_name, read_json
 from jaxdiff.utils.model_files import MARKOV_HEAD
 
 # Whatever writes takes this type, so that the type checker finds a mode that did not ask.
@@ -122,7 +122,7 @@ class Owner:
 
     def _refuse_reads(self, paths: Iterable[Path]) -> None:
         for path in paths:
-            for written in (path, partial_name(path)):
+            for written in (path, partial_name(path), journal_name(path)):
                 if written.exists() and (read := self._reads.get(_identity(written))):
                     raise UserError(
                         f"Writing {path} would overwrite {read}, which is an input. "

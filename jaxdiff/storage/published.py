@@ -42,7 +42,8 @@ def read_tokenizer(folder: Path, spec: PublishedSpec) -> tuple[tokenizers.Tokeni
         f"{folder} has no mask token: neither mask_token_id nor mask_token names an added one.",
     )
     roles = {"pad": named.eos, "bos": named.bos or named.eos, "mask": str(mask)}
-    return backend, dataclasses.replace(named, roles=roles)
+    variables = dict(spec.template_variables)
+    return backend, dataclasses.replace(named, roles=roles, template_variables=variables)
 
 
 def stock_of(spec: PublishedSpec, tokenizer: Tokenizer, positions: int) -> Stock:

@@ -29,7 +29,7 @@ FILES = [*hub.MODEL_FILES, *hub.TOKENIZER_FILES, GENERATION_CONFIG]
 _SUPPORTED: dict[str, Any] = {
     **{"min_length": 0, "max_length": 0, "max_new_tokens": 0, "no_repeat_ngram_size": 0},
     **{"num_beams": 1, "length_penalty": 1.0, "early_stopping": False},
-    **{"do_sample": False, "temperature": 1.0, "top_k": 50, "top_p": 1.0},
+    **{"do_sample": False, "temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": 0.0},
     "repetition_penalty": 1.0,
     **dict.fromkeys(("bos_token_id", "eos_token_id", "decoder_start_token_id")),
     **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id")),
@@ -39,7 +39,7 @@ _ROOM_AFTER_A_CUT = 64  # for the output of a decoder whose source was too long
 # Not supported, unless they have these values, which turn them off. No other key changes the text.
 _TURNED_OFF: dict[str, Any] = {
     **{"encoder_repetition_penalty": 1, "encoder_no_repeat_ngram_size": 0},
-    **{"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "min_p": 0, "min_new_tokens": 0},
+    **{"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "min_new_tokens": 0},
     **{"num_beam_groups": 1, "diversity_penalty": 0, "num_return_sequences": 1},
     **{"renormalize_logits": False, "token_healing": False},
     **{"bad_words_ids": [], "suppress_tokens": [], "begin_suppress_tokens": []},
@@ -53,7 +53,7 @@ _TURNED_OFF: dict[str, Any] = {
     **{"force_words_ids": [], "forced_decoder_ids": [], "constraints": []},
     **dict.fromkeys(("exponential_decay_length_penalty", "dola_layers", "watermarking_config")),
 }
-_OF_DRAWS = ("typical_p", "epsilon_cutoff", "eta_cutoff", "min_p", "top_h")
+_OF_DRAWS = ("typical_p", "epsilon_cutoff", "eta_cutoff", "top_h")
 _OF_BEAMS = ("num_beam_groups", "diversity_penalty", "renormalize_logits")
 
 
@@ -195,7 +195,7 @@ def _options(generation: Mapping[str, Any], name: str) -> dict[str, Any]:
         options["max_new_tokens"] = generation["max_new_tokens"] or _NEW_TOKENS
     options["greedy"] = not generation["do_sample"]
     if generation["num_beams"] == 1:
-        drawing = ("temperature", "top_k", "top_p") if generation["do_sample"] else ()
+        drawing = ("temperature", "top_k", "top_p", "min_p") if generation["do_sample"] else ()
         return options | {key: generation[key] for key in drawing} | {"sampler": "verified"}
     require(not generation["do_sample"], f"{name} samples within beams, which is not supported.")
     search = {key: generation[key] for key in ("length_penalty", "early_stopping")}

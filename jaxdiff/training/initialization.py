@@ -12,6 +12,7 @@ from jaxtyping import Array, Key
 
 from jaxdiff import networks
 from jaxdiff.data import conventions, corpus
+from jaxdiff.data.chat_templates import checked_variables
 from jaxdiff.data.tokenizer import LEARNED, Tokenizer, read_backend
 from jaxdiff.diffusion import edits
 from jaxdiff.diffusion.gaps import slotted_length
@@ -36,7 +37,8 @@ def new_tokenizer(settings: Settings, rows: DataSettings | None = None) -> Token
     named = None
     if settings.model.pretrained:
         backend, named = _pretrained_tokenizer(settings.model.pretrained, data.tokenizer)
-        named = named and named.for_a_run(data.chat and not settings.method.needs.edits)
+        variables = checked_variables(data.chat_template_kwargs, "data.chat_template_kwargs")
+        named = named and named.for_a_run(data.chat and not settings.method.needs.edits, variables)
     elif data.tokenizer in LEARNED:
         backend = corpus.learned_backend(rows or data, data.tokenizer, data.vocabulary_size)
     else:

@@ -129,6 +129,7 @@ class TrainStep:
         """Returns `jitted`, compiled for the step `index`, with the frozen matrices packed once."""
         programs = _programs(self)
         frozen = programs.freeze(state["params"])
+        hardware.release_freed_memory()  # Loading and compiling each leave a gigabyte behind.
         programs.step.lower(state, *self.inputs(batcher, index), frozen).compile()
         hardware.release_freed_memory()
         return lambda *arguments: programs.step(*arguments, frozen)

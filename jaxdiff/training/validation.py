@@ -63,7 +63,9 @@ class Validator:
         usable = (row for row in held_out if row.target.strip())
         self.examples = list(itertools.islice(usable, limit))
         pairs = Encoder(data, tokenizer, task.framing).pairs(self.examples)[:limit]
-        require(pairs, f"{data.eval} has no row with a target to validate on.")
+        name = data.eval or f"The part of {data.train} that is held out"
+        cause = " The teacher's outputs for them are empty." * bool(data.teacher or task.stock)
+        require(pairs, f"{name} has no row with a target to validate on.{cause}")
         # Losses on other rows are not to be compared.
         self._rows_hash = zlib.crc32(repr(pairs).encode())
         self._count = len(pairs)

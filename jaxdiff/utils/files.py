@@ -64,6 +64,11 @@ def partial_name(path: Path) -> Path:
     return Path(os.path.realpath(path) + ".partial")
 
 
+def journal_name(path: Path) -> Path:
+    """Returns where a batch job keeps its finished results until `path` is whole."""
+    return Path(os.path.realpath(path) + ".journal")
+
+
 @contextlib.contextmanager
 def atomic(path: Path, mode: str = "w") -> Iterator[IO[Any]]:
     """Writes to NAME.partial, which takes the real name when the block ends without an error.

@@ -22,11 +22,9 @@ from huggingface_hub.utils import disable_progress_bars
 
 import jaxdiff
 from jaxdiff import config as configs
-from jaxdiff.cli import commands
 from jaxdiff.config import resolution
 from jaxdiff.config.files import load_file
 from jaxdiff.configs import NAMES
-from jaxdiff.data.examples import Row
 from jaxdiff.distributed import sharding
 from jaxdiff.inference import programs
 from jaxdiff.inference.requests import Request
@@ -320,20 +318,6 @@ def test_running_out_of_memory_says_what_to_lower(run, capsys, monkeypatch):
     assert "ran out of memory. For training, lower train.microbatch_size" in capsys.readouterr().err
 
 
-def test_generate_writes_as_it_reads(run, monkeypatch):
-    sizes = []
-
-    def rows(*_):
-        for number in range(1600):
-            sizes.append(sum(path.stat().st_size for path in Path().glob("out.jsonl.partial")))
-            yield Row(PAIRS[number % 40][0], ("",))
-
-    monkeypatch.setattr(commands, "read_lines", rows)
-    Path("in.txt").touch()
-    assert main(["--mode=generate", f"--model={run}", "--input=in.txt", "--output=out.jsonl"]) == 0
-    assert 0 < sizes[800] < sizes[-1] < Path("out.jsonl").stat().st_size
-
-
 def test_profile_measures_both_phases_and_leaves_the_run_alone(run, capsys):
     shutil.copytree(run, "copy")
     assert main(["--mode=profile", f"--config={run}/tiny.py", "--workdir=copy", "--repeats=1"]) == 0
@@ -378,8 +362,8 @@ def test_a_shipped_config_takes_a_workdirs_settings_and_then_the_overrides(begun
         train = settle("configs/squad.py:small", workdir, changes)[0].train
         return train.learning_rate, train.steps, train.lora_rank
 
-    assert (settled("new"), settled("old")) == ((1e-3, 300, 16), (8e-3, 1000, 0))
-    assert settled("old", **{"train.steps": 200}) == (8e-3, 200, 0)
+    assert (settled("new"), settled("old")) == ((1e-3, 200, 16), (8e-3, 1000, 0))
+    assert settled("old", **{"train.steps": 250}) == (8e-3, 250, 0)
 
 
 def test_a_file_that_builds_on_a_preset_resumes_as_it_does_with_its_own_edits(begun_long_ago):

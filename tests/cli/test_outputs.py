@@ -61,6 +61,10 @@ def generate(*flags):
     return main(["--mode=generate", "--model=run", "--input=in.txt", *flags])
 
 
+def types_of(record):
+    return {name: str if isinstance(x, list) else type(x) for name, x in record.items()}
+
+
 def snapshot():
     return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
 
@@ -225,7 +229,7 @@ RECORDS = [{"prediction": text, "unfinished": False, "line": n} for n, text in e
 
 
 def written(name):
-    write_records(Owner().file(Path(name)), list(RECORDS[0]), RECORDS)
+    write_records(Owner().file(Path(name)), types_of(RECORDS[0]), RECORDS)
     return name
 
 
@@ -258,11 +262,8 @@ def test_a_data_frame_gives_an_output_a_row():
         jaxdiff.load("run"),
         pandas.DataFrame({"source": ["red", None, "blue green"], "id": [1, 2, 3]}),
     )
-    assert (
-        model.generate(frame)
-        == model.generate(frame.convert_dtypes())
-        == model.generate(["red", "", "blue green"])
-    )
+    first, _, last = model.generate(["red", "", "blue green"])
+    assert model.generate(frame) == model.generate(frame.convert_dtypes()) == [first, "", last]
 
 
 def test_a_damaged_log_never_blocks_resuming(data, warnings):
@@ -353,13 +354,13 @@ def test_held_out_rows_keep_all_their_references():
 def test_an_output_too_long_for_a_workbook_is_refused_and_all_are_kept():
     records = [{"prediction": text} for text in ("a", "b" * 32_768, "c")]
     with pytest.raises(jaxdiff.UserError, match=r"a\.xlsx would cut an output, so all are in"):
-        write_records(Owner().file(Path("a.xlsx")), ["prediction"], iter(records))
+        write_records(Owner().file(Path("a.xlsx")), {"prediction": str}, iter(records))
     assert [read_lines(path) for path in Path().glob("a*")] == [records]
 
 
 def test_likelihoods_go_into_parquet():
     records = [{"target": "a", "nll": 1.5, "tokens": 2, "standard_error": 0.0, "exact": True}]
-    write_records(Owner().file(Path("a.parquet")), list(records[0]), records)
+    write_records(Owner().file(Path("a.parquet")), types_of(records[0]), records)
     assert pandas.read_parquet("a.parquet").to_dict("records") == records
 
 

@@ -92,7 +92,7 @@ def test_any_text_survives_from_a_file_to_tokens_and_back_to_a_file(tokenizer, t
     pairs = encoder_for(tokenizer, max_target_len=512).pairs(rows)
     assert [tokenizer.decode(source[1:-1]) for source, _ in pairs] == texts
     records = ({"prediction": tokenizer.decode(target)} for _, target in pairs)
-    write_records(Owner().file(tmp_path / "out.jsonl"), ["prediction"], records)
+    write_records(Owner().file(tmp_path / "out.jsonl"), {"prediction": str}, records)
     assert [row["prediction"] for row in read_lines(tmp_path / "out.jsonl")] == texts
     exported = tokenizers.Tokenizer.from_str(
         tokenizer.to_json()

@@ -54,9 +54,9 @@ def test_a_list_of_messages_is_one_conversation(stock):
 
 def test_a_chat_model_can_go_on_from_plain_text(stock):
     model, peer, tokenizer = stock
-    ids = peer.generate(**tokenizer("w1 w2", return_tensors="pt"), max_new_tokens=8)[0, 3:]
+    ids = peer.generate(**tokenizer("w1 w2", return_tensors="pt"), max_new_tokens=8)[0]
     text = model.generate("w1 w2", chat=False, max_new_tokens=8)
-    assert text == tokenizer.decode(ids, skip_special_tokens=True)
+    assert "w1 w2" + text == tokenizer.decode(ids, skip_special_tokens=True)
     assert text != model.generate("w1 w2", max_new_tokens=8)
 
 

@@ -48,6 +48,7 @@ CHANGED_OPTIONS = {
     "temperature": {"temperature": 0.3},
     "top_k": {"top_k": 2},
     "top_p": {"top_p": 0.4},
+    "min_p": {"min_p": 0.6},
     "greedy": {"greedy": True},
     "greedy_gap": {"greedy_gap": True},
     "rate_multiplier": {"rate_multiplier": 0.02},
@@ -301,7 +302,7 @@ def test_every_option_changes_the_output(name):
             base = {"sampler": "confidence"}
         # This network's guess never settles; test_confidence.py has one that does.
         # The cut-offs are applied with the temperature, so one method stands for all.
-        if option != "patience" and (name == "arm" or option not in ("top_k", "top_p")):
+        if option != "patience" and (name == "arm" or option not in ("top_k", "top_p", "min_p")):
             assert text(**base | change) != text(**base), option
 
 

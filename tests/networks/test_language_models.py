@@ -97,7 +97,8 @@ def test_a_stock_model_writes_the_text_of_generate(kind, chat, generation, tmp_p
     never = {"suppress_tokens": [0]} if kind == "t5" else {}
     expected = answers(peer, tokenizer, **never)
     assert len(set(expected)) > 2
-    assert jaxdiff.load(tmp_path).generate(SOURCES) == expected
+    space = " " * (kind == "llama" and not chat)  # which parts a completion from its prompt
+    assert jaxdiff.load(tmp_path).generate(SOURCES) == [space + text for text in expected]
 
 
 def test_a_chat_template_keeps_its_ends_and_a_users_text_stays_text(tmp_path):
@@ -187,7 +188,7 @@ def test_a_drafter_keeps_the_text_of_a_chat_model_in_bfloat16(tmp_path):
     [
         ({"rope_scaling": {"type": "longrope"}}, "rope_type=longrope is not supported"),
         ({"use_sliding_window": True}, "use_sliding_window"),
-        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"quantization_config": {"bits": 4}}, "quantized"),
     ],
 )
 def test_what_would_give_other_logits_is_refused(change, message, tmp_path):

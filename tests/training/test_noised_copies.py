@@ -36,7 +36,7 @@ def test_the_loss_is_the_mean_of_separate_draws_from_one_encoding(name, changes,
     alone = jax.jit(lambda keys: method.loss(task, net, BATCH, keys, 0.5).total)
     separate = np.array([alone(varied(keys_for(2), "copy", 3)[i::3]) for i in range(3)])
     assert encoded == [2]
-    assert len(set(separate[:, 0].tolist())) == 3
+    assert len(np.unique(separate, axis=0)) == 3
     np.testing.assert_allclose(together, separate.mean(axis=0), rtol=1e-4)
 
 

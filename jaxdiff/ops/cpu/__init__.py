@@ -9,6 +9,7 @@ import functools
 import importlib.util
 import logging
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
@@ -81,7 +82,20 @@ def _threads() -> int:
     """One for each core that may be used. Waiting threads would use up a container's quota."""
     asked = os.environ.get("OMP_NUM_THREADS", "")
     limits = [int(asked) if asked.isdigit() else _MOST_THREADS, sharding.cpu_cores()]
-    with contextlib.suppress(OSError, ValueError):  # There is none, or it is "max".
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        limits.append(quota // period)
-    return min(limits)
+    return max(1, min(*limits, *cpu_quotas()))
+
+
+def cpu_quotas(root: Path = Path("/")) -> Iterator[int]:
+    """Yields the cores that each of this process's cgroups allows, in version 1 or 2."""
+    membership = root / "proc/self/cgroup"
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controllers, name = line.split(":", 2)
+        files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
+        group = Path(name.lstrip("/"))
+        for each in (group, *group.parents):  # A parent's quota holds too.
+            folder = root / "sys/fs/cgroup" / controllers / each
+            with contextlib.suppress(OSError, ValueError):  # There is none, or it is "max".
+                words = " ".join((folder / file).read_text() for file in files).split()
+                quota, period = map(int, words)
+                if quota > 0:
+                    yield quota // period
