@@ -32,7 +32,7 @@ def sampled(judge: Judge, workdir: Path, steps: int, count: int, seed: int) -> d
         model = jaxdiff.load(workdir)
         exact: dict[str, Any] = {"sampler": "paper", "temperature": 1.0, "steps": steps}
         exact |= {key: 0 for key in ("greedy_gap", "min_count") if key in model.settings.sample}
-        texts = model.generate([""] * count, seed=seed, batch_size=8, **exact)
+        texts = model.generate(num_samples=count, seed=seed, batch_size=8, **exact)
         write_json(path, scored(judge, list(map(str, texts))))
     return read_json(path)
 

@@ -2,14 +2,17 @@
 
 import base64
 import json
+import math
 import pickle
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import IO, Any
 
 from jaxdiff.data.columns import column_key
 from jaxdiff.data.examples import Row
+from jaxdiff.data.json_rows import Number
 
+_MOST_DIGITS = 40  # A longer number stays text.
 _MOST_EXACT = 2**53  # A float, and so a spreadsheet, rounds a larger integer.
 
 
@@ -22,8 +25,9 @@ class Input:
         self.blank_lines = 0
         self._types: dict[str, set[type]] = defaultdict(set)
         for row in rows:
-            others = {str(k): x for k, x in row.record.items() if column_key(str(k)) not in read}
-            others = _as_json(others)
+            others = _as_json(
+                {k: x for k, x in row.record.items() if column_key(str(k)) not in read}
+            )
             for name, value in others.items():
                 self._types[name] |= _type_of(value)
             pickle.dump(row._replace(record=others), scratch)
@@ -51,14 +55,22 @@ class Input:
         }
 
 
-def _as_json(columns: dict[str, Any]) -> dict[str, Any]:
-    """Returns the values in JSON's types: a date as text, bytes in base64, and NaN as missing."""
-
-    def text(value: Any) -> str:
-        return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
-
-    spelt = json.dumps(columns, default=text, ensure_ascii=False).encode(errors="replace")
-    return json.loads(spelt, parse_constant=lambda name: None if name == "NaN" else name)
+def _as_json(value: Any) -> Any:
+    """Returns the value in JSON's types: a date as text, bytes in base64, and NaN as missing."""
+    if isinstance(value, Number) and len(value) <= _MOST_DIGITS:
+        value = json.loads(value)
+    if isinstance(value, Mapping):
+        return {_as_json(str(key)): _as_json(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_as_json, value))
+    if isinstance(value, float) and not math.isfinite(value):
+        return None if math.isnan(value) else str(value)
+    if isinstance(value, int | float | None):
+        return value
+    text = (
+        base64.b64encode(value) if isinstance(value, bytes) else str(value).encode(errors="replace")
+    )
+    return text.decode()
 
 
 def _type_of(value: Any) -> set[type]:

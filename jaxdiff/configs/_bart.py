@@ -41,7 +41,7 @@ def paper_task(
     if is_paper(words):
         _as_published(config, small)
     elif small and config.method.name == "two_step":
-        _for_few_passes(config)
+        _for_few_passes(config, tolerance=0.75 if questions else 1.5)
     elif small:
         decode_left_to_right(config)
     return config, small
@@ -89,7 +89,7 @@ def _as_published(config: ConfigDict, small: bool) -> None:
         config.sample.steps = 8  # The paper's 200 passes would take longer than the training.
 
 
-def _for_few_passes(config: ConfigDict) -> None:
+def _for_few_passes(config: ConfigDict, tolerance: float) -> None:
     """The paper's noise and two-step loss, with what lets minutes of training write well."""
     # BART has only ever predicted the next token, and would spend the run unlearning that.
     config.method.shifted = True
@@ -99,6 +99,6 @@ def _for_few_passes(config: ConfigDict) -> None:
     # that of two masks after a prefix, which is what the sampler shows it.
     config.method.draft_masks = 2
     # DDIM masks at random, and so keeps neighbours that were guessed apart and do not agree.
-    config.sample.update(sampler="jacobi", lookahead=-1, tolerance=1.5)
+    config.sample.update(sampler="jacobi", lookahead=-1, tolerance=tolerance)
     # On a CPU a large batch can afford no guesses, and would be written from left to right.
     config.eval.batch_size = 1

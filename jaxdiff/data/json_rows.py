@@ -11,9 +11,16 @@ from jaxdiff.data.locations import File
 from jaxdiff.errors import UserError, require
 from jaxdiff.utils.limits import MAX_NESTING
 
-# Numbers stay as they were typed. pandas writes NaN for a missing value.
+
+class Number(str):
+    """A JSON number, as it was typed."""
+
+
+# pandas writes NaN for a missing value.
 _DECODER = json.JSONDecoder(
-    parse_int=str, parse_float=str, parse_constant=lambda name: None if name == "NaN" else name
+    parse_int=Number,
+    parse_float=Number,
+    parse_constant=lambda name: None if name == "NaN" else name,
 )
 _SPACE = re.compile(r"\s*")
 _TOO_DEEP = f"JSON may be nested at most {MAX_NESTING} deep."
@@ -111,4 +118,5 @@ def _squad_questions(row: Any) -> list[Any]:
         return [row]
     if not all(_is_list_of(dict, paragraph.get("qas")) for paragraph in paragraphs):
         return [row]
-    return [row | paragraph | question for paragraph in paragraphs for question in paragraph["qas"]]
+    flat = (row | paragraph | question for paragraph in paragraphs for question in paragraph["qas"])
+    return [{k: x for k, x in each.items() if k not in ("paragraphs", "qas")} for each in flat]

@@ -40,7 +40,9 @@ def spellings(tokenizer: Tokenizer, ids: Sequence[int], text: str) -> list[Spell
     if first is not None and _indent(joined) > _indent(text.encode()):
         utf8[first] = utf8[first].removeprefix(b" ")  # which a text's first word loses
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
-    parts = [decoder.decode(own, place == len(utf8)) for place, own in enumerate(utf8, 1)]
+    parts = [decoder.decode(own) for own in utf8]
+    if parts and text.endswith("\ufffd"):  # It was cut within a character.
+        parts[-1] += decoder.decode(b"", final=True)
     return list(map(Spelling, parts, utf8))
 
 

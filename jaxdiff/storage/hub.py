@@ -203,16 +203,16 @@ def _listing(name: str) -> Path:
 
 def _cached(name: str, patterns: list[str]) -> Path | None:
     import huggingface_hub
-    from huggingface_hub.errors import IncompleteSnapshotError
 
     repository, _, revision = name.partition("@")
     try:
         found = huggingface_hub.snapshot_download(
             repository, revision=revision or None, allow_patterns=patterns, local_files_only=True
         )
-    except IncompleteSnapshotError as error:  # It may lack only weights of another format.
-        found = error.snapshot_path
-    except (OSError, ValueError):
+    except (OSError, ValueError) as error:
+        # An IncompleteSnapshotError has it, and may lack only weights of another format.
+        found = getattr(error, "snapshot_path", "")
+    if not found:
         return None
     folder = Path(found)
     try:

@@ -78,6 +78,7 @@ def test_a_job_that_is_stopped_ends_with_the_same_bytes_and_repeats_no_row(job, 
     assert job(*flags) == 0
     assert work.rows == len(ROWS)
     assert Path("out.jsonl").read_bytes() == Path("whole.jsonl").read_bytes()
+    assert [record["id"] for record in read_lines(Path("out.jsonl"))] == list(range(len(ROWS)))
     assert {path.name for path in Path().iterdir()} == {"in.jsonl", "out.jsonl", "whole.jsonl"}
 
 

@@ -4,8 +4,10 @@ import json
 import shutil
 from pathlib import Path
 
+import jax
 import pytest
-from helpers import tiny_config
+from helpers import Stub, rows_of, sample, tiny_config
+from huggingface_hub.errors import IncompleteSnapshotError
 from published_models import FOLDER, opened
 
 import jaxdiff
@@ -13,8 +15,11 @@ from jaxdiff.config import resolution
 from jaxdiff.data.conversations import assistant_turns
 from jaxdiff.data.examples import read_examples
 from jaxdiff.main import main
+from jaxdiff.methods import METHODS
 from jaxdiff.ops import cpu
+from jaxdiff.storage import hub
 from jaxdiff.training.initialization import new_tokenizer
+from jaxdiff.types import Task, Vocabulary
 
 CASES = Path(__file__).parents[1] / "cases"
 NO_THINKING = '{"enable_thinking": false}'
@@ -70,6 +75,24 @@ def test_another_format_or_an_authors_option_is_named_with_what_to_use(tmp_path)
         jaxdiff.load(folder)
     with pytest.raises(jaxdiff.UserError, match="Did you mean max_new_tokens"):
         opened("llada").generate("a", gen_length=16)
+
+
+def test_a_cached_model_opens_offline_though_its_listing_has_weights_of_two_formats(monkeypatch):
+    def offline(*_, **__):
+        raise IncompleteSnapshotError("It lacks pytorch_model.bin.", str(FOLDER / "llama-bytes"))
+
+    monkeypatch.setattr("huggingface_hub.model_info", offline)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", offline)
+    assert hub.fetch("some/model", hub.MODEL_FILES) == FOLDER / "llama-bytes"
+
+
+def test_a_blank_in_the_vocabulary_does_not_make_mdm_merge_repeats():
+    def repeats(blank):
+        task = Task(Vocabulary(9, pad=0, bos=1, eos=2, mask=3, blank=blank), 6, 6, 6.0)
+        always_five = Stub(lambda tokens, _: 99 * jax.nn.one_hot(0 * tokens.ids + 5, 10), 9)
+        return rows_of(sample(METHODS["mdm"](), task, always_five, rows=1, steps=2).tokens)
+
+    assert repeats(blank=8) == repeats(blank=None) == [(5,) * 7]
 
 
 @pytest.mark.parametrize(
