@@ -9,13 +9,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxdiff.data import chat_templates
+from jaxdiff.data.encoding import Cut
 from jaxdiff.errors import UserError, require
 from jaxdiff.evaluation import continuations
 from jaxdiff.inference.likelihood import DRAWS, Pair, scorer
 from jaxdiff.inference.requests import Job, Request
 from jaxdiff.inference.results import Result
 from jaxdiff.model import Model, load
-from jaxdiff.storage.workdir import positions_of
+from jaxdiff.storage.lengths import positions_of, widest_task
 
 try:
     from lm_eval.api.instance import Instance
@@ -62,6 +63,7 @@ class JaxdiffLM(TemplateLM):
         self._run: dict[str, Any] = {"seed": config.seed, "batch_size": config.batch_size}
         self._draws = draws
         self._options = options
+        self._most_new_tokens = engine.most_new_tokens(config.sampler)
 
         task, data = engine.metadata.task, engine.settings.data
         is_arm = bool(engine.settings.method.needs.causal)
@@ -74,7 +76,7 @@ class JaxdiffLM(TemplateLM):
         if self._is_joint:  # It also reads the last token.
             self.max_length -= 1
         if self._is_plain_arm:
-            self.max_length = task.room + len(self._opening)
+            self.max_length = widest_task(engine.metadata).room + len(self._opening)
 
     @property
     def eot_token_id(self) -> int:
@@ -203,8 +205,8 @@ class JaxdiffLM(TemplateLM):
         for context, ids in pairs:
             room = min(self.max_length + 1 - len(ids), self._engine.longest_source)
             require(room > 0, f"A continuation may have {self.max_length:,} tokens at most.")
-            fitting.append((context[-room:], ids))
-        score = scorer(self._engine, **self._run, draws=self._draws, with_end=False)
+            fitting.append((context[-room:], Cut(ids)))
+        score = scorer(self._engine, **self._run, draws=self._draws)
         return [(-bound.nll, False) for bound in score(fitting)]
 
     def _windows(self, text: str) -> list[Pair]:
@@ -232,7 +234,7 @@ class JaxdiffLM(TemplateLM):
         takes_limit = self._is_joint or self.model.settings.method.needs.causal
         takes_limit = takes_limit and "max_new_tokens" in own
         if takes_limit and "max_length" not in asked | self._options:
-            asked["max_new_tokens"] = limit
+            asked["max_new_tokens"] = min(limit, self._most_new_tokens)
         if draws:
             is_stock = self._engine.metadata.task.stock and not self._is_joint
             top_k = {"top_k": own.top_k or _TOP_K} if is_stock else {}

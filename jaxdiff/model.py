@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdiff import export
+from jaxdiff import export, networks
 from jaxdiff.data import in_memory
 from jaxdiff.data.columns import cell
 from jaxdiff.data.conversations import is_conversation
@@ -31,8 +31,9 @@ from jaxdiff.inference.requests import Job
 from jaxdiff.inference.results import Result
 from jaxdiff.settings import Settings
 from jaxdiff.storage import hub, stock, weights
+from jaxdiff.storage.lengths import widest_task
 from jaxdiff.storage.migrate import are_of_these_weights
-from jaxdiff.storage.ownership import Owner
+from jaxdiff.storage.ownership import Owner, is_workdir
 from jaxdiff.storage.workdir import ModelMetadata, read_metadata
 from jaxdiff.types import Params
 from jaxdiff.utils import model_files, swap
@@ -199,7 +200,7 @@ class Model:
             rows = [(text, target) for text, (_, target) in zip(texts, rows, strict=True)]
         options = {"chat": chat, "chat_template_kwargs": chat_template_kwargs}
         encoder = self.engine.encoder(self.engine.configure(options=options))
-        task = self.engine.metadata.task
+        task = widest_task(self.engine.metadata)
         pairs = [
             likelihood.encode_pair(task, encoder, f"Target {number}", source, target)
             for number, (source, target) in enumerate(rows, 1)
@@ -380,7 +381,8 @@ def load(
     All but a workdir may be named by a Hub id. A workdir gives its newest readable checkpoint,
     unless `checkpoint` is a step or `"best"`, by validation loss. `dtype` is `"float32"` or
     `"bfloat16"`. By default another's model runs in float32, or on an accelerator in bfloat16 if it
-    was so saved. `drafter` names a DFlash model, from which `verified` then takes its drafts.
+    was so saved. `drafter` names a DFlash model, or a `drafter` run for this model, from which
+    `verified` then takes its drafts.
     """
     require_choice("dtype", dtype or "auto", ("auto", "float32", "bfloat16"))
     hardware.check_not_on_cpu_by_mistake()
@@ -415,6 +417,9 @@ def load(
     engine = Engine.of(metadata, params, step, folder, weights.fingerprint(params))
     if drafter is not None:
         require(metadata.settings.method_name == "arm", "Only an arm model takes a drafter.")
+        own = hub.fetch(os.fspath(drafter), hub.CONFIG_FILES)
+        if is_workdir(own) or hub.is_export(own):
+            return _with_trained_drafter(engine, os.fspath(drafter), dtype)
         opened = stock.read_drafter(os.fspath(drafter), engine.metadata.network_spec)
         # DFlash's drafters were trained on answers without thinking.
         tokenizer = engine.tokenizer.with_template_variables({"enable_thinking": False})
@@ -423,6 +428,20 @@ def load(
     if isinstance(results, dict) and not hub.is_export(folder):  # An export's are part of it.
         results = results if are_of_these_weights(results, step, engine.fingerprint) else None
     return Model(engine, results if isinstance(results, dict) else None)
+
+
+def _with_trained_drafter(base: Engine, name: str, dtype: str | None) -> Model:
+    """Returns the `drafter` run `name`, which holds the weights of `base` beside its adapters."""
+    model = load(name, dtype=dtype)
+    method = model.settings.method_name
+    require(method == "drafter", f"{name} was trained with {method}, and is no drafter.")
+    matrices = networks.weight_roles(base.metadata.network_spec).layer_matrices
+    ours, theirs = (
+        weights.fingerprint({key: x.weights[key] for key in matrices if key in x.weights})
+        for x in (base, model.engine)
+    )
+    require(ours == theirs, f"{name} drafts for another model: {model.settings.model.pretrained}.")
+    return model
 
 
 def describe(name: str) -> ModelMetadata:

@@ -40,6 +40,7 @@ class DataSettings:
     format: str = ""
     max_source_len: int = 512
     max_target_len: int = 128
+    cut_sources: bool = False  # in generation too, though the network could read more
     source_budget: int = 512
     target_budget: int = 128
     split_documents: bool = only_with(True, source="")

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Key, Shaped
 
 Keys = Key[Array, "batch"]
@@ -63,6 +64,7 @@ class Framing:
     decoder_start: str = "eos"
     opening: tuple[str, ...] | None = None
     whole_pairs: bool = False  # If so, training leaves out a pair that is too long, and cuts none.
+    strips_source: bool = False  # if the network has never seen white space at a source's ends
 
     def around_source(self, vocabulary: Vocabulary) -> tuple[list[int], list[int]]:
         """Returns the ids before a source, and those after it."""
@@ -103,6 +105,8 @@ class Task:
     pass_width: int | None = None  # positions known to be enough for a text and its gap slots
     # The batch size that sets a sampler's shapes, if rows are to move between batches of others.
     shaping_rows: int | None = None
+    is_open_ended: bool = False  # whether `room` is all the network's, and far more than is used
+    shared_positions: int = 0  # If not 0, the source and the text together may take so many.
 
     @property
     def decoder_start(self) -> int:
@@ -136,9 +140,11 @@ class Task:
         return self.stock is not None and not self.stock.opening
 
     def room_after(self, source_length: int) -> int:
-        """Returns the most tokens of a target. In a stock decoder the source takes some."""
+        """Returns the most tokens of a target. Without an encoder, the source takes some."""
         if self.stock and self.continues_source:
             return min(self.room, self.stock.positions - source_length)
+        if self.shared_positions:
+            return min(self.room, self.shared_positions - source_length - 2)
         return self.room
 
 
@@ -181,6 +187,16 @@ class Batch(NamedTuple):
 
     source: Tokens  # with its start and end tokens; zero columns wide where there is no source
     target: Tokens  # clean, without them
+    is_cut: Bool[Array, "batch"] | None = None  # None if no target is
+
+    @property
+    def has_end(self) -> Bool[Array, "batch"]:
+        """Whether a target is whole. Of one that was cut, nothing after its tokens is known."""
+        return jnp.ones(len(self.target.length), bool) if self.is_cut is None else ~self.is_cut
+
+    def known(self, width: int) -> Places:
+        """Returns the places of the canvas `y </s> …` that hold a known token."""
+        return self.has_end[:, None] | (jnp.arange(width) < self.target.length[:, None])
 
 
 class Deletion(NamedTuple):

@@ -34,6 +34,7 @@ SLOWEST_FILES = [
     "commands",
     "exact",
     "joint",
+    "lengths",
     "export",
     "fine_tuning",
     "language_models",

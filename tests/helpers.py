@@ -132,7 +132,9 @@ def batch_of(targets, width):
 
 def empty_prompt(rows, room):
     nothing = batch_of([[]] * rows, room)
-    return Prompt(*nothing, jnp.zeros((rows, room + 1), bool).at[:, 0].set(True), jnp.zeros(rows))
+    return Prompt(
+        *nothing[:2], jnp.zeros((rows, room + 1), bool).at[:, 0].set(True), jnp.zeros(rows)
+    )
 
 
 def to_the_end(sampler, keys):

@@ -30,6 +30,7 @@ from jaxdiff.planning.plan import plan
 from jaxdiff.report import terminal
 from jaxdiff.sampling.base import SAMPLERS
 from jaxdiff.settings import Settings
+from jaxdiff.storage.lengths import longest_source
 from jaxdiff.storage.ownership import Owner
 from jaxdiff.training.profiling import profile
 from jaxdiff.training.runs import settle, train_and_score
@@ -44,6 +45,7 @@ _MAY_CHANGE_IN_A_MODEL = (
     "data.source",
     "data.target",
     "data.max_source_len",
+    "data.cut_sources",
     "data.encoding",
     "data.format",
     "model.kernels",
@@ -181,11 +183,12 @@ def _load(args: Namespace, overrides: Flags) -> Model:
         may_lose_it or bool(source) == bool(model.settings.data.source),
         "A trained model cannot gain or lose its data.source.",
     )
-    longest = model.settings.data.max_source_len
-    settings = resolution.changed(model.settings, of_the_input | overrides)
+    longest = longest_source(model.engine.metadata)
+    cuts = {"data.cut_sources": True} if "data.max_source_len" in overrides else {}
+    settings = resolution.changed(model.settings, of_the_input | cuts | overrides)
     require(
         settings.data.max_source_len <= longest,
-        f"This model's data.max_source_len can be lowered, but not raised above {longest}.",
+        f"This model reads {longest} tokens, so data.max_source_len cannot be raised above that.",
     )
     return Model(model.engine.with_settings(settings), model.results)
 

@@ -24,6 +24,7 @@ from jaxdiff.inference.likelihood import DRAWS, Likelihood
 from jaxdiff.inference.requests import Job, edits_sources
 from jaxdiff.model import Model, sources_of
 from jaxdiff.report import terminal
+from jaxdiff.storage.lengths import widest_task
 from jaxdiff.storage.ownership import Claimed, Owner
 
 log = logging.getLogger(__name__)
@@ -58,7 +59,7 @@ def score(args: Namespace, model: Model, options: Flags) -> None:
         raise UserError(f"--{name} is an option of a sampler, and --mode=score uses none.")
     draws = DRAWS if args.draws is None else args.draws
     scorer = likelihood.unordered_scorer(model.engine, args.seed, args.batch_size, draws)
-    task = model.engine.metadata.task
+    task = widest_task(model.engine.metadata)
     reading = Reading.of(model.settings.data)
     may_be_plain = task.continues_source and not locations.is_pipe(args.input)
     if may_be_plain and is_plain_text(args.input, reading):
@@ -123,7 +124,7 @@ def _write_predictions(
     config = model.engine.configure_afresh(args.seed, args.batch_size, options, asked, fills_gaps)
 
     def work(done: np.ndarray) -> Iterator[tuple[int, Record]]:
-        is_done = done.reshape(-1, config.sequences).all(axis=1).tolist().__getitem__
+        is_done = np.all(done.reshape(-1, config.sequences), axis=1).__getitem__
         seeded = config._replace(seed=job.seed(config.seed))
         jobs = map(job_of, job.rows.examples())
         for place, text in model.engine.generate_unordered(jobs, seeded, is_done):

@@ -127,8 +127,9 @@ def sampler_for(
     own = settings.sample.to_dict()
     choice = choose_sampler(settings.method, own, given, settings.model.causal_decoder, **call)
     longest = settings.data.max_target_len
+    writes_on = settings.model.pretrained and choice.sampler.writes_on(settings.method)
     require(
-        settings.method.needs.causal or choice.options.get("min_length", 0) <= longest,
+        settings.method.needs.causal or writes_on or choice.options.get("min_length", 0) <= longest,
         f"min_length must be at most data.max_target_len, which is {longest}.",
     )
     return choice

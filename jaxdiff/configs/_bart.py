@@ -38,6 +38,8 @@ def paper_task(
     config, small = fine_tuning(words, steps=steps, canvas=canvas, others=("paper",))
     config.eval.rouge_l = "coco" if questions else "rouge-score"
     config.eval.meteor = questions
+    # The paper cuts them for its scores too. A CPU saves most of its time for a text.
+    config.data.cut_sources = small or is_paper(words)
     if is_paper(words):
         _as_published(config, small)
     elif small and config.method.name == "two_step":

@@ -66,7 +66,11 @@ class Batcher:
             column.release()
             return tokens
 
-        return Batch(*map(read, (self.corpus.source, self.corpus.target), self.widths))
+        source, target = map(read, (self.corpus.source, self.corpus.target), self.widths)
+        is_cut = jax.make_array_from_callback(
+            rows.shape, layout, lambda index: np.array(self.corpus.is_cut[rows[index]])
+        )
+        return Batch(source, target, is_cut)
 
 
 @dataclass(frozen=True)

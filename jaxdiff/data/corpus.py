@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 from jaxdiff.data import examples, locations
 from jaxdiff.data.conversations import as_json, from_json
-from jaxdiff.data.encoding import Encoder, chunks
+from jaxdiff.data.encoding import Cut, Encoder, chunks
 from jaxdiff.data.examples import Example, Reading, Row, examples_of, read_rows
 from jaxdiff.data.tokenizer import Tokenizer, learn_backend, read_backend
 from jaxdiff.errors import require
@@ -26,8 +26,10 @@ from jaxdiff.types import Framing
 from jaxdiff.utils.files import private_cache, read_json, write_json, write_text
 from jaxdiff.utils.locks import locked
 
-_CACHE_VERSION = 4  # Raise it when the same input would give other files.
+_CACHE_VERSION = 5  # Raise it when the same input would give other files.
 _SIDES = ("source", "target")
+_CUT_FLAGS = "target.is_cut"
+_UNSPELT_KEPT = 10
 _ROWS_FOR_TOKENIZER = 200_000
 _CHARACTERS_FOR_TOKENIZER = 50_000_000
 _CHARACTERS_AT_A_TIME = 2_000_000
@@ -74,10 +76,12 @@ class Corpus:
 
     def __init__(self, folder: Path) -> None:
         self.source, self.target = (Column(folder, side) for side in _SIDES)
+        self.is_cut = np.memmap(folder / _CUT_FLAGS, bool, "r")  # of each target
         summary = read_json(folder / "summary.json")
         self.counts: dict[str, int] = summary["counts"]
         self.remarks: list[str] = summary["remarks"]
         self.cuts: list[str] = summary["cuts"]  # the remarks on lengths
+        self.unspelt: dict[str, int] = summary["unspelt"]  # the commonest, by their targets
         self.longest: dict[str, int] = summary["longest"]
         self.digest: str = summary["digest"]  # of the tokens, wherever their file lies
 
@@ -189,9 +193,8 @@ def sized_chunks(rows: Iterable[Example], characters: int) -> Iterator[list[Exam
         yield chunk
 
 
-def _encode(encoder: Encoder, rows: list[Example]) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+def _as_arrays(pairs: list[tuple[list[int], list[int]]]) -> dict[str, tuple[np.ndarray, ...]]:
     """For each side, the tokens end to end and the rows' lengths."""
-    pairs = encoder.pairs(rows)
     return {
         side: (
             np.fromiter(itertools.chain.from_iterable(pair[index] for pair in pairs), np.int32),
@@ -210,15 +213,17 @@ def _write(folder: Path, rows: Iterable[Example], encoder: Encoder, name: str) -
             (side, part): stack.enter_context((folder / f"{side}.{part}").open("wb"))
             for side, part in itertools.product(_SIDES, ("tokens", "ends"))
         }
+        cut_flags = stack.enter_context((folder / _CUT_FLAGS).open("wb"))
         for side in _SIDES:
             files[side, "ends"].write(np.int64(0).tobytes())
         progress = tqdm(rows, "Tokenizing", unit=" rows", delay=5, leave=False, disable=None)
         # The digest is taken chunk by chunk, and workdirs hold it: the chunks' size is part of
         # their format.
         for chunk in chunks(progress, 512):
-            pieces = [
-                _encode(encoder, piece) for piece in sized_chunks(chunk, _CHARACTERS_AT_A_TIME)
-            ]
+            pieces = []
+            for pairs in map(encoder.pairs, sized_chunks(chunk, _CHARACTERS_AT_A_TIME)):
+                pieces.append(_as_arrays(pairs))
+                cut_flags.write(bytes(isinstance(target, Cut) for _, target in pairs))
             for side in _SIDES:
                 tokens = np.concatenate([piece[side][0] for piece in pieces])
                 lengths = np.concatenate([piece[side][1] for piece in pieces])
@@ -232,7 +237,12 @@ def _write(folder: Path, rows: Iterable[Example], encoder: Encoder, name: str) -
         f"{name} leaves no row with a target to train on. With no data.eval, some are held out. "
         + " ".join(encoder.cuts()),
     )
-    summary = {"counts": encoder.counts, "remarks": encoder.remarks(), "cuts": encoder.cuts()}
+    summary: dict[str, Any] = {
+        "counts": encoder.counts,
+        "remarks": encoder.remarks(),
+        "cuts": encoder.cuts(),
+    }
+    summary["unspelt"] = dict(encoder.unspelt.most_common(_UNSPELT_KEPT))
     write_json(
         folder / "summary.json", summary | {"longest": longest, "digest": digest.hexdigest()}
     )

@@ -18,7 +18,7 @@ from jaxdiff.data.templates import Template, Window
 from jaxdiff.data.tokenizer import Tokenizer
 from jaxdiff.errors import UserError, require
 from jaxdiff.settings import DataSettings
-from jaxdiff.types import Framing, Tokens
+from jaxdiff.types import Batch, Framing, Tokens
 
 T = TypeVar("T")
 
@@ -44,6 +44,10 @@ class TooLong(UserError):
     """A source does not fit, and may not be cut."""
 
 
+class Cut(list[int]):
+    """The tokens of a target whose text goes on, so that they teach no ending."""
+
+
 class Encoder:
     """Encodes sources and targets, and keeps in `counts` how many were cut or skipped."""
 
@@ -52,11 +56,11 @@ class Encoder:
         data: DataSettings,
         tokenizer: Tokenizer,
         framing: Framing,
-        longest_chat: int = 0,
+        longest_source: int = 0,
         use_template: bool = True,
         template_variables: Mapping[str, Any] = {},
     ) -> None:
-        """A chat that is to be answered may have `longest_chat` tokens, or `max_source_len`.
+        """A trained model gives the `longest_source` that it can read, in place of `data`'s.
 
         Unless it is to `use_template`, only conversations go through a model's chat template.
         """
@@ -65,14 +69,16 @@ class Encoder:
         # Whether the output goes on from the source, and whether the two are encoded as one text.
         self._goes_on = bool(data.source) and framing.opening == ()
         self._joins = self._goes_on and tokenizer.reads_special
-        self._is_trained = bool(longest_chat)
-        self._longest_chat = longest_chat or data.max_source_len
+        self._longest_source = longest_source
+        if longest_source and not data.cut_sources:
+            data = dataclasses.replace(data, max_source_len=longest_source)
         self._data = data
         self.tokenizer = tokenizer
         self._framing = framing
         self._before, self._after = framing.around_source(tokenizer.vocabulary)
         self.window = _window(data)
         self.counts: Counter[str] = Counter()
+        self.unspelt: Counter[str] = Counter()  # how many targets hold each unknown part
         # How many texts would need each value of the key, to stay whole.
         self.lengths: dict[str, Counter[int]] = {key: Counter() for _, key in _CUTS.values()}
 
@@ -85,22 +91,26 @@ class Encoder:
 
     def cuts(self) -> list[str]:
         """The remarks on lengths, each with the value that would do."""
-        remarks = []
-        for name, (what, key) in _CUTS.items():
-            if not self.counts[name]:
-                continue
-            limit = getattr(self._data, key)
-            lengths = self.lengths[key]
-            most = holding_most(lengths)
-            advice = f"A value of {most} would hold 99% of the {lengths.total():,}."
-            if most <= limit:
-                advice = (
-                    f"That holds 99% of the {lengths.total():,}, and {max(lengths)} would hold all."
-                )
-            if self._is_trained:
-                advice += " Only a new training run can raise it."
-            remarks.append(f"{self.counts[name]:,} {what} data.{key}={limit}. {advice}")
-        return remarks
+        cuts = [(self.counts[name], *_CUTS[name]) for name in _CUTS if self.counts[name]]
+        return [f"{count:,} {what} {self._limit_and_advice(key)}" for count, what, key in cuts]
+
+    def _limit_and_advice(self, key: str) -> str:
+        limit = getattr(self._data, key)
+        is_of_a_model = self._longest_source and key == "max_source_len"
+        if is_of_a_model and limit == self._longest_source:
+            return f"{limit:,} tokens, the most that this model reads."
+        if is_of_a_model:
+            return f"data.{key}={limit}. --config.data.{key} takes up to {self._longest_source}."
+        lengths = self.lengths[key]
+        most = holding_most(lengths)
+        advice = f"A value of {most} would hold 99% of the {lengths.total():,}."
+        if most <= limit:
+            advice = (
+                f"That holds 99% of the {lengths.total():,}, and {max(lengths)} would hold all."
+            )
+        if self._longest_source:
+            advice += " Only a new training run can raise it."
+        return f"data.{key}={limit}. {advice}"
 
     def lost(self, texts: Sequence[str]) -> list[str]:
         """What the maximum length cuts off each source."""
@@ -129,7 +139,7 @@ class Encoder:
         if prompt := conventions and conventions.fixed_prompt:
             parts = (chat_tokens.encode_in_fixed_prompt(self.tokenizer, prompt, x) for x in texts)
             return [self._framed(*each) for each in parts]
-        if self.tokenizer.strips:
+        if self.tokenizer.strips or self._framing.strips_source:
             texts = [text.strip() for text in texts]
         rows = self.tokenizer.encode_sources(texts)
         self.count_unknown(rows)
@@ -151,16 +161,20 @@ class Encoder:
             self.count_unknown([before])
             return self._framed(self._before, before, [] if text else self._after), own
         before, own = self._chat(source, text)
-        if len(before) > self._longest_chat:
+        longest = self._longest_source or self._data.max_source_len
+        if len(before) > longest:
             raise TooLong(
-                f"The chat has {len(before):,} tokens, and the model reads at most "
-                f"{self._longest_chat:,}."
+                f"The chat has {len(before):,} tokens, and the model reads at most {longest:,}."
             )
         return before, own
 
     def targets(self, texts: Sequence[str]) -> list[list[list[int]]]:
         """The pieces of each text: none for an empty one, several for a document that is split."""
-        return self._in_pieces(self.whole([text if text.strip() else "" for text in texts]))
+        rows = self.whole([text if text.strip() else "" for text in texts])
+        for text, row in zip(texts, rows, strict=True):
+            if self.tokenizer.unknown in row:
+                self.unspelt.update(self.tokenizer.unknown_parts(text))
+        return self._in_pieces(rows)
 
     def pairs(self, rows: Sequence[tuple[str, str]]) -> list[tuple[list[int], list[int]]]:
         """Returns a source with each piece of its target, and with each earlier turn of a chat."""
@@ -168,6 +182,7 @@ class Encoder:
             rows = [turn for row in rows for turn in assistant_turns(*row)]
         if self._framing.whole_pairs and self._data.source:
             rows = self._fitting(rows)
+        self.counts["spaced_sources"] += sum(source != source.strip() for source, _ in rows)
         chats = [row for row in rows if self.is_chat(row[0])]
         others = [row for row in rows if not self.is_chat(row[0])]
         prompts, answers = self._chats(chats) if chats else ([], [])
@@ -287,7 +302,7 @@ class Encoder:
         start = 0
         while start < len(row):
             end = self.tokenizer.cut(row, start, room)
-            yield row[start:end]
+            yield Cut(row[start:end]) if end < len(row) else row[start:end]
             start = end
 
 
@@ -323,6 +338,20 @@ def pad_rows(rows: Sequence[Sequence[int] | np.ndarray], width: int, pad: int) -
     for index, row in enumerate(rows):
         ids[index, : len(row)] = row
     return Tokens(ids, np.array([len(row) for row in rows], np.int32))  # type: ignore[arg-type]
+
+
+def pad_pairs(
+    pairs: Sequence[tuple[Sequence[int], Sequence[int]]], widths: tuple[int, int], pad: int
+) -> Batch:
+    """Returns the sources and the targets at these `widths`, in NumPy arrays."""
+    sources, targets = zip(*pairs, strict=True)
+    is_cut: Any = np.array([isinstance(target, Cut) for target in targets])
+    return Batch(pad_rows(sources, widths[0], pad), pad_rows(targets, widths[1], pad), is_cut)
+
+
+def scored_tokens(target: Sequence[int]) -> int:
+    """Returns how many tokens a likelihood counts: the target's, and any end token."""
+    return len(target) + (not isinstance(target, Cut))
 
 
 def _window(data: DataSettings) -> Window | None:

@@ -112,6 +112,12 @@ class Tokenizer:
         encoding = self._with_sentinels.encode(text, add_special_tokens=False)
         return encoding.ids, encoding.offsets
 
+    def unknown_parts(self, text: str) -> set[str]:
+        """Returns the characters or words of a text that have no token."""
+        spans = zip(*self.encode_with_offsets(text), strict=True)
+        parts = {text[start:end].strip() for token, (start, end) in spans if token == self.unknown}
+        return {part for part in parts if self.id_of(part) != self.unknown}
+
     def encode_sources(self, texts: Sequence[str]) -> list[list[int]]:
         """As `encode`, but a pretrained model reads every special token, as in `transformers`."""
         if not self.reads_special:

@@ -66,15 +66,17 @@ def read_blocks(
 def gold_canvas(task: Task, batch: Batch, block_size: int) -> Canvas:
     """Returns `y </s> </s> …`, wide enough for the whole of the block in which it ends.
 
-    In a chat the first of those is the end of a turn, as the prompt's own turns have it.
+    In a chat the first of those is the end of a turn, as the prompt's own turns have it. After a
+    target that was cut there are only masks.
     """
-    source, target = batch
+    source, target = batch.source, batch.target
     end = jnp.full_like(target.length, task.vocabulary.eos)
     for token in task.ends[1:]:
         end = jnp.where((token_rows.in_use(source) & (source.ids == token)).any(axis=1), token, end)
     ids = jnp.pad(target.ids, ((0, 0), (0, max(block_size, 1))))
     filled = token_rows.fill_with_end(Tokens(ids, target.length), task.vocabulary).ids
-    return filled.at[jnp.arange(len(ids)), target.length].set(end)
+    ended = filled.at[jnp.arange(len(ids)), target.length].set(end)
+    return jnp.where(batch.known(ids.shape[1]), ended, task.vocabulary.mask_id)
 
 
 def block_numbers(source: Tokens, width: int, block_size: int) -> Int[Array, "batch canvas"]:
@@ -115,19 +117,19 @@ class JointDiffusion:
         blocks = ceil_divide(width, self.block_size or width) + 1
         t = token_rows.take(schedules.training_time(fold(keys, "time"), blocks), block)
         is_scored = block <= token_rows.take(block, batch.target.length[:, None])
-        masked = is_scored & (uniform(fold(keys, "mask"), width) >= 1 - t)
+        masked = is_scored & batch.known(width) & (uniform(fold(keys, "mask"), width) >= 1 - t)
         dropout = fold(keys, "dropout")
         losses = self.token_losses(batch.source, token_rows.whole(gold), masked, dropout)
         return (losses / (t + weight_offset)).sum(axis=1)
 
-    def likelihood(self, batch: Batch, with_end: bool) -> Estimate:
+    def likelihood(self, batch: Batch) -> Estimate:
         """Returns the estimate of a bound on −log p(text | prompt, the text's length).
 
         A block with L places of text has k masks among them, k uniform on 1 … L, and adds
         −L/k · Σ_masked log p(x_i | x_t) (Ou et al., 2025). The rest of the last block stays masked.
         """
         ids = gold_canvas(self.task, batch, self.block_size)
-        gold = Tokens(ids, batch.target.length + with_end)
+        gold = Tokens(ids, batch.target.length + batch.has_end)
         is_scored: Bool[Array, "batch canvas"] = token_rows.in_use(gold)
         block = block_numbers(batch.source, ids.shape[1], self.block_size)
         same_block = (block[:, :, None] == block[:, None]) & is_scored[:, None]

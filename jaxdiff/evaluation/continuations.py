@@ -63,7 +63,7 @@ def score_batch(
     """Returns `log_likelihoods` of each target's tokens after the first `given`."""
 
     def score(params: Params, rows: tuple[Batch, Array]) -> tuple[Array, Array]:
-        (sources, texts), given = rows
+        (sources, texts, _), given = rows
         net = model_spec.network(params)
         added = model_spec.task.added_tokens
         head = vocabulary_head.forbid(net.head(), added) if added else net.head()

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from jaxdiff.data.encoding import Cut
 from jaxdiff.data.examples import Row
 from jaxdiff.evaluation.bootstrap import Score, estimate
 from jaxdiff.inference.engine import Engine, GenerationConfig
@@ -20,9 +21,8 @@ def score(
     if not isinstance(method, HasLikelihood):
         return {}
     pairs = model.encoder(config).pairs([(row.source, row.references[0]) for row in rows])
-    pairs = [
-        (source, target[: model.metadata.task.room_after(len(source))]) for source, target in pairs
-    ]
+    room_after = model.metadata.task.room_after
+    pairs = [(source, _within(target, room_after(len(source)))) for source, target in pairs]
     if not pairs:
         return {}
     scores = scorer(model, seed=None, batch_size=None, draws=_DRAWS)(pairs)
@@ -30,6 +30,10 @@ def score(
     kind = "exact" if method.is_exact else "an upper bound"
     name = f"{kind}, of the references in the model's own tokens"
     return {perplexity_name(method): estimate(name, sums, lambda mean: perplexity(*mean))}
+
+
+def _within(target: list[int], room: int) -> list[int]:
+    return target if len(target) <= room else Cut(target[:room])
 
 
 def in_words(scores: Sequence[Likelihood]) -> str:

@@ -7,12 +7,13 @@ from typing import Any
 
 import tokenizers
 
+from jaxdiff.config import sampler_for
 from jaxdiff.data.conventions import CHAT_TEMPLATE
 from jaxdiff.networks.published import PublishedSpec
 from jaxdiff.sampling.base import cap
 from jaxdiff.sampling.confidence import Confidence
 from jaxdiff.sampling.unmask import Unmask
-from jaxdiff.storage import hub
+from jaxdiff.storage import hub, lengths
 from jaxdiff.storage.workdir import ModelMetadata
 from jaxdiff.utils.files import write_json, write_text
 
@@ -81,9 +82,13 @@ def write_tokenizer(folder: Path, metadata: ModelMetadata) -> None:
         write_text(folder / CHAT_TEMPLATE, metadata.tokenizer.chat_template)
     write_text(folder / "tokenizer.json", backend.to_str())
     conventions = metadata.tokenizer.conventions
+    data = metadata.settings.data
+    longest = data.max_source_len if data.cut_sources else lengths.longest_source(metadata)
+    if task.stock and not data.cut_sources:  # as in the model that it came from
+        longest = task.stock.positions
     settings: dict[str, Any] = {
         "tokenizer_class": "PreTrainedTokenizerFast",
-        "model_max_length": metadata.settings.data.max_source_len,
+        "model_max_length": longest,
         "model_input_names": ["input_ids", "attention_mask"],
         "split_special_tokens": not (uses_chat(metadata) or metadata.tokenizer.reads_special),
         "clean_up_tokenization_spaces": bool(conventions and conventions.cleans_up),
@@ -91,7 +96,7 @@ def write_tokenizer(folder: Path, metadata: ModelMetadata) -> None:
     if is_causal_lm(metadata):
         settings["padding_side"] = "left"
         if not metadata.tokenizer.chat_template:
-            settings["model_max_length"] = metadata.settings.data.max_source_len + len(task.opening)
+            settings["model_max_length"] = longest + len(task.opening)
     if metadata.network_spec.model_type == "qwen2" and not _is_qwens(backend):
         # AutoTokenizer rebuilds this type's tokenizer as Qwen's own, unless this key is there.
         settings["auto_map"] = {"AutoTokenizer": [None, "transformers.PreTrainedTokenizerFast"]}
@@ -195,7 +200,7 @@ def _left_to_right(metadata: ModelMetadata) -> dict[str, Any]:
 def _lengths(metadata: ModelMetadata) -> dict[str, Any]:
     """The opening and the limits. For a causal model `transformers` would count the source."""
     sample = metadata.settings.sample
-    task = metadata.task
+    task = lengths.task_for(metadata, sampler_for(metadata.settings, {}).sampler)
     if task.continues_source:
         limits = {
             key: getattr(sample, key) for key in ("min_length", "max_length", "max_new_tokens")

@@ -25,7 +25,7 @@ from jaxdiff.data.infilling import token_kinds
 from jaxdiff.data.templates import Missing
 from jaxdiff.data.tokenizer import Tokenizer
 from jaxdiff.distributed import hosts, sharding
-from jaxdiff.errors import require
+from jaxdiff.errors import UserError, require
 from jaxdiff.inference.editing import WindowScheduler
 from jaxdiff.inference.model_spec import ModelSpec, choose_runtime, sampled_spec
 from jaxdiff.inference.replays import Replay, replay_of
@@ -36,8 +36,9 @@ from jaxdiff.networks import dflash, lora
 from jaxdiff.sampling.base import SamplerSpec
 from jaxdiff.sampling.verified import Verified
 from jaxdiff.settings import Settings
+from jaxdiff.storage import lengths
 from jaxdiff.storage.weights import InFiles, as_params
-from jaxdiff.storage.workdir import ModelMetadata, positions_of
+from jaxdiff.storage.workdir import ModelMetadata
 from jaxdiff.types import Params
 from jaxdiff.utils.limits import check_limit
 from jaxdiff.utils.progress import progress_bar
@@ -134,10 +135,11 @@ class Engine:
         return spec if self.settings.model.kernels == "none" else spec.with_cpu_kernels(self.mesh)
 
     def spec_for(self, sampler: SamplerSpec) -> ModelSpec:
-        """Returns `sampling_spec`, with the drafter if there is one and this sampler asks it."""
+        """Returns `sampling_spec`, with the room and any drafter that this sampler asks for."""
         asks = isinstance(sampler, Verified) and {"auto", "drafter"} & set(sampler.named_drafts)
         drafter = self.drafter[0] if self.drafter and asks else None
-        return dataclasses.replace(self.sampling_spec, drafter=drafter)
+        task = lengths.task_for(self.metadata, sampler)
+        return dataclasses.replace(self.sampling_spec, drafter=drafter, task=task)
 
     def packed(self, quantize: str = "none") -> Params:
         """Returns the weights as a sampler reads them. Only the form last asked for is kept."""
@@ -158,7 +160,8 @@ class Engine:
         """Returns what turns a call's texts into tokens, with counts of its own."""
         framing = self.metadata.task.framing
         chat = (config.use_template, config.template_variables) if config else (True, {})
-        return Encoder(self.settings.data, self.tokenizer, framing, self.longest_source, *chat)
+        longest = lengths.longest_source(self.metadata)
+        return Encoder(self.settings.data, self.tokenizer, framing, longest, *chat)
 
     @property
     def needs_no_prompt(self) -> bool:
@@ -172,17 +175,18 @@ class Engine:
 
     @property
     def longest_source(self) -> int:
-        """In tokens. A fine-tuned chat model reads as many as its positions hold."""
+        """In tokens: all that the network reads, unless the settings cut sources sooner."""
         data = self.settings.data
-        if (
-            self.metadata.task.stock
-            or self.tokenizer.legacy_text
-            or not self.tokenizer.chat_template
-        ):
-            return data.max_source_len
-        positions = positions_of(self.metadata.network_spec, data)
-        # With a slot in each gap, a target takes twice its length.
-        return max(data.max_source_len, positions - 2 * data.max_target_len)
+        is_cut = data.cut_sources and not (data.chat and self.tokenizer.chat_template)
+        return data.max_source_len if is_cut else lengths.longest_source(self.metadata)
+
+    def metadata_for(self, sampler: SamplerSpec) -> ModelMetadata:
+        """Returns the metadata, with room for the length that the sampler asks for."""
+        return self.metadata._replace(task=lengths.task_for(self.metadata, sampler))
+
+    def most_new_tokens(self, sampler: SamplerSpec) -> int:
+        """Returns the highest `max_new_tokens` that a call with this sampler may have."""
+        return lengths.widest_task(self.metadata, sampler).room + 2
 
     def configure(
         self,
@@ -216,11 +220,22 @@ class Engine:
         sampler, chosen = sampler_for(
             self.settings, options, fills_gaps=fills_gaps, draws=sequences > 1
         )
+        self._require_length(sampler, {key: chosen[key] for key in options.keys() & chosen.keys()})
         asked = chosen["max_new_tokens"] if "max_new_tokens" in options else 0
         is_limited = not options.keys().isdisjoint(("max_new_tokens", "max_length", "steps"))
         return GenerationConfig(
             sampler, chosen, seed, batch_size, sequences, stop, chat, asked, is_limited, variables
         )
+
+    def _require_length(self, sampler: SamplerSpec, asked: Mapping[str, Any]) -> None:
+        """A stock model's room depends on each source, and is left to `require_room`."""
+        most = self.most_new_tokens(sampler)
+        for key, limit in (("max_new_tokens", most), ("max_length", most + 1)):
+            if self.metadata.task.stock or asked.get(key, 0) <= limit:
+                continue
+            is_trained = most == self.settings.data.max_target_len
+            reason = "it learned no longer text" if is_trained else "its positions hold no more"
+            raise UserError(f"{key} is {asked[key]:,}, and may be {limit:,} at most: {reason}.")
 
     def configure_afresh(
         self,
@@ -286,7 +301,7 @@ class Engine:
         )
         request = Request(source, config.sampler, config.seed, stop=config.stop)
         request = request._replace(continues_source=self.metadata.task.continues_source)
-        require_room(self.metadata, request, config.new_tokens)
+        require_room(self.metadata_for(config.sampler), request, config.new_tokens)
         [answer] = self.answers([request], config)
         return answer.ids
 
@@ -381,9 +396,10 @@ class Engine:
     ) -> Iterator[Answer]:
         """Yields the answers, and then logs what was cut, or stopped by no limit of the call's."""
         as_asked = 0
+        room = self.metadata_for(config.sampler).task.room
         for answer in answers:
             is_unfinished = answer.finish_reason in ("length", "steps")
-            if config.has_own_limit and len(answer.ids) < self.metadata.task.room:
+            if config.has_own_limit and len(answer.ids) < room:
                 as_asked += is_unfinished
             else:
                 encoder.counts["unfinished"] += is_unfinished
@@ -395,6 +411,7 @@ class Engine:
     def _requests(
         self, jobs: Iterable[Job], config: GenerationConfig, encoder: Encoder, strict: bool = True
     ) -> Iterator[Request]:
+        metadata = self.metadata_for(config.sampler)
         for number, job in enumerate(jobs):
             request = Request([], config.sampler, config.seed, number, job, stop=config.stop)
             if isinstance(job.source, Missing):
@@ -403,8 +420,8 @@ class Engine:
                 continue
             cut_before = encoder.counts["truncated_sources"]
             try:
-                request = encoded(self.metadata, encoder, request)
-                require_room(self.metadata, request, config.new_tokens)
+                request = encoded(metadata, encoder, request)
+                require_room(metadata, request, config.new_tokens)
             except TooLong as error:
                 if strict:
                     raise TooLong(f"Source {number + 1}: {error}") from error

@@ -1,5 +1,6 @@
 """−log p(target | source): exact, or the mean of draws whose expectation is a bound on it."""
 
+import dataclasses
 import functools
 import math
 import zlib
@@ -13,11 +14,12 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Key, UInt
 
 from jaxdiff.data import in_memory
-from jaxdiff.data.encoding import Encoder, chunks, pad_rows, padded_width
+from jaxdiff.data.encoding import Encoder, chunks, pad_pairs, padded_width, scored_tokens
 from jaxdiff.distributed import sharding
 from jaxdiff.errors import require
 from jaxdiff.inference.engine import Engine
 from jaxdiff.inference.model_spec import ModelSpec
+from jaxdiff.storage.lengths import widest_task
 from jaxdiff.types import Batch, Estimate, HasLikelihood, Keys, Params, Task
 from jaxdiff.utils.integers import round_up
 from jaxdiff.utils.limits import check_limit
@@ -35,7 +37,7 @@ class Likelihood(NamedTuple):
     """Of one text. Unless it is `exact`, `nll` estimates an upper bound."""
 
     nll: float  # in nats
-    tokens: int  # with the end token
+    tokens: int  # with any end token
     standard_error: float  # of `nll`
     exact: bool
 
@@ -58,7 +60,7 @@ def stratified_mean(
     return draws.mean(axis=0), jnp.linalg.norm(differences, axis=0) / (2 * strata)
 
 
-@functools.partial(jax.jit, static_argnames=("model_spec", "mesh", "draws", "with_end"))
+@functools.partial(jax.jit, static_argnames=("model_spec", "mesh", "draws"))
 def score_batch(
     model_spec: ModelSpec,
     mesh: Mesh,
@@ -67,7 +69,6 @@ def score_batch(
     batch: Batch,
     key: Key[Array, ""],
     hashes: UInt[Array, "batch"],
-    with_end: bool = True,
 ) -> tuple[Float[Array, "batch"], Float[Array, "batch"]]:
     """Returns each row's NLL or bound, and its standard error.
 
@@ -78,8 +79,7 @@ def score_batch(
     def score(shared: tuple[Params, Array], rows: tuple[Batch, Array]) -> tuple[Array, Array]:
         keys = row_keys(shared[1], rows[1])
         net = model_spec.network(shared[0])
-        options = {} if with_end else {"with_end": False}
-        estimate = method.likelihood(model_spec.task, net, rows[0], **options)
+        estimate = method.likelihood(model_spec.task, net, rows[0])
         if method.is_exact:
             return estimate(keys, jnp.zeros(len(keys))), jnp.zeros(len(keys))
         return stratified_mean(estimate, keys, draws // 2)
@@ -96,10 +96,9 @@ def scorer(
     seed: int | None,
     batch_size: int | None,
     draws: int = DRAWS,
-    with_end: bool = True,
 ) -> Callable[[Iterable[Pair]], Iterator[Likelihood]]:
     """Checks the arguments, and returns a function that yields each pair's likelihood in turn."""
-    score = unordered_scorer(engine, seed, batch_size, draws, with_end)
+    score = unordered_scorer(engine, seed, batch_size, draws)
     return lambda pairs: in_order(score(pairs))
 
 
@@ -108,10 +107,10 @@ def unordered_scorer(
     seed: int | None,
     batch_size: int | None,
     draws: int = DRAWS,
-    with_end: bool = True,
 ) -> Callable[..., Iterator[tuple[int, Likelihood]]]:
     """Checks the arguments, and returns `in_batches` for the likelihoods of pairs."""
-    spec, mesh = engine.sampling_spec, engine.mesh
+    spec = dataclasses.replace(engine.sampling_spec, task=widest_task(engine.metadata))
+    mesh = engine.mesh
     method: Any = spec.method
     require(
         isinstance(method, HasLikelihood),
@@ -128,9 +127,9 @@ def unordered_scorer(
         batch = padded(spec, pairs, engine.longest_source)
         hashes = np.array([zlib.crc32(repr(pair).encode()) for pair in pairs], np.uint32)
         batch, hashes = sharding.place((batch, hashes), sharding.by_rows(mesh))
-        scores = score_batch(spec, mesh, draws, engine.packed(), batch, key, hashes, with_end)
+        scores = score_batch(spec, mesh, draws, engine.packed(), batch, key, hashes)
         return [
-            Likelihood(float(nll), len(target) + with_end, float(error), method.is_exact)
+            Likelihood(float(nll), scored_tokens(target), float(error), method.is_exact)
             for nll, error, (_, target) in zip(*sharding.to_host(scores), pairs, strict=True)
         ]
 
@@ -161,8 +160,7 @@ def padded(model_spec: ModelSpec, pairs: Sequence[Pair], max_source_len: int) ->
     target_width = padded_width(longest, max(longest, task.room))
     if model_spec.method.needs.full_canvas and not task.stock:
         target_width = task.room
-    pad = task.vocabulary.pad
-    return Batch(pad_rows(sources, source_width, pad), pad_rows(targets, target_width, pad))
+    return pad_pairs(pairs, (source_width, target_width), task.vocabulary.pad)
 
 
 def in_batches(

@@ -14,7 +14,7 @@ from jaxdiff.errors import require
 from jaxdiff.inference.engine import Engine
 from jaxdiff.inference.model_spec import ModelSpec
 from jaxdiff.ops import vocabulary_head
-from jaxdiff.storage.workdir import positions_of
+from jaxdiff.storage.lengths import positions_of
 from jaxdiff.types import Params, Tokens
 from jaxdiff.utils import token_rows
 from jaxdiff.utils.limits import check_limit

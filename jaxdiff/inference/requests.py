@@ -87,21 +87,23 @@ def encoded(model: ModelMetadata, encoder: Encoder, request: Request) -> Request
 
 
 def require_room(model: ModelMetadata, request: Request, new_tokens: int) -> None:
-    """Refuses a request whose stock model has no positions for `new_tokens`, or for any."""
+    """Refuses a request whose source leaves no positions for `new_tokens`, or for any."""
     task = model.task
-    if not task.stock:
+    positions = task.stock.positions if task.stock else task.shared_positions
+    if not positions:
         return
-    before = len(request.given) + (len(request.source) if task.continues_source else 1)
+    before = len(request.given) + (not task.continues_source)
+    before += len(request.source) if task.continues_source or task.shared_positions else 0
     limit = getattr(request.sampler, "max_length", 0)
     if limit and task.continues_source and before >= limit:
         raise TooLong(
             f"max_length={limit} counts the source, which has {before:,} tokens. "
             "max_new_tokens counts only the output."
         )
-    if before + max(new_tokens, 1) > task.stock.positions:
+    if before + max(new_tokens, 1) > positions:
         raise TooLong(
-            f"The model has {task.stock.positions:,} positions. After {before:,} given tokens "
-            f"they leave room for {task.stock.positions - before:,} new ones, and not "
+            f"The model has {positions:,} positions. After {before:,} given tokens "
+            f"they leave room for {positions - before:,} new ones, and not "
             f"{max(new_tokens, 1):,}."
         )
 
@@ -135,7 +137,7 @@ def _with_prefix(model: ModelMetadata, encoder: Encoder, request: Request) -> Re
     require(
         len(given) < room,
         f"The prefix has {len(given):,} tokens, and the text has room for {room:,}. "
-        "max_length and data.max_target_len set that.",
+        "max_new_tokens or max_length sets that.",
     )
     return request._replace(given=given, open_gaps=[len(given)])
 

@@ -164,7 +164,7 @@ class Scheduler:
     def _program(self, requests: Sequence[Request]) -> Program:
         """Returns what a batch of these requests is compiled for."""
         spec = self.model_spec
-        if spec.task.stock:  # It has room for thousands of tokens, and a cache costs by its slots.
+        if spec.task.stock or spec.task.is_open_ended:  # A cache costs by its slots.
             needed = max(_LEAST_ROOM, *(cache_room(each, spec.task.room) for each in requests))
             task = dataclasses.replace(spec.task, room=padded_width(needed, spec.task.room))
             spec = dataclasses.replace(spec, task=task)
@@ -221,7 +221,7 @@ def answer_of(model_spec: ModelSpec, request: Request, row: Progress) -> Answer:
 
 
 def cache_room(request: Request, room: int) -> int:
-    """Returns how many tokens a stock model can write for the request, with its prefix."""
+    """Returns how many tokens can be written for the request, with its prefix."""
     sampler, prefix = request.sampler, len(request.given)
     if not isinstance(sampler, LeftToRight | Unmask):
         return room

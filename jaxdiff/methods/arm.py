@@ -27,11 +27,12 @@ def loss(
     _: "Arm", task: Task, net: Network, batch: Batch, keys: Keys, progress: Float[Array, ""]
 ) -> Loss:
     """−Σ_i log p(y_i | y_<i), over all but the first token of the opening, the text and its end."""
-    gold = batch.target
     source, opening = left_to_right.split_opening(task, batch.source, task.opening)
     memory = net.encode(source, fold(keys, "encoder"))
-    losses = token_losses(task, net, memory, opening, gold, gold.ids, fold(keys, "dropout"))
-    return Loss(losses.sum(axis=1), gold.length + float(opening.shape[1]), {}, {})
+    read = batch.target.ids
+    losses = token_losses(task, net, memory, opening, batch, read, fold(keys, "dropout"))
+    labels = opening.shape[1] - 1.0 + batch.target.length + batch.has_end
+    return Loss(losses.sum(axis=1), labels, {}, {})
 
 
 def token_losses(
@@ -39,24 +40,25 @@ def token_losses(
     net: Network,
     memory: Memory,
     opening: Int[Array, "batch given"],
-    gold: Tokens,
+    batch: Batch,
     read: Int[Array, "batch length"],
     dropout: Keys | None = None,
 ) -> Float[Array, "batch given+length"]:
-    """−log p of each next token, when the decoder reads the tokens `read` in place of `gold`."""
+    """−log p of each next token, when the decoder reads `read` in place of the target."""
+    gold = batch.target
     inputs = Tokens(jnp.concatenate([opening, read], axis=1), opening.shape[1] + gold.length)
     ended = token_rows.terminate(gold, task.vocabulary)
     labels = jnp.concatenate([opening[:, 1:], ended.ids], axis=1)
     head = forbid(net.head(), task.added_tokens) if task.added_tokens else net.head()
     hidden = net.decode(memory, inputs, dropout=dropout)
-    return cross_entropy(hidden, head, labels, token_rows.in_use(inputs))
+    counted = token_rows.in_use(Tokens(labels, inputs.length - 1 + batch.has_end))
+    return cross_entropy(hidden, head, labels, counted)
 
 
 def likelihood(_: "Arm", task: Task, net: Network, batch: Batch) -> Estimate:
     """−Σ_i log p(y_i | y_<i), over the text and its end token. The opening is given."""
-    gold = batch.target
     source, opening = left_to_right.split_opening(task, batch.source, task.opening)
-    losses = token_losses(task, net, net.encode(source), opening, gold, gold.ids)
+    losses = token_losses(task, net, net.encode(source), opening, batch, batch.target.ids)
     return lambda keys, level: losses[:, opening.shape[1] - 1 :].sum(axis=1)
 
 
@@ -73,7 +75,7 @@ def path_losses(
     own = driver.run(sampler, keys).tokens.ids[:, :width]
 
     def score(read: Int[Array, "batch length"]) -> Float[Array, "batch"]:
-        losses = token_losses(task, net, memory, opening, gold, read)
+        losses = token_losses(task, net, memory, opening, batch, read)
         return losses.sum(axis=1) / (gold.length + opening.shape[1])
 
     return jax.lax.map(score, jnp.stack([own, gold.ids]))

@@ -47,7 +47,7 @@ def loss(
     positions = jnp.minimum(layout.offsets, last_read)  # Padding stays within the position table.
     hidden, _ = mask_groups.reading_windows(net)(memory, ids, positions, layout.visible)
     offsets = layout.offsets[:, length:]
-    has_label = offsets <= last_read
+    has_label = offsets < last_read + batch.has_end[:, None]
     total = mask_groups.mean_loss(hidden[:, length:], net.head(), text, offsets, has_label)
     return Loss(total, jnp.ones(len(total)), {}, {})
 

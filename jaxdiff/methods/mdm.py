@@ -47,14 +47,19 @@ from jaxdiff.utils.integers import ceil_divide, round_up
 from jaxdiff.utils.randomness import fold, uniform
 
 
-def gold_canvas(method: "Mdm", task: Task, target: Tokens) -> Canvas:
-    """The clean text as the network is to predict it, in whole blocks if there are any."""
+def gold_canvas(method: "Mdm", task: Task, batch: Batch) -> Canvas:
+    """The clean text as the network is to predict it, in whole blocks if there are any.
+
+    After a target that was cut there are only masks.
+    """
+    target = batch.target
     if method.block_size:
         width = target.ids.shape[1] + 1
         spare = round_up(width, blocks.size_within(task, method.block_size)) - width
         target = target._replace(ids=jnp.pad(target.ids, ((0, 0), (0, spare))))
     ended = token_rows.terminate(target, task.vocabulary)
-    return token_rows.fill_with_end(ended, task.vocabulary).ids if method.shifted else ended.ids
+    gold = token_rows.fill_with_end(ended, task.vocabulary).ids if method.shifted else ended.ids
+    return jnp.where(batch.known(gold.shape[1]), gold, task.vocabulary.mask_id)
 
 
 def denoise(
@@ -72,11 +77,11 @@ def denoise(
     return hidden[:, :-1] if method.shifted else hidden[:, 1:]
 
 
-def scored_places(method: "Mdm", task: Task, target: Tokens, width: int) -> Places:
-    """The canvas, up to the end of the block that holds `</s>`."""
+def scored_places(method: "Mdm", task: Task, batch: Batch, width: int) -> Places:
+    """The canvas, up to the end of the block that holds `</s>`, or of a target that was cut."""
     size = blocks.size_within(task, method.block_size)
-    end = jnp.minimum(size * ceil_divide(target.length + 1, size), task.room + 1)
-    return jnp.arange(width) < end[:, None]
+    end = jnp.minimum(size * ceil_divide(batch.target.length + 1, size), task.room + 1)
+    return (jnp.arange(width) < end[:, None]) & batch.known(width)
 
 
 def token_losses(
@@ -104,38 +109,36 @@ def loss(
     method: "Mdm", task: Task, net: Network, batch: Batch, keys: Keys, progress: Float[Array, ""]
 ) -> Loss:
     """−Σ_masked log p(x_i | x_t) / (t + ε), at a uniform t for each block. ε is `weight_offset`."""
+    tokens = (batch.target.length + batch.has_end).astype(float)
     if method.joint:
         diffusion = JointDiffusion(task, net, method.block_size, method.shifted)
         total = diffusion.loss(batch, keys, method.weight_offset)
-        return Loss(total, batch.target.length + 1.0, {}, {})
-    gold = gold_canvas(method, task, batch.target)
+        return Loss(total, tokens, {}, {})
+    gold = gold_canvas(method, task, batch)
     width = gold.shape[1]
     size = blocks.size_within(task, method.block_size) if method.block_size else width
     t = jnp.repeat(schedules.training_time(fold(keys, "time"), width // size), size, axis=1)
     masked = uniform(fold(keys, "mask"), width) >= 1 - t
-    masked &= scored_places(method, task, batch.target, width)
+    masked &= scored_places(method, task, batch, width)
     memory = net.encode(batch.source, fold(keys, "encoder"))
     losses = token_losses(method, task, net, memory, gold, masked, fold(keys, "dropout"))
     total = (losses / (t + method.weight_offset)).sum(axis=1)
-    return Loss(total, batch.target.length + 1.0, {}, {})
+    return Loss(total, tokens, {}, {})
 
 
-def likelihood(
-    method: "Mdm", task: Task, net: Network, batch: Batch, with_end: bool = True
-) -> Estimate:
+def likelihood(method: "Mdm", task: Task, net: Network, batch: Batch) -> Estimate:
     """The loss without ε, and with t integrated out (Ou et al., 2025), which bounds its variance.
 
     A block of L places has k masks, k uniform on 1 … L, and adds −L/k · Σ_masked log p(x_i | x_t).
-    Only a `joint` model can leave out the end token.
     """
     if method.joint:
         diffusion = JointDiffusion(task, net, method.block_size, method.shifted)
-        return diffusion.likelihood(batch, with_end)
-    gold = gold_canvas(method, task, batch.target)
+        return diffusion.likelihood(batch)
+    gold = gold_canvas(method, task, batch)
     memory = net.encode(batch.source)
     size = blocks.size_within(task, method.block_size)
     by_block = len(gold), -1, size
-    scored = scored_places(method, task, batch.target, gold.shape[1]).reshape(by_block)
+    scored = scored_places(method, task, batch, gold.shape[1]).reshape(by_block)
     places = scored.sum(axis=2)
 
     def estimate(keys: Keys, level: Float[Array, "batch"]) -> Float[Array, "batch"]:
@@ -153,7 +156,7 @@ def path_losses(
     method: "Mdm", task: Task, net: Network, batch: Batch, keys: Keys
 ) -> Float[Array, "2 batch"]:
     """The loss a masked token on one of its own drafts, and on the gold text under those masks."""
-    gold = gold_canvas(method, task, batch.target)
+    gold = gold_canvas(method, task, batch)
     memory = net.encode(batch.source)
     options = method.options(greedy=True, steps=exposure_bias.STEPS)
     prompt = token_rows.blank_prompt(task, batch.source)
@@ -164,7 +167,7 @@ def path_losses(
     # Only the first block with a mask is being written.
     block = jnp.arange(gold.shape[1]) // blocks.size_within(task, method.block_size)
     masked = (own == mask) & (block == block[(own == mask).argmax(axis=1)][:, None])
-    masked &= scored_places(method, task, batch.target, gold.shape[1])
+    masked &= scored_places(method, task, batch, gold.shape[1])
 
     def score(read: Canvas) -> Float[Array, "batch"]:
         losses = token_losses(method, task, net, memory, gold, masked, read=read)

@@ -45,10 +45,13 @@ from jaxdiff.utils.randomness import fold, uniform
 CANVAS_SHARE = 0.25  # of the rows, under `draft_masks`
 
 
-def gold_canvas(method: "TwoStep", target: Tokens, vocabulary: Vocabulary) -> Tokens:
-    """The clean text as the network is to predict it."""
-    framed = token_rows.frame(target, vocabulary)
-    return token_rows.fill_with_end(framed, vocabulary) if method.shifted else framed
+def gold_canvas(method: "TwoStep", batch: Batch, vocabulary: Vocabulary) -> Tokens:
+    """The clean text as the network is to predict it. After a cut target there are only masks."""
+    framed = token_rows.frame(batch.target, vocabulary)
+    gold = token_rows.fill_with_end(framed, vocabulary) if method.shifted else framed
+    length = gold.length - 1 + batch.has_end
+    is_known = batch.has_end[:, None] | token_rows.in_use(Tokens(gold.ids, length))
+    return Tokens(jnp.where(is_known, gold.ids, vocabulary.mask_id), length)
 
 
 def masked(text: Canvas, kept: Places, vocabulary: Vocabulary) -> Canvas:
@@ -79,7 +82,8 @@ def objective(
 ) -> tuple[Float[Array, "batch"], dict[str, Bool[Array, "batch"]]]:
     """The mean cross-entropy over the canvas, or with a blank the CTC loss a label; and counts."""
     if vocabulary.blank is None:
-        return vocabulary_head.cross_entropy(hidden, head, gold.ids).mean(axis=1), {}
+        losses = vocabulary_head.cross_entropy(hidden, head, gold.ids)
+        return losses.mean(axis=1, where=gold.ids != vocabulary.mask_id), {}
     total, fits = ctc_loss(hidden, head, gold, vocabulary.blank)
     return total / gold.length, {"ctc_impossible_rows": ~fits}
 
@@ -112,7 +116,7 @@ def loss(
     """
     vocabulary = task.vocabulary
     head = net.head()
-    gold = gold_canvas(method, batch.target, vocabulary)
+    gold = gold_canvas(method, batch, vocabulary)
     memory = net.encode(batch.source, fold(keys, "encoder"))
     first_kept, second_kept = training_masks(method, keys, gold.ids.shape[1])
     on_canvas = uniform(fold(keys, "canvas")) < (CANVAS_SHARE if method.drafts else 1)
@@ -192,7 +196,8 @@ def loss_with_drafts(
     previous = vocabulary_head.rows(net.head(), token_rows.take(text.ids, positions[:, width:]))
     shift = cast(MarkovNetwork, net).markov(hidden[:, width:], previous)
     hidden = hidden.at[:, width:].add(jnp.where(on_canvas[:, None, None], 0, shift))
-    has_label = layout.offsets < jnp.where(is_canvas, width, gold.length[:, None])
+    known = (gold.ids != task.vocabulary.mask_id).sum(axis=1)
+    has_label = layout.offsets < jnp.where(is_canvas, known[:, None], gold.length[:, None])
 
     def mean_loss(part: slice) -> Float[Array, "batch"]:
         states, places, counted = (x[:, part] for x in (hidden, positions, has_label))
@@ -206,7 +211,7 @@ def path_losses(
 ) -> Float[Array, "2 batch"]:
     """The objective on one of its own drafts, and on the gold text under those masks."""
     vocabulary = task.vocabulary
-    gold = gold_canvas(method, batch.target, vocabulary)
+    gold = gold_canvas(method, batch, vocabulary)
     memory = net.encode(batch.source)
     prompt = token_rows.blank_prompt(task, batch.source)
     sampler = method.sampler(task, net, prompt, Ddim(steps=exposure_bias.STEPS))

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from jaxdiff.distributed import hardware, sharding
 from jaxdiff.ops import cpu
 
-CPU_CORE_FLOPS = 5e10  # what a training step sustains on one recent x86 core, roughly
+CPU_CORE_FLOPS = 1.5e11  # what a training step sustains on one recent x86 core, roughly
 TINY_TABLE = 2**20  # weights of a vocabulary projection
 
 

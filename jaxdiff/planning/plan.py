@@ -115,7 +115,8 @@ def _train(step: TrainStep, source: int, card: Card, microbatch: int) -> Figures
     model_spec = step.model_spec
     mesh = step.mesh
     rows = step.train.batch_size
-    batch = Batch(_tokens(mesh, rows, source), _tokens(mesh, rows, model_spec.task.room))
+    target = _tokens(mesh, rows, model_spec.task.room)
+    batch = Batch(_tokens(mesh, rows, source), target, _rows(mesh, (rows,), bool))
     everywhere = sharding.replicated(mesh)
     clock = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct((), x.dtype, sharding=everywhere), step.clock(0)

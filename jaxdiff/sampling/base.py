@@ -115,6 +115,10 @@ class SamplerSpec(TokenChoice):
         super().check()
         require(self.steps >= 1, "steps must be at least 1.")
 
+    def writes_on(self, method: Any) -> bool:
+        """Returns whether its text may outgrow the targets that such a model was trained on."""
+        return False
+
     def cannot_run(self, method: Any, causal: bool) -> str | None:
         """Returns why it cannot sample from such a model, or None if it can."""
         if self.left_to_right and not (causal and getattr(method, "predicts_next_token", False)):

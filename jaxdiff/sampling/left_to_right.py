@@ -214,6 +214,9 @@ class LeftToRight(SamplerSpec):
     def max_steps(self, model: Decoding) -> Count:
         return model.num_steps
 
+    def writes_on(self, method: Any) -> bool:
+        return True
+
     def most_tokens(self) -> Count:
         """Returns the limit that `steps` sets on the new tokens, or 0 for none."""
         return self.steps
@@ -239,6 +242,8 @@ class LeftToRight(SamplerSpec):
         )
         longest = jnp.ravel(cap(positions, self.max_length)) - source.length * task.continues_source
         end = jnp.minimum(1 + prefix.length + new_tokens, longest)
+        if task.shared_positions:
+            end = jnp.minimum(end, task.shared_positions - source.length)
         end = jnp.clip(end, given + 1, given + num_steps)
         return Decoding(method, task, net, memory, head, source, opening, fixed, num_steps, end)
 

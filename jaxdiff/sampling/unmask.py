@@ -305,6 +305,8 @@ class Unmask(CanvasSampler):
             leads = self._sources(task, prompt.source)
         else:
             length = jnp.full_like(start, task.room + 1)
+            if task.shared_positions:
+                length = jnp.minimum(length, task.shared_positions - 1 - start)
             start_token = token_rows.whole(jnp.full_like(start, task.vocabulary.bos))
             leads = [start_token] * len(memories)
         width = denoiser.given.shape[1]
@@ -325,6 +327,9 @@ class Unmask(CanvasSampler):
             most = jnp.minimum(longest - prompt.source.length[:, None], width)
         given = prompt.given.length[:, None]
         return jnp.minimum(most, given + cap(width, self.max_new_tokens))
+
+    def writes_on(self, method: Any) -> bool:
+        return method.joint or bool(method.block_size)
 
     def mode(self, method: Any) -> Mode:
         """Returns how the network attends, and so what can be cached."""

@@ -23,6 +23,7 @@ from jaxdiff.sampling.verified import Verified
 from jaxdiff.serving.lane import Lane
 from jaxdiff.serving.limits import MAX_OTHER_SAMPLERS, Limits
 from jaxdiff.serving.prompt_cache import PromptCache
+from jaxdiff.storage import lengths
 
 _SHORT = 256  # tokens. Where padding costs, requests within this have a lane of their own.
 
@@ -46,8 +47,13 @@ class Lanes:
         self._lanes: dict[SamplerSpec, Sequence[Lane]] = {}  # the shortest first
         self._others = 0
         self._compiling = threading.Lock()
-        task = engine.metadata.task
-        self.room = min(task.room, limits.max_output_tokens) if task.stock else task.room
+
+    def room(self, sampler: SamplerSpec) -> int:
+        """Returns the most tokens of a text, with any prefix."""
+        task = self._engine.metadata.task
+        widest = lengths.widest_task(self._engine.metadata, sampler)
+        room = min(widest.room, self._limits.max_output_tokens)
+        return room if task.stock else max(room, task.room)
 
     def has(self, sampler: SamplerSpec) -> bool:
         """Returns whether the sampler is compiled."""
@@ -73,27 +79,37 @@ class Lanes:
             ]
             self._others += not is_own
 
-    def of(self, request: Request) -> Lane:
-        """Returns the shortest lane that holds a request, whose sampler must be compiled."""
-        *shorter, longest = self._lanes[as_served(request.sampler)]
-        room = cache_room(request, self.room)
+    def place(self, request: Request) -> tuple[Lane, Request]:
+        """Returns the shortest lane that holds a request, whose sampler must be compiled.
+
+        A request that sets no limit gets the model's own, where the lane has more room.
+        """
+        model, sampler = self._engine.metadata, request.sampler
+        *shorter, longest = self._lanes[as_served(sampler)]
+        room = cache_room(request, min(lengths.task_for(model, sampler).room, self.room(sampler)))
 
         def holds(lane: Lane) -> bool:
             has_room = room <= lane.program.model_spec.task.room
             return has_room and len(request.source) <= lane.program.source_width
 
-        return next(filter(holds, shorter), longest)
+        lane = next(filter(holds, shorter), longest)
+        if lane.program.model_spec.task.room > model.task.room and not lengths.limit_of(sampler):
+            most = max(1, lengths.default_new_tokens(model, sampler) - len(request.given))
+            sampler = dataclasses.replace(sampler, max_new_tokens=most)  # type: ignore[call-arg]
+        return lane, request._replace(sampler=sampler)
 
     def _programs(self, sampler: SamplerSpec) -> list[Program]:
-        spec = self._engine.spec_for(sampler)
-        shapes = {(self._width, self.room)}
+        model = self._engine.metadata
+        task = lengths.widest_task(model, sampler)
+        spec = dataclasses.replace(self._engine.spec_for(sampler), task=task)
+        room = self.room(sampler)
+        shapes = {(self._width, room)}
         if _reads_in_chunks(spec, sampler):
             spec = dataclasses.replace(spec, contiguous=True)
+        elif isinstance(sampler, Unmask) and task.stock:  # It reads all of its room.
+            shapes.add((min(self._width, _SHORT), min(room, _SHORT)))
         else:
-            reads_its_room = isinstance(sampler, Unmask) and spec.task.stock
-            shapes.add(
-                (min(self._width, _SHORT), min(self.room, _SHORT) if reads_its_room else self.room)
-            )
+            shapes.add((min(self._width, _SHORT), min(room, model.task.room)))
         has_words = isinstance(sampler, InsertionSampler)
         programs = []
         for width, room in sorted(shapes):

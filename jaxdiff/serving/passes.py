@@ -13,6 +13,8 @@ from jaxdiff.report.diffs import diff_pieces
 from jaxdiff.sampling.verified import Verified
 
 MASK = "▒"
+_SENT_WHOLE = 2_000  # characters, up to which an event holds all of its text
+_LONGEST_RUN = 200  # characters of an unchanged piece in a longer one
 
 
 def pieces_of(tokenizer: Tokenizer, before: Answer | None, answer: Answer) -> list[Piece]:
@@ -29,6 +31,39 @@ def pieces_of(tokenizer: Tokenizer, before: Answer | None, answer: Answer) -> li
     pieces = (piece for piece in _by_token(tokenizer, earlier, ids) if piece.text)
     runs = itertools.groupby(pieces, key=lambda piece: piece.kind)
     return [Piece("".join(piece.text for piece in run), kind) for kind, run in runs]
+
+
+class PieceEvents:
+    """Turns the pieces of each pass into an event's fields, whose size follows the changes."""
+
+    def __init__(self) -> None:
+        self._sent: list[Piece] = []
+
+    def fields(self, pieces: list[Piece], is_last: bool) -> dict[str, Any]:
+        """Returns `pieces`, and in `kept` how many of the last event's go before and after them."""
+        head = tail = 0
+        if not is_last and sum(len(piece.text) for piece in pieces) > _SENT_WHOLE:
+            pieces = list(_in_short_runs(pieces))
+            head = _shared(self._sent, pieces)
+            tail = _shared(self._sent[head:][::-1], pieces[head:][::-1])
+        self._sent = pieces
+        changed = pieces[head : len(pieces) - tail]
+        return {"pieces": [piece._asdict() for piece in changed], "kept": [head, tail]}
+
+
+def _in_short_runs(pieces: list[Piece]) -> Iterator[Piece]:
+    """Splits the old runs at fixed places of the source, which an edit elsewhere does not move."""
+    place = 0
+    for text, kind in pieces:
+        cuts = range(-place % _LONGEST_RUN, len(text), _LONGEST_RUN) if kind == "old" else ()
+        for start, end in itertools.pairwise(sorted({0, *cuts, len(text)})):
+            yield Piece(text[start:end], kind)
+        place += len(text) * (kind != "added")
+
+
+def _shared(first: list[Any], second: list[Any]) -> int:
+    """Returns the length of their common start."""
+    return len(os.path.commonprefix([first, second]))  # type: ignore[type-var]  # noqa: RUF071
 
 
 def _shown(answer: Answer) -> list[int]:
@@ -56,7 +91,7 @@ def _changes(earlier: list[int], ids: list[int]) -> list[tuple[str, int, int, in
     if len(earlier) == len(ids):
         kinds = ("equal" if x == y else "replace" for x, y in zip(earlier, ids, strict=True))
         return [(kind, i, i + 1, i, i + 1) for i, kind in enumerate(kinds)]
-    same = len(os.path.commonprefix([earlier, ids]))  # type: ignore[type-var]  # noqa: RUF071
+    same = _shared(earlier, ids)
     rest = difflib.SequenceMatcher(a=earlier[same:], b=ids[same:]).get_opcodes()
     moved = [(kind, i + same, j + same, k + same, m + same) for kind, i, j, k, m in rest]
     return [("equal", 0, same, 0, same), *moved]

@@ -24,7 +24,7 @@ from jaxdiff.serving.call import Call
 from jaxdiff.serving.guard import CLIENT_LEFT
 from jaxdiff.serving.metrics import Metrics
 from jaxdiff.serving.openai import Json
-from jaxdiff.serving.passes import pieces_of
+from jaxdiff.serving.passes import PieceEvents, pieces_of
 from jaxdiff.serving.refusals import UnknownModel, refusal_for
 from jaxdiff.serving.service import Service
 
@@ -198,9 +198,10 @@ class Routes:
 
         async def events() -> AsyncIterator[Json]:
             before = None
+            shown = PieceEvents()
             async for answer in answers:
-                pieces = [piece._asdict() for piece in pieces_of(tokenizer, before, answer)]
-                yield event(answer) | {"pieces": pieces}
+                pieces = pieces_of(tokenizer, before, answer)
+                yield event(answer) | shown.fields(pieces, bool(answer.finish_reason))
                 before = answer
 
         if body.stream:

@@ -16,6 +16,7 @@ from jaxdiff.serving.batcher import Batcher
 from jaxdiff.serving.call import Call
 from jaxdiff.serving.lanes import Lanes, as_served
 from jaxdiff.serving.limits import MAX_CHARACTERS_A_TOKEN, MAX_CHOICES, Limits
+from jaxdiff.storage.lengths import widest_task
 from jaxdiff.utils.values import convert
 
 Options = Mapping[str, Any]
@@ -108,7 +109,7 @@ class Service:
         windows = None
         if self.edits:
             windows = Windows(self.engine.metadata.task, self.engine.longest_source, requests)
-        texts = [(self._lanes.of(row), row) for row in (windows.requests if windows else requests)]
+        texts = list(map(self._lanes.place, windows.requests if windows else requests))
         require(
             not logprobs or all(lane.has_logprobs for lane, _ in texts),
             f"sampler={config.options.get('sampler')} gives no logprobs.",
@@ -121,7 +122,8 @@ class Service:
         """Returns the options with `ignore_eos` as a `min_length`, and without an idle penalty."""
         options = dict(options)
         if convert("ignore_eos", options.pop("ignore_eos", False), bool):
-            task = self.engine.metadata.task
+            named = {key: x for key, x in options.items() if key == "sampler"}
+            task = widest_task(self.engine.metadata, self.engine.configure(options=named).sampler)
             options["min_length"] = task.stock.positions if task.stock else task.room + 2
         if options.get("repetition_penalty") == 1 and "repetition_penalty" not in self._own.options:
             del options["repetition_penalty"]
@@ -135,27 +137,30 @@ class Service:
         A length past the server's limit or the model's positions is clamped, and not refused.
         """
         configure = functools.partial(self.engine.configure_afresh, seed, 1, fills_gaps=fills_gaps)
-        config = configure(options)
+        own_limit = convert("max_new_tokens", options.get("max_new_tokens", 0), int)
+        config = configure({**options, "max_new_tokens": 1} if own_limit > 0 else options)
         most = self.limits.max_output_tokens
         most_steps = max(most, self._own.options.get("steps", 0))
         require(
             config.options.get("steps", 0) <= most_steps,
             f"At most {most_steps:,} steps may be asked for.",
         )
-        if "max_new_tokens" not in config.sampler.defaults() or fills_gaps:
+        if "max_new_tokens" not in config.sampler.defaults() or (fills_gaps and not own_limit):
             return config
-        asked = config.new_tokens or max_tokens or config.options["max_new_tokens"]
+        asked = own_limit or max_tokens or config.options["max_new_tokens"]
         if asked:
+            most = min(most, self.engine.most_new_tokens(config.sampler))
             config = configure({**options, "max_new_tokens": min(asked, most)})
         return config._replace(new_tokens=0)
 
     def _encoded(self, config: GenerationConfig, number: int, job: Job) -> Request:
         """Refuses a source that is too long, where `generate` would cut it."""
-        metadata = self.engine.metadata
+        metadata = self.engine.metadata_for(config.sampler)
+        room = min(metadata.task.room, self._lanes.room(config.sampler))
         encoder = self.engine.encoder(config)
         request = Request([], config.sampler, config.seed, number, job, stop=config.stop)
         characters = len(job.source) * (not encoder.window) + len(job.prefix)
-        if characters > MAX_CHARACTERS_A_TOKEN * (self.max_prompt_tokens + self._lanes.room):
+        if characters > MAX_CHARACTERS_A_TOKEN * (self.max_prompt_tokens + room):
             raise TooLong(
                 f"The prompt has {characters:,} characters, and may have "
                 f"{self.max_prompt_tokens:,} tokens."
@@ -166,10 +171,10 @@ class Service:
             raise TooLong(
                 f"The prompt has {length:,} tokens, and may have {self.max_prompt_tokens:,}."
             )
-        if len(request.given) >= self._lanes.room + (not metadata.task.stock):
+        if len(request.given) >= room + (not metadata.task.stock):
             raise TooLong(
                 f"The given text has {len(request.given):,} tokens, and there is room for "
-                f"{self._lanes.room - 1:,}."
+                f"{room - 1:,}."
             )
         require_room(metadata, request, config.new_tokens)
         return request

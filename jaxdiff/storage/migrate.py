@@ -9,6 +9,7 @@ FORMAT_VERSION = 6
 # Keys of model.json that later formats added, with what held before them.
 _BEFORE: dict[str, Any] = {
     "strips_text": True,
+    "strips_source": False,
     "cuts": (),
     "conventions": None,
     "stock": None,

@@ -17,8 +17,8 @@ from jaxdiff.errors import UserError, require
 from jaxdiff.networks import NetworkSpec, pretrained
 from jaxdiff.networks.dflash import DFlashSpec
 from jaxdiff.networks.published import PublishedSpec
-from jaxdiff.storage import hub, published, weights
-from jaxdiff.storage.workdir import ModelMetadata, framing_of, positions_of
+from jaxdiff.storage import hub, lengths, published, weights
+from jaxdiff.storage.workdir import ModelMetadata, framing_of
 from jaxdiff.types import Stock, Task, Vocabulary
 from jaxdiff.utils.files import partial_name, read_json
 from jaxdiff.utils.model_files import GENERATION_CONFIG
@@ -35,7 +35,6 @@ _SUPPORTED: dict[str, Any] = {
     **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id")),
 }
 _NEW_TOKENS = 1024  # if neither limit on the length is given
-_ROOM_AFTER_A_CUT = 64  # for the output of a decoder whose source was too long
 # Not supported, unless they have these values, which turn them off. No other key changes the text.
 _TURNED_OFF: dict[str, Any] = {
     **{"encoder_repetition_penalty": 1, "encoder_no_repeat_ngram_size": 0},
@@ -94,7 +93,7 @@ def read_metadata(folder: Path, name: str) -> ModelMetadata:
     spec = dataclasses.replace(spec, vocabulary=max(own_tokens, max(vocabulary.control) + 1))
 
     config = configs.defaults("mdm" if isinstance(spec, PublishedSpec) else "arm")
-    positions = positions_of(spec, config.data)
+    positions = lengths.positions_of(spec, config.data)
     if isinstance(spec, PublishedSpec):
         config.method.update(published.method_of(spec, name))
         options = published.options_of(spec, folder)
@@ -114,8 +113,8 @@ def read_metadata(folder: Path, name: str) -> ModelMetadata:
     config.data.tokenizer = name
     dtype = "auto" if is_in_bfloat16(folder) else "float32"
     config.model.update(pretrained=name, network=spec.kind, dtype=dtype)
-    for_the_text = 0 if spec.has_encoder else min(_ROOM_AFTER_A_CUT, positions // 4)
-    config.data.update(max_source_len=positions - for_the_text, max_target_len=positions)
+    config.data.max_source_len = lengths.longest_stock_source(spec, positions)
+    config.data.max_target_len = positions
     configs.override(config, {f"sample.{key}": value for key, value in options.items()})
     settings = configs.freeze(config)
     configs.sampler_for(settings, {})  # to refuse a value that is out of range

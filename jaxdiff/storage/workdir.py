@@ -25,7 +25,6 @@ from jaxdiff.utils import locks
 from jaxdiff.utils.files import atomic, json_line, read_json, write_json, write_text
 
 HELD_OUT_OF = "held out of "  # how results name the rows in HELD_OUT
-_MOST_POSITIONS = 8192  # T5 has no limit, and some models one that no cache here could fill
 
 # What may differ when a run is resumed. The training data is compared by its tokens, not its name.
 _MAY_CHANGE = (
@@ -38,6 +37,7 @@ _MAY_CHANGE = (
     "data.curriculum",
     "data.encoding",
     "data.format",
+    "data.cut_sources",
     "data.source_budget",
     "data.target_budget",
     "mesh.",
@@ -75,6 +75,7 @@ def summary(metadata: ModelMetadata) -> dict[str, Any]:
         "data_digest": metadata.data_digest,
         "cuts": metadata.cuts,
         "strips_text": metadata.tokenizer.strips,
+        "strips_source": metadata.task.framing.strips_source,
         "legacy_text": metadata.tokenizer.legacy_text,
         "conventions": named and dataclasses.asdict(named),
         "stock": stock and dataclasses.asdict(stock),
@@ -102,11 +103,6 @@ def write_phrases(folder: Path, task: Task) -> None:
         write_text(folder / PHRASES, json.dumps(phrases.unpack(task.phrases).tolist()))
     else:
         (folder / PHRASES).unlink(missing_ok=True)
-
-
-def positions_of(spec: networks.NetworkSpec, data: DataSettings) -> int:
-    """Returns how many tokens the network reads in generation."""
-    return min([_MOST_POSITIONS, *(limit for _, limit in spec.length_limits(data).values())])
 
 
 def framing_of(
@@ -142,16 +138,17 @@ def read_metadata(folder: Path) -> ModelMetadata:
         f"{folder} is not a jaxdiff workdir: there is no model.json in it.",
     )
     with opening(folder):
-        return describe(folder, *_read(folder))
+        return describe(folder, *read_stored(folder))
 
 
 def saved_settings(folder: Path) -> Settings:
     """The settings of the run in `folder`, without reading its tokenizer."""
     with opening(folder):
-        return configs.freeze(configs.from_dict(_read(folder)[1]))
+        return configs.freeze(configs.from_dict(read_stored(folder)[1]))
 
 
-def _read(folder: Path) -> tuple[dict, dict]:
+def read_stored(folder: Path) -> tuple[dict, dict]:
+    """Returns a workdir's model.json and config.json, in today's format."""
     return migrate(read_json(folder / "model.json"), read_json(folder / "config.json"))
 
 
@@ -168,12 +165,13 @@ def describe(folder: Path, model: Mapping[str, Any], saved: Mapping[str, Any]) -
         stock = Stock(
             **stored | {key: tuple(x) for key, x in stored.items() if isinstance(x, list)}
         )
+    framing = framing_of(spec, stock, tokenizer)
     task = Task(
         vocabulary=tokenizer.vocabulary,
         room=settings.data.room,
         longest_target=model["targets"]["longest"],
         mean_target=model["targets"]["mean"],
-        framing=framing_of(spec, stock, tokenizer),
+        framing=dataclasses.replace(framing, strips_source=model["strips_source"]),
         stock=stock,
         phrases=phrases.pack(read_json(folder / PHRASES) if (folder / PHRASES).exists() else []),
     )

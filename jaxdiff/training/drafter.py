@@ -10,17 +10,19 @@ import logging
 from collections.abc import Collection
 
 import jax
-from ml_collections import ConfigDict
+from ml_collections import ConfigDict, FrozenConfigDict
 
 from jaxdiff import config as configs
 from jaxdiff.data import examples
 from jaxdiff.data.tokenizer import Tokenizer
 from jaxdiff.distributed import hosts
 from jaxdiff.errors import UserError, require
+from jaxdiff.inference.engine import Engine
 from jaxdiff.methods.drafter import Drafter
 from jaxdiff.model import describe, load
 from jaxdiff.networks import NetworkSpec
-from jaxdiff.settings import DataSettings, Settings
+from jaxdiff.settings import BUDGETS, DataSettings, Settings
+from jaxdiff.storage import lengths
 from jaxdiff.storage.workdir import ModelMetadata
 from jaxdiff.training import initialization, teacher
 from jaxdiff.training.origin import Origin
@@ -29,7 +31,7 @@ from jaxdiff.utils.integers import ceil_divide
 
 log = logging.getLogger(__name__)
 
-_INHERITED = ("source", "target", "max_source_len", "max_target_len", "window")
+_INHERITED = ("source", "target", "max_source_len", "max_target_len", "cut_sources", "window")
 _MOST_HELD_OUT = 200
 _GREEDY = {"greedy": True, "beams": 1, "sampler": "plain"}
 
@@ -67,6 +69,9 @@ class DraftedModel(Origin):
     def base_task(self) -> Task:
         return self.base.task
 
+    def as_scored(self, model: Engine) -> Engine:
+        return _within_the_run(model, self.settings)
+
     def refuse_overruled_keys(self, keys: Collection[str], saved: Settings | None) -> None:
         for key in sorted({"data.tokenizer", "model.network"} & set(keys)):
             name = self.settings.model.pretrained
@@ -85,16 +90,33 @@ def base_of(name: str) -> ModelMetadata:
 
 def inherit(config: ConfigDict, name: str) -> None:
     """Where `config` has a default, it takes the way in which the model `name` reads and writes."""
-    base = base_of(name).settings
+    model = base_of(name)
+    base = model.settings
     if base.sample.beams > 1:
         log.warning("%s searches with beams. The drafter writes what it does with beams=1.", name)
     values = base.to_dict()
     inherited = {"data": {key: values["data"][key] for key in _INHERITED}}
-    inherited["sample"] = configs.sampler_for(base, {"sampler": "verified"}).options
+    if model.task.stock:  # Its own are all of its positions, which training need not fill.
+        for key in BUDGETS:
+            inherited["data"][key] = min(values["data"][key], getattr(DataSettings, key))
+    sampler, options = configs.sampler_for(base, {"sampler": "verified"})
+    if not lengths.limit_of(sampler):  # The run's own `max_target_len` may be shorter.
+        options["max_new_tokens"] = lengths.default_new_tokens(model, sampler)
+    inherited["sample"] = options
     own = dict(configs.flatten(config))
     defaults = dict(configs.flatten(configs.defaults(config.method.name)))
     changes = {key: x for key, x in configs.flatten(inherited) if own[key] == defaults[key]}
     configs.override(config, changes)
+
+
+def _within_the_run(model: Engine, run: Settings) -> Engine:
+    """Returns the model, reading and writing no more than the run's lengths."""
+    data = dataclasses.replace(run.data, cut_sources=True)
+    sample = run.sample
+    if not 0 < max(sample.max_new_tokens, sample.max_length) <= data.max_target_len:
+        limits = {"max_new_tokens": data.max_target_len, "max_length": 0}
+        sample = FrozenConfigDict(sample.to_dict() | limits)
+    return model.with_settings(dataclasses.replace(model.settings, data=data, sample=sample))
 
 
 def _own_outputs(settings: Settings) -> DataSettings:
@@ -117,12 +139,7 @@ def _own_outputs(settings: Settings) -> DataSettings:
         held_out, sources = sources[:count], sources[count:]
     require(sources and held_out, f"{data.train} has too few sources to train on and to score.")
 
-    base = load(settings.model.pretrained).engine
-    as_the_run = base.metadata._replace(
-        task=dataclasses.replace(base.metadata.task, room=data.room),
-        settings=dataclasses.replace(base.settings, data=data, sample=settings.sample),
-    )
-    base = dataclasses.replace(base, metadata=as_the_run)
+    base = _within_the_run(load(settings.model.pretrained).engine, settings)
     return DataSettings(
         train=str(teacher.outputs_file(base, sources[:wanted], _GREEDY)),
         eval=str(teacher.outputs_file(base, held_out, _GREEDY)),
@@ -132,9 +149,9 @@ def _own_outputs(settings: Settings) -> DataSettings:
 def _check_lengths(data: DataSettings, name: str) -> None:
     """A stock model stops where its positions end, so each side need only fit alone."""
     base = base_of(name)
-    lengths = base.network_spec.length_limits(data)
+    limits = base.network_spec.length_limits(data)
     if stock := base.task.stock:
         keys = "max_source_len", "max_target_len"
-        lengths = {f"data.{key}": (getattr(data, key), stock.positions) for key in keys}
-    for key, (length, limit) in lengths.items():
+        limits = {f"data.{key}": (getattr(data, key), stock.positions) for key in keys}
+    for key, (length, limit) in limits.items():
         require(length <= limit, f"{key} must be at most {limit}, the positions of {name}.")

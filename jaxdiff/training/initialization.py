@@ -14,16 +14,17 @@ from jaxdiff import networks
 from jaxdiff.data import conventions, corpus
 from jaxdiff.data.chat_templates import checked_variables
 from jaxdiff.data.tokenizer import LEARNED, Tokenizer, read_backend
-from jaxdiff.diffusion import edits
-from jaxdiff.diffusion.gaps import slotted_length
 from jaxdiff.errors import require
+from jaxdiff.model import load
 from jaxdiff.networks import NETWORKS, NetworkSpec, pretrained
 from jaxdiff.networks.base import NetworkRequest
 from jaxdiff.networks.dflash import DFlashSpec
 from jaxdiff.networks.published import PublishedSpec
 from jaxdiff.settings import FEATURE_KEYS, SIZE_KEYS, DataSettings, ModelSettings, Settings
-from jaxdiff.storage import hub, published, stock
+from jaxdiff.storage import hub, published, stock, workdir
+from jaxdiff.storage.lengths import as_read
 from jaxdiff.storage.migrate import migrate
+from jaxdiff.storage.ownership import is_workdir
 from jaxdiff.types import Method, Params, Vocabulary
 from jaxdiff.utils.files import read_json
 from jaxdiff.utils.randomness import root_key
@@ -108,16 +109,6 @@ def new_network_spec(settings: Settings, vocabulary: Vocabulary, warns: bool = T
     return dataclasses.replace(spec, lora_rank=settings.train.lora_rank)
 
 
-def as_read(method: Any, data: DataSettings) -> DataSettings:
-    """Returns the maximum lengths in the positions that the network reads."""
-    room = data.room
-    if method.needs.edits:
-        room = max(room, data.max_source_len * bool(data.source)) + edits.SLACK
-        data = data if method.reads_source else dataclasses.replace(data, source="")
-    length = slotted_length(room) if method.needs.gap_slots else room + 2
-    return dataclasses.replace(data, max_target_len=length)
-
-
 def refuse_overruled_keys(
     settings: Settings, keys: Collection[str], saved: Settings | None
 ) -> None:
@@ -132,7 +123,7 @@ def refuse_overruled_keys(
         with hub.opened(name, hub.CONFIG_FILES) as folder:
             kind = _stored_spec(folder).kind
             require(
-                hub.is_export(folder) or not asks_to_learn,
+                _is_ours(folder) or not asks_to_learn,
                 f"A pretrained model cannot use data.tokenizer={settings.data.tokenizer}.",
             )
     require(
@@ -156,7 +147,17 @@ def new_params(spec: NetworkSpec, pretrained_name: str, seed: int) -> Params:
     if not pretrained_name:
         return networks.initial_params(spec, root_key(seed, "weights"))
     with hub.opened(pretrained_name, hub.MODEL_FILES) as folder:
-        return with_missing_params(spec, pretrained.mapped_params(folder, spec), seed)
+        read = _trained_params if is_workdir(folder) else pretrained.mapped_params
+        return with_missing_params(spec, read(folder, spec), seed)
+
+
+def _trained_params(folder: Path, spec: NetworkSpec) -> dict[str, Any]:
+    """Returns those of a workdir's weights that `spec` has, with rows for any new tokens."""
+    stored = _stored_spec(folder)
+    params = dict(jax.device_get(load(folder).params))
+    if added := spec.vocabulary - stored.vocabulary:
+        params = stored.with_new_tokens(params, added)
+    return {name: params[name] for name in networks.param_shapes(spec) if name in params}
 
 
 def with_missing_params(spec: NetworkSpec, stored: Mapping[str, Any], seed: int) -> Params:
@@ -170,7 +171,15 @@ def with_missing_params(spec: NetworkSpec, stored: Mapping[str, Any], seed: int)
     return {**stored, **jax.jit(initialize_missing)(root_key(seed, "weights"))}
 
 
+def _is_ours(folder: Path) -> bool:
+    return hub.is_export(folder) or is_workdir(folder)
+
+
 def _stored_model(folder: Path) -> dict:
+    if is_workdir(folder):
+        with workdir.opening(folder):
+            model, settings = workdir.read_stored(folder)
+        return model | {"settings": settings}
     marker = read_json(folder / hub.EXPORT_MARKER)
     return migrate(marker, marker["settings"])[0]
 
@@ -185,12 +194,12 @@ def _pretrained_tokenizer(
 ) -> tuple[tokenizers.Tokenizer, conventions.Conventions | None]:
     """Embeddings mean nothing under other ids, so none is learned, and an export keeps its own."""
     folder = hub.fetch(model, [hub.EXPORT_MARKER, *hub.TOKENIZER_FILES])
-    if tokenizer != model and (hub.is_export(folder) or tokenizer in LEARNED):
+    if tokenizer != model and (_is_ours(folder) or tokenizer in LEARNED):
         log.info(
             "The tokenizer is that of %s, and data.tokenizer=%s is not read.", model, tokenizer
         )
         tokenizer = model
-    if hub.is_export(folder):
+    if _is_ours(folder):
         return _named_backend(model), conventions.from_json(_stored_model(folder)["conventions"])
     with hub.opened(tokenizer, hub.TOKENIZER_FILES) as files:
         backend, named = stock.read_tokenizer(files, stored_spec(model))
@@ -205,27 +214,31 @@ def _pretrained_tokenizer(
 
 
 def _stored_spec(folder: Path) -> NetworkSpec:
-    if pretrained.model_type(folder) != pretrained.OWN_TYPE:
+    if not is_workdir(folder) and pretrained.model_type(folder) != pretrained.OWN_TYPE:
         found = pretrained.read_spec(folder)
         require(not isinstance(found, DFlashSpec), f"{folder} is a drafter, and cannot be trained.")
         return found
+    require(_is_ours(folder), f"{folder} is not a whole export: it has no {hub.EXPORT_MARKER}.")
+    model = _stored_model(folder)
     require(
-        hub.is_export(folder), f"{folder} is not a whole export: it has no {hub.EXPORT_MARKER}."
+        model["settings"]["method"]["name"] != "drafter",
+        f"{folder} is a drafter. Start from the model that it drafts for.",
     )
-    spec = networks.spec_from_json(_stored_model(folder)["network"])
-    require(not spec.lora_rank, f"{folder} is a drafter. Start from the model that it drafts for.")
-    return spec
+    return networks.without_adapters(networks.spec_from_json(model["network"]))
 
 
 def _adapted(folder: Path, request: NetworkRequest) -> NetworkSpec:
     """A Hugging Face model gains what the method needs. Any other must have it already."""
     stored = _stored_spec(folder)
-    pretrained.check_depth(folder, stored)
+    is_own_type = not stored.model_type
+    if not is_workdir(folder):
+        pretrained.check_depth(folder, stored)
+        is_own_type = pretrained.model_type(folder) == pretrained.OWN_TYPE
     vocabulary = request.vocabulary
     needed = {key: request.common_fields[key] for key in ("causal", "timed", "scalar_head")}
     if request.needs.edits or stored.edit_head:
         needed["edit_head"] = request.needs.edits
-    if pretrained.model_type(folder) == pretrained.OWN_TYPE:
+    if is_own_type:
         # A table that was once a Hugging Face model's may have spare rows.
         spare_rows = stored.vocabulary - vocabulary.size
         has_the_tokens = spare_rows >= 0 if stored.model_type else spare_rows == 0
@@ -271,7 +284,7 @@ def _check_lengths(data: DataSettings, spec: NetworkSpec, name: str, gap_slots: 
 def form_of(name: str) -> dict[str, Any]:
     """Returns the method's keys under which the weights of `name` predict what they were taught."""
     with hub.opened(name, hub.CONFIG_FILES) as folder:
-        if not hub.is_export(folder):
+        if not _is_ours(folder):
             spec = _stored_spec(folder)
             return published.method_of(spec, name) if isinstance(spec, PublishedSpec) else {}
         method = _stored_model(folder)["settings"]["method"]
@@ -281,7 +294,7 @@ def form_of(name: str) -> dict[str, Any]:
 
 
 def _warn_of_another_form(folder: Path, name: str, method: Method) -> None:
-    if not hub.is_export(folder):
+    if not _is_ours(folder):
         return
     before = {"gap_slots": False} | _stored_model(folder)["settings"]["method"]
     for key in sorted({"shifted", "gap_slots"} & before.keys()):

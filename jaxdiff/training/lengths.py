@@ -12,6 +12,7 @@ from jaxdiff.data.encoding import Encoder, holding_most
 from jaxdiff.networks import NetworkSpec
 from jaxdiff.settings import DataSettings, Settings
 from jaxdiff.storage import workdir
+from jaxdiff.storage.lengths import as_read
 from jaxdiff.training import initialization, teacher
 from jaxdiff.utils.integers import round_up
 
@@ -58,7 +59,7 @@ def _too_long(
     settings: Settings, data: DataSettings, spec: NetworkSpec, lengths: dict[str, int]
 ) -> str | None:
     """The longest of the `lengths` that take more positions than the network has."""
-    data = initialization.as_read(settings.method, data)
+    data = as_read(settings.method, data)
     exceeded = [keys for keys, (used, limit) in spec.length_limits(data).items() if used > limit]
     if exceeded and settings.method.needs.edits:  # Its text is as long as either.
         exceeded = list(lengths)

@@ -43,6 +43,7 @@ from jaxdiff.utils.progress import progress_bar
 log = logging.getLogger(__name__)
 
 _LONG_RUN_HOURS = 2
+_COMMON_SHARE = 0.02  # of the targets
 _TIMED_STEPS = range(2, 6)  # Those before them wait for the compiler.
 _TOKENS_SHOWN = 60  # at each end of a long text
 _TOKENS_FOR_PHRASES = 1_000_000
@@ -149,16 +150,22 @@ def prepare(
         f"{named} has other rows than the run in {folder} began with. Put it back, or "
         "choose a new --workdir.",
     )
+    if not saved:
+        _require_learnable(settings, corpus)
     size = sum(shape.size for shape in networks.param_shapes(spec).values())
     summary = f"{len(corpus):,} training rows, {size / 1e6:.1f}M parameters."
     log.info(" ".join([summary, *corpus.remarks]))
 
+    is_spaced = any(each.counts.get("spaced_sources") for each in (corpus, easier) if each)
+    strips_source = not (settings.model.pretrained or is_spaced)
+    if base:
+        strips_source = base.framing.strips_source
     task = Task(
         vocabulary=tokenizer.vocabulary,
         room=settings.data.room,
         longest_target=corpus.longest["target"],
         mean_target=corpus.target.mean_length,
-        framing=framing,
+        framing=dataclasses.replace(framing, strips_source=strips_source),
         stock=stock,
         phrases=base.phrases if base else b"",
         spelling=token_kinds(tokenizer)[2].tobytes() if settings.method.needs.edits else b"",
@@ -169,6 +176,22 @@ def prepare(
     model = dataclasses.replace(settings.model, network=spec.kind)
     settings = dataclasses.replace(settings, model=model)
     return ModelMetadata(settings, tokenizer, spec, task, digest, tuple(corpus.cuts)), corpus
+
+
+def _require_learnable(settings: Settings, corpus: Corpus) -> None:
+    """Refuses targets that the model could not learn to write."""
+    require(
+        not (settings.method.needs.infills and settings.data.source and corpus.is_cut.all()),
+        f"{settings.method_name} learns from whole targets only. " + " ".join(corpus.cuts),
+    )
+    common = max(2, _COMMON_SHARE * len(corpus))
+    names = ", ".join(repr(part) for part, count in corpus.unspelt.items() if count >= common)
+    require(
+        not (names and settings.model.pretrained),
+        f"The tokenizer of {settings.model.pretrained} cannot spell {names}, "
+        f"which {_COMMON_SHARE:.0%} or more of the targets hold. Write them in another way, or "
+        "choose a model that spells every byte, such as BART or SmolLM2.",
+    )
 
 
 def common_phrases(corpus: Corpus, vocabulary: Vocabulary) -> bytes:

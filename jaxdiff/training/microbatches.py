@@ -157,17 +157,18 @@ class LengthBucketer:
 
     def _narrowed(self, rows: Rows, width: int | None) -> tuple[Task, Rows]:
         """Drops the columns past `width` from whatever the rows were sorted by."""
-        source, target = rows.batch
+        source, target, is_cut = rows.batch
         if width is None:
             return self.task, rows
         if self.is_by_source(rows.batch):
             target = token_rows.trim(target, width) if self.method.needs.edits else target
-            return self.task, rows._replace(batch=Batch(token_rows.trim(source, width), target))
+            source = token_rows.trim(source, width)
+            return self.task, rows._replace(batch=Batch(source, target, is_cut))
         if self.method.needs.closes_gaps:
             return replace(self.task, pass_width=width), rows
         if isinstance(self.method, Deleting):
             return replace(self.task, room=width), rows
-        return self.task, rows._replace(batch=Batch(source, token_rows.trim(target, width)))
+        return self.task, rows._replace(batch=Batch(source, token_rows.trim(target, width), is_cut))
 
 
 def padded_total(longest: np.ndarray, widths: list[int]) -> int:

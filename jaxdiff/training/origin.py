@@ -4,10 +4,11 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from jaxdiff.data.tokenizer import Tokenizer
+from jaxdiff.inference.engine import Engine
 from jaxdiff.networks import NetworkSpec
 from jaxdiff.networks.published import PublishedSpec
 from jaxdiff.settings import DataSettings, Settings
-from jaxdiff.storage import published, workdir
+from jaxdiff.storage import lengths, published
 from jaxdiff.training import initialization
 from jaxdiff.types import Params, Stock, Task, Vocabulary
 
@@ -45,10 +46,14 @@ class Origin:
     def stock(self, spec: NetworkSpec, tokenizer: Tokenizer) -> Stock | None:
         """Returns how another's model writes, if the run is to go on writing so."""
         if isinstance(spec, PublishedSpec):
-            positions = workdir.positions_of(spec, self.settings.data)
+            positions = lengths.positions_of(spec, self.settings.data)
             return published.stock_of(spec, tokenizer, positions)
         base = self.base_task()
         return base.stock if base else None
+
+    def as_scored(self, model: Engine) -> Engine:
+        """Returns the trained model as it writes for the run's closing scores."""
+        return model
 
     def refuse_overruled_keys(self, keys: Collection[str], saved: Settings | None) -> None:
         """Refuses those of the `keys` that the user set which it decides otherwise."""

@@ -153,7 +153,8 @@ def train_and_score(settings: Settings, workdir: Path) -> tuple[Model, Evaluatio
         train(settings, folder)
         _record_trained_rows(settings, rows, folder)
         model = load(folder)
-        evaluation = evaluate(model.engine, data, folder, model.engine.configure())
+        scored = origin_of(settings).as_scored(model.engine)
+        evaluation = evaluate(scored, data, folder, scored.configure())
         return Model(model.engine, evaluation.results if evaluation else None), evaluation
 
 

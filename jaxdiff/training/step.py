@@ -268,9 +268,15 @@ def train_step(
 def summed_loss(
     method: Method, net: Network, task: Task, rows: Rows, progress: Array, copies: int = 1
 ) -> Loss:
-    """Each part of the method's loss, summed over the real rows."""
+    """Each part of the method's loss, summed over the real rows.
+
+    An insertion model learns a target's length with its tokens, so it skips a pair that was cut.
+    """
+    counted = rows.real
+    if method.needs.infills and rows.batch.source.ids.shape[1]:
+        counted &= rows.batch.has_end
     loss = noised_copies.loss(method, task, net, rows.batch, rows.keys, progress, copies)
-    return jax.tree.map(lambda x: jnp.where(rows.real, x, 0.0).sum(), loss)
+    return jax.tree.map(lambda x: jnp.where(counted, x, 0.0).sum(), loss)
 
 
 def means(sums: Loss) -> dict[str, Array]:

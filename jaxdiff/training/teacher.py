@@ -66,7 +66,7 @@ def keep(rows: DataSettings, folder: Claimed) -> None:
 def outputs_file(model: Engine, sources: Sequence[str], options: dict[str, Any]) -> Path:
     """Returns a JSON Lines file in the cache, of each source with the model's output for it."""
     data = model.settings.data
-    reading = data.source, data.max_source_len, data.max_target_len, data.window
+    reading = data.source, model.longest_source, data.max_target_len, data.window
     # Its length is a limit, and a source need not leave room for all of it.
     config = model.configure(model.settings.seed, _BATCH_SIZE, options)._replace(new_tokens=0)
     identity = [model.fingerprint, repr((model.metadata.task, reading, config.sampler))]
@@ -99,7 +99,8 @@ def _options(teacher: Engine, data: DataSettings) -> dict[str, Any]:
     own = teacher.settings.sample
     options: dict[str, Any] = {"greedy": True} if hasattr(own, "greedy") else {}
     if getattr(own, "max_new_tokens", 0):
-        options["max_new_tokens"] = max(data.max_target_len, data.target_budget)
+        most = teacher.most_new_tokens(teacher.configure().sampler)
+        options["max_new_tokens"] = min(max(data.max_target_len, data.target_budget), most)
     return options
 
 

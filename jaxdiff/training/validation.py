@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxdiff import networks
 from jaxdiff.data import corpus
-from jaxdiff.data.encoding import Encoder, pad_rows
+from jaxdiff.data.encoding import Encoder, pad_pairs, scored_tokens
 from jaxdiff.data.examples import examples_of
 from jaxdiff.data.tokenizer import Tokenizer
 from jaxdiff.distributed import sharding
@@ -69,15 +69,13 @@ class Validator:
         # Losses on other rows are not to be compared.
         self._rows_hash = zlib.crc32(repr(pairs).encode())
         self._count = len(pairs)
-        self._tokens = sum(len(target) + 1 for _, target in pairs)
+        self._tokens = sum(scored_tokens(target) for _, target in pairs)
         self._mesh = mesh
         self._seed = step.seed
 
         sources, targets = zip(*pairs, strict=True)
         width = task.room if step.model_spec.method.needs.full_canvas else max(map(len, targets))
-        pad = task.vocabulary.pad
-        source_width = max(map(len, sources))
-        self._rows = Batch(pad_rows(sources, source_width, pad), pad_rows(targets, width, pad))
+        self._rows = pad_pairs(pairs, (max(map(len, sources)), width), task.vocabulary.pad)
         self._at_a_time = mesh.size * step.bucketer.rows_a_device(round_up(len(pairs), mesh.size))
 
         runtime = dataclasses.replace(step.model_spec.runtime, dropout=0.0, attention_dropout=0.0)

@@ -9,6 +9,7 @@ import pytest
 from helpers import Stub, rows_of, sample, tiny_config
 from huggingface_hub.errors import IncompleteSnapshotError
 from published_models import FOLDER, opened
+from servers import untrained
 
 import jaxdiff
 from jaxdiff.config import resolution
@@ -17,6 +18,7 @@ from jaxdiff.data.examples import read_examples
 from jaxdiff.main import main
 from jaxdiff.methods import METHODS
 from jaxdiff.ops import cpu
+from jaxdiff.sampling.driver import Progress
 from jaxdiff.storage import hub
 from jaxdiff.training.initialization import new_tokenizer
 from jaxdiff.types import Task, Vocabulary
@@ -115,3 +117,21 @@ def test_a_quota_of_cores_is_found_under_either_version_of_cgroups(tmp_path, fil
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert list(cpu.cpu_quotas(tmp_path)) == [3]
+
+
+@pytest.mark.skipif(not cpu.is_built(), reason="A loop reads the interrupt through the kernels.")
+def test_ctrl_c_stops_the_compiled_loop(tmp_path, monkeypatch):
+    model = untrained(tmp_path, "two_step")
+    wait = jax.block_until_ready
+    left_running = []
+
+    def interrupted(result):
+        if not isinstance(result, tuple) or not isinstance(result[-1], Progress):
+            return wait(result)
+        left_running.append(result[-1])
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(jax, "block_until_ready", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        model.generate("red", sampler="ddim", steps=100_000)
+    assert not left_running[0].stopped.any()

@@ -115,6 +115,17 @@ def test_an_edit_model(tmp_path):
             for left_out, whole in (("added", text), ("rejected", result)):
                 pieces = events[-1]["pieces"]
                 assert "".join(x["text"] for x in pieces if x["kind"] != left_out) == whole
+        messages = [{"role": "system", "content": "Fix."}, {"role": "user", "content": texts[0]}]
+        assert server.ask("/v1/generate", {"messages": messages})[1]["text"] == expected[0]
+        long = "red green\tblue black\n" * 120
+        _, events = server.ask("/v1/edit", {"text": long, "stream": True})
+        assert sum(len(x["text"]) for event in events for x in event["pieces"]) < 40 * len(long)
+        assert len(events) > 200
+        pieces = []
+        for event in events:
+            head, tail = event["kept"]
+            pieces = [*pieces[:head], *event["pieces"], *pieces[len(pieces) - tail :]]
+            assert "".join(x["text"] for x in pieces if x["kind"] != "added") == long
         assert server.ask("/v1/edit", {"text": ""})[1]["edits"] is not None
         assert server.ask("/v1/edit", {"text": "red " * 2049})[0] == 400
         assert server.ask("/v1/models")[1]["data"][0]["capabilities"] == ["edit"]

@@ -107,6 +107,9 @@ async function write(signal) {
   if (!response.ok) throw new Error((await response.json()).error.message);
   for await (const pass of eventsOf(response)) {
     if (pass.error) throw new Error(pass.error.message);
+    const before = passes.at(-1)?.pieces ?? [];
+    const [head, tail] = pass.kept;
+    pass.pieces = [...before.slice(0, head), ...pass.pieces, ...before.slice(before.length - tail)];
     passes.push(pass);
     showPass(pass);
   }
