@@ -171,10 +171,13 @@ class Encoder:
     def targets(self, texts: Sequence[str]) -> list[list[list[int]]]:
         """The pieces of each text: none for an empty one, several for a document that is split."""
         rows = self.whole([text if text.strip() else "" for text in texts])
-        for text, row in zip(texts, rows, strict=True):
-            if self.tokenizer.unknown in row:
-                self.unspelt.update(self.tokenizer.unknown_parts(text))
+        self._count_unspelt(texts, rows)
         return self._in_pieces(rows)
+
+    def _count_unspelt(self, targets: Sequence[str], rows: Sequence[list[int]]) -> None:
+        for target, row in zip(targets, rows, strict=True):
+            if self.tokenizer.unknown in row:
+                self.unspelt.update(self.tokenizer.unknown_parts(target))
 
     def pairs(self, rows: Sequence[tuple[str, str]]) -> list[tuple[list[int], list[int]]]:
         """Returns a source with each piece of its target, and with each earlier turn of a chat."""
@@ -224,6 +227,7 @@ class Encoder:
         sources = self._in_windows([source for source, _ in rows])
         answers = [target if target.strip() else "" for _, target in rows]
         chats = [self._chat(*row, date) for row in zip(sources, answers, strict=True)]
+        self._count_unspelt(answers, [answer for _, answer in chats])
         self.lengths["max_source_len"].update(len(prompt) for prompt, _ in chats)
         fitting = [chat for chat in chats if len(chat[0]) <= self._data.max_source_len]
         self.counts["skipped_chats"] += len(chats) - len(fitting)

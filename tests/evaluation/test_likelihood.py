@@ -10,7 +10,9 @@ import torch
 from helpers import PAIRS, read_lines, tiny_config, write_pairs
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
+from lm_eval.models.openai_completions import LocalCompletionsAPI
 from lm_eval.tasks import TaskManager
+from servers import serving
 from stock_models import SOURCES, prompt_of, save_language_model
 
 import jaxdiff
@@ -119,10 +121,8 @@ def test_the_harness_gets_what_its_own_hf_model_gives(tmp_path):
     np.testing.assert_allclose(ours.loglikelihood_rolling(asked), expected, rtol=1e-4)
 
 
-@pytest.mark.parametrize(("kind", "chat"), [("llama", False), ("llama", True), ("t5", False)])
-def test_a_task_of_each_type_has_the_responses_of_the_hf_model(kind, chat, tmp_path):
-    peer, tokenizer = save_language_model(tmp_path / "base", kind, chat=kind == "llama")
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+def responses(model, tmp_path, chat=False, writes=True):
+    """Runs a task of each of the harness's types."""
     rows = [{"text": source, "choices": ["w1 w2", "w3"], "label": 1} for source in SOURCES[:4]]
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     common = {"dataset_path": "json", "test_split": "test", "doc_to_text": "text"}
@@ -141,23 +141,48 @@ def test_a_task_of_each_type_has_the_responses_of_the_hf_model(kind, chat, tmp_p
         "loglikelihood_rolling": {"doc_to_target": "text"},
         "generate_until": {"doc_to_target": "w1", "generation_kwargs": drawn},
     }
-    if kind == "t5":  # whose `hf` model adds the context's length to the limit
+    if not writes:
         del by_type["generate_until"]
+    tasks = [common | own | {"task": name, "output_type": name} for name, own in by_type.items()]
+    manager = TaskManager(include_defaults=False)
+    options = {"task_manager": manager, "apply_chat_template": chat, "bootstrap_iters": 0}
+    samples = lm_eval.simple_evaluate(model, tasks=tasks, **options)["samples"]
+    return {name: [sample["resps"] for sample in samples[name]] for name in by_type}
 
-    def responses(model):
-        tasks = [
-            common | own | {"task": name, "output_type": name} for name, own in by_type.items()
-        ]
-        manager = TaskManager(include_defaults=False)
-        options = {"task_manager": manager, "apply_chat_template": chat, "bootstrap_iters": 0}
-        samples = lm_eval.simple_evaluate(model, tasks=tasks, **options)["samples"]
-        return {name: [sample["resps"] for sample in samples[name]] for name in by_type}
 
-    ours = responses(JaxdiffLM(tmp_path / "base", window=2))
-    theirs = responses(HFLM(peer, tokenizer=tokenizer))
+def assert_same_responses(ours, theirs):
     assert ours.pop("generate_until", None) == theirs.pop("generate_until", None)
     for name, expected in theirs.items():
         np.testing.assert_allclose(ours[name], expected, atol=1e-3)
+
+
+@pytest.mark.parametrize(("kind", "chat"), [("llama", False), ("llama", True), ("t5", False)])
+def test_a_task_of_each_type_has_the_responses_of_the_hf_model(kind, chat, tmp_path):
+    peer, tokenizer = save_language_model(tmp_path / "base", kind, chat=kind == "llama")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    writes = kind != "t5"  # whose `hf` model adds the context's length to the limit
+    assert_same_responses(
+        responses(JaxdiffLM(tmp_path / "base", window=2), tmp_path, chat, writes),
+        responses(HFLM(peer, tokenizer=tokenizer), tmp_path, chat, writes),
+    )
+
+
+def test_local_completions_has_the_responses_of_the_hf_model_through_the_server(tmp_path):
+    base = tmp_path / "base"
+    peer, tokenizer = save_language_model(base, "llama", chat=False)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    with serving(jaxdiff.load(base)) as server:
+        client = LocalCompletionsAPI(
+            base_url=f"{server.url}/v1/completions",
+            model="tiny",
+            tokenizer=str(base),
+            tokenizer_backend="huggingface",
+            add_bos_token=True,  # as `hf` does for this tokenizer
+        )
+        ours = responses(client, tmp_path)
+    # `hf` decodes the new tokens alone, which loses their first space.
+    ours["generate_until"] = [[[x.removeprefix(" ")]] for [[x]] in ours["generate_until"]]
+    assert_same_responses(ours, responses(HFLM(peer, tokenizer=tokenizer), tmp_path))
 
 
 def test_a_task_may_draw_and_options_of_the_model_leave_greedy_on(tmp_path):

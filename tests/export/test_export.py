@@ -312,6 +312,7 @@ def test_the_export_format_keeps_its_names(root):
         "targets",
         "data_digest",
         "strips_text",
+        "strips_source",
         "legacy_text",
         "conventions",
         "cuts",

@@ -109,6 +109,9 @@ def test_a_chat_template_keeps_its_ends_and_a_users_text_stays_text(tmp_path):
     assert spelt == stock_models.prompt_of(tokenizer, "w1 < | e n d | >")[0].tolist()
 
 
+BOTH_CASES = [*WORDS, *map(str.upper, WORDS)]
+
+
 def tuned(tmp_path, method, steps=3, **changes):
     overrides = {
         "model.pretrained": str(tmp_path / "base"),
@@ -139,7 +142,7 @@ def test_an_arm_export_is_a_stock_transformers_model(kind, chat, changes, tmp_pa
     if kind == "gpt2":
         stock_models.save(tmp_path / "base", kind)
     else:
-        save_language_model(tmp_path / "base", kind, WORDS, chat, torch.bfloat16)
+        save_language_model(tmp_path / "base", kind, BOTH_CASES, chat, torch.bfloat16)
     search = {"sample__sampler": "plain", "sample__greedy": True, "sample__beams": 1}
     model = tuned(tmp_path, "arm", 20, train__learning_rate=1e-2, **search, **changes)
     model.export(tmp_path / "export")
@@ -163,7 +166,7 @@ def test_an_arm_export_is_a_stock_transformers_model(kind, chat, changes, tmp_pa
     ],
 )
 def test_every_method_trains_from_one_flag_and_exports(kind, method, tmp_path):
-    save_language_model(tmp_path / "base", kind, WORDS, chat=kind != "t5")
+    save_language_model(tmp_path / "base", kind, BOTH_CASES, chat=kind != "t5")
     model = tuned(tmp_path, method)
     model.export(tmp_path / "export")
     sources = [source for source, _ in PAIRS[:4]]
@@ -172,7 +175,9 @@ def test_every_method_trains_from_one_flag_and_exports(kind, method, tmp_path):
 
 
 def test_a_drafter_keeps_the_text_of_a_chat_model_in_bfloat16(tmp_path):
-    peer, tokenizer = save_language_model(tmp_path / "base", "llama", WORDS, True, torch.bfloat16)
+    peer, tokenizer = save_language_model(
+        tmp_path / "base", "llama", BOTH_CASES, True, torch.bfloat16
+    )
     base = jaxdiff.load(tmp_path / "base")
     assert base.params["layers.0.mlp.up_proj.kernel"].dtype == jnp.bfloat16
     overrides = {"model.pretrained": str(tmp_path / "base"), "train.steps": 3}

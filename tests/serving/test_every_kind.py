@@ -201,7 +201,7 @@ def test_the_page_asks_for_a_key_stops_half_way_and_keeps_a_script_as_text(
     monkeypatch.setenv("JAXDIFF_API_KEY", "secret")
     stock_models.save_language_model(tmp_path, "llama", [f"{SCRIPT}{n}" for n in range(99)])
     model = jaxdiff.load(tmp_path)
-    expected = model.generate("user", max_new_tokens=20)
+    expected = model.generate("user", max_new_tokens=20).strip()  # as Selenium reads text
     with serving(model, max_output_tokens=20, batch_size=1) as server:
         page = Page(browser, server.url)
         page.press("secret", Keys.ENTER)

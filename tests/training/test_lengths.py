@@ -184,8 +184,9 @@ def test_an_insertion_model_is_refused_targets_that_are_all_cut(tmp_path):
         jaxdiff.fit(tiny_config("dilm_m", data), tmp_path / "run")
 
 
-def test_targets_that_the_tokenizer_cannot_spell_are_refused_by_name(tmp_path):
-    stock_models.save_language_model(tmp_path / "base", "t5", WORDS)
+@pytest.mark.parametrize(("kind", "chat"), [("t5", False), ("llama", True)])
+def test_targets_that_the_tokenizer_cannot_spell_are_refused_by_name(kind, chat, tmp_path):
+    stock_models.save_language_model(tmp_path / "base", kind, WORDS, chat)
     pairs = [(word, f"{{ {word} }}") for word in WORDS]
     with pytest.raises(UserError, match=r"cannot spell '[{}]', '[{}]', which"):
         tuned(tmp_path, tmp_path / "base", pairs=pairs)

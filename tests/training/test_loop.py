@@ -313,6 +313,7 @@ def test_the_format_keeps_its_names(finished):
         "targets",
         "data_digest",
         "strips_text",
+        "strips_source",
         "legacy_text",
         "conventions",
         "cuts",
