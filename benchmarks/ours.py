@@ -338,6 +338,7 @@ class _Corpus:
     def __init__(self, sources: Rows, targets: Rows) -> None:
         self.source, self.target = _Column(sources), _Column(targets)
         self.longest = {"source": max(map(len, sources)), "target": max(map(len, targets))}
+        self.is_cut = np.zeros(len(targets), bool)
 
     def __len__(self) -> int:
         return len(self.target)

@@ -150,4 +150,4 @@ def test_a_missing_source_gets_no_text_and_a_cut_one_is_marked(job, run, capsys)
     assert [(x, x.finish_reason, x.source_cut) for x in results] == [
         (x["prediction"], x["finish_reason"], x["source_cut"]) for x in records
     ]
-    assert "Only a new training run can raise it" in capsys.readouterr().err
+    assert "cut to 8 tokens, the most that this model reads" in capsys.readouterr().err

@@ -70,7 +70,8 @@ def test_what_is_cut_or_skipped_is_counted(tmp_path):
     data, tokenizer, _ = build(tmp_path / "a.jsonl", data__max_source_len=5, data__max_target_len=4)
     assert texts_of(data.source, tokenizer) == ["<s> a b c</s>", "<s> a</s>", "<s></s>"]
     assert texts_of(data.target, tokenizer) == ["x", "x y", "y"]
-    assert data.counts == {"truncated_sources": 1, "truncated_targets": 1, "empty_targets": 1}
+    counted = {name: count for name, count in data.counts.items() if count}
+    assert counted == {"truncated_sources": 1, "truncated_targets": 1, "empty_targets": 1}
 
 
 def test_a_corpus_is_split_tokenized_once_and_renewed_when_it_changes(tmp_path, monkeypatch):

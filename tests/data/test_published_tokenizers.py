@@ -43,6 +43,7 @@ WORDS = [
     "مرحبا",
 ]
 CORPUS = [" ".join(random.Random(n).choices(WORDS, k=8)) for n in range(200)]
+PAIRS = [(text, text) for text in CORPUS[:40]]
 ODD = [" ", "  ", "\n", "\n\n", "\t", "\u00a0", "\u3000", "🙂", "~", "<", "e\u0301", "\U000f0000"]
 # Like TinyLlama's, it spells the end token by name, and leaves the roles as text.
 TEMPLATE = (
@@ -184,7 +185,7 @@ def prepared(tmp_path, pairs, **changes):
 def test_an_exports_tokenizer_gives_our_tokens_and_keeps_the_special_ones(kind, chat, tmp_path):
     dated = "{{ strftime_now('%d %b %Y') }}" + TEMPLATE
     base = save(tmp_path / "base", kind, dated if chat else None)
-    model, _ = prepared(tmp_path, write_pairs(tmp_path / "pairs.jsonl"))
+    model, _ = prepared(tmp_path, write_pairs(tmp_path / "pairs.jsonl", PAIRS))
     hugging_face.write_tokenizer(tmp_path / "export", model)
     hugging_face.write_configs(tmp_path / "export", model)
     peer = transformers.AutoTokenizer.from_pretrained(tmp_path / "export")
@@ -213,7 +214,7 @@ def test_an_export_of_qwens_network_keeps_a_tokenizer_that_is_not_qwens(tmp_path
 
 def test_a_run_keeps_t5s_sentinels_in_a_target_and_spells_the_end_token(tmp_path):
     peer = save(tmp_path / "base", "t5")
-    model, _ = prepared(tmp_path, write_pairs(tmp_path / "pairs.jsonl"))
+    model, _ = prepared(tmp_path, write_pairs(tmp_path / "pairs.jsonl", PAIRS))
     [ids] = model.tokenizer.encode(["<extra_id_0> the cat </s>"])
     assert ids[0] == peer.convert_tokens_to_ids("<extra_id_0>") and peer.eos_token_id not in ids
     assert model.tokenizer.text(ids).startswith("<extra_id_0> the cat")
@@ -242,7 +243,7 @@ def test_training_reads_each_of_the_assistants_turns_after_all_before_it(tmp_pat
 
 def test_a_templates_date_is_todays_in_generation_and_the_runs_own_in_training(tmp_path):
     save(tmp_path / "base", "bytes", "{{ strftime_now('%Y') }}" + TEMPLATE)
-    model, _ = prepared(tmp_path, write_pairs(tmp_path / "pairs.jsonl"))
+    model, _ = prepared(tmp_path, write_pairs(tmp_path / "pairs.jsonl", PAIRS))
     assert model.tokenizer.conventions.date == datetime.date.today().isoformat()
     message = [{"role": "user", "content": "a"}]
     assert chat_templates.render(model.tokenizer.conventions, message, "1999-01-01")[:4] == "1999"
