@@ -4,10 +4,20 @@ import json
 import shutil
 
 import pytest
-from helpers import PAIRS, assert_same_run, read_lines, tiny_config, write_pairs
+import stock_models
+from helpers import (
+    PAIRS,
+    WORDS,
+    assert_same_run,
+    read_lines,
+    tiny_config,
+    tiny_settings,
+    write_pairs,
+)
 
 import jaxdiff
 from jaxdiff import UserError
+from jaxdiff.data.corpus import held_out_rows
 from jaxdiff.inference.engine import Engine
 
 SOURCES = [source for source, _ in PAIRS]
@@ -94,3 +104,17 @@ def test_a_model_without_a_source_takes_no_teacher(teacher, tmp_path):
     config = student(write_pairs(tmp_path / "pairs.jsonl"), teacher, data__source="")
     with pytest.raises(UserError, match=r"data\.teacher=.* would do nothing"):
         jaxdiff.fit(config, tmp_path / "run")
+
+
+def test_a_drafter_whose_held_out_output_is_empty_is_told_the_file_and_the_cause(tmp_path):
+    base = tmp_path / "base"
+    stock_models.save_language_model(base, "llama", [*WORDS, *map(str.upper, WORDS)])
+    data = write_pairs(tmp_path / "pairs.jsonl")
+    held_out = held_out_rows(tiny_settings("arm", data, data__eval="").data)
+    texts = jaxdiff.load(base).generate([row.source for row in held_out], max_new_tokens=1)
+    ends = [1, *(text.tokens[0] for text in texts if text.tokens)]
+    (base / "generation_config.json").write_text(json.dumps({"eos_token_id": ends}))
+    changes = {"model.pretrained": base, "data.train": data, "train.steps": 1}
+    changes |= {"data.max_source_len": 8, "data.max_target_len": 6}
+    with pytest.raises(UserError, match=r"pairs.jsonl that is held out has no .* are empty"):
+        jaxdiff.fit("configs/drafter.py:small", tmp_path / "run", changes)
