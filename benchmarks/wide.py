@@ -116,6 +116,7 @@ def processes(work: Workload, title: str, folder: Path, prompts: list[str], is_f
             "--mode=generate",
             f"--model={folder}",
             f"--input={path}",
+            "--output=-",
             *flags,
         ]
 
@@ -205,6 +206,7 @@ def main(argv: Sequence[str] | None = None) -> list[Row]:
     if not set(args.parts) <= set(PARTS):
         parser.error(f"The parts are: {' '.join(PARTS)}.")
     os.environ["JAX_PLATFORMS"] = "cpu"
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or every process would compile its imports.
     rows = []
     began = time.monotonic()
     with tempfile.TemporaryDirectory() as scratch:

@@ -3,18 +3,22 @@
 The command line makes them. Python gets the cache alone.
 """
 
+import atexit
 import ctypes
+import gc
 import os
 import platform
 
 from jaxdiff.distributed import hardware
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -2, -4, -8
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
 def tune_process() -> None:
     """Keeps freed memory for reuse, and gives JAX a compilation cache unless it has one."""
     _reuse_freed_memory()
+    _collect_garbage_seldom()
     hardware.use_compilation_cache()
     # Without PyTorch, importing transformers says that no model will work.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
@@ -23,6 +27,12 @@ def tune_process() -> None:
 def share_freed_memory() -> None:
     """Gives all threads one heap. With one each, a server would keep each thread's peak."""
     _set_malloc_option(_M_ARENA_MAX, 1)
+
+
+def _collect_garbage_seldom() -> None:
+    """Tracing makes many objects that last, and Python would walk them all again and again."""
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
 
 
 def _reuse_freed_memory() -> None:

@@ -4,12 +4,14 @@ import dataclasses
 import datetime
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import tokenizers
 
 from jaxdiff.errors import UserError, first_line
+from jaxdiff.utils.cache import remembered
 from jaxdiff.utils.files import read_json
 
 CHAT_TEMPLATE = "chat_template.jinja"
@@ -85,9 +87,11 @@ def read(
     `transformers` builds some tokenizers anew from their vocabularies, and theirs is what counts.
     A model of its `own_type` is unknown to `transformers`, so the tokenizer's class alone decides.
     """
+    key = ["opened tokenizer", _file_versions(folder), version("transformers"), own_type]
     try:
-        opened = _open(folder, own_type)
-        backend = tokenizers.Tokenizer.from_str(opened.backend_tokenizer.to_str())
+        # Importing `transformers` takes longer than all the rest of loading a model.
+        opened = remembered(key, lambda: _described(_open(folder, own_type)))
+        backend = tokenizers.Tokenizer.from_str(opened["backend"])
         backend.no_padding()
         backend.no_truncation()
         framed = backend.encode("a")
@@ -95,17 +99,38 @@ def read(
         raise UserError(f"No tokenizer could be read from {folder}: {first_line(error)}") from error
     text = [place for place, sequence in enumerate(framed.sequence_ids) if sequence is not None]
     first, last = (text[0], text[-1]) if text else (len(framed.ids), len(framed.ids))
-    templates = opened.chat_template if chats else None
+    templates = opened["chat_template"] if chats else None
     is_bpe = isinstance(backend.model, tokenizers.models.BPE)  # whose spaces are never cleaned up
     return backend, Conventions(
-        named_tokens={name: x for name, x in opened.special_tokens_map.items() if type(x) is str},
+        named_tokens=opened["named_tokens"],
         before=tuple(framed.ids[:first]),
         after=tuple(framed.ids[last + 1 :]),
         chat_template=(templates.get("default") if type(templates) is dict else templates) or "",
         is_stock=True,
         size=max(backend.get_vocab().values()) + 1,
-        cleans_up=bool(opened.clean_up_tokenization_spaces) and not is_bpe,
+        cleans_up=opened["cleans_up"] and not is_bpe,
     )
+
+
+def _file_versions(folder: Path) -> list[Any]:
+    """Returns what changes whenever a file of the model's folder does."""
+    paths = [*folder.glob("*"), *folder.glob("additional_chat_templates/*")]
+    stats = {path: path.stat() for path in sorted(paths) if path.is_file()}
+    return [
+        (path.name, str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+        for path, stat in stats.items()
+    ]
+
+
+def _described(tokenizer: Any) -> dict[str, Any]:
+    """Returns all that `read` takes from a tokenizer of `transformers`, as JSON."""
+    named = tokenizer.special_tokens_map
+    return {
+        "backend": tokenizer.backend_tokenizer.to_str(),
+        "chat_template": tokenizer.chat_template,
+        "named_tokens": {name: token for name, token in named.items() if type(token) is str},
+        "cleans_up": bool(tokenizer.clean_up_tokenization_spaces),
+    }
 
 
 def _open(folder: Path, own_type: bool) -> Any:

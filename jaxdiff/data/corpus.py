@@ -4,10 +4,8 @@ import contextlib
 import dataclasses
 import hashlib
 import itertools
-import json
 import mmap
-import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +21,9 @@ from jaxdiff.data.tokenizer import Tokenizer, learn_backend, read_backend
 from jaxdiff.errors import require
 from jaxdiff.settings import DataSettings
 from jaxdiff.types import Framing
-from jaxdiff.utils.files import private_cache, read_json, write_json, write_text
-from jaxdiff.utils.locks import locked
+from jaxdiff.utils.cache import cached
+from jaxdiff.utils.files import read_json, write_json, write_text
 
-_CACHE_VERSION = 5  # Raise it when the same input would give other files.
 _SIDES = ("source", "target")
 _CUT_FLAGS = "target.is_cut"
 _UNSPELT_KEPT = 10
@@ -158,24 +155,6 @@ def curriculum_corpus(data: DataSettings, tokenizer: Tokenizer, framing: Framing
     if not data.curriculum:
         return None
     return training_corpus(dataclasses.replace(data, train=data.curriculum), tokenizer, framing)
-
-
-def cached(key: Any, build: Callable[[Path], None]) -> Path:
-    """The folder for `key`, which `build` fills if the cache lacks it."""
-    versioned_key = json.dumps([_CACHE_VERSION, key], sort_keys=True)
-    name = hashlib.sha256(versioned_key.encode()).hexdigest()[:24]
-    folder = private_cache("data") / name
-    if not folder.exists():
-        with locked(folder.with_suffix(".lock"), wait=True):
-            if not folder.exists():  # Another process may have built it meanwhile.
-                partial = folder.with_suffix(".partial")
-                partial.mkdir(exist_ok=True)
-                try:
-                    build(partial)
-                    partial.rename(folder)
-                finally:
-                    shutil.rmtree(partial, ignore_errors=True)
-    return folder
 
 
 def sized_chunks(rows: Iterable[Example], characters: int) -> Iterator[list[Example]]:

@@ -11,6 +11,7 @@ import numpy as np
 from jaxdiff.data import corpus, locations
 from jaxdiff.data.examples import Reading, Row
 from jaxdiff.settings import DataSettings
+from jaxdiff.utils.cache import cached
 
 # Published test files are often tokenized: they space words, and spell quotes and brackets, apart.
 _SPELLING = re.compile(r"""-[lr][rsc]b-|[][(){}"'`]""")
@@ -26,7 +27,7 @@ def training_hashes(data: DataSettings) -> Path:
         np.save(folder / "hashes.npy", np.unique(_hashes(x.source or x.target for x in examples)))
 
     versions = [locations.version(part.train) for part in parts]
-    return corpus.cached(["seen", versions, Reading.of(data), not data.eval], build) / "hashes.npy"
+    return cached(["seen", versions, Reading.of(data), not data.eval], build) / "hashes.npy"
 
 
 def count(rows: Sequence[Row], hashes: Path) -> int:

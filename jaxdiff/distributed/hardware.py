@@ -122,3 +122,5 @@ def use_compilation_cache() -> None:
         # Programs hold a run's phrases. Without a cache to write to, they are compiled each time.
         with contextlib.suppress(OSError):
             jax.config.update("jax_compilation_cache_dir", str(private_cache("compiled")))
+            # Packing a model's weights takes many small programs, which JAX would not keep.
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.01)

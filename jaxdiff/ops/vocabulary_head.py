@@ -18,7 +18,9 @@ from jaxdiff.utils.integers import ceil_divide, round_up
 CHUNK = 4096  # vocabulary entries at a time
 # A device may hold this many at once, which saves copying the table and a matmul in training.
 SMALL_LOGITS = 2**25
+_PART_LOGITS = 2**22  # of many positions: so few stay in a CPU's cache until they are reduced
 _FEW_POSITIONS = 32
+_TOP_BLOCK = 128
 
 
 def logits(hidden: Float[Array, "*rows width"], head: Head) -> Float[Array, "*rows vocabulary"]:
@@ -95,6 +97,25 @@ def likeliest(scores: Float[Array, "*rows vocabulary"]) -> Int[Array, "*rows"]:
     return jnp.where(is_best, jnp.arange(size), size - 1).min(axis=-1)
 
 
+def top_k(
+    scores: Float[Array, "rows choices"], k: int
+) -> tuple[Float[Array, "rows k"], Int[Array, "rows k"]]:
+    """Returns what `jax.lax.top_k` does, several times as fast for a vocabulary on a CPU.
+
+    The k largest scores lie in the k blocks that have the largest maxima.
+    """
+    count, size = scores.shape
+    if size <= 4 * k * _TOP_BLOCK:
+        return jax.lax.top_k(scores, k)
+    padded = jnp.pad(scores, ((0, 0), (0, -size % _TOP_BLOCK)), constant_values=-jnp.inf)
+    blocks = padded.reshape(count, -1, _TOP_BLOCK)
+    best_blocks = jnp.sort(jax.lax.top_k(blocks.max(axis=2), k)[1])  # so that ties keep their order
+    candidates = jnp.take_along_axis(blocks, best_blocks[..., None], axis=1)
+    values, places = jax.lax.top_k(candidates.reshape(count, -1), k)
+    block, offset = jnp.divmod(places, _TOP_BLOCK)
+    return values, jnp.take_along_axis(best_blocks, block, axis=1) * _TOP_BLOCK + offset
+
+
 def peak(
     hidden: Hidden, head: Head
 ) -> tuple[Int[Array, "batch length"], Float[Array, "batch length"]]:
@@ -134,7 +155,7 @@ def _peak(hidden: Hidden, head: Head, normalized: bool) -> tuple[Array, Any]:
 def _peak_by_positions(hidden: Hidden, head: Head, normalized: bool) -> tuple[Array, Any]:
     states = hidden.reshape(-1, hidden.shape[-1])
     count = len(states)
-    parts = ceil_divide(count, SMALL_LOGITS // head.bias.size)
+    parts = ceil_divide(count, max(1, min(SMALL_LOGITS, _PART_LOGITS) // head.bias.size))
     states = jnp.pad(states, ((0, round_up(count, parts) - count), (0, 0)))
     in_parts = states.reshape(parts, -1, states.shape[1])
     results = jax.lax.map(lambda part: _peak(part, head, normalized), in_parts)

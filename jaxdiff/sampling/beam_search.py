@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxdiff.errors import require
 from jaxdiff.ops import skipping
 from jaxdiff.ops.attention import Encoded
-from jaxdiff.ops.vocabulary_head import logits
+from jaxdiff.ops.vocabulary_head import logits, top_k
 from jaxdiff.sampling.base import Conditioned, SamplerSpec, with_copies
 from jaxdiff.sampling.left_to_right import Decoding, LeftToRight, Lengths
 from jaxdiff.sampling.token_choice import traced
@@ -71,7 +71,7 @@ class BeamSearch(LeftToRight):
 
         # Each beam can end once by each end token, so these candidates leave enough that go on.
         candidates = (1 + len(model.ends)) * beams
-        scores, choice = jax.lax.top_k(extended.reshape(batch, -1), candidates)
+        scores, choice = top_k(extended.reshape(batch, -1), candidates)
         parent, token = jnp.divmod(choice, extended.shape[-1])
         ids = jnp.take_along_axis(state.alive.ids, parent[..., None], axis=1)
         ids = jnp.where(jnp.arange(ids.shape[2]) == place[..., None], token[..., None], ids)

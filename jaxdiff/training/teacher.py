@@ -22,6 +22,7 @@ from jaxdiff.inference.requests import Job
 from jaxdiff.model import load
 from jaxdiff.settings import DataSettings, Settings
 from jaxdiff.storage.ownership import TEACHER_OUTPUTS, Claimed
+from jaxdiff.utils.cache import cached
 from jaxdiff.utils.files import atomic, json_line, read_json, write_json
 from jaxdiff.utils.progress import progress_bar
 
@@ -75,7 +76,7 @@ def outputs_file(model: Engine, sources: Sequence[str], options: dict[str, Any])
         def write(folder: Path) -> None:
             write_json(folder / "outputs.json", list(model.generate(map(Job, some), config)))
 
-        return read_json(corpus.cached(["outputs", identity, some], write) / "outputs.json")
+        return read_json(cached(["outputs", identity, some], write) / "outputs.json")
 
     def write_all(folder: Path) -> None:
         log.info("The teacher writes its outputs for %s sources.", f"{len(sources):,}")
@@ -85,7 +86,7 @@ def outputs_file(model: Engine, sources: Sequence[str], options: dict[str, Any])
                     file.write(json_line({"source": as_json(source), "target": output}))
                 bar.update(len(some))
 
-    return corpus.cached(["rows with outputs", identity, sources], write_all) / "rows.jsonl"
+    return cached(["rows with outputs", identity, sources], write_all) / "rows.jsonl"
 
 
 def sources_of(location: str, data: DataSettings) -> Iterator[Row]:

@@ -12,7 +12,7 @@ import transformers
 from helpers import tiny_settings, write_pairs
 
 from jaxdiff import UserError
-from jaxdiff.data import chat_templates
+from jaxdiff.data import chat_templates, conventions
 from jaxdiff.data.conversations import Conversation
 from jaxdiff.data.encoding import Encoder, TooLong
 from jaxdiff.data.examples import read_examples
@@ -261,3 +261,22 @@ def test_a_template_that_runs_away_or_fails_is_refused(template, tmp_path):
     save(tmp_path, "bytes", template)
     with pytest.raises(UserError, match="chat template"):
         opened(tmp_path)
+
+
+def test_a_tokenizer_is_opened_once_until_its_files_change(tmp_path, monkeypatch):
+    save(tmp_path / "base", "qwen", TEMPLATE)
+    calls, open_tokenizer = [], conventions._open
+    monkeypatch.setattr(conventions, "_open", lambda *x: calls.append(x) or open_tokenizer(*x))
+
+    def read():
+        backend, named = conventions.read(tmp_path / "base", chats=True)
+        return backend.to_str(), named
+
+    first = read()
+    assert (read(), len(calls)) == (first, 1)
+    other = TEMPLATE.replace("<|", "[|")
+    (tmp_path / "base/chat_template.jinja").write_text(other)
+    assert read()[1].chat_template == other
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("JAXDIFF_CACHE", str(tmp_path / "file/cache"))  # which cannot be made
+    assert read()[1].chat_template == other

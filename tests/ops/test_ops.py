@@ -186,3 +186,14 @@ def test_cut_offs_keep_the_tokens_that_transformers_keeps(seed):
         np.testing.assert_array_equal(by_count[row], expected[0])
         expected = transformers.TopPLogitsWarper(mass)(None, torch.tensor(logits[[row]]))
         np.testing.assert_array_equal(by_mass[row], expected[0])
+
+
+@pytest.mark.parametrize("size", [300, 5000, 128 * 50])
+def test_top_k_equals_a_stable_sort_among_ties_and_forbidden_tokens(size):
+    scores = np.random.default_rng(0).integers(0, size // 3, (6, size)).astype(np.float32)
+    scores[0] = 1
+    scores[1, :-3] = -np.inf
+    values, places = vocabulary_head.top_k(jnp.asarray(scores), 8)
+    expected = np.argsort(-scores, axis=1, kind="stable")[:, :8]
+    np.testing.assert_array_equal(places, expected)
+    np.testing.assert_array_equal(values, np.take_along_axis(scores, expected, axis=1))
