@@ -64,8 +64,8 @@ def cases_of(part: str, words: list[str]) -> list[Case]:
         "generation": [
             writing("A prompt of 1,500 words, to its first token", 1, 1500, 1),
             writing("A prompt of 20 words", 1, 20, NEW_TOKENS),
-            writing("8 such rows", 8, 20, NEW_TOKENS),
-            writing("32 such rows", 32, 20, NEW_TOKENS),
+            writing("8 prompts of 20 words", 8, 20, NEW_TOKENS),
+            writing("32 prompts of 20 words", 32, 20, NEW_TOKENS),
         ],
         "scoring": [Case("Scoring 12 texts of 100 words", "score", (passages(words, 12, 100),))],
         "beams": [writing("4 beams, 8 rows of 100 words", 8, 100, NEW_TOKENS, 4)],
