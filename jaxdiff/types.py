@@ -163,6 +163,7 @@ class Needs:
     caches: bool = False  # it keeps keys and values, though the network is not causal
     edits: bool = False  # the network has an edit head, and a text starts as its source
     markov_head: bool = False  # the network has one, if it can
+    reads_blocks: bool = False  # a sampler is shown one block at a time, and never the canvas
 
 
 class Tokens(NamedTuple):

@@ -197,7 +197,7 @@ def _export(args: Namespace, model: Model, options: Flags) -> None:
     require(
         args.output != STANDARD_OUTPUT, "An export is a folder, and cannot go to standard output."
     )
-    model = Model(_with_defaults(model, options), model.results)
+    model = Model(_with_defaults(model, options, is_stored=True), model.results)
     model.export(args.output, push_to_hub=args.push_to_hub)
 
 
@@ -209,14 +209,19 @@ def _chat(args: Namespace, model: Model, options: Flags) -> None:
     serve.chat(args, _with_defaults(model, options))
 
 
-def _with_defaults(model: Model, options: Flags) -> Engine:
-    """Returns the model's engine, with these options as its own."""
-    model.engine.configure(options=options)  # to refuse a wrong flag by its own name
+def _with_defaults(model: Model, options: Flags, is_stored: bool = False) -> Engine:
+    """Returns the model's engine, with these options as its own. What `is_stored` holds no code."""
+    config = model.engine.configure(options=options)  # It refuses a wrong flag by its own name.
     variables = checked_variables(options.pop("chat_template_kwargs", ""))
-    settings = resolution.changed(model.settings, {f"sample.{k}": x for k, x in options.items()})
     tokenizer = model.tokenizer.with_template_variables(variables)
-    metadata = model.engine.metadata._replace(settings=settings, tokenizer=tokenizer)
-    return dataclasses.replace(model.engine, metadata=metadata)
+    engine = dataclasses.replace(
+        model.engine, metadata=model.engine.metadata._replace(tokenizer=tokenizer)
+    )
+    if options.get("sampler") in SAMPLERS and not is_stored:
+        require("stop" not in options and "chat" not in options, "Send stop and chat in a request.")
+        return dataclasses.replace(engine, own_sampler=config.sampler)
+    changes = {f"sample.{key}": value for key, value in options.items()}
+    return engine.with_settings(resolution.changed(model.settings, changes))
 
 
 def _eval(overrides: Flags, args: Namespace, model: Model, options: Flags) -> None:

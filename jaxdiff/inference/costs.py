@@ -5,9 +5,9 @@ from typing import Any
 
 from jaxdiff.inference.model_spec import ModelSpec
 from jaxdiff.networks import NetworkSpec
+from jaxdiff.sampling.block_sampler import BlockSampler
 from jaxdiff.sampling.left_to_right import LeftToRight
 from jaxdiff.sampling.options import Choice
-from jaxdiff.sampling.unmask import Unmask
 from jaxdiff.utils.integers import ceil_divide
 
 
@@ -26,7 +26,7 @@ def training_flops(spec: NetworkSpec, sources: Iterable[float], inputs: Iterable
 def sampling_passes(model_spec: ModelSpec, choice: Choice, output: int) -> int:
     """Returns how many the sampler may take. Its option `steps` may be 0, for one a token."""
     one_a_token = output + 1
-    if isinstance(choice.sampler, Unmask):
+    if isinstance(choice.sampler, BlockSampler):
         size = choice.sampler.size(model_spec.method, model_spec.task)
         return ceil_divide(one_a_token, size) * min(size, choice.sampler.steps)
     passes = choice.options["steps"] or one_a_token
@@ -38,7 +38,7 @@ def sampling_flops(model_spec: ModelSpec, choice: Choice, source: int, output: i
     flops = model_spec.network_spec.forward_flops
     if _has_cache(model_spec, choice):
         return flops(source, output + 2)
-    if isinstance(choice.sampler, Unmask):
+    if isinstance(choice.sampler, BlockSampler):
         return _unmasking_flops(model_spec, choice, source, output)
     width = model_spec.task.room + 2 if model_spec.method.needs.full_canvas else output / 2 + 1
     if model_spec.method.needs.gap_slots:

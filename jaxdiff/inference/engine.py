@@ -79,6 +79,7 @@ class Engine:
     folder: Path | None = None
     fingerprint: str = ""  # of the saved weights, by which results name them
     drafter: tuple[dflash.DFlashSpec, Mapping[str, Array]] | None = None
+    own_sampler: SamplerSpec | None = None  # a user's, in place of that of the settings
     _packed: dict[str, Params] = field(default_factory=dict, init=False)  # by `quantize`
     _warm_sizes: set[int] = field(default_factory=set, init=False)  # of a batch
 
@@ -200,7 +201,7 @@ class Engine:
 
         Beside the sampler's, the `options` may be `stop`, `chat` and `chat_template_kwargs`.
         """
-        options = dict(options)
+        options = ({"sampler": self.own_sampler} if self.own_sampler else {}) | dict(options)
         stop = _stop_strings(options.pop("stop", None))
         chat = convert("chat", options.pop("chat", True), bool)
         require(

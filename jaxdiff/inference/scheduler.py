@@ -24,10 +24,10 @@ from jaxdiff.inference.results import Answer, FinishReason
 from jaxdiff.ops.cpu import interrupts
 from jaxdiff.sampling import driver
 from jaxdiff.sampling.base import untraced
+from jaxdiff.sampling.block_sampler import BlockSampler
 from jaxdiff.sampling.driver import Loop, Progress
 from jaxdiff.sampling.insertion import InsertionSampler
 from jaxdiff.sampling.left_to_right import LeftToRight
-from jaxdiff.sampling.unmask import Unmask
 from jaxdiff.types import Params
 from jaxdiff.utils.integers import round_up
 
@@ -223,7 +223,7 @@ def answer_of(model_spec: ModelSpec, request: Request, row: Progress) -> Answer:
 def cache_room(request: Request, room: int) -> int:
     """Returns how many tokens can be written for the request, with its prefix."""
     sampler, prefix = request.sampler, len(request.given)
-    if not isinstance(sampler, LeftToRight | Unmask):
+    if not isinstance(sampler, LeftToRight | BlockSampler):
         return room
     limits = room, sampler.max_length, sampler.max_new_tokens and sampler.max_new_tokens + prefix
     return max(prefix, min(filter(None, limits)))

@@ -225,9 +225,9 @@ class Mdm(WithSamplers):
     def needs(self) -> Needs:
         """Shifted and without blocks, it may have a causal network."""
         if self.block_size:
-            return Needs(causal=False, extra_tokens=("mask",), caches=True)
+            return Needs(causal=False, extra_tokens=("mask",), caches=True, reads_blocks=True)
         causal = None if self.predicts_next_token else False
-        return Needs(causal, extra_tokens=("mask",), full_canvas=True)
+        return Needs(causal, extra_tokens=("mask",), full_canvas=True, reads_blocks=self.joint)
 
     @property
     def samplers(self) -> dict[str, type]:

@@ -45,6 +45,7 @@ class Denoiser(NamedTuple):
     given: Canvas  # the tokens that the prompt fixes, and a mask at each place to fill
     needs_text: Places | None  # where a prefix or `min_length` rules out control tokens
     longest: Count  # the most tokens of text
+    denoise: Callable[[Canvas, Bool[Array, "batch"] | None], Hidden]  # what `read` runs
 
     @property
     def mask(self) -> int:
@@ -53,7 +54,7 @@ class Denoiser(NamedTuple):
 
     def read(self, canvas: Canvas, rows: Bool[Array, "batch"] | None = None) -> Hidden:
         """Runs one pass, and returns the state that predicts each place, in `rows` or all."""
-        return self.method.denoise(self.task, self.net, self.memory, canvas, rows)
+        return self.denoise(canvas, rows)
 
     def logits(self, hidden: Hidden) -> Float[Array, "batch canvas vocabulary"]:
         """Returns the logits of these states."""
@@ -73,8 +74,8 @@ class Denoiser(NamedTuple):
 
     @property
     def text_head(self) -> Head:
-        """The vocabulary projection without any control token."""
-        return vocabulary_head.forbid(self.head, self.task.vocabulary.control)
+        """The vocabulary projection without any control or end token."""
+        return vocabulary_head.forbid(self.head, self.task.vocabulary.control + self.task.ends)
 
     def _by_head(self, wanted: Places, choose: Callable[[Places, Head], T]) -> T:
         if self.needs_text is None:
@@ -160,7 +161,8 @@ class CanvasSampler(SamplerSpec):
             )
         never = [mask] if layout.starts_with_bos else [mask, vocabulary.bos]
         head = vocabulary_head.forbid(net.head(), never)
-        return Denoiser(method, task, net, memory, head, given, needs_text, longest)
+        denoise = functools.partial(method.denoise, task, net, memory)
+        return Denoiser(method, task, net, memory, head, given, needs_text, longest, denoise)
 
     def most_tokens(self, model: Conditioned, width: int) -> Count:
         """Returns how many tokens of text a canvas of this width may hold."""
@@ -182,14 +184,17 @@ class CanvasSampler(SamplerSpec):
             "merge_repeats shortens a text, so it takes max_length but not min_length.",
         )
 
+    @property
+    def runs_in_blocks(self) -> bool:
+        """Whether it asks no more of a model than a Denoiser, so that its canvas may be a block."""
+        return type(self).prepare is CanvasSampler.prepare
+
     def cannot_run(self, method: Any, causal: bool) -> str | None:
         is_ctc = "blank" in method.needs.extra_tokens
         if not isinstance(method, CanvasMethod):
             return "writes on a canvas, and so needs a two_step or an mdm model"
-        if getattr(method, "joint", False):
-            return "cannot run a published diffusion model, whose sampler is unmask"
-        if getattr(method, "block_size", 0):
-            return "reads the whole canvas at once, which a model with a method.block_size cannot"
+        if method.needs.reads_blocks and not self.runs_in_blocks:
+            return "prepares a whole canvas of its own, and this model is read a block at a time"
         if self.min_length and is_ctc:
             return "takes max_length but not min_length under CTC, where a place may be blank"
         return super().cannot_run(method, causal)

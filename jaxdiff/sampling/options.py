@@ -8,6 +8,7 @@ from jaxdiff.errors import require, require_choice, suggestion
 from jaxdiff.sampling.base import SAMPLERS, Conditioned, MethodSampler, SamplerSpec
 from jaxdiff.sampling.beam_search import BeamSearch
 from jaxdiff.sampling.ddim import Ddim
+from jaxdiff.sampling.in_blocks import in_blocks
 from jaxdiff.types import Network, Prompt, Sampler, Task
 from jaxdiff.utils.limits import check_limit
 from jaxdiff.utils.values import convert
@@ -81,7 +82,8 @@ def choose_sampler(
 ) -> Choice:
     """Returns the sampler for a call, checked against the model.
 
-    1. A sampler object, or one that the user registered, runs with its own settings.
+    1. A sampler object, or one that the user registered, runs with its own settings. It takes
+       only its blocks from the model.
     2. Otherwise the model's `own` options hold, less those that would defeat the `given` ones.
     3. A sampler that is named runs. If none is, the model's own does, unless it lacks a given
        option or does not suit the call. Then the first of the method's samplers that fits runs.
@@ -103,6 +105,7 @@ def choose_sampler(
         del given["sampler"]
         sampler = named if isinstance(named, SamplerSpec) else SAMPLERS[named]()
         name = type(sampler).__name__ if sampler is named else named
+        sampler = in_blocks(sampler, method, own, given)
         options = _merged(dataclasses.asdict(sampler), _typed(given, sampler.defaults(), name))
         choice = Choice(dataclasses.replace(sampler, **options), {"sampler": name, **options})
     elif has_samplers(type(method)):

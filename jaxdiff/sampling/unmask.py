@@ -5,66 +5,37 @@ random place a pass is the reverse process in continuous time (Zheng et al., 202
 """
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Int
 
-from jaxdiff.diffusion import blocks, joint
 from jaxdiff.errors import require, require_choice
 from jaxdiff.ops import skipping, vocabulary_head
 from jaxdiff.sampling import reveal
-from jaxdiff.sampling.base import Conditioned, at_rows, cap
-from jaxdiff.sampling.block_reader import BlockReader, Column, Mode
+from jaxdiff.sampling.base import at_rows, cap
+from jaxdiff.sampling.block_reader import BlockReader, Column
+from jaxdiff.sampling.block_sampler import (
+    BlockModel,
+    BlockSampler,
+    BlockState,
+    Flags,
+    Pass,
+    has_ended,
+    open_masks,
+    with_one_end,
+)
 from jaxdiff.sampling.canvas import CanvasSampler, Denoiser, Scores
 from jaxdiff.sampling.confidence import is_above, ranking_noise
 from jaxdiff.sampling.reveal import Counts
 from jaxdiff.sampling.token_choice import is_on, traced
-from jaxdiff.types import (
-    Cache,
-    Canvas,
-    Count,
-    Hidden,
-    Index,
-    Keys,
-    Memory,
-    Network,
-    Output,
-    Places,
-    Task,
-    Tokens,
-)
+from jaxdiff.types import Canvas, Count, Hidden, Keys, Places
 from jaxdiff.utils import token_rows
-from jaxdiff.utils.integers import ceil_divide
 from jaxdiff.utils.randomness import fold, uniform
 
-_CHOICES = {
-    "order": ("confidence", "margin", "entropy", "left_to_right", "random"),
-    "schedule": ("even", "fixed", "rounded", "linear"),
-    "cache": ("none", "prefix", "dual"),
-    "attention": ("auto", "full", "block_causal"),
-}
-
-
-class Unmasking(NamedTuple):
-    """What stays the same from pass to pass."""
-
-    denoiser: Denoiser
-    readers: tuple[BlockReader, ...]  # Under guidance, the second has its prompt masked.
-
-
-class UnmaskState(NamedTuple):
-    """Each row stands at a block of its own."""
-
-    canvas: Canvas
-    log_probabilities: Scores  # of the revealed tokens
-    block: Column  # its first place, which is negative if it begins within the prompt
-    steps_left: Counts  # of the block's schedule
-    is_first: Bool[Array, "batch"]  # whether the next pass is the block's first
-    passes: Counts
-    done: Bool[Array, "batch"]
-    caches: tuple[Cache, ...]  # one for each reader
+_ORDERS = "confidence", "margin", "entropy", "left_to_right", "random"
+_SCHEDULES = "even", "fixed", "rounded", "linear"
 
 
 class Predictions(NamedTuple):
@@ -77,78 +48,32 @@ class Predictions(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Unmask(CanvasSampler):
+class Unmask(BlockSampler):
     """Reveals a block's masks in an `order`, over `steps` steps a block.
 
     A pass reveals the most that any rule allows: the `schedule`, the `threshold` (Wu et al., 2025)
     or the `entropy_bound` (Ben-Hamu et al., 2025).
     """
 
-    max_new_tokens: int = traced(0)
-    block_size: int = 0  # 0 is the model's own, or else the whole text
     order: str = "confidence"
     schedule: str = "even"
     threshold: float = traced(1.0)
     entropy_bound: float = traced(0.0, off=0.0)
-    guidance: float = traced(0.0, off=0.0)
-    cache: str = "none"  # under full attention, where a cache is an approximation
-    attention: str = "auto"
-    pad_prompt: bool = False  # If so, causal blocks are counted as if the prompt filled whole ones.
 
-    same_keys: ClassVar[bool] = True  # Rows may wait, and so count their own passes.
+    def init(self, model: BlockModel) -> BlockState:
+        state = super().init(model)
+        return state._replace(log_probabilities=jnp.zeros(state.canvas.shape))
 
-    def init(self, model: Unmasking) -> UnmaskState:
-        canvas = model.denoiser.given
-        zeros = jnp.zeros(len(canvas), jnp.int32)
-        reader = model.readers[0]
-        return UnmaskState(
-            canvas=canvas,
-            log_probabilities=jnp.zeros(canvas.shape),
-            block=-reader.offset if reader.is_exact else first_open_block(model, canvas),
-            steps_left=zeros + jnp.ravel(self.steps),
-            is_first=zeros == 0,
-            passes=zeros,
-            done=has_ended(model, canvas),
-            caches=tuple(reader.first_cache() for reader in model.readers),
-        )
+    def open_block(self, model: BlockModel, block: Column) -> Counts:
+        """Returns the steps that are left of the block's schedule."""
+        return jnp.zeros(len(block), jnp.int32) + jnp.ravel(self.steps)
 
-    def step(self, model: Unmasking, state: UnmaskState, index: Index, keys: Keys) -> UnmaskState:
+    def denoise_block(
+        self, model: BlockModel, state: BlockState, read: Pass, active: Flags, keys: Keys
+    ) -> tuple[BlockState, Flags]:
         """Reads each row's block, and reveals some of its masks."""
-        waits = self.waits(model, state)
-        active = ~state.done if waits is None else ~state.done & ~waits
-        reads = [
-            reader.read(state.canvas, state.block, state.is_first[:, None], active[:, None], cache)
-            for reader, cache in zip(model.readers, state.caches, strict=True)
-        ]
-        return self._after(reads, model, state, active, keys)
-
-    def waits(self, model: Unmasking, state: UnmaskState) -> Bool[Array, "batch"] | None:
-        return state.is_first if model.readers[0].is_approximate else None
-
-    def refresh(
-        self, model: Unmasking, state: UnmaskState, index: Index, keys: Keys
-    ) -> UnmaskState:
-        """Takes a block's first step, which reads everything and stores its keys and values."""
-        reads = [
-            reader.read_all(state.canvas, state.block, ~state.done[:, None], cache)
-            for reader, cache in zip(model.readers, state.caches, strict=True)
-        ]
-        return self._after(reads, model, state, ~state.done, keys)
-
-    def _after(
-        self,
-        reads: list[tuple[Hidden, Cache]],
-        model: Unmasking,
-        state: UnmaskState,
-        active: Bool[Array, "batch"],
-        keys: Keys,
-    ) -> UnmaskState:
-        """Returns the state after a pass, in which a row whose block is whole has moved on."""
         reader = model.readers[0]
-        (hidden, *unprompted), caches = zip(*reads, strict=True)
-        if unprompted:  # Logits are linear in the states, so this gives u + (1 + w)(l − u).
-            hidden += jnp.expand_dims(self.guidance, -1) * (hidden - unprompted[0])
-
+        hidden, caches = read(state.canvas, state.caches)
         places = state.block + jnp.arange(reader.size)
         masked = masks_at(model, state.canvas, places) & active[:, None]
         keys = fold(keys, state.passes)
@@ -158,46 +83,34 @@ class Unmask(CanvasSampler):
         where = jnp.arange(len(places))[:, None], jnp.where(revealed, places, reader.width)
         canvas = state.canvas.at[where].set(predictions.tokens, mode="drop")
         scores = state.log_probabilities.at[where].set(predictions.confidence, mode="drop")
+        steps_left = jnp.where(active, share.steps_left, state.in_block)
+        state = state._replace(
+            canvas=canvas, log_probabilities=scores, in_block=steps_left, caches=caches
+        )
+        is_whole = ~masks_at(model, canvas, places).any(axis=1)
+        return state, is_whole | has_ended(model, canvas, open_masks(model, canvas))
 
-        is_whole = active & ~masks_at(model, canvas, places).any(axis=1)
-        done = has_ended(model, canvas)
-        if reader.mode == "causal":  # It learned nothing past a block that ends its text.
-            block = token_rows.take(canvas, places)
-            done |= is_whole & token_rows.has_end(block, model.denoiser.task.vocabulary)
-        # An exact cache must take in every block, even one that was given.
-        following = (
-            state.block + reader.size if reader.is_exact else first_open_block(model, canvas)
-        )
-        steps_left = jnp.where(active, share.steps_left, state.steps_left)
-        return UnmaskState(
-            canvas=canvas,
-            log_probabilities=scores,
-            block=jnp.where((is_whole & ~done)[:, None], following, state.block),
-            steps_left=jnp.where(is_whole, jnp.ravel(self.steps), steps_left),
-            is_first=jnp.where(active, is_whole, state.is_first),
-            passes=state.passes + active,
-            done=state.done | done,
-            caches=caches,
-        )
+    def steps_a_block(self, model: BlockModel) -> Count:
+        return cap(model.readers[0].size, self.steps)
 
     def _share(
-        self, reader: BlockReader, state: UnmaskState, masked: Places, keys: Keys
+        self, reader: BlockReader, state: BlockState, masked: Places, keys: Keys
     ) -> reveal.Share:
-        steps = jnp.ravel(self.steps)
+        steps, steps_left = jnp.ravel(self.steps), state.in_block
         if self.schedule == "fixed":
             size = jnp.minimum(reader.size, reader.length - state.block)
-            return reveal.fixed(size[:, 0], steps, state.steps_left)
+            return reveal.fixed(size[:, 0], steps, steps_left)
         if self.schedule == "rounded":
-            return reveal.rounded(masked.sum(axis=1), state.steps_left)
+            return reveal.rounded(masked.sum(axis=1), steps_left)
         if self.schedule == "linear" and self.order == "random":
-            return reveal.binomial(fold(keys, "count"), masked, state.steps_left)
+            return reveal.binomial(fold(keys, "count"), masked, steps_left)
         if self.schedule == "linear":
-            return reveal.linear(masked.sum(axis=1), steps, state.steps_left)
-        return reveal.even(masked.sum(axis=1), state.steps_left)
+            return reveal.linear(masked.sum(axis=1), steps, steps_left)
+        return reveal.even(masked.sum(axis=1), steps_left)
 
     def _reveal(
         self,
-        model: Unmasking,
+        model: BlockModel,
         keys: Keys,
         hidden: Hidden,
         places: Int[Array, "batch size"],
@@ -257,140 +170,16 @@ class Unmask(CanvasSampler):
 
         return skipping.map_where(wanted, predict)
 
-    def finish(self, model: Unmasking, state: UnmaskState) -> Output:
-        return self.read_output(model.denoiser, with_one_end(model, state.canvas))
-
-    def done(self, model: Unmasking, state: UnmaskState) -> Bool[Array, "batch"]:
-        return state.done
-
-    def abandon(self, model: Unmasking, state: UnmaskState, rows: Bool[Array, "batch"]) -> Any:
-        return state._replace(done=state.done | rows)
-
-    def preview(self, model: Unmasking, state: UnmaskState) -> Tokens:
-        """Returns as much of the canvas as the network sees."""
-        reader = model.readers[0]
-        seen = reader.length
-        if reader.is_exact:
-            seen = jnp.minimum(seen, state.block + reader.size)
-        return Tokens(with_one_end(model, state.canvas), seen[:, 0])
-
-    def so_far(self, model: Unmasking, state: UnmaskState) -> tuple[Tokens, Counts]:
-        canvas = with_one_end(model, state.canvas)
-        return self.with_settled(model.denoiser, canvas, canvas != model.denoiser.mask)
-
-    def log_probabilities(self, model: Unmasking, state: UnmaskState) -> Scores:
+    def log_probabilities(self, model: BlockModel, state: BlockState) -> Scores:
         is_text = self.output_places(model.denoiser, with_one_end(model, state.canvas))
         return token_rows.compact(state.log_probabilities, is_text, 0).ids
 
-    def max_steps(self, model: Unmasking) -> Count:
-        reader = model.readers[0]
-        return (ceil_divide(reader.width, reader.size) + 1) * cap(reader.size, self.steps)
-
-    def encode(self, method: Any, task: Task, net: Network, source: Tokens) -> tuple[Memory, ...]:
-        """Returns a memory for each reader. A published model reads its prompt with the text."""
-        sources = self._sources(task, source)
-        return tuple(net.encode(token_rows.empty_like(x) if method.joint else x) for x in sources)
-
-    def prepare(self, model: Conditioned) -> Any:
-        method, task, net, prompt, memories, _ = model
-        denoiser = super().prepare(model)
-        mode = self.mode(method)
-        size = self.size(method, task)
-        start = prompt.source.length[:, None]
-        offset = jnp.zeros_like(start)
-        if method.joint:
-            if mode == "block_causal" and not self.pad_prompt:
-                offset = start % size
-            denoiser, length = self._on_a_sequence(denoiser, model, size, offset)
-            leads = self._sources(task, prompt.source)
-        else:
-            length = jnp.full_like(start, task.room + 1)
-            if task.shared_positions:
-                length = jnp.minimum(length, task.shared_positions - 1 - start)
-            start_token = token_rows.whole(jnp.full_like(start, task.vocabulary.bos))
-            leads = [start_token] * len(memories)
-        width = denoiser.given.shape[1]
-        readers = (
-            BlockReader(
-                net, memory, lead, length, offset, width, size, method.shifted, mode, method.joint
-            )
-            for memory, lead in zip(memories, leads, strict=True)
-        )
-        return Unmasking(denoiser, tuple(readers))
-
-    def most_tokens(self, model: Conditioned, width: int) -> Count:
-        """As in `transformers`, `max_length` counts the prompt of a published model."""
-        task, prompt = model.task, model.prompt
-        most = super().most_tokens(model, width)
-        if task.stock:
-            longest = cap(task.stock.positions, self.max_length)
-            most = jnp.minimum(longest - prompt.source.length[:, None], width)
-        given = prompt.given.length[:, None]
-        return jnp.minimum(most, given + cap(width, self.max_new_tokens))
-
-    def writes_on(self, method: Any) -> bool:
-        return method.joint or bool(method.block_size)
-
-    def mode(self, method: Any) -> Mode:
-        """Returns how the network attends, and so what can be cached."""
-        if method.block_size and not method.joint:
-            return "causal"
-        if self.attention == "block_causal" or (self.attention == "auto" and method.block_size):
-            return "block_causal"
-        return self.cache  # type: ignore[return-value]
-
-    def size(self, method: Any, task: Task) -> int:
-        """Returns the size of a block. It outgrows the canvas only where the prompt has blocks."""
-        size = self.block_size or method.block_size
-        return size if self.mode(method) == "block_causal" else blocks.size_within(task, size)
-
-    def _sources(self, task: Task, source: Tokens) -> list[Tokens]:
-        """Returns the source, and under guidance also masks in its place."""
-        masks = source._replace(ids=jnp.full_like(source.ids, task.vocabulary.mask_id))
-        return [source, masks] if is_on(self.guidance) else [source]
-
-    def _on_a_sequence(
-        self, denoiser: Denoiser, model: Conditioned, size: int, offset: Column
-    ) -> tuple[Denoiser, Column]:
-        """Returns a published model's canvas, and how much of it the network sees.
-
-        That is the new tokens and no more, or a draft and its end token. Blocks that are counted
-        from the prompt's first token are always whole, and the text is cut afterwards.
-        """
-        task, prompt = model.task, model.prompt
-        assert task.stock
-        is_draft = ~prompt.open_gaps.any(axis=1, keepdims=True)
-        length = jnp.where(is_draft, prompt.given.length[:, None] + 1, denoiser.longest)
-        given = jnp.where(jnp.arange(task.room + 1) < length, denoiser.given, denoiser.mask)
-        if self.mode(model.method) == "block_causal" and not self.pad_prompt:
-            length = size * ceil_divide(offset + length, size) - offset
-            given = jnp.pad(given, ((0, 0), (0, size - 1)), constant_values=denoiser.mask)
-        length = jnp.minimum(length, task.stock.positions - prompt.source.length[:, None])
-        head = vocabulary_head.forbid(joint.head_of(task, model.net), ())
-        return denoiser._replace(given=given, head=head), length
-
     def check(self) -> None:
         super().check()
-        for name, choices in _CHOICES.items():
-            require_choice(name, getattr(self, name), choices)
-        for name in ("max_new_tokens", "block_size", "entropy_bound", "guidance"):
-            require(getattr(self, name) >= 0, f"{name} must not be negative.")
+        require_choice("order", self.order, _ORDERS)
+        require_choice("schedule", self.schedule, _SCHEDULES)
+        require(self.entropy_bound >= 0, "entropy_bound must not be negative.")
         require(0 <= self.threshold <= 1, "threshold must be from 0 to 1.")
-        require(
-            not (self.max_length and self.max_new_tokens),
-            "Give max_length or max_new_tokens, and not both.",
-        )
-
-    def cannot_run(self, method: Any, causal: bool) -> str | None:
-        if not hasattr(method, "joint"):
-            return "needs an mdm model, or a published diffusion model"
-        if not method.joint and (self.attention != "auto" or self.pad_prompt):
-            return "takes attention and pad_prompt only for a published diffusion model"
-        if self.attention == "block_causal" and not (self.block_size or method.block_size):
-            return "needs a block_size for attention=block_causal"
-        if causal and not (method.block_size or method.joint) and self.cache != "none":
-            return "has no cache for a causal network. sampler=verified has an exact one"
-        return None
 
 
 @dataclass(frozen=True)
@@ -413,24 +202,7 @@ class RandomBlocks(Unmask):
         return CanvasSampler.defaults()
 
 
-def with_one_end(model: Unmasking, canvas: Canvas) -> Canvas:
-    """Returns the canvas with `</s>` for every token that ends a text, such as an end of turn."""
-    task = model.denoiser.task
-    return jnp.where(jnp.isin(canvas, jnp.array(task.ends)), task.vocabulary.eos, canvas)
-
-
-def open_masks(model: Unmasking, canvas: Canvas) -> Places:
-    """Returns the masks that the network sees."""
-    return (canvas == model.denoiser.mask) & (jnp.arange(canvas.shape[1]) < model.readers[0].length)
-
-
-def has_ended(model: Unmasking, canvas: Canvas) -> Bool[Array, "batch"]:
-    """Returns whether no mask is left before the first end token."""
-    is_text = token_rows.before_end(with_one_end(model, canvas), model.denoiser.task.vocabulary)
-    return ~(open_masks(model, canvas) & is_text).any(axis=1)
-
-
-def masks_at(model: Unmasking, canvas: Canvas, places: Int[Array, "batch size"]) -> Places:
+def masks_at(model: BlockModel, canvas: Canvas, places: Int[Array, "batch size"]) -> Places:
     """Returns which of `places` are still to be filled.
 
     A published model also fills those after an end token, as under its authors' sampler.
@@ -439,9 +211,3 @@ def masks_at(model: Unmasking, canvas: Canvas, places: Int[Array, "batch size"])
     if not model.denoiser.method.joint:
         masks &= token_rows.before_end(canvas, model.denoiser.task.vocabulary)
     return token_rows.take(masks, places) & (places >= 0) & (places < canvas.shape[1])
-
-
-def first_open_block(model: Unmasking, canvas: Canvas) -> Column:
-    """Returns the first place of the first block that has a mask."""
-    first = open_masks(model, canvas).argmax(axis=1, keepdims=True)
-    return first - first % model.readers[0].size

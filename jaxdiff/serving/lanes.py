@@ -16,9 +16,9 @@ from jaxdiff.inference.programs import Program, Shared
 from jaxdiff.inference.requests import Request
 from jaxdiff.inference.scheduler import cache_room
 from jaxdiff.sampling.base import SamplerSpec, untraced
+from jaxdiff.sampling.block_sampler import BlockSampler
 from jaxdiff.sampling.insertion import InsertionSampler
 from jaxdiff.sampling.left_to_right import LeftToRight
-from jaxdiff.sampling.unmask import Unmask
 from jaxdiff.sampling.verified import Verified
 from jaxdiff.serving.lane import Lane
 from jaxdiff.serving.limits import MAX_OTHER_SAMPLERS, Limits
@@ -106,7 +106,7 @@ class Lanes:
         shapes = {(self._width, room)}
         if _reads_in_chunks(spec, sampler):
             spec = dataclasses.replace(spec, contiguous=True)
-        elif isinstance(sampler, Unmask) and task.stock:  # It reads all of its room.
+        elif isinstance(sampler, BlockSampler) and task.stock:  # It reads all of its room.
             shapes.add((min(self._width, _SHORT), min(room, _SHORT)))
         else:
             shapes.add((min(self._width, _SHORT), min(room, model.task.room)))

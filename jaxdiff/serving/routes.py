@@ -142,7 +142,7 @@ class Routes:
         engine.configure(options={"stop": body.stops})  # to refuse too many or too long
         if not (self.service.edits or jobs[0].draft):  # The reply cuts those itself.
             options = options | {"stop": body.stops}
-        if body.n > 1 and "greedy" not in options and engine.settings.sample.get("greedy"):
+        if body.n > 1 and "greedy" not in options and engine.configure().options.get("greedy"):
             options = {"temperature": 1.0} | options  # Several texts are draws, as in Python.
         copies = [job for job in jobs for _ in range(body.n)]
         call, answers = await self._start(
