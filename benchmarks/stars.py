@@ -31,7 +31,7 @@ def exact_match(level: str, method: str, folder: Path, changes: dict[str, Any]) 
     import jaxdiff
     from jaxdiff.data.examples import read_examples
     from jaxdiff.training.loop import train
-    from jaxdiff.training.runs import settle
+    from jaxdiff.training.run_settings import settle
 
     settings, workdir = settle(
         f"configs/star_{level}.py:{method},small", folder / f"star_{level}-{method}", changes

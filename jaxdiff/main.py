@@ -35,6 +35,7 @@ _FLAGS = {
     "chat": (["model"], ["system", "seed", "tokens", *_LIVE]),
     "export": (["model", "output"], ["checkpoint", "push_to_hub"]),
     "compare": (["runs"], ["output"]),
+    "config": (["config"], ["workdir"]),
     "profile": (["config"], ["workdir", "repeats"]),
     "plan": (["config"], ["workdir", "accelerator", "devices"]),
 }

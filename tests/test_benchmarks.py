@@ -17,7 +17,7 @@ from benchmarks import ablation, engines, gpu_check, ours, passes, peer, unmaski
 from benchmarks.run import Check
 from benchmarks.workload import LM1B, SQUAD_CANVAS, Workload, squad_rows
 from jaxdiff.configs import squad
-from jaxdiff.training.runs import settle
+from jaxdiff.training.run_settings import settle
 
 WORK = Workload(False, "tiny", 1, *squad_rows(None))
 

@@ -24,7 +24,7 @@ from jaxdiff import UserError
 from jaxdiff.configs import custom
 from jaxdiff.distributed import hardware
 from jaxdiff.main import main
-from jaxdiff.training.runs import settle
+from jaxdiff.training.run_settings import settle
 
 ROOT = Path(__file__).parents[1]
 SOURCES, TARGETS = map(list, zip(*PAIRS, strict=True))

@@ -33,7 +33,8 @@ from jaxdiff.settings import Settings
 from jaxdiff.storage.lengths import longest_source
 from jaxdiff.storage.ownership import Owner
 from jaxdiff.training.profiling import profile
-from jaxdiff.training.runs import settle, train_and_score
+from jaxdiff.training.run_settings import origins, settle
+from jaxdiff.training.runs import train_and_score
 from jaxdiff.utils.files import write_json
 from jaxdiff.utils.limits import check_limit
 
@@ -57,6 +58,9 @@ def run(args: Namespace, overrides: Flags, options: Flags) -> None:
     """Runs `args.mode`. `overrides` are the `--config.KEY` flags, and `options` the sampler's."""
     if args.mode == "plan":
         _plan(args, overrides)
+        return
+    if args.mode == "config":
+        terminal.show_settings(origins(args.config, args.workdir, overrides))
         return
     tune_process()
     if args.mode in ("serve", "chat"):

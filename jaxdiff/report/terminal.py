@@ -34,6 +34,12 @@ def say(text: str) -> None:
     print(printable(text))
 
 
+def show_settings(rows: Sequence[tuple[str, Any, str]]) -> None:
+    """Prints each key with its value, and where that came from."""
+    for key, value, origin in rows:
+        say(f"{f'{key} = {value!r}':<56}  # {origin}")
+
+
 def show_results(results: Mapping[str, Any], rows: Sequence[Mapping[str, Any]]) -> None:
     """The first few examples, each score with its scorer, and any warnings."""
     for row in rows[:_EXAMPLES_SHOWN]:

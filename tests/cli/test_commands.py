@@ -31,7 +31,7 @@ from jaxdiff.inference.requests import Request
 from jaxdiff.main import main
 from jaxdiff.methods import METHODS
 from jaxdiff.training import loop
-from jaxdiff.training.runs import settle
+from jaxdiff.training.run_settings import settle
 
 SHIPPED = sorted(path.stem for path in (Path(__file__).parents[2] / "configs").glob("[!_]*.py"))
 TINY = [
@@ -503,3 +503,29 @@ def test_a_file_registers_a_sampler_for_the_command_line(run):
     assert (
         SAMPLER_EXAMPLE.read_text() in (Path(__file__).parents[2] / "docs/extending.md").read_text()
     )
+
+
+def test_config_says_where_each_value_came_from_and_writes_nothing(capsys):
+    def shown(*flags):
+        assert main(["--mode=config", *flags]) == 0
+        lines = capsys.readouterr().out.splitlines()
+        return {" ".join(line.split()) for line in lines}
+
+    Path("mine.py").write_text(
+        "from jaxdiff.configs import quickstart\n"
+        "def get_config(words):\n"
+        "    config = quickstart.get_config(words)\n"
+        "    config.train.update(steps=11, log_every=3, lora_rank=4)\n"
+        "    return config\n"
+    )
+    assert shown(
+        "--config=mine.py", "--config.train.steps=12", "--config.data.max_target_len=0"
+    ) > {
+        "seed = 0 # default",
+        "preset = 'quickstart' # preset",
+        "train.log_every = 3 # config file",
+        "train.steps = 12 # flag",
+        "train.lora_rank = 0 # derived",
+        "data.max_target_len = 128 # at most this, from the rows",
+    }
+    assert [path.name for path in Path().iterdir()] == ["mine.py"]

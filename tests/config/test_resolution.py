@@ -11,7 +11,7 @@ from jaxdiff import config as configs
 from jaxdiff import configs as shipped
 from jaxdiff.config import resolution
 from jaxdiff.config.files import load_file
-from jaxdiff.training.runs import settle
+from jaxdiff.training.run_settings import settle
 
 STARS = "configs/star_easy.py:dilm_s,small"
 

@@ -22,7 +22,7 @@ from jaxdiff.sampling import driver
 from jaxdiff.settings import DataSettings
 from jaxdiff.storage import hub
 from jaxdiff.storage.ownership import Owner
-from jaxdiff.training.runs import settle
+from jaxdiff.training.run_settings import settle
 from jaxdiff.types import Framing, Task
 
 PIECES = [

@@ -22,7 +22,7 @@ from jaxdiff.main import main
 from jaxdiff.ops import vocabulary_head
 from jaxdiff.training import initialization
 from jaxdiff.training.loop import train
-from jaxdiff.training.runs import settle
+from jaxdiff.training.run_settings import settle
 from jaxdiff.utils import token_rows
 
 SOURCES = [

@@ -16,7 +16,7 @@ import jaxdiff
 from jaxdiff.diffusion import joint
 from jaxdiff.inference import likelihood
 from jaxdiff.main import main
-from jaxdiff.training.runs import settle
+from jaxdiff.training.run_settings import settle
 from jaxdiff.types import Batch
 
 

@@ -34,7 +34,7 @@ from jaxdiff.storage.weights import read_trained
 from jaxdiff.storage.workdir import read_metadata
 from jaxdiff.training import initialization
 from jaxdiff.training.loop import train
-from jaxdiff.training.runs import settle
+from jaxdiff.training.run_settings import settle
 from jaxdiff.utils import token_rows
 
 SOURCES, TARGETS = map(list, zip(*PAIRS, strict=True))

@@ -14,7 +14,7 @@ from jaxdiff.networks import pretrained
 from jaxdiff.networks.layers import Runtime
 from jaxdiff.ops.vocabulary_head import logits
 from jaxdiff.storage import hub
-from jaxdiff.training.runs import settle
+from jaxdiff.training.run_settings import settle
 
 KINDS = ["bert", "roberta", "modernbert"]
 PUBLISHED = [

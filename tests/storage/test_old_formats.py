@@ -12,7 +12,7 @@ from helpers import read_lines
 import jaxdiff
 from jaxdiff.config import from_dict
 from jaxdiff.training.loop import train
-from jaxdiff.training.runs import settle
+from jaxdiff.training.run_settings import settle
 
 RUNS = [(1, "bart"), (1, "bart-lora-ema"), (1, "gpt2"), (1, "rotary"), (2, "bart-lora-ema")]
 RUNS += [(3, "gpt2"), (4, "bart"), (4, "chat"), (5, "drafts")]

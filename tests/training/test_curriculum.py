@@ -7,7 +7,7 @@ from helpers import PAIRS, assert_same_run, read_lines, tiny_config, write_pairs
 
 import jaxdiff
 from jaxdiff import UserError
-from jaxdiff.training.runs import settle
+from jaxdiff.training.run_settings import settle
 
 SHORT = [pair for pair in PAIRS if " " not in pair[0]]
 
