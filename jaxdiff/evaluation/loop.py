@@ -249,6 +249,7 @@ def _results(
         "step": model.step,
         "weights": model.fingerprint,
         "seed": config.seed,
+        "sampler": config.sampler.algorithm,
         "sample": config.options,
     }
     return scores | likelihood | of_the_sampler | merged | facts

@@ -39,6 +39,7 @@ class Result(str):
     - `tokens`: the ids that the sampler wrote, without the start and end tokens
     - `logprobs`: each one's log-probability before any temperature or rule, under `plain`,
       `verified`, a canvas's `confidence`, and `jacobi` at its default `steps`; otherwise `None`
+    - `sampler`: the name of the algorithm that wrote it
     - `passes`: how many passes of the network it took
     - `finish_reason`: `"end"` if the model ended it, `"stop"` at a stop string, `"length"` at a
       limit on its length, `"steps"` if the sampler ran out of steps, and in a stream `None` until
@@ -53,6 +54,7 @@ class Result(str):
 
     tokens: list[int]
     logprobs: list[float] | None
+    sampler: str
     passes: int
     finish_reason: FinishReason | None
     source_cut: bool
@@ -74,6 +76,7 @@ class Result(str):
             text = text[: stop_place(request, text)]
         result = cls(text)
         result.edits = edits
+        result.sampler = request.sampler.algorithm
         result.tokens, result.logprobs = answer.ids, answer.log_probabilities
         result.passes, result.seconds = answer.passes, answer.seconds
         result.finish_reason = answer.finish_reason

@@ -170,7 +170,7 @@ def read_counts(
 
 
 @dataclass(frozen=True)
-class EveryGap(InsertionSampler):
+class EveryGap(InsertionSampler, algorithm="every_gap"):
     """`sampler=paper`: a step from t to s fills gap i with probability min(1, Δ̂_i·(1 − s/t))."""
 
     min_count: float = traced(0.0)  # A gap that expects fewer tokens gets none.

@@ -141,7 +141,7 @@ def start_time(method: "DilmS", model: Inserter) -> Float[Array, "batch"]:
 
 
 @dataclass(frozen=True)
-class OneInsertion(SingleInsertion):
+class OneInsertion(SingleInsertion, algorithm="one_insertion"):
     """`sampler=paper`: a step from t to s adds a token with probability min(1, Δ̂·(1 − σ̄_s/σ̄_t))."""
 
     rate_multiplier: float = traced(1.0)  # scales that rate

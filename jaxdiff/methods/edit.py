@@ -199,7 +199,7 @@ def _where(rows: Bool[Array, "batch"], flagged: Any, others: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class EveryEdit(EditSampler):
+class EveryEdit(EditSampler, algorithm="every_edit"):
     """`sampler=paper`: a step from t to s makes each edit with probability Δ̂·(1 − s/t).
 
     It becomes exact as the steps grow finer.

@@ -66,7 +66,7 @@ class IlmState(NamedTuple):
 
 
 @dataclass(frozen=True)
-class UntilStop(SingleInsertion):
+class UntilStop(SingleInsertion, algorithm="until_stop"):
     """`sampler=paper`: inserts a token a pass, until the stop head says that nothing is missing."""
 
     steps: int = traced(0)  # a limit; 0 allows as many as there is room for

@@ -177,7 +177,7 @@ def path_losses(
 
 
 @dataclass(frozen=True)
-class RandomOrder(CanvasSampler):
+class RandomOrder(CanvasSampler, algorithm="random_order"):
     """`sampler=paper`: a step from t to s reveals each mask with probability (t − s)/t."""
 
     def step(self, model: Denoiser, state: Canvas, index: Index, keys: Keys) -> Canvas:

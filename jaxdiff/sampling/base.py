@@ -52,11 +52,15 @@ class SamplerSpec(TokenChoice):
 
     steps: int = traced(8)
 
+    algorithm: ClassVar[str]  # its name in results, which is by default that of its class
     by_row: ClassVar[bool] = True  # whether the rows of a batch may be at different steps
     left_to_right: ClassVar[bool] = False  # If so, it needs a causal network and fills no gaps.
     same_keys: ClassVar[bool] = False  # If so, every step gets the same key for a row.
     # Options that also work as a column that holds their `off`, so that a server compiles once.
     served_numbers: ClassVar[tuple[str, ...]] = ("top_k", "top_p", "min_p")
+
+    def __init_subclass__(cls, algorithm: str = "") -> None:
+        cls.algorithm = algorithm or cls.__name__
 
     def init(self, model: Any) -> Any:
         """Returns the state before the first step."""
@@ -153,7 +157,7 @@ class SamplerSpec(TokenChoice):
 
 
 @dataclass(frozen=True)
-class MethodSampler(SamplerSpec):
+class MethodSampler(SamplerSpec, algorithm="own"):
     """The one sampler of a method that defines `options` and `sampler`, and no `samplers`."""
 
     options: Any = None
@@ -181,6 +185,7 @@ def register_sampler(name: str) -> Callable[[SamplerClass], SamplerClass]:
         require(issubclass(sampler_class, SamplerSpec), f"The sampler {name} is no SamplerSpec.")
         config_keys(sampler_class, f"The sampler {name}")
         SAMPLERS.add(name, sampler_class)
+        sampler_class.algorithm = name  # type: ignore[attr-defined]
         return sampler_class
 
     return register

@@ -38,7 +38,7 @@ class BeamState(NamedTuple):
 
 
 @dataclass(frozen=True)
-class BeamSearch(LeftToRight):
+class BeamSearch(LeftToRight, algorithm="beam"):
     """Keeps the `beams` likeliest prefixes. Its model has that many rows for each prompt."""
 
     beams: int = 4

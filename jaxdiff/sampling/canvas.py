@@ -190,10 +190,11 @@ class CanvasSampler(SamplerSpec):
         return type(self).prepare is CanvasSampler.prepare
 
     def cannot_run(self, method: Any, causal: bool) -> str | None:
-        is_ctc = "blank" in method.needs.extra_tokens
+        needs = method.needs
+        is_ctc = "blank" in needs.extra_tokens
         if not isinstance(method, CanvasMethod):
             return "writes on a canvas, and so needs a two_step or an mdm model"
-        if method.needs.reads_blocks and not self.runs_in_blocks:
+        if needs.reads_blocks and not self.runs_in_blocks:
             return "prepares a whole canvas of its own, and this model is read a block at a time"
         if self.min_length and is_ctc:
             return "takes max_length but not min_length under CTC, where a place may be blank"

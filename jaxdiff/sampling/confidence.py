@@ -37,7 +37,7 @@ class ConfidenceState(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Confidence(CanvasSampler):
+class Confidence(CanvasSampler, algorithm="confidence"):
     """Unmasks the surest places first. A model that learned to revise may change them again."""
 
     threshold: float = traced(1.0)  # A token that is likelier is committed at once.

@@ -12,7 +12,7 @@ from jaxdiff.utils.randomness import fold
 
 
 @dataclass(frozen=True)
-class Ddim(CanvasSampler):
+class Ddim(CanvasSampler, algorithm="ddim"):
     """At each of N evenly spaced times t, predicts every token and keeps it with probability ᾱ_t.
 
     The others are masked afresh, so any token may change until the last step.

@@ -33,7 +33,7 @@ class RuleState(NamedTuple):
     """Where the rule stands in the open block."""
 
     state: Any  # the rule's own
-    index: Column  # of its next step
+    steps_taken: Column
 
 
 @dataclass(frozen=True)
@@ -75,12 +75,12 @@ class InBlocks(BlockSampler):
             return token_rows.take(hidden, places - state.block)
 
         denoiser = _block_denoiser(model, state.block)._replace(denoise=denoise)
-        index = state.in_block.index
+        index = state.in_block.steps_taken
         keys = fold(keys, places[:, 0] if rule.same_keys else state.passes)
         stepped = RuleState(rule.step(denoiser, state.in_block.state, index, keys), index + 1)
         canvas = with_block(rule.preview(denoiser, stepped.state).ids)
 
-        is_finished = stepped.index[:, 0] >= jnp.ravel(rule.max_steps(denoiser))
+        is_finished = stepped.steps_taken[:, 0] >= jnp.ravel(rule.max_steps(denoiser))
         if (is_done := rule.done(denoiser, stepped.state)) is not None:
             is_finished |= is_done
         canvas, stepped = where_rows(active, (canvas, stepped), (state.canvas, state.in_block))
@@ -116,13 +116,16 @@ def in_blocks(
 
 
 @functools.cache
-def _class_for(rule_class: type[CanvasSampler]) -> type[InBlocks]:
+def _class_for(rule_class: Any) -> type[InBlocks]:
     """Returns InBlocks with the rule's fields. Options are set and traced as one flat list."""
     fields = [(each.name, each.type, copy.copy(each)) for each in dataclasses.fields(rule_class)]
-    constants = {"rule_class": rule_class, "served_numbers": rule_class.served_numbers}
-    return dataclasses.make_dataclass(
-        rule_class.__name__, fields, bases=(InBlocks,), namespace=constants, frozen=True
+    made: Any = dataclasses.make_dataclass(
+        rule_class.__name__, fields, bases=(InBlocks,), frozen=True
     )
+    made.rule_class = rule_class
+    made.algorithm = rule_class.algorithm
+    made.served_numbers = rule_class.served_numbers
+    return made
 
 
 def _places(model: BlockModel, block: Column) -> tuple[Int[Array, "batch size"], Places]:

@@ -40,7 +40,7 @@ class InsertionState(NamedTuple):
 
 
 @dataclass(frozen=True)
-class InsertionConfidence(InsertionSampler):
+class InsertionConfidence(InsertionSampler, algorithm="likely_insertions"):
     """Stops a row once it lacks under half a token, or no gap lacks `min_count`.
 
     The method gives `first_noise`, `read_counts`, whose scalars are log Δ̂_i, and `read_length`.

@@ -26,7 +26,7 @@ from jaxdiff.utils import token_rows
 
 
 @dataclass(frozen=True)
-class Jacobi(Speculative):
+class Jacobi(Speculative, algorithm="jacobi"):
     """Settles one token a pass at least. If the passes run out, the last guesses all the rest."""
 
     steps: int = traced(200, off=200)

@@ -39,7 +39,7 @@ class JumpState(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Jumps(SingleInsertion):
+class Jumps(SingleInsertion, algorithm="jumps"):
     """Takes at most 2n + 1 passes for n tokens, after a survey of the empty text.
 
     The method gives `start_noise`, the σ̄ at which each row begins, and `read_at_noise`.

@@ -133,7 +133,7 @@ class DecodingState(NamedTuple):
 
 
 @dataclass(frozen=True)
-class LeftToRight(SamplerSpec):
+class LeftToRight(SamplerSpec, algorithm="plain"):
     """Writes one token a pass. The options mean what they do in `transformers`; 0 turns one off."""
 
     steps: int = traced(0)  # a limit on the new tokens

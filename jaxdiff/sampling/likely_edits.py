@@ -19,7 +19,7 @@ _DOUBT = 0.4  # the chance of an edit above which a token that is kept may be wr
 
 
 @dataclass(frozen=True)
-class LikelyEdits(EditSampler):
+class LikelyEdits(EditSampler, algorithm="likely_edits"):
     """Edits each token and gap whose expected number of edits is above `threshold`.
 
     In a source, a new token must itself be so likely, and no word is left half edited.

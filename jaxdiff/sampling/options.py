@@ -135,6 +135,10 @@ def _among(method: Any, own: Options, given: Options, causal: bool, fills_gaps: 
     """Chooses among the method's own samplers, by rule 3 of `choose_sampler`."""
     samplers: Mapping[str, type[SamplerSpec]] = method.samplers
     defaults = _defaults_of_all(method)
+    # `paper` and `confidence` are words for an algorithm, which its own name chooses too.
+    words = {each.algorithm: word for word, each in samplers.items()}
+    if given.get("sampler") in words.keys() - samplers.keys():
+        given = {**given, "sampler": words[given["sampler"]]}
     options = _merged(own, given)
     require_choice("sampler", options["sampler"], [*samplers, *SAMPLERS.keys() - {own["sampler"]}])
     # An option at its default is turned off, and so asks for no sampler.

@@ -48,7 +48,7 @@ class Predictions(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Unmask(BlockSampler):
+class Unmask(BlockSampler, algorithm="unmask"):
     """Reveals a block's masks in an `order`, over `steps` steps a block.
 
     A pass reveals the most that any rule allows: the `schedule`, the `threshold` (Wu et al., 2025)
@@ -183,7 +183,7 @@ class Unmask(BlockSampler):
 
 
 @dataclass(frozen=True)
-class ConfidentBlocks(Unmask):
+class ConfidentBlocks(Unmask, algorithm="unmask"):
     """`sampler=confidence` for `mdm` with a `method.block_size`."""
 
     @classmethod
@@ -192,7 +192,7 @@ class ConfidentBlocks(Unmask):
 
 
 @dataclass(frozen=True)
-class RandomBlocks(Unmask):
+class RandomBlocks(Unmask, algorithm="unmask"):
     """`sampler=paper` for `mdm` with a `method.block_size`. It is exact with a step a place."""
 
     order: str = "random"

@@ -20,7 +20,7 @@ SOURCES = ("lookup", "phrases", "own", "drafter")
 
 
 @dataclass(frozen=True)
-class Verified(Speculative):
+class Verified(Speculative, algorithm="verified"):
     """Speculative decoding. Its two options change the number of passes, and never the text."""
 
     window: int = -1  # how many proposals a pass reads; -1 reads those that pay
@@ -94,7 +94,7 @@ class Verified(Speculative):
 
 
 @dataclass(frozen=True)
-class VerifiedDenoiser(Verified):
+class VerifiedDenoiser(Verified, algorithm="verified"):
     """`Verified` with the options that it has under `two_step` and `mdm`."""
 
     def check(self) -> None:

@@ -59,6 +59,7 @@ def test_a_run_leaves_its_results(run):
         read_lines(run / "predictions.jsonl"),
     )
     assert [(row["source"], row["reference"]) for row in rows] == PAIRS
+    assert results["sampler"] == "ddim"
     assert results["exact_match"] == pytest.approx(
         100 * sum(row["prediction"] == row["reference"] for row in rows) / 40
     )

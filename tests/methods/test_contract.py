@@ -306,6 +306,17 @@ def test_every_option_changes_the_output(name):
             assert text(**base | change) != text(**base), option
 
 
+def test_a_result_names_its_algorithm_which_that_name_chooses_again(name, model):
+    papers = {"mdm": "random_order", "ilm": "until_stop", "dilm_s": "one_insertion"}
+    papers |= {"two_step": "ddim", "dilm_m": "every_gap", "edit": "every_edit"}
+    if name not in papers:
+        assert model.generate(SOURCES)[0].sampler == {"arm": "plain", "mask_predict": "own"}[name]
+        return
+    by_word = model.engine.configure(options={"sampler": "paper"}).sampler
+    assert by_word.algorithm == papers[name]
+    assert model.engine.configure(options={"sampler": papers[name]}).sampler == by_word
+
+
 def test_an_option_that_does_not_apply_is_refused(model):
     for option in CHANGED_OPTIONS.keys() - set(model.settings.sample):
         with pytest.raises(jaxdiff.UserError, match=f"{option} does not apply"):

@@ -132,6 +132,7 @@ def test_the_command_line_and_the_server_run_it(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model = opened("sdar")
     expected = model.generate("why", sampler=Margin(steps=2), max_new_tokens=9)
+    assert expected.sampler == "margin"
     Path("in.jsonl").write_text(json.dumps({"source": "why"}))
     flags = [f"--config={SAMPLER_EXAMPLE}", f"--model={FOLDER / 'sdar'}", "--sampler=margin"]
     flags += ["--steps=2", "--max_new_tokens=9"]
