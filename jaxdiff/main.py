@@ -5,6 +5,7 @@ import errno
 import io
 import logging
 import os
+import re
 import sys
 import traceback
 from collections.abc import Sequence
@@ -17,7 +18,7 @@ from jaxdiff.utils.limits import check_limit
 # For each mode, the flags that it needs and those that it also takes.
 _HOSTS = ["coordinator", "num_processes", "process_id"]
 _SAMPLING = ["checkpoint", "seed", "batch_size", "drafter", *_HOSTS]
-_LIVE = ["checkpoint", "drafter", "max_prompt_tokens", "max_output_tokens"]
+_LIVE = ["checkpoint", "drafter", "max_prompt_tokens", "max_output_tokens", "max_memory"]
 _FLAGS = {
     "train": (["config"], ["workdir", *_HOSTS]),
     "generate": (["model", "output"], ["input", "num_samples", *_SAMPLING]),
@@ -62,6 +63,15 @@ examples:
 def whole_numbers(text: str) -> int | list[int]:
     """argparse gives this function's name in its message."""
     return [int(word) for word in text.split(",")] if "," in text else int(text)
+
+
+def memory_size(text: str) -> int:
+    """Returns the bytes of a size such as `500MB` or `2GiB`."""
+    found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMGT])(I?))?B?", text.upper())
+    if not found:
+        raise ValueError(text)
+    number, prefix, is_binary = found.groups()
+    return int(float(number) * (1024 if is_binary else 1000) ** " KMGT".index(prefix or " "))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -139,6 +149,12 @@ def _parser() -> argparse.ArgumentParser:
         "cached_prompts": "serve: conversations whose cache is kept (default: 8)",
     }.items():
         add(f"--{name}", type=int, metavar="N", help=meaning)
+    add(
+        "--max_memory",
+        type=memory_size,
+        metavar="SIZE",
+        help="serve, chat: of a decoder's KV cache, as 500MB or 8GB",
+    )
     add("--system", metavar="TEXT", help="chat: the system prompt")
     add("--push_to_hub", metavar="USER/NAME", help="export: also upload to this repository")
     add("--runs", nargs="+", metavar="DIR", help="compare: folders that hold results")

@@ -15,8 +15,8 @@ from jaxdiff.distributed import sharding
 from jaxdiff.methods.drafter import Drafter
 from jaxdiff.networks import NetworkSpec, dflash, packing
 from jaxdiff.networks.composed import with_gated_adapters, with_skipping
-from jaxdiff.networks.contiguous import with_contiguous_cache
 from jaxdiff.networks.layers import Runtime
+from jaxdiff.networks.paged import with_paged_cache
 from jaxdiff.ops import cpu, kernel_choice, tuned
 from jaxdiff.settings import ModelSettings
 from jaxdiff.types import Method, Network, Params, Task
@@ -31,7 +31,7 @@ class ModelSpec:
     network_spec: NetworkSpec
     runtime: Runtime
     drafter: dflash.DFlashSpec | None = dataclasses.field(default=None, kw_only=True)
-    contiguous: bool = dataclasses.field(default=False, kw_only=True)  # see `networks.contiguous`
+    paged: bool = dataclasses.field(default=False, kw_only=True)  # see `networks.paged`
 
     @property
     def gates_adapters(self) -> bool:
@@ -51,8 +51,8 @@ class ModelSpec:
         if self.gates_adapters:
             return with_gated_adapters(spec, self.runtime, params, self.task.vocabulary.pad)
         net: Any = networks.bind(spec, self.runtime, params)
-        if self.contiguous:
-            return with_contiguous_cache(net)
+        if self.paged:
+            return with_paged_cache(net)
         if not self.drafter:
             return net
         drafter: Any = networks.bind(self.drafter, self.runtime, params[dflash.WEIGHTS])  # type: ignore[arg-type]

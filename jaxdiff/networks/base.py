@@ -136,6 +136,10 @@ class NetworkSpec(abc.ABC):
         """Whether a target's tokens can be read apart, with a source that sees none of them."""
         return not self.is_masked_lm
 
+    def cache_shape(self) -> tuple[int, int, int]:
+        """Returns the layers, heads and depth of a token's keys, if it `is_causal_lm`."""
+        raise NotImplementedError
+
     def attention_depth(self) -> int:
         """The width of one attention head."""
         return self.width // self.heads

@@ -18,7 +18,8 @@ from jaxdiff.networks import config_values, prefix_lm, pretrained
 from jaxdiff.networks.base import NetworkRequest, NetworkSpec, Tensors, register_network
 from jaxdiff.networks.composed import Composed
 from jaxdiff.networks.layers import Runtime, linear, rms_norm
-from jaxdiff.networks.llama import Block, Llama, LlamaMemory, LlamaSpec, Qwen3Spec
+from jaxdiff.networks.llama import Block, Llama, LlamaSpec, Qwen3Spec
+from jaxdiff.networks.prefix_lm import EncodedSource
 from jaxdiff.ops.attention import KeysValues, Visible
 from jaxdiff.ops.dropout import Dropout
 from jaxdiff.types import Hidden, Keys, Positions, Tokens
@@ -115,17 +116,17 @@ def with_drafter(target: Llama, drafter: DFlash) -> Composed:
     """
     depth = target.spec.layers
 
-    def encode(source: Tokens, dropout: Keys | None = None) -> LlamaMemory:
+    def encode(source: Tokens, dropout: Keys | None = None) -> EncodedSource:
         memory, outputs = target.encode_layers(source, dropout)
         positions = jnp.arange(source.ids.shape[1])[None]
         return memory._replace(layers=memory.layers + drafter.contexts(outputs, positions))
 
-    def layout_of(memory: LlamaMemory, positions: Positions, mask: Visible, cache: Any) -> Any:
+    def layout_of(memory: EncodedSource, positions: Positions, mask: Visible, cache: Any) -> Any:
         slots = target.cache_slots(memory, cache)
         return prefix_lm.target_layout(memory.source, positions, mask, slots)
 
     def call(
-        memory: LlamaMemory, ids: Array, positions: Positions, mask: Visible, cache: Any
+        memory: EncodedSource, ids: Array, positions: Positions, mask: Visible, cache: Any
     ) -> tuple[Hidden, list[KeysValues]]:
         layout = layout_of(memory, positions, mask, cache)
         outputs, own = target.run_layers(ids, layout, cache[:depth])
@@ -134,7 +135,7 @@ def with_drafter(target: Llama, drafter: DFlash) -> Composed:
         return target.norm(outputs[-1]), own + drafters
 
     def draft(
-        memory: LlamaMemory,
+        memory: EncodedSource,
         cache: list[KeysValues],
         anchor: Int[Array, "batch 1"],
         position: Int[Array, "batch 1"],

@@ -6,7 +6,7 @@ a sampler's steps. Names follow Hugging Face's.
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from jaxdiff.networks import config_values, prefix_lm, pretrained
 from jaxdiff.networks.base import Decoder, NetworkRequest, Tensors, register_network
 from jaxdiff.networks.conditioning import EditHead, ScalarHead, TimeShift
 from jaxdiff.networks.layers import Runtime, embedding, layer_norm, linear
-from jaxdiff.networks.prefix_lm import Layout
+from jaxdiff.networks.prefix_lm import EncodedSource, Layout
 from jaxdiff.ops.attention import KeysValues, Visible, attend, split_heads
 from jaxdiff.ops.dropout import Dropout
 from jaxdiff.ops.tuned import unfused
@@ -121,15 +121,11 @@ class Gpt2Spec(prefix_lm.PrefixLmSpec):
             "scale_attn_weights": self.scales_scores,
         }
 
+    def cache_shape(self) -> tuple[int, int, int]:
+        return self.layers, self.heads, self.width // self.heads
+
     def write_hugging_face(self, tensors: Tensors) -> Tensors:
         return pretrained.renamed(tensors, {"^(?!lm_head)": "transformer."})
-
-
-class Gpt2Memory(NamedTuple):
-    """The source, and its keys and values in each layer."""
-
-    source: Tokens
-    layers: list[KeysValues]
 
 
 class Block(nnx.Module):
@@ -191,7 +187,7 @@ class Gpt2(Decoder):
         if spec.scalar_head:
             self.scalar_head = ScalarHead(spec.width, runtime, rngs)
 
-    def encode(self, source: Tokens, dropout: Keys | None = None) -> Gpt2Memory:
+    def encode(self, source: Tokens, dropout: Keys | None = None) -> EncodedSource:
         drop = Dropout(dropout)
         layout = prefix_lm.source_layout(source, Prefix(source.length, causal=True))
         x = self.wte(source.ids) + self.wpe(layout.positions)
@@ -199,11 +195,11 @@ class Gpt2(Decoder):
         for block in self.h:
             x, context = self.runtime.run_layer(block, x, layout, drop)
             contexts.append(context)
-        return Gpt2Memory(source, contexts)
+        return EncodedSource(source, contexts)
 
     def __call__(
         self,
-        memory: Gpt2Memory,
+        memory: EncodedSource,
         ids: Int[Array, "batch length"],
         positions: Positions,
         mask: Visible,
@@ -232,8 +228,8 @@ class Gpt2(Decoder):
     def scalar(self, hidden: Hidden) -> Float[Array, "batch length"]:
         return self.scalar_head(hidden)
 
-    def start_cache(self, memory: Gpt2Memory, length: int) -> list[KeysValues]:
+    def start_cache(self, memory: EncodedSource, length: int) -> list[KeysValues]:
         return prefix_lm.with_slots(memory.layers, length)
 
-    def cache_slots(self, memory: Gpt2Memory, cache: list[KeysValues]) -> int:
+    def cache_slots(self, memory: EncodedSource, cache: list[KeysValues]) -> int:
         return prefix_lm.target_slots(memory.source, cache)

@@ -6,7 +6,7 @@ a sampler's steps. Names follow Hugging Face's.
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from jaxdiff.networks import config_values, prefix_lm, pretrained, rope
 from jaxdiff.networks.base import Decoder, NetworkRequest, Tensors, register_network
 from jaxdiff.networks.conditioning import EditHead, ScalarHead, TimeShift
 from jaxdiff.networks.layers import Runtime, apply_each, apply_rope, embedding, linear, rms_norm
-from jaxdiff.networks.prefix_lm import Layout
+from jaxdiff.networks.prefix_lm import EncodedSource, Layout
 from jaxdiff.ops.attention import Heads, KeysValues, Visible, attend, split_heads
 from jaxdiff.ops.dropout import Dropout
 from jaxdiff.settings import ModelSettings
@@ -87,6 +87,9 @@ class LlamaSpec(prefix_lm.PrefixLmSpec):
 
     def build(self, runtime: Runtime, rngs: nnx.Rngs) -> "Llama":
         return Llama(self, runtime, rngs)
+
+    def cache_shape(self) -> tuple[int, int, int]:
+        return self.layers, self.key_value_heads, self.head_dim
 
     def attention_depth(self) -> int:
         return self.head_dim
@@ -224,13 +227,6 @@ class Qwen3Spec(LlamaSpec):
     absent_keys: ClassVar = {"num_key_value_heads": 32, "head_dim": 128}
 
 
-class LlamaMemory(NamedTuple):
-    """The source, and its keys and values in each layer."""
-
-    source: Tokens
-    layers: list[KeysValues]
-
-
 class Attention(nnx.Module):
     """Keys get their RoPE before they are cached, so a slot need not know its position."""
 
@@ -332,21 +328,21 @@ class Llama(Decoder):
         if spec.scalar_head:
             self.scalar_head = ScalarHead(spec.width, runtime, rngs)
 
-    def encode(self, source: Tokens, dropout: Keys | None = None) -> LlamaMemory:
+    def encode(self, source: Tokens, dropout: Keys | None = None) -> EncodedSource:
         return self.encode_layers(source, dropout)[0]
 
     def encode_layers(
         self, source: Tokens, dropout: Keys | None = None
-    ) -> tuple[LlamaMemory, list[Hidden]]:
+    ) -> tuple[EncodedSource, list[Hidden]]:
         """Returns the memory, and each layer's output."""
         layout = prefix_lm.source_layout(source, Prefix(source.length, causal=True))
         pasts = [None] * self.spec.layers
         outputs, contexts = self.run_layers(source.ids, layout, pasts, dropout=dropout)
-        return LlamaMemory(source, contexts), outputs
+        return EncodedSource(source, contexts), outputs
 
     def __call__(
         self,
-        memory: LlamaMemory,
+        memory: EncodedSource,
         ids: Int[Array, "batch length"],
         positions: Positions,
         mask: Visible,
@@ -387,8 +383,8 @@ class Llama(Decoder):
     def scalar(self, hidden: Hidden) -> Float[Array, "batch length"]:
         return self.scalar_head(hidden)
 
-    def start_cache(self, memory: LlamaMemory, length: int) -> list[KeysValues]:
+    def start_cache(self, memory: EncodedSource, length: int) -> list[KeysValues]:
         return prefix_lm.with_slots(memory.layers, length)
 
-    def cache_slots(self, memory: LlamaMemory, cache: list[KeysValues]) -> int:
+    def cache_slots(self, memory: EncodedSource, cache: list[KeysValues]) -> int:
         return prefix_lm.target_slots(memory.source, cache)

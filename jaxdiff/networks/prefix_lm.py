@@ -34,6 +34,13 @@ class PrefixLmSpec(NetworkSpec):
         return {keys: (length, self.positions)}
 
 
+class EncodedSource(NamedTuple):
+    """A decoder's memory: the source, and its keys and values in each layer."""
+
+    source: Tokens
+    layers: list[KeysValues]
+
+
 class Layout(NamedTuple):
     """Where a call's tokens stand in the whole sequence, and what they see of it."""
 
@@ -94,7 +101,7 @@ def with_slots(layers: list[KeysValues], length: int) -> list[KeysValues]:
 
 def target_slots(source: Tokens, layers: list[KeysValues]) -> int:
     """The `length` that `with_slots` was given."""
-    return layers[0].keys.shape[2] - source.ids.shape[1]
+    return layers[0].length - source.ids.shape[1]
 
 
 def longest_sequence(data: DataSettings) -> tuple[str, int]:

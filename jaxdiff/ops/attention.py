@@ -24,6 +24,11 @@ class KeysValues(NamedTuple):
     keys: Heads
     values: Heads
 
+    @property
+    def length(self) -> int:
+        """How many keys a row has."""
+        return self.keys.shape[2]
+
     def write(self, new: "KeysValues", slot: Int[Array, "#batch"] | int) -> "KeysValues":
         """Returns the cache with `new` in the slots from `slot` on: one for all rows, or each."""
         if new.keys.shape[2] != 1:
@@ -32,6 +37,32 @@ class KeysValues(NamedTuple):
         batch, heads, _, _ = self.keys.shape
         where = jnp.arange(batch)[:, None], jnp.arange(heads), jnp.reshape(slot, (-1, 1))
         return jax.tree.map(lambda old, x: old.at[where].set(x[:, :, 0]), self, new)
+
+
+class Paged(NamedTuple):
+    """Keys and values in a pool that all rows share. It stands in for a KeysValues."""
+
+    keys: Float[Array, "1 heads pool depth"]
+    values: Float[Array, "1 heads pool depth"]
+    slots: Int[Array, "batch length"]  # in the pool, of each row's positions
+
+    @property
+    def length(self) -> int:
+        """How many keys a row has."""
+        return self.slots.shape[1]
+
+    def write(self, new: KeysValues, first: Int[Array, "#batch"]) -> "Paged":
+        """Returns the pool with `new` from position `first` on. Past a row's end is slot 0."""
+        positions = jnp.reshape(first, (-1, 1)) + jnp.arange(new.length)
+        slots = jnp.take_along_axis(self.slots, positions, axis=1, mode="fill", fill_value=0)
+        where = 0, jnp.arange(self.keys.shape[1])[:, None], slots[:, None]
+        keys = self.keys.at[where].set(new.keys)
+        values = self.values.at[where].set(new.values)
+        return Paged(keys, values, self.slots)
+
+    def gathered(self) -> KeysValues:
+        """Returns a copy of each row's keys and values, in the order of its positions."""
+        return KeysValues(*(x[0][:, self.slots].swapaxes(0, 1) for x in (self.keys, self.values)))
 
 
 class Encoded(NamedTuple):
@@ -65,7 +96,7 @@ def split_heads(x: Float[Array, "batch length width"], heads: int) -> Heads:
 
 def attend(
     queries: Heads,
-    context: KeysValues,
+    context: KeysValues | Paged,
     visible: Visible,
     drop: Callable[[Array], Array] = lambda weights: weights,
     kernel: Kernel = "plain",
@@ -76,14 +107,20 @@ def attend(
     With fewer heads in `context`, consecutive heads of `queries` share one (Ainslie et al., 2023).
     `drop` is applied to the weights. The other kernels have no dropout, and only `cpu` a bias.
     """
+    if isinstance(context, Paged):
+        if kernel == "cpu":
+            mask = _for_cpu(visible, context.length)
+            mixed = cpu.attend(queries, context.keys, context.values, mask, slots=context.slots)
+            return jax.lax.collapse(mixed, 2)
+        context = context.gathered()
     if len(queries) > len(context.keys):
         return _attend_to_shared(queries, context, visible, kernel)
     if kernel == "cpu":
-        mask = _for_cpu(visible, context.keys.shape[2])
+        mask = _for_cpu(visible, context.length)
         return jax.lax.collapse(cpu.attend(queries, *context, mask, bias), 2)
     if kernel == "cpu_training" and bias is None:
         by_position = (x.swapaxes(1, 2) for x in (queries, *context))
-        mask = _for_cpu(visible, context.keys.shape[2])
+        mask = _for_cpu(visible, context.length)
         return jax.lax.collapse(cpu.attend_in_training(*by_position, mask), 2)
     if kernel == "cudnn" and bias is None and queries.shape[2] > 1:
         return _fused(queries, context, visible)

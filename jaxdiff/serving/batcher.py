@@ -82,6 +82,9 @@ class Batcher:
             first = next(filter(self._may_start, self._queue), None)
             if first is None:
                 return None
+            lane, request = first.texts[0]
+            if not lane.has_room(request):  # None may pass it, or a long one could wait for ever.
+                return None
             self._queue.remove(first)
             if len(first.texts) > 1:
                 self._queue.append(first)

@@ -4,9 +4,10 @@ A text starts as a batch of one, and stays so while it is the only one. Several 
 of the full size. No other size is compiled.
 """
 
+import functools
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, Protocol
@@ -19,12 +20,12 @@ from jaxdiff.inference import programs
 from jaxdiff.inference.programs import Program, Shared
 from jaxdiff.inference.requests import Request
 from jaxdiff.inference.results import Answer
-from jaxdiff.inference.scheduler import answer_of
-from jaxdiff.networks.contiguous import CHUNK
+from jaxdiff.inference.scheduler import answer_of, cache_room
+from jaxdiff.networks.paged import CHUNK, PagedCache
 from jaxdiff.ops.cpu import interrupts
-from jaxdiff.sampling.driver import Progress
+from jaxdiff.sampling.driver import Loop, Progress
 from jaxdiff.serving import rows
-from jaxdiff.serving.prompt_cache import Entry, PromptCache
+from jaxdiff.serving.kv_cache import KVCache
 from jaxdiff.serving.rows import Arrays
 from jaxdiff.types import Cache
 
@@ -62,29 +63,26 @@ class Lane:
     """Compiles when it is made, for requests like the `example`. One thread may use it."""
 
     def __init__(
-        self, program: Program, shared: Shared, size: int, prompts: PromptCache, example: Request
+        self, program: Program, shared: Shared, size: int, cache: KVCache | None, example: Request
     ) -> None:
+        """Without a `cache`, each text's state holds any keys and values of its own."""
         self.program = program
         self._shared = shared
         self._size = size if program.sampler.by_row else 1
-        self._prompts = prompts
+        self._cache = cache
         self._texts: list[_Text] = []
         self._batch: Any = None
         self._step_seconds = _LONG_TURN_SECONDS  # as last measured
 
-        seen = interrupts.count(program.mesh)
         alone = self._started(example)
-        if program.model_spec.contiguous:
-            copy = rows.repeated(program, alone[1].state.cache, 1)
-            alone = self._read_chunk(_with_cache(alone, copy), 0)
-        alone, progress = self._advance(alone, [0], seen, steps=0)
-        self.has_logprobs = progress.log_probabilities is not None
+        self.has_logprobs = self._compile_advance(alone).log_probabilities is not None
         if self._size > 1:
-            self._batch, _ = self._advance(self._with_row(alone, 0), [0], seen, steps=0)
+            self._batch = self._with_row(alone, 0)
+            self._compile_advance(self._batch)
             rows.row_of(program, self._batch, np.int32(0))
-        if program.model_spec.contiguous:
-            # So a lack of memory shows now, and no request waits for the system to hand out pages.
-            jax.block_until_ready([self._started(example) for _ in range(size + prompts.size)])
+        if cache:
+            idle = PagedCache(cache.shapes, self._table([None]))
+            rows.prefill.lower(program, shared, alone[0].memory, idle, np.int32(0)).compile()
 
     def __len__(self) -> int:
         return len(self._texts)
@@ -93,14 +91,15 @@ class Lane:
         """Returns how many of its texts are this caller's."""
         return sum(text.caller is caller for text in self._texts)
 
+    def has_room(self, request: Request) -> bool:
+        """Returns whether the KV cache can take the request now, with its longest answer."""
+        return not self._cache or self._cache.has_room(self._most_tokens(request))
+
     def add(self, caller: Caller, request: Request) -> None:
-        """Starts a text. There must be fewer than the lane's size, unless that is 1."""
+        """Starts a text, which it must have room for, and a place unless its size is 1."""
         text = _Text(caller, request, self._started(request))
-        assert text.arrays is not None
-        if self.program.model_spec.contiguous:
-            known, cache = self._prompts.longest_prefix(request.source, text.arrays[1].state.cache)
-            if known:
-                text.arrays = _with_cache(text.arrays, rows.repeated(self.program, cache, 1))
+        if self._cache:
+            known = self._cache.reserve(text, request.source, self._most_tokens(request))
             text.cached_tokens = known
             text.unread = range(known, len(request.source) - 1)  # The first pass reads the last.
         self._texts.append(text)
@@ -113,9 +112,8 @@ class Lane:
         for text in [text for text in self._texts if text.caller.has_left]:
             self._remove(text)
         for text in self._texts:
-            if text.unread and text.arrays:
-                text.arrays = self._read_chunk(text.arrays, text.unread.start)
-                text.unread = text.unread[CHUNK:]
+            if text.unread:
+                self._prefill(text)
         for text in self._ready():
             if text.passes < 0 and text.caller.every_pass:
                 self._step([text], seen, steps=0)
@@ -134,6 +132,8 @@ class Lane:
         """Drops every text, and the batch, whose memory a failed call may have taken."""
         texts, self._texts, self._batch = self._texts, [], None
         for text in texts:
+            if self._cache:
+                self._cache.release(text)
             text.caller.fail(error)
 
     def _ready(self) -> list[_Text]:
@@ -159,15 +159,16 @@ class Lane:
         """Advances one text's own arrays, or the full batch, and hands out the answers."""
         own = texts[0].arrays
         places = [0] if own else [text.place for text in texts]
+        by_place = dict(zip(places, texts, strict=True))
         began = time.perf_counter()
-        arrays, progress = self._advance(own or self._batch, places, seen, steps)
+        arrays, progress = self._advance(own or self._batch, by_place, seen, steps)
         taken = int(progress.passes[0, places[0]]) - texts[0].passes
         self._step_seconds = (time.perf_counter() - began) / max(taken, 1)
         if own:
             texts[0].arrays = arrays
         else:
             self._batch = arrays
-        for text, place in zip(texts, places, strict=True):
+        for place, text in by_place.items():
             row = jax.tree.map(itemgetter((0, place)), progress)
             if row.passes == text.passes and not row.stopped:
                 continue
@@ -182,13 +183,24 @@ class Lane:
                 self._remove(text)
 
     def _remove(self, text: _Text) -> None:
-        """Frees a text's place, and keeps its cache for the conversation's next turn."""
-        self._texts.remove(text)
-        if self.program.model_spec.contiguous and self._prompts.size and not text.unread:
+        """Frees a text's place, and leaves what it has read for the conversation's next turn."""
+        if self._cache and text.unread:
+            self._cache.release(text)
+        elif self._cache:
             state = self._own_arrays(text)[1].state
             written = np.asarray(state.ids)[0, 0, : np.asarray(state.length).item() - 1]
             source = text.request.source
-            self._prompts.add(Entry(source, [*source[:-1], *written.tolist()], state.cache))
+            self._cache.release(text, source, [*source[:-1], *written.tolist()])
+        self._texts.remove(text)
+
+    def _most_tokens(self, request: Request) -> int:
+        """Returns how many slots of the KV cache it can fill."""
+        return len(request.source) + cache_room(request, self.program.model_spec.task.room) + 1
+
+    def _table(self, texts: Sequence[_Text | None]) -> Any:
+        assert self._cache
+        width = self.program.source_width + self.program.model_spec.task.room + 1
+        return self._cache.table(texts, width)[None]
 
     def _own_arrays(self, text: _Text) -> Arrays:
         return text.arrays or rows.row_of(self.program, self._batch, np.int32(text.place))
@@ -198,20 +210,42 @@ class Lane:
         row = sharding.place(row, sharding.by_rows(self.program.mesh))
         return programs.start(self.program, self._shared, row)
 
-    def _read_chunk(self, arrays: Arrays, start: int) -> Arrays:
-        memory, cache = arrays[0].memory, arrays[1].state.cache
-        cache = rows.read_chunk(self.program, self._shared, memory, cache, np.int32(start))
-        # Or the turn would end at once, and queue all chunks ahead of any newcomer.
-        return _with_cache(arrays, jax.block_until_ready(cache))
+    def _prefill(self, text: _Text) -> None:
+        """Reads the next chunk of its prompt, and waits for that, so that newcomers get a turn."""
+        assert self._cache and text.arrays
+        prompt, start = text.arrays[0].memory, np.int32(text.unread.start)
+        with self._cache.borrowed() as pool:
+            cache = PagedCache(pool, self._table([text]))
+            pool[:] = rows.prefill(self.program, self._shared, prompt, cache, start).pool
+        text.unread = text.unread[CHUNK:]
 
     def _advance(
-        self, arrays: Arrays, places: list[int], seen: np.uint32 | None, steps: int
+        self, arrays: Arrays, texts: Mapping[int, _Text], seen: np.uint32 | None, steps: int
     ) -> tuple[Arrays, Progress]:
-        wanted = np.zeros(arrays[0].seeds.shape, bool)
-        wanted[0, places] = True
-        limits = wanted, np.bool_(True), np.int32(steps), seen
-        loop, progress = programs.advance(self.program, self._shared, *arrays, *limits)
-        return (arrays[0], loop), sharding.to_host(progress)
+        """Takes up to so many steps on the texts, which are given by their places in the arrays."""
+        fixed, loop = arrays
+        in_rows = [texts.get(place) for place in range(fixed.seeds.size)]
+        limits = _limits(in_rows, seen, steps)
+        advance = functools.partial(programs.advance, self.program, self._shared, fixed)
+        if not self._cache:
+            loop, progress = advance(loop, *limits)
+            return (fixed, loop), sharding.to_host(progress)
+        with self._cache.borrowed() as pool:
+            cache = PagedCache(pool, self._table(in_rows))
+            loop, progress = advance(_with_cache(loop, cache), *limits)
+            pool[:] = loop.state.cache.pool
+        return (fixed, _with_cache(loop, None)), sharding.to_host(progress)
+
+    def _compile_advance(self, arrays: Arrays) -> Progress:
+        """Returns the shapes of its progress. It runs nothing, since the cache may be in use."""
+        fixed, loop = arrays
+        idle = [None] * fixed.seeds.size
+        if self._cache:
+            loop = _with_cache(loop, PagedCache(self._cache.shapes, self._table(idle)))
+        limits = _limits(idle, interrupts.count(self.program.mesh), steps=0)
+        lowered = programs.advance.lower(self.program, self._shared, fixed, loop, *limits)
+        lowered.compile()
+        return lowered.out_info[1]
 
     def _with_row(self, row: Arrays, place: int) -> Arrays:
         """Returns the full batch with this row in it. The old one gives up its memory."""
@@ -220,6 +254,11 @@ class Lane:
         return programs.replace_row(self.program.mesh, batch, row, moves)
 
 
-def _with_cache(arrays: Arrays, cache: Cache) -> Arrays:
-    fixed, loop = arrays
-    return fixed, loop._replace(state=loop.state._replace(cache=cache))
+def _limits(in_rows: Sequence[_Text | None], seen: np.uint32 | None, steps: int) -> tuple[Any, ...]:
+    """Returns the last arguments of `programs.advance`, by which it returns when any text ends."""
+    wanted = np.array([[text is not None for text in in_rows]])
+    return wanted, np.bool_(True), np.int32(steps), seen
+
+
+def _with_cache(loop: Loop, cache: Cache) -> Loop:
+    return loop._replace(state=loop.state._replace(cache=cache))

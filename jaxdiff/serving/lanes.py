@@ -11,7 +11,6 @@ from jaxdiff.data.infilling import token_kinds
 from jaxdiff.distributed import sharding
 from jaxdiff.errors import require
 from jaxdiff.inference.engine import Engine
-from jaxdiff.inference.model_spec import ModelSpec
 from jaxdiff.inference.programs import Program, Shared
 from jaxdiff.inference.requests import Request
 from jaxdiff.inference.scheduler import cache_room
@@ -20,10 +19,11 @@ from jaxdiff.sampling.block_sampler import BlockSampler
 from jaxdiff.sampling.insertion import InsertionSampler
 from jaxdiff.sampling.left_to_right import LeftToRight
 from jaxdiff.sampling.verified import Verified
+from jaxdiff.serving.kv_cache import KVCache, bytes_a_token
 from jaxdiff.serving.lane import Lane
 from jaxdiff.serving.limits import MAX_OTHER_SAMPLERS, Limits
-from jaxdiff.serving.prompt_cache import PromptCache
 from jaxdiff.storage import lengths
+from jaxdiff.utils.integers import ceil_divide
 
 _SHORT = 256  # tokens. Where padding costs, requests within this have a lane of their own.
 
@@ -43,7 +43,7 @@ class Lanes:
         self._limits = limits
         self._width = width
         self.mesh = sharding.make_mesh(devices=jax.local_devices()[:1])
-        self._prompts = PromptCache(limits.cached_prompts)
+        self._cache = self._new_cache()
         self._lanes: dict[SamplerSpec, Sequence[Lane]] = {}  # the shortest first
         self._others = 0
         self._compiling = threading.Lock()
@@ -74,7 +74,7 @@ class Lanes:
             )
             size = self._limits.batch_size
             self._lanes[as_served(sampler)] = [
-                Lane(program, self._shared(program), size, self._prompts, example)
+                Lane(program, self._shared(program), size, self._cache_of(program), example)
                 for program in self._programs(sampler)
             ]
             self._others += not is_own
@@ -104,8 +104,8 @@ class Lanes:
         spec = dataclasses.replace(self._engine.spec_for(sampler), task=task)
         room = self.room(sampler)
         shapes = {(self._width, room)}
-        if _reads_in_chunks(spec, sampler):
-            spec = dataclasses.replace(spec, contiguous=True)
+        if self._cache and type(sampler) in (LeftToRight, Verified):
+            spec = dataclasses.replace(spec, paged=True)
         elif isinstance(sampler, BlockSampler) and task.stock:  # It reads all of its room.
             shapes.add((min(self._width, _SHORT), min(room, _SHORT)))
         else:
@@ -118,6 +118,38 @@ class Lanes:
             programs.append(Program(sized, as_served(sampler), self.mesh, width, 1, has_words))
         return programs
 
+    def _new_cache(self) -> KVCache | None:
+        """Returns the pool of a model whose prompt and text are one causal sequence.
+
+        By default it holds the longest answer in every place, beside two of the longest prompts.
+        """
+        spec, limits = self._engine.sampling_spec, self._limits
+        is_one_sequence = spec.network_spec.is_causal_lm and spec.task.opening == ()
+        has_drafter = self._engine.drafter or spec.gates_adapters
+        if has_drafter or not (is_one_sequence and spec.method.needs.causal):
+            require(
+                not limits.max_memory,
+                "--max_memory sizes the KV cache of a left-to-right decoder with no drafter. For "
+                "this model, lower --batch_size or --max_prompt_tokens.",
+            )
+            return None
+        longest_answer = self.room(LeftToRight()) + 1
+        capacity = limits.batch_size * longest_answer + 2 * self._width
+        if limits.max_memory:
+            capacity = limits.max_memory // bytes_a_token(spec) - 1
+            least = (self._width + longest_answer + 1) * bytes_a_token(spec)
+            require(
+                limits.max_memory >= least,
+                f"--max_memory must be {ceil_divide(least, 10**6)}MB or more, for the longest "
+                "request. Lower --max_prompt_tokens or --max_output_tokens to need less.",
+            )
+        # No more could ever be filled.
+        most = (limits.batch_size + limits.cached_prompts) * (self._width + longest_answer)
+        return KVCache(spec, self.mesh, min(capacity, most), limits.cached_prompts)
+
+    def _cache_of(self, program: Program) -> KVCache | None:
+        return self._cache if program.model_spec.paged else None
+
     def _shared(self, program: Program) -> Shared:
         kinds = token_kinds(self._engine.tokenizer) if program.has_words else None
         return Shared(self._params, sharding.place(kinds, sharding.replicated(self.mesh)))
@@ -126,11 +158,3 @@ class Lanes:
     def _params(self) -> dict:
         packed = self._engine.packed(self._engine.configure().sampler.quantize)
         return jax.device_put(packed, sharding.replicated(self.mesh))
-
-
-def _reads_in_chunks(spec: ModelSpec, sampler: SamplerSpec) -> bool:
-    """Whether the source and the text are one causal sequence, with one cache for each row."""
-    is_one_sequence = spec.network_spec.is_causal_lm and spec.task.opening == ()
-    has_one_cache = type(sampler) in (LeftToRight, Verified)
-    is_plain = spec.method.needs.causal and not (spec.drafter or spec.gates_adapters)
-    return bool(is_one_sequence and has_one_cache and is_plain)

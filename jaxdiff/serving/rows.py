@@ -10,26 +10,26 @@ from jaxtyping import Array, Int
 
 from jaxdiff.distributed import sharding
 from jaxdiff.inference.programs import Program, Rows, Shared
-from jaxdiff.networks import contiguous
+from jaxdiff.networks import paged
 from jaxdiff.sampling.driver import Loop
-from jaxdiff.types import Cache, Memory
+from jaxdiff.types import Tokens
 
 Arrays = tuple[Rows, Loop]
 
 
 @functools.partial(jax.jit, static_argnames="program", donate_argnames="cache")
-def read_chunk(
-    program: Program, shared: Shared, memory: Memory, cache: Cache, start: Int[Array, ""]
-) -> Cache:
-    """Returns the cache with the next chunk of its source, from `start` on."""
-    spec = dataclasses.replace(program.model_spec, contiguous=False)
+def prefill(
+    program: Program, shared: Shared, prompt: Tokens, cache: paged.PagedCache, start: Int[Array, ""]
+) -> paged.PagedCache:
+    """Returns the cache with the next chunk of a prompt, from `start` on."""
+    spec = dataclasses.replace(program.model_spec, paged=False)
 
-    def on_device(whole: tuple[Shared, Array], own: Any) -> Cache:
-        memory, cache = jax.tree.map(lambda x: x[0], own)
-        return contiguous.read_chunk(spec.network(whole[0].params), memory, cache, whole[1])
+    def on_device(whole: tuple[Shared, Array], own: Any) -> paged.PagedCache:
+        prompt, cache = jax.tree.map(lambda x: x[0], own)
+        return paged.prefill(spec.network(whole[0].params), prompt, cache, whole[1])
 
     with spec.matmul_precision():
-        cache = sharding.on_each_device(program.mesh, on_device, (shared, start), (memory, cache))
+        cache = sharding.on_each_device(program.mesh, on_device, (shared, start), (prompt, cache))
     return _placed(program, cache)
 
 

@@ -12,7 +12,7 @@ from flax import nnx
 
 from jaxdiff.networks import layers
 from jaxdiff.ops import cpu, projection
-from jaxdiff.ops.attention import KeysValues, attend
+from jaxdiff.ops.attention import KeysValues, Paged, attend
 from jaxdiff.ops.cpu import attention, int16, panels, rows
 
 pytestmark = pytest.mark.skipif(not cpu.is_built(), reason="There was no C++ compiler.")
@@ -186,6 +186,27 @@ def test_attention_finds_the_last_key_of_a_mostly_empty_cache(last_seen):
         np.testing.assert_allclose(found[0, :, 0], values[0, 0, [0, last_seen]], atol=1e-6)
 
 
+@pytest.mark.parametrize("count", [1, 9])
+def test_attention_through_a_table_of_slots_is_that_on_each_rows_own_keys(count):
+    slots = 1 + np.random.default_rng(0).permutation(699)[:600].reshape(2, 300).astype(np.int32)
+    first = np.array([299, 40])  # The first row writes past its end.
+    own, new = KeysValues(*normal(2, 2, 2, 300, 20)), KeysValues(*normal(2, 2, 2, count, 20))
+    pool = np.zeros((2, 1, 2, 700, 20), np.float32)
+    for row in range(2):
+        pool[:, 0][:, :, slots[row]] = np.stack(own)[:, row]
+        for before, written in zip(own, new, strict=True):
+            before[row, :, first[row] : first[row] + count] = written[row, :, : 300 - first[row]]
+    q = normal(2, 6, count, 20)
+    mask = np.arange(300) <= first[:, None, None] + np.arange(count)[:, None]
+
+    def paged(kernel, pool):
+        return attend(q, Paged(*pool, slots).write(new, first), mask, kernel=kernel)
+
+    plain = jax.jit(functools.partial(paged, "plain"))(pool)
+    for found in (plain, *on_each_set(functools.partial(paged, "cpu"), pool)):
+        np.testing.assert_allclose(found, attend(q, own, mask), atol=1e-5)
+
+
 def test_a_query_that_sees_nothing_gets_zeros():
     mask = np.array([[[False] * 3, [False, True, False]]])
     keys, values = normal(2, 1, 1, 3, 4)
@@ -231,6 +252,8 @@ WRONG = {
     "depth": lambda: attention.attend(Q, Q[..., :4], Q[..., :4], MASK),
     "mask": lambda: attention.attend(Q, Q, Q, MASK[:, :2]),
     "attention bias": lambda: attention.attend(Q, Q, Q, MASK, normal(1, 4, 3, 2)),
+    "slot": lambda: attention.attend(Q, Q[:1], Q[:1], MASK, slots=jnp.full((2, 3), 3)),
+    "negative slot": lambda: attention.attend(Q, Q[:1], Q[:1], MASK, slots=jnp.full((2, 3), -1)),
     "int16 inputs": lambda: int16.matmul(normal(2, 65), int16.round_matrix(normal(64, 8))),
     "int16 tokens": lambda: int16.transposed_matmul(normal(65, 2), normal(64, 8)),
     "training mask": lambda: attention.attend_in_training(Q, Q, Q, MASK),

@@ -26,7 +26,8 @@ inline int64_t KeysInUse(const Queries& work) {
   return work.keys < kBlock ? work.keys : kBlock;
 }
 
-// Lists the keys that any query sees, with a bit for each query that does. Returns their number.
+// Lists the rows of the keys that any query sees, with a bit for each query that does. Returns
+// their number.
 inline int64_t FindVisible(const Queries& work) {
   uint32_t* __restrict seen_by = work.seen_by;
   const int64_t keys = KeysInUse(work);
@@ -38,7 +39,7 @@ inline int64_t FindVisible(const Queries& work) {
   int64_t count = 0;
   for (int64_t key = 0; key < keys; ++key) {
     if (seen_by[key] == 0) continue;
-    work.visible[count] = static_cast<uint32_t>(key);
+    work.visible[count] = static_cast<uint32_t>(work.slots == nullptr ? key : work.slots[key]);
     seen_by[count++] = seen_by[key];
   }
   // `Score` reads whole blocks.

@@ -9,15 +9,18 @@ namespace jaxdiff {
 class Attention {
  public:
   using Heads = ffi::BufferR4<ffi::F32>;
+  using Table = ffi::BufferR2<ffi::S32>;  // where each row's keys lie in a pool
 
-  // A bias without entries counts as none.
+  // A bias or a table without entries counts as none.
   Attention(const Heads& queries, const Heads& keys, const Heads& values,
-            const ffi::BufferR3<ffi::U8>& mask, const Heads* bias, bool heads_first)
+            const ffi::BufferR3<ffi::U8>& mask, const Heads* bias, const Table* table,
+            bool heads_first)
       : queries_(queries),
         keys_(keys),
         values_(values),
         mask_(mask),
         bias_(bias != nullptr && bias->element_count() > 0 ? bias : nullptr),
+        table_(table != nullptr && table->element_count() > 0 ? table : nullptr),
         heads_first_(heads_first) {}
 
   const InstructionSet& set = *chosen_set;
@@ -27,7 +30,10 @@ class Attention {
   [[nodiscard]] int64_t length() const { return queries_.dimensions()[heads_first_ ? 2 : 1]; }
   [[nodiscard]] int64_t depth() const { return queries_.dimensions()[3]; }
   [[nodiscard]] int64_t shared_heads() const { return keys_.dimensions()[heads_first_ ? 1 : 2]; }
-  [[nodiscard]] int64_t slots() const { return keys_.dimensions()[heads_first_ ? 2 : 1]; }
+  [[nodiscard]] int64_t stored() const { return keys_.dimensions()[heads_first_ ? 2 : 1]; }
+  [[nodiscard]] int64_t slots() const {
+    return table_ == nullptr ? stored() : table_->dimensions()[1];
+  }
   [[nodiscard]] int64_t group() const { return heads() / shared_heads(); }
   [[nodiscard]] int64_t tiles() const { return CeilDivide(group() * length(), set.tile_queries); }
 
@@ -35,8 +41,8 @@ class Attention {
   [[nodiscard]] bool Fits(const Heads& outputs) const {
     const auto mask_shape = mask_.dimensions();
     return shared_heads() > 0 && heads() % shared_heads() == 0 && slots() < INT32_MAX &&
-           keys_.dimensions()[0] == batch() && keys_.dimensions()[3] == depth() &&
-           values_.dimensions() == keys_.dimensions() &&
+           (table_ == nullptr ? keys_.dimensions()[0] == batch() : TableFits()) &&
+           keys_.dimensions()[3] == depth() && values_.dimensions() == keys_.dimensions() &&
            HasShape(mask_,
                     {OrOne(mask_shape[0], batch()), OrOne(mask_shape[1], length()), slots()}) &&
            (bias_ == nullptr || HasShape(*bias_, {OrOne(bias_->dimensions()[0], batch()), heads(),
@@ -56,6 +62,7 @@ class Attention {
     work.depth = depth();
     work.key_rows = At(keys_, row, shared_head, 0);
     work.value_rows = At(values_, row, shared_head, 0);
+    work.slots = table_ == nullptr ? nullptr : RowAt(*table_, {row});
     work.stride = heads_first_ ? depth() : shared_heads() * depth();
     work.vectors = AtLeast(vectors, 2 * (depth() + slots() + kKeysAtATime));
     work.seen_by = AtLeast(numbers, 2 * (slots() + kKeysAtATime));
@@ -72,6 +79,15 @@ class Attention {
   }
 
  private:
+  [[nodiscard]] bool TableFits() const {
+    const int32_t* first = table_->typed_data();
+    uint32_t most = 0;  // A negative slot counts as a very large one.
+    std::for_each_n(first, table_->element_count(),
+                    [&](uint32_t slot) { most = std::max(most, slot); });
+    return keys_.dimensions()[0] == 1 && table_->dimensions()[0] == batch() && bias_ == nullptr &&
+           most < stored() && stored() < INT32_MAX;
+  }
+
   [[nodiscard]] float* At(const Heads& x, int64_t row, int64_t head, int64_t position) const {
     return heads_first_ ? RowAt(x, {row, head, position}) : RowAt(x, {row, position, head});
   }
@@ -81,13 +97,14 @@ class Attention {
   const Heads& values_;
   const ffi::BufferR3<ffi::U8>& mask_;
   const Heads* bias_;
+  const Table* table_;
   bool heads_first_;
 };
 
 inline ffi::Error Attend(Attention::Heads queries, Attention::Heads keys, Attention::Heads values,
-                         ffi::BufferR3<ffi::U8> mask, Attention::Heads bias,
+                         ffi::BufferR3<ffi::U8> mask, Attention::Heads bias, Attention::Table table,
                          ffi::ResultBufferR4<ffi::F32> outputs, bool heads_first) {
-  const Attention attention(queries, keys, values, mask, &bias, heads_first);
+  const Attention attention(queries, keys, values, mask, &bias, &table, heads_first);
   if (!attention.Fits(*outputs))
     return ffi::Error::InvalidArgument("attend: the shapes do not fit.");
   const int64_t tiles = attention.tiles();
@@ -110,7 +127,7 @@ inline ffi::Error AttendBackward(Attention::Heads queries, Attention::Heads keys
                                  ffi::ResultBufferR4<ffi::F32> of_queries,
                                  ffi::ResultBufferR4<ffi::F32> of_keys,
                                  ffi::ResultBufferR4<ffi::F32> of_values) {
-  const Attention attention(queries, keys, values, mask, nullptr, false);
+  const Attention attention(queries, keys, values, mask, nullptr, nullptr, false);
   if (!attention.Fits(of_outputs) || !attention.Fits(*of_queries) ||
       !(of_keys->dimensions() == keys.dimensions()) ||
       !(of_values->dimensions() == keys.dimensions())) {

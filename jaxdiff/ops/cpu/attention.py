@@ -2,7 +2,7 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from jaxdiff.types import Mask
 
@@ -15,10 +15,15 @@ def attend(
     values: Float[Array, "batch shared_heads keys depth"],
     mask: Mask,
     bias: Float[Array, "#batch heads queries keys"] | None = None,
+    slots: Int[Array, "batch keys"] | None = None,
 ) -> Float[Array, "batch queries heads depth"]:
-    """softmax(QKᵀ/√depth + bias)·V, reading only the keys that are visible. It has no gradient."""
+    """softmax(QKᵀ/√depth + bias)·V, reading only the keys that are visible. It has no gradient.
+
+    With `slots` there is one row of keys and values, in which key i of row b is at slots[b, i].
+    """
     batch, heads, length, depth = queries.shape
-    return _call((batch, length, heads, depth), queries, keys, values, mask, bias, heads_first=True)
+    shape = batch, length, heads, depth
+    return _call(shape, queries, keys, values, mask, bias, slots, heads_first=True)
 
 
 @jax.custom_vjp
@@ -26,7 +31,7 @@ def attend_in_training(
     queries: ByPosition, keys: ByPosition, values: ByPosition, mask: Mask
 ) -> ByPosition:
     """`attend` with a gradient, which stores no weights. No cache needs its heads first."""
-    return _call(queries.shape, queries, keys, values, mask, None, heads_first=False)
+    return _call(queries.shape, queries, keys, values, mask, None, None, heads_first=False)
 
 
 def _backward(saved: tuple[Array, ...], cotangent: ByPosition) -> tuple[Array | None, ...]:
@@ -46,9 +51,11 @@ def _call(
     values: Array,
     mask: Mask,
     bias: Array | None,
+    slots: Array | None,
     heads_first: bool,
 ) -> ByPosition:
     result = jax.ShapeDtypeStruct(shape, jnp.float32)
     call = jax.ffi.ffi_call("jaxdiff_attend", result, vmap_method="sequential")
     bias = jnp.zeros((0, 0, 0, 0)) if bias is None else bias
-    return call(queries, keys, values, mask.astype(jnp.uint8), bias, heads_first=heads_first)
+    slots = jnp.zeros((0, 0), jnp.int32) if slots is None else slots
+    return call(queries, keys, values, mask.astype(jnp.uint8), bias, slots, heads_first=heads_first)

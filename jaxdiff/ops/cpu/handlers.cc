@@ -108,6 +108,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxdiff_attend, jaxdiff::Attend,
                                   .Arg<ffi::BufferR4<ffi::F32>>()
                                   .Arg<ffi::BufferR3<ffi::U8>>()
                                   .Arg<ffi::BufferR4<ffi::F32>>()
+                                  .Arg<ffi::BufferR2<ffi::S32>>()
                                   .Ret<ffi::BufferR4<ffi::F32>>()
                                   .Attr<bool>("heads_first"));
 

@@ -69,6 +69,7 @@ struct Queries {
   float* output[kMost];        // [depth]
   const float* key_rows;       // [keys, depth]
   const float* value_rows;     // [keys, depth]
+  const int32_t* slots;        // [keys]: each one's row of those, or null for its own number
   int64_t stride;              // from one key's row to the next
   Group* vectors;              // scratch for 2·(depth + keys + kKeysAtATime)
   uint32_t* seen_by;           // scratch for keys + kKeysAtATime
