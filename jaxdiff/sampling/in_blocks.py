@@ -112,11 +112,12 @@ def in_blocks(
         return sampler
     if sampler.max_length:
         of_blocks.pop("max_new_tokens", None)
-    return _class_for(type(sampler))(**of_blocks, **options)
+    rule_class: Any = type(sampler)
+    return _class_for(rule_class)(**of_blocks, **options)
 
 
 @functools.cache
-def _class_for(rule_class: Any) -> type[InBlocks]:
+def _class_for(rule_class: type[CanvasSampler]) -> type[InBlocks]:
     """Returns InBlocks with the rule's fields. Options are set and traced as one flat list."""
     fields = [(each.name, each.type, copy.copy(each)) for each in dataclasses.fields(rule_class)]
     made: Any = dataclasses.make_dataclass(

@@ -68,6 +68,7 @@ class Lane:
         """Without a `cache`, each text's state holds any keys and values of its own."""
         self.program = program
         self._shared = shared
+        self._model = program.model_spec, program.mesh, shared.params
         self._size = size if program.sampler.by_row else 1
         self._cache = cache
         self._texts: list[_Text] = []
@@ -79,10 +80,10 @@ class Lane:
         if self._size > 1:
             self._batch = self._with_row(alone, 0)
             self._compile_advance(self._batch)
-            rows.row_of(program, self._batch, np.int32(0))
+            rows.row_of(program.mesh, self._batch, np.int32(0))
         if cache:
             idle = PagedCache(cache.shapes, self._table([None]))
-            rows.prefill.lower(program, shared, alone[0].memory, idle, np.int32(0)).compile()
+            rows.prefill.lower(*self._model, alone[0].memory, idle, np.int32(0)).compile()
 
     def __len__(self) -> int:
         return len(self._texts)
@@ -203,7 +204,7 @@ class Lane:
         return self._cache.table(texts, width)[None]
 
     def _own_arrays(self, text: _Text) -> Arrays:
-        return text.arrays or rows.row_of(self.program, self._batch, np.int32(text.place))
+        return text.arrays or rows.row_of(self.program.mesh, self._batch, np.int32(text.place))
 
     def _started(self, request: Request) -> Arrays:
         row = programs.as_rows(self.program, [request])
@@ -216,7 +217,7 @@ class Lane:
         prompt, start = text.arrays[0].memory, np.int32(text.unread.start)
         with self._cache.borrowed() as pool:
             cache = PagedCache(pool, self._table([text]))
-            pool[:] = rows.prefill(self.program, self._shared, prompt, cache, start).pool
+            pool[:] = rows.prefill(*self._model, prompt, cache, start).pool
         text.unread = text.unread[CHUNK:]
 
     def _advance(
@@ -249,7 +250,7 @@ class Lane:
 
     def _with_row(self, row: Arrays, place: int) -> Arrays:
         """Returns the full batch with this row in it. The old one gives up its memory."""
-        batch = self._batch or rows.repeated(self.program, row, self._size)
+        batch = self._batch or rows.repeated(self.program.mesh, row, self._size)
         moves = np.array([[place, 0]], np.int32)
         return programs.replace_row(self.program.mesh, batch, row, moves)
 
