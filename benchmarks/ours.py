@@ -37,9 +37,9 @@ from jaxdiff.data.batches import Batcher
 from jaxdiff.data.encoding import chunks
 from jaxdiff.distributed import hardware, sharding
 from jaxdiff.inference.model_spec import ModelSpec, choose_runtime
+from jaxdiff.inference.offline import OfflineInference
 from jaxdiff.inference.requests import Request
 from jaxdiff.inference.results import Answer
-from jaxdiff.inference.scheduler import Scheduler
 from jaxdiff.networks.composed import Composed
 from jaxdiff.ops import vocabulary_head
 from jaxdiff.sampling import insertion
@@ -270,9 +270,9 @@ def _generator(
 ) -> Callable[[Rows], Iterator[Answer]]:
     mesh = sharding.make_mesh()
     model_spec = model_spec.with_cpu_kernels(mesh)
-    scheduler = Scheduler(model_spec, model_spec.pack(params, mesh), mesh, rows, PAPER_SOURCE)
+    offline = OfflineInference(model_spec, model_spec.pack(params, mesh), mesh, rows, PAPER_SOURCE)
     sampler = configs.sampler_for(settings, {}).sampler
-    return lambda sources: scheduler.run(
+    return lambda sources: offline.run(
         Request(source, sampler, number=number) for number, source in enumerate(sources)
     )
 

@@ -68,8 +68,8 @@ def ours(work: Workload) -> dict[str, float]:
     from jaxdiff.cli.process import tune_process
     from jaxdiff.distributed import sharding
     from jaxdiff.inference.model_spec import ModelSpec, choose_runtime
+    from jaxdiff.inference.offline import OfflineInference
     from jaxdiff.inference.requests import Request
-    from jaxdiff.inference.scheduler import Scheduler
     from jaxdiff.methods.mdm import Mdm
     from jaxdiff.networks.published import A2dQwen3Spec, LladaSpec
     from jaxdiff.samplers import Unmask
@@ -93,7 +93,7 @@ def ours(work: Workload) -> dict[str, float]:
         drawn = jax.random.uniform(jax.random.key(number, impl="rbg"), like.shape, dtype, -1, 1)
         weights[name] = 0.03 * drawn + (len(like.shape) == 1)
     weights = model_spec.pack(sharding.place(weights, sharding.replicated(mesh)), mesh)
-    scheduler = Scheduler(model_spec, weights, mesh, 1, spec.positions)
+    offline = OfflineInference(model_spec, weights, mesh, 1, spec.positions)
     [prompt] = random_rows((shape.prompt,), 1)
     sampler = Unmask(greedy=True, steps=shape.steps, block_size=shape.block)
     sampler = dataclasses.replace(sampler, max_new_tokens=shape.new)
@@ -102,10 +102,10 @@ def ours(work: Workload) -> dict[str, float]:
         request = Request(prompt, dataclasses.replace(sampler, cache=cache))
 
         def run() -> None:
-            [answer] = scheduler.run([request])
+            [answer] = offline.run([request])
             assert answer.passes == shape.passes
 
-        return work.seconds(run, warm_up=lambda: scheduler.compile(request))
+        return work.seconds(run, warm_up=lambda: offline.compile(request))
 
     return {cache: seconds(cache) for cache in CACHES}
 

@@ -71,16 +71,16 @@ def until(condition, seconds=60):
 
 
 @contextlib.contextmanager
-def held_after(turns):
-    """Lets the batcher take so many turns, and then one for each `release` of the semaphore."""
-    from jaxdiff.serving.lane import Lane
+def held_after(steps):
+    """Lets the scheduler take so many steps, and then one for each `release` of the semaphore."""
+    from jaxdiff.inference.runner import Runner
 
-    allowed, take_turn = threading.Semaphore(turns), Lane.take_turn
-    Lane.take_turn = lambda *arguments: allowed.acquire() and take_turn(*arguments)
+    allowed, step = threading.Semaphore(steps), Runner.step
+    Runner.step = lambda *args, **named: allowed.acquire() and step(*args, **named)
     try:
         yield allowed
     finally:
-        Lane.take_turn = take_turn
+        Runner.step = step
         allowed.release()
 
 

@@ -93,7 +93,7 @@ class Chat:
                         live.update(styled(pieces))
                         before = answer
         finally:
-            call.leave()
+            call.abort()
 
         result = Result.of(tokenizer, call.finished[0])
         shown = pieces if result.edits else [Piece(result, "old")]

@@ -1,14 +1,12 @@
-"""Runs requests to edit a source of any length, each as one row for every window of it."""
+"""Turns a request to edit a long source into one for each window, and joins their answers."""
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 
 from jaxdiff.inference import edited
 from jaxdiff.inference.requests import Request
 from jaxdiff.inference.results import Answer
-from jaxdiff.inference.scheduler import Scheduler
 from jaxdiff.types import Task
 
 
@@ -39,24 +37,6 @@ class Windows:
         if every_pass or len(own) == len(self._parts[number]):
             return _whole(self._wholes[number], self._parts[number], own)
         return None
-
-
-@dataclass(frozen=True)
-class WindowScheduler:
-    """A Scheduler that runs each request as its Windows."""
-
-    scheduler: Scheduler
-
-    def compile(self, request: Request) -> None:
-        """Compiles for sources that are as long as this one with their control tokens."""
-        self.scheduler.compile(request)
-
-    def run(self, requests: Iterable[Request], every_pass: bool = False) -> Iterator[Answer]:
-        """Yields what `Scheduler.run` would, if the network had positions for any source."""
-        windows = Windows(self.scheduler.model_spec.task, self.scheduler.max_source_len, requests)
-        for answer in self.scheduler.run(windows.requests, every_pass):
-            if whole := windows.joined(answer, every_pass):
-                yield whole
 
 
 def _whole(request: Request, parts: Sequence[range], answers: dict[range, Answer]) -> Answer:

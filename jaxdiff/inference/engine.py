@@ -26,12 +26,11 @@ from jaxdiff.data.templates import Missing
 from jaxdiff.data.tokenizer import Tokenizer
 from jaxdiff.distributed import hosts, sharding
 from jaxdiff.errors import UserError, require
-from jaxdiff.inference.editing import WindowScheduler
 from jaxdiff.inference.model_spec import ModelSpec, choose_runtime, sampled_spec
+from jaxdiff.inference.offline import OfflineInference
 from jaxdiff.inference.replays import Replay, replay_of
 from jaxdiff.inference.requests import Job, Request, edits_sources, encoded, require_room
 from jaxdiff.inference.results import Answer, Result, at_stop
-from jaxdiff.inference.scheduler import Scheduler
 from jaxdiff.networks import dflash, lora
 from jaxdiff.sampling.base import SamplerSpec
 from jaxdiff.sampling.verified import Verified
@@ -330,7 +329,7 @@ class Engine:
         require(not requests[0].refusal, "The source's columns are empty.")
         for remark in encoder.remarks():
             log.warning(remark)
-        steps = self._scheduler(config, 1).run(requests, every_pass=True)
+        steps = self._offline(config, 1).run(requests, every_pass=True)
         shown = (answer for answer in steps if answer.passes or answer.finish_reason)
         return (Result.of(self.tokenizer, answer) for answer in shown)
 
@@ -340,13 +339,9 @@ class Engine:
             for request in group:
                 require(not request.refusal, f"Row {request.number + 1} has no source.")
             histories: dict[int, list[Answer]] = {request.number: [] for request in group}
-            scheduler = self._scheduler(config, 1 << (len(group) - 1).bit_length())
-            for answer in scheduler.run(group, every_pass=True):
-                history = histories[answer.request.number]
-                last = history[-1] if history else None
-                has_waited = last and (last.passes, last.ids) == (answer.passes, answer.ids)
-                if answer.finish_reason or not has_waited:
-                    history.append(answer)
+            offline = self._offline(config, 1 << (len(group) - 1).bit_length())
+            for answer in offline.run(group, every_pass=True):
+                histories[answer.request.number].append(answer)
             yield from (replay_of(self.tokenizer, history) for history in histories.values())
 
     def warm_up(self, configs: Sequence[GenerationConfig], longest: int, stream: bool) -> None:
@@ -362,7 +357,7 @@ class Engine:
         with progress_bar("Compiling", len(cases), leave=False) as bar:
             for config, size, width, prefix in cases:
                 request = Request([pad] * width, config.sampler, given=[pad] * prefix)
-                self._scheduler(config, size).compile(request)
+                self._offline(config, size).compile(request)
                 bar.update()
         self._warm_sizes.add(configs[0].batch_size)
 
@@ -376,21 +371,19 @@ class Engine:
     ) -> Iterator[Iterator[Answer]]:
         """Yields the answers of each run of requests that are sorted together, as they end."""
         most = max(1, config.batch_size // config.sequences)
-        scheduler = None
+        offline = None
         for group in chunks(requests, most if lazy else most * _BATCHES_SORTED_TOGETHER):
             # A last batch is filled up, to save a compilation.
             rows = sum(len(each.source) // max(self.longest_source, 1) for each in group)
             rows = len(group) + rows * edits_sources(self.metadata)  # A long source takes several.
-            scheduler = scheduler or self._scheduler(
-                config, self._batch_size_for(rows, most), timed
-            )
+            offline = offline or self._offline(config, self._batch_size_for(rows, most), timed)
             wanted = [request for request in group if not done(request.number)]
             refused = [
                 Answer(request, sequence, [], request.refusal)
                 for request, sequence in itertools.product(wanted, range(config.sequences))
                 if request.refusal
             ]
-            yield itertools.chain(refused, scheduler.run(x for x in wanted if not x.refusal))
+            yield itertools.chain(refused, offline.run(x for x in wanted if not x.refusal))
 
     def _remarked_on(
         self, answers: Iterable[Answer], config: GenerationConfig, encoder: Encoder
@@ -433,16 +426,21 @@ class Engine:
             encoder.count_unknown([list(request.given)])
             yield request._replace(source_cut=encoder.counts["truncated_sources"] > cut_before)
 
-    def _scheduler(
+    def _offline(
         self, config: GenerationConfig, size: int, timed: bool = False
-    ) -> Scheduler | WindowScheduler:
-        spec, mesh = self.spec_for(config.sampler), self.mesh
-        packed = self.packed(config.sampler.quantize)
-        kinds = functools.partial(token_kinds, self.tokenizer)
-        stops = functools.partial(at_stop, self.tokenizer) if config.stop else None
-        width = self.longest_source
-        rows = Scheduler(spec, packed, mesh, size, width, config.sequences, kinds, timed, stops)
-        return WindowScheduler(rows) if edits_sources(self.metadata) else rows
+    ) -> OfflineInference:
+        return OfflineInference(
+            model_spec=self.spec_for(config.sampler),
+            params=self.packed(config.sampler.quantize),
+            mesh=self.mesh,
+            batch_size=size,
+            max_source_len=self.longest_source,
+            sequences=config.sequences,
+            token_kinds=functools.partial(token_kinds, self.tokenizer),
+            timed=timed,
+            at_stop=functools.partial(at_stop, self.tokenizer) if config.stop else None,
+            edits=edits_sources(self.metadata),
+        )
 
     def _batch_size_for(self, count: int, most: int) -> int:
         """Returns a smaller batch for a few requests, and if there is one a size that is warm."""

@@ -1,4 +1,4 @@
-"""The three compiled functions of generation: start a batch, advance it, and replace a row of it.
+"""The compiled functions of generation: start a batch, prefill and advance it, and move its rows.
 
 Between calls a batch stays on the devices, and each of its arrays has a first axis over them.
 """
@@ -20,11 +20,12 @@ from jaxdiff.distributed import sharding
 from jaxdiff.errors import require
 from jaxdiff.inference.model_spec import ModelSpec
 from jaxdiff.inference.requests import Request
+from jaxdiff.networks import paged
 from jaxdiff.ops.cpu import interrupts
 from jaxdiff.sampling import driver
 from jaxdiff.sampling.base import Conditioned, SamplerSpec
 from jaxdiff.sampling.driver import Loop, Progress
-from jaxdiff.types import Keys, Memory, Params, Prompt, Sampler, Words
+from jaxdiff.types import Keys, Memory, Params, Prompt, Sampler, Tokens, Words
 from jaxdiff.utils.randomness import fold, root_key, varied
 from jaxdiff.utils.token_rows import repeat_rows
 
@@ -60,6 +61,9 @@ class Rows(NamedTuple):
     keys: Keys | None = None
 
 
+Arrays = tuple[Rows, Loop]  # all that the devices hold of a batch
+
+
 def as_rows(program: Program, requests: Sequence[Request]) -> Rows:
     """Returns the requests as padded arrays."""
     task = program.model_spec.task
@@ -91,10 +95,10 @@ def as_rows(program: Program, requests: Sequence[Request]) -> Rows:
 
 
 @functools.partial(jax.jit, static_argnames="program")
-def start(program: Program, shared: Shared, rows: Rows) -> tuple[Rows, Loop]:
+def start(program: Program, shared: Shared, rows: Rows) -> Arrays:
     """Encodes each source once, and returns its `sequences` rows with their first state."""
 
-    def on_device(shared: Shared, rows: Rows) -> tuple[Rows, Loop]:
+    def on_device(shared: Shared, rows: Rows) -> Arrays:
         spec = program.model_spec
         net = spec.network(shared.params)
         memory = program.sampler.encode(spec.method, spec.task, net, rows.prompt.source)
@@ -106,8 +110,29 @@ def start(program: Program, shared: Shared, rows: Rows) -> tuple[Rows, Loop]:
         require(has_rows or not program.sampler.by_row, "A sampler's state needs its rows first.")
         return rows, loop
 
-    batch = _on_each_device(program, on_device, shared, rows)
-    return jax.lax.with_sharding_constraint(batch, sharding.by_rows(program.mesh))
+    return _split_by_rows(program.mesh, _on_each_device(program, on_device, shared, rows))
+
+
+@functools.partial(jax.jit, static_argnames=("spec", "mesh"), donate_argnames="cache")
+def prefill(
+    spec: ModelSpec,
+    mesh: Mesh,
+    params: Params,
+    prompt: Tokens,
+    cache: paged.PagedCache,
+    start: Int[Array, ""],
+) -> paged.PagedCache:
+    """Returns the cache with the next chunk of a prompt, from `start` on. No sampler has a say."""
+    spec = dataclasses.replace(spec, paged=False)
+
+    def on_device(shared: tuple[Params, Array], own: Any) -> paged.PagedCache:
+        params, start = shared
+        prompt, cache = jax.tree.map(lambda x: x[0], own)
+        return paged.prefill(spec.network(params), prompt, cache, start)
+
+    with spec.matmul_precision():
+        cache = sharding.on_each_device(mesh, on_device, (params, start), (prompt, cache))
+    return _split_by_rows(mesh, cache)
 
 
 @functools.partial(jax.jit, static_argnames="program", donate_argnames="loop")
@@ -153,15 +178,13 @@ def advance(
 
 
 @functools.partial(jax.jit, static_argnames="mesh", donate_argnames="running")
-def replace_row(
-    mesh: Mesh, running: tuple[Rows, Loop], waiting: tuple[Rows, Loop], moves: Array
-) -> tuple[Rows, Loop]:
+def replace_row(mesh: Mesh, running: Arrays, waiting: Arrays, moves: Array) -> Arrays:
     """On each device d, puts row `moves[d, 1]` of `waiting` in the place of row `moves[d, 0]`.
 
     A place past the last row leaves that device's rows as they are.
     """
 
-    def on_device(_: None, own: Any) -> tuple[Rows, Loop]:
+    def on_device(_: None, own: Any) -> Arrays:
         running, waiting, (place, row) = jax.tree.map(lambda x: x[0], own)
 
         def replace(old: Array, new: Array) -> Array:
@@ -172,7 +195,29 @@ def replace_row(
         return jax.tree.map(replace, running, waiting)
 
     batch = sharding.on_each_device(mesh, on_device, None, (running, waiting, moves))
-    return jax.lax.with_sharding_constraint(batch, sharding.by_rows(mesh))
+    return _split_by_rows(mesh, batch)
+
+
+@functools.partial(jax.jit, static_argnames=("mesh", "count"))
+def repeated(mesh: Mesh, row: Arrays, count: int) -> Arrays:
+    """Returns new arrays with `count` copies of a batch's one row."""
+    return _split_by_rows(mesh, jax.tree.map(lambda x: jnp.concatenate([x] * count, axis=1), row))
+
+
+@functools.partial(jax.jit, static_argnames="mesh")
+def row_of(mesh: Mesh, batch: Arrays, row: Int[Array, ""]) -> Arrays:
+    """Returns one row as a batch of its own."""
+
+    def take(x: Array) -> Array:
+        copies = x.shape[1] // batch[0].seeds.shape[1]  # Candidates and beams have several.
+        return jax.lax.dynamic_slice_in_dim(x, row * copies, copies, axis=1)
+
+    return _split_by_rows(mesh, jax.tree.map(take, batch))
+
+
+def _split_by_rows(mesh: Mesh, arrays: Any) -> Any:
+    """Returns the arrays in the one layout of batches. Another would compile everything again."""
+    return jax.lax.with_sharding_constraint(arrays, sharding.by_rows(mesh))
 
 
 def _bind(program: Program, shared: Shared, rows: Rows) -> Sampler:

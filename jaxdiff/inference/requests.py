@@ -9,7 +9,9 @@ from jaxdiff.data.encoding import Encoder, TooLong
 from jaxdiff.data.infilling import Draft, encode_draft, with_masks, word_ends
 from jaxdiff.errors import require
 from jaxdiff.sampling.base import MethodSampler, SamplerSpec
+from jaxdiff.sampling.block_sampler import BlockSampler
 from jaxdiff.sampling.canvas import CanvasSampler
+from jaxdiff.sampling.left_to_right import LeftToRight
 from jaxdiff.storage.workdir import ModelMetadata
 from jaxdiff.utils.values import convert
 
@@ -84,6 +86,15 @@ def encoded(model: ModelMetadata, encoder: Encoder, request: Request) -> Request
     if model.settings.method.needs.infills:
         return _with_open_gaps(model, request, job.draft, where)
     return _with_masks(model, request, job.draft, where)
+
+
+def cache_room(request: Request, room: int) -> int:
+    """Returns how many tokens can be written for the request, with its prefix."""
+    sampler, prefix = request.sampler, len(request.given)
+    if not isinstance(sampler, LeftToRight | BlockSampler):
+        return room
+    limits = room, sampler.max_length, sampler.max_new_tokens and sampler.max_new_tokens + prefix
+    return max(prefix, min(filter(None, limits)))
 
 
 def require_room(model: ModelMetadata, request: Request, new_tokens: int) -> None:

@@ -116,6 +116,19 @@ def at_stop(tokenizer: Tokenizer, answer: Answer) -> Answer:
     return answer._replace(ids=answer.ids[:count], finish_reason="stop", log_probabilities=scores)
 
 
+def at_limit(max_tokens: int, answer: Answer) -> Answer:
+    """Ends a text that has settled more than `max_tokens`. Of a draft, it cuts the one gap."""
+    request = answer.request
+    final = len(answer.ids) if answer.finish_reason else answer.settled
+    if final <= len(request.given) + max_tokens:
+        return answer
+    [gap] = request.open_gaps
+    most = gap + max_tokens
+    ids = [*answer.ids[:most], *request.given[gap:]]
+    scores = answer.log_probabilities and answer.log_probabilities[:most]
+    return answer._replace(ids=ids, finish_reason="length", log_probabilities=scores)
+
+
 def _with_masks(tokenizer: Tokenizer, canvas: list[int]) -> str:
     """Returns the canvas as text, with `▒` for a mask and nothing for another control token."""
     vocabulary = tokenizer.vocabulary

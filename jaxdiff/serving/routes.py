@@ -16,11 +16,11 @@ from starlette.responses import Response, StreamingResponse
 from jaxdiff.data.conversations import Conversation
 from jaxdiff.data.infilling import OneGap
 from jaxdiff.errors import require
+from jaxdiff.inference.call import Call
 from jaxdiff.inference.requests import Job
 from jaxdiff.inference.results import Answer, Result
 from jaxdiff.inference.token_scores import can_score
 from jaxdiff.serving import bodies, openai
-from jaxdiff.serving.call import Call
 from jaxdiff.serving.guard import CLIENT_LEFT
 from jaxdiff.serving.metrics import Metrics
 from jaxdiff.serving.openai import Json
@@ -217,7 +217,7 @@ class Routes:
         loop, has_news = asyncio.get_running_loop(), asyncio.Event()
 
         def wake() -> None:
-            with contextlib.suppress(RuntimeError):  # The loop closes before the batcher does.
+            with contextlib.suppress(RuntimeError):  # The loop closes before the scheduler does.
                 loop.call_soon_threadsafe(has_news.set)
 
         seed = None if body.seed is None else body.seed % 2**32
@@ -226,7 +226,7 @@ class Routes:
         async def leave_with_the_client() -> None:
             # The body has been read, so the next message is of the connection's or the reply's end.
             await request.receive()
-            call.leave()
+            call.abort()
             has_news.set()
 
         request.state.watcher = asyncio.create_task(leave_with_the_client())
@@ -242,7 +242,7 @@ class Routes:
                     if request.state.watcher.done():
                         raise ClientDisconnect
             finally:  # A stream that nobody reads is dropped.
-                call.leave()
+                call.abort()
 
         return call, answers()
 

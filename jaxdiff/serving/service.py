@@ -1,21 +1,24 @@
-"""Checks what callers ask of a model, and has the batcher write it. It knows nothing of HTTP."""
+"""Checks what callers ask of a model, and steps the scheduler in a thread. It knows no HTTP."""
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxdiff.data.encoding import TooLong
 from jaxdiff.errors import UserError, require
+from jaxdiff.inference.call import Call, Updates
 from jaxdiff.inference.editing import Windows
 from jaxdiff.inference.engine import Engine, GenerationConfig
 from jaxdiff.inference.logits import checked_ids
 from jaxdiff.inference.requests import Job, Request, Tokenized, edits_sources, encoded, require_room
+from jaxdiff.inference.results import Answer, at_limit, at_stop
+from jaxdiff.inference.scheduler import Scheduler
+from jaxdiff.ops.cpu import interrupts
 from jaxdiff.sampling.base import SamplerSpec
-from jaxdiff.serving.batcher import Batcher
-from jaxdiff.serving.call import Call
-from jaxdiff.serving.lanes import Lanes, as_served
 from jaxdiff.serving.limits import MAX_CHARACTERS_A_TOKEN, MAX_CHOICES, Limits
+from jaxdiff.serving.runners import Runners, as_served
 from jaxdiff.storage.lengths import widest_task
 from jaxdiff.utils.values import convert
 
@@ -36,12 +39,20 @@ class Service:
             self.max_prompt_tokens = min(limits.max_prompt_tokens, engine.longest_source)
         width = engine.longest_source if self.edits else self.max_prompt_tokens
         self._own = engine.configure()
-        self._lanes = Lanes(engine, limits, width * self.takes_source)
-        self.batcher = Batcher(limits.batch_size, self._lanes.mesh)
+        self._runners = Runners(engine, limits, width * self.takes_source)
+        rows_a_call = max(limits.batch_size - 1, 1)  # One is always left for another caller.
+        self.scheduler = Scheduler(self._runners.mesh, limits.batch_size, rows_a_call)
+        self._changed = threading.Condition()
+        self._is_closed = False
+        self._thread = threading.Thread(target=self._run, name="scheduler", daemon=True)
+        self._thread.start()
 
     def close(self) -> None:
-        """Stops the batcher's thread."""
-        self.batcher.close()
+        """Returns once the step under way has ended. No other follows."""
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify()
+        self._thread.join()
 
     @functools.cached_property
     def fills_gaps(self) -> bool:
@@ -84,7 +95,7 @@ class Service:
             self.engine.encoder().sources(["a"])
         for sampler in self._reachable({}):
             if is_wanted():
-                self._lanes.compile(sampler, is_own=True)
+                self._runners.compile(sampler, is_own=True)
 
     def start(
         self,
@@ -109,14 +120,33 @@ class Service:
         windows = None
         if self.edits:
             windows = Windows(self.engine.metadata.task, self.engine.longest_source, requests)
-        texts = list(map(self._lanes.place, windows.requests if windows else requests))
+        groups = list(map(self._runners.place, windows.requests if windows else requests))
         require(
-            not logprobs or all(lane.has_logprobs for lane, _ in texts),
+            not logprobs or all(group.runner.has_logprobs for group in groups),
             f"sampler={config.options.get('sampler')} gives no logprobs.",
         )
-        call = Call(self.engine.tokenizer, requests, windows, max_tokens, every_pass, wake)
-        self.batcher.submit(call, texts)
+        updates: Updates = "every_pass" if every_pass else "latest"
+        end_early = functools.partial(self._ended_early, max_tokens)
+        call = Call(requests, updates, windows, end_early, wake)
+        with self._changed:
+            self.scheduler.add(call, groups)
+            self._changed.notify()
+        interrupts.interrupt(self.scheduler.mesh)
         return call
+
+    def _run(self) -> None:
+        """Steps the scheduler whenever it has work, until the service is closed."""
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._is_closed or self.scheduler.has_work)
+            if self._is_closed:
+                return
+            self.scheduler.step()
+
+    def _ended_early(self, max_tokens: int | None, answer: Answer) -> Answer:
+        if max_tokens is not None:
+            answer = at_limit(max_tokens, answer)
+        return at_stop(self.engine.tokenizer, answer) if answer.request.stop else answer
 
     def _in_our_words(self, options: Options) -> Options:
         """Returns the options with `ignore_eos` as a `min_length`, and without an idle penalty."""
@@ -156,7 +186,7 @@ class Service:
     def _encoded(self, config: GenerationConfig, number: int, job: Job) -> Request:
         """Refuses a source that is too long, where `generate` would cut it."""
         metadata = self.engine.metadata_for(config.sampler)
-        room = min(metadata.task.room, self._lanes.room(config.sampler))
+        room = min(metadata.task.room, self._runners.room(config.sampler))
         encoder = self.engine.encoder(config)
         request = Request([], config.sampler, config.seed, number, job, stop=config.stop)
         characters = len(job.source) * (not encoder.window) + len(job.prefix)
@@ -180,9 +210,9 @@ class Service:
         return request
 
     def _require_compiled(self, config: GenerationConfig, options: Options) -> None:
-        """A word, such as a sampler's name, may compile a sampler. A number may not."""
+        """Compiles a sampler that named options choose. Refuses one that only a number would."""
         sampler = config.sampler
-        if self._lanes.has(sampler):
+        if self._runners.has(sampler):
             return
         require(
             sampler.quantize == self._own.sampler.quantize,
@@ -200,7 +230,7 @@ class Service:
                 f"{' and '.join(names) or 'Such a number'} would compile another sampler, which "
                 "no request's numbers may do. Start the server with it as a flag."
             )
-        self._lanes.compile(sampler, is_own=not words)
+        self._runners.compile(sampler, is_own=not words)
 
     def _reachable(self, words: Options) -> Iterator[SamplerSpec]:
         """Yields the samplers that these options give with any temperature, steps or draft."""

@@ -13,7 +13,7 @@ from helpers import PAIRS, command, read_lines, tiny_config, write_pairs
 from servers import until
 
 import jaxdiff
-from jaxdiff.inference import likelihood, scheduler
+from jaxdiff.inference import likelihood, runner
 from jaxdiff.main import main
 
 CASES = Path(__file__).parents[1] / "cases"
@@ -44,7 +44,7 @@ class Work:
 
     def __init__(self, monkeypatch):
         self.rows, self.left = 0, None
-        for module, name, rows in (scheduler, "answer_of", 1), (likelihood, "score_batch", BATCH):
+        for module, name, rows in (runner, "answer_of", 1), (likelihood, "score_batch", BATCH):
             monkeypatch.setattr(module, name, self._counted(getattr(module, name), rows))
 
     def _counted(self, function, rows):

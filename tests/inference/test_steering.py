@@ -245,9 +245,9 @@ def test_a_finished_rows_place_goes_to_the_next_request(model_for):
         Request([9, 1, 10], engine.configure(options={"max_new_tokens": limit}).sampler, 0, number)
         for number, limit in enumerate(limits)
     ]
-    scheduler = engine._scheduler(engine.configure(), 2)
+    offline = engine._offline(engine.configure(), 2)
     # Whole batches would keep all but one of the short texts waiting for the long one.
-    assert [answer.request.number for answer in scheduler.run(requests)][:4] == [1, 2, 3, 4]
+    assert [answer.request.number for answer in offline.run(requests)][:4] == [1, 2, 3, 4]
 
 
 @pytest.mark.parametrize(

@@ -82,7 +82,7 @@ def test_the_drafter_has_the_authors_accepted_lengths():
         window = sample["settings"]["block_size"] - 1
         config = engine.configure(options={"max_new_tokens": 40, "window": window})
         request = Request(prompt, config.sampler)
-        passes = list(engine._scheduler(config, 1).run([request], every_pass=True))
+        passes = list(engine._offline(config, 1).run([request], every_pass=True))
         assert (prompt + passes[-1].ids)[: len(sample["output_ids"])] == sample["output_ids"]
         assert np.diff([each.settled for each in passes[1:]])[: len(lengths)].tolist() == lengths
         drafts = [each.ids[each.settled :] for each in passes[1:]]

@@ -12,8 +12,8 @@ import jaxdiff
 from jaxdiff.config import resolution
 from jaxdiff.distributed import sharding
 from jaxdiff.inference import programs
+from jaxdiff.inference.kv_cache import UNUSED, KVCache, bytes_a_token
 from jaxdiff.main import memory_size
-from jaxdiff.serving.kv_cache import UNUSED, KVCache, bytes_a_token
 from jaxdiff.serving.limits import Limits
 from jaxdiff.serving.service import Service
 
@@ -74,15 +74,15 @@ def test_when_it_is_full_requests_wait_and_each_gets_its_own_text(model, server)
     prompts = [" ".join(rng.choices(WORDS, k=rng.choice([3, 20, 70, 78]))) for _ in range(24)]
     bodies = [{"prompt": prompt, "max_tokens": 20, "min_length": 100} for prompt in prompts]
     expected = model.generate(prompts, max_new_tokens=20, min_length=100)
-    batcher = server.service.batcher
+    scheduler = server.service.scheduler
     with ThreadPoolExecutor(8) as pool:
         with held_after(0) as allowed:
             body = {"prompt": "w1 " * 70, "min_length": 100}
             long = [pool.submit(text_of, server, body) for _ in range(2)]
-            until(lambda: batcher.running + batcher.waiting == 2 and allowed._cond._waiters)
+            until(lambda: scheduler.running + scheduler.waiting == 2 and allowed._cond._waiters)
             allowed.release()
             until(lambda: not allowed._value and allowed._cond._waiters)
-            assert (batcher.running, batcher.waiting) == (1, 1)
+            assert (scheduler.running, scheduler.waiting) == (1, 1)
         assert list(pool.map(lambda body: text_of(server, body), bodies)) == expected
     assert long[0].result() == long[1].result()
     assert len(set(expected)) > 8

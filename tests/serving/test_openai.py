@@ -15,8 +15,8 @@ from helpers import command
 from servers import Running, held_after, serving, until
 
 import jaxdiff
+from jaxdiff.inference.runner import Runner
 from jaxdiff.main import main
-from jaxdiff.serving.lane import Lane
 from jaxdiff.serving.limits import MAX_BODY_BYTES
 
 WORDS = [f"w{number}" for number in range(150)]
@@ -64,7 +64,7 @@ def chat(server, messages=CHAT, **fields):
 
 
 def is_idle(server):
-    return not (server.service.batcher.running or server.service.batcher.waiting)
+    return not (server.service.scheduler.running or server.service.scheduler.waiting)
 
 
 def test_a_conversation_gives_the_text_of_transformers_and_its_stream_the_same(server, stock):
@@ -170,7 +170,7 @@ def test_a_short_request_starts_within_three_steps_of_a_long_one(server):
         allowed.release(2)
         until(lambda: short.take() or short.is_finished)
         [after] = long.take()
-    long.leave()
+    long.abort()
     assert not after.finish_reason
     assert after.passes - before.passes <= 3
 
@@ -181,10 +181,10 @@ def test_a_text_leaves_when_its_client_does(server, stream):
     with held_after(2) as allowed:
         connection = server.send("/v1/completions", LONG | {"stream": stream})
         until(lambda: allowed._cond._waiters and not allowed._value)
-        [lane] = server.service.batcher._lanes
-        caller = lane._texts[0].caller
+        [runner] = server.service.scheduler._runners
+        call = runner._texts[0].call
         connection.close()
-        until(lambda: caller.has_left)
+        until(lambda: call.is_aborted)
         allowed.release()
         until(lambda: is_idle(server))
 
@@ -193,7 +193,7 @@ def test_a_full_queue_refuses_at_once_and_then_drains(server):
     with ThreadPoolExecutor(8) as pool:
         with held_after(0):
             replies = [pool.submit(server.ask, "/v1/completions", LONG) for _ in range(8)]
-            until(lambda: server.service.batcher.running + server.service.batcher.waiting == 8)
+            until(lambda: server.service.scheduler.running + server.service.scheduler.waiting == 8)
             with pytest.raises(openai.RateLimitError):
                 chat(server)
             assert server.ask("/health")[0] == 200
@@ -245,11 +245,11 @@ def test_what_changes_nothing_is_taken_and_no_prompt_is_cut(server):
 
 
 def test_a_fault_fails_its_own_request_and_logs_no_prompt(server, monkeypatch, warnings):
-    def fail(lane, arrays, *_):
-        raise RuntimeError(lane._texts[0].request.job.source)
+    def fail(runner, arrays, *_):
+        raise RuntimeError(runner._texts[0].request.job.source)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Lane, "_advance", fail)
+        patch.setattr(Runner, "_advance", fail)
         assert server.ask("/v1/completions", {"prompt": "w77"})[0] == 500
     assert "RuntimeError" in warnings[0] and "w77" not in "".join(warnings)
     assert len(chat(server, n=3, max_tokens=2).choices) == 3

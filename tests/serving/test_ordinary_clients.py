@@ -11,8 +11,8 @@ from published_models import FOLDER, opened
 from servers import held_after, serving, until
 
 from jaxdiff.data.tokenizer import Tokenizer
+from jaxdiff.inference.call import Call
 from jaxdiff.serving import guard, thinking
-from jaxdiff.serving.call import Call
 
 COLOUR = [{"role": "user", "content": "name a colour"}]
 PAGE = "http://localhost:3000"
@@ -158,13 +158,13 @@ def test_a_stream_that_is_not_read_gives_up_its_place(monkeypatch):
 
 
 def test_one_request_takes_neither_all_places_nor_any_number_of_steps(server):
-    batcher = server.service.batcher
-    until(lambda: not batcher.running)
+    scheduler = server.service.scheduler
+    until(lambda: not scheduler.running)
     with held_after(0) as allowed:
         call = server.service.start([server.service.job_for("a")] * 5, {}, lambda: None)
         until(lambda: allowed._cond._waiters)
-        assert (batcher.running, batcher.waiting) == (2, 3)
-        call.leave()
+        assert (scheduler.running, scheduler.waiting) == (2, 3)
+        call.abort()
     status, reply = server.ask("/v1/completions", {"prompt": "a", "steps": 100_000})
     assert (status, reply["error"]["message"]) == (400, "At most 48 steps may be asked for.")
 
@@ -178,7 +178,7 @@ def test_a_prompt_that_is_far_too_long_is_not_tokenized(server, monkeypatch):
 
 def test_a_fault_in_one_requests_callback_spares_its_neighbour(server):
     service = server.service
-    until(lambda: not service.batcher.running)
+    until(lambda: not service.scheduler.running)
     with held_after(0):
         faulty, other = (service.start([service.job_for("a")], {}, lambda: None) for _ in range(2))
         faulty.receive = lambda answer: 1 / 0

@@ -11,21 +11,21 @@ from jaxdiff.data.infilling import token_kinds
 from jaxdiff.distributed import sharding
 from jaxdiff.errors import require
 from jaxdiff.inference.engine import Engine
+from jaxdiff.inference.kv_cache import KVCache, bytes_a_token
 from jaxdiff.inference.programs import Program, Shared
-from jaxdiff.inference.requests import Request
-from jaxdiff.inference.scheduler import cache_room
+from jaxdiff.inference.requests import Request, cache_room
+from jaxdiff.inference.runner import Runner
+from jaxdiff.inference.scheduler import Group
 from jaxdiff.sampling.base import SamplerSpec, untraced
 from jaxdiff.sampling.block_sampler import BlockSampler
 from jaxdiff.sampling.insertion import InsertionSampler
 from jaxdiff.sampling.left_to_right import LeftToRight
 from jaxdiff.sampling.verified import Verified
-from jaxdiff.serving.kv_cache import KVCache, bytes_a_token
-from jaxdiff.serving.lane import Lane
 from jaxdiff.serving.limits import MAX_OTHER_SAMPLERS, Limits
 from jaxdiff.storage import lengths
 from jaxdiff.utils.integers import ceil_divide
 
-_SHORT = 256  # tokens. Where padding costs, requests within this have a lane of their own.
+_SHORT = 256  # tokens. Where padding costs, requests within this have a runner of their own.
 
 
 def as_served(sampler: SamplerSpec) -> SamplerSpec:
@@ -35,8 +35,8 @@ def as_served(sampler: SamplerSpec) -> SamplerSpec:
     return dataclasses.replace(untraced(sampler), **dict.fromkeys(numbers))  # type: ignore[arg-type]
 
 
-class Lanes:
-    """A model's lanes on the first device, for sources of up to `width` tokens."""
+class Runners:
+    """A model's runners on the first device, for sources of up to `width` tokens."""
 
     def __init__(self, engine: Engine, limits: Limits, width: int) -> None:
         self._engine = engine
@@ -44,7 +44,7 @@ class Lanes:
         self._width = width
         self.mesh = sharding.make_mesh(devices=jax.local_devices()[:1])
         self._cache = self._new_cache()
-        self._lanes: dict[SamplerSpec, Sequence[Lane]] = {}  # the shortest first
+        self._runners: dict[SamplerSpec, Sequence[Runner]] = {}  # the shortest first
         self._others = 0
         self._compiling = threading.Lock()
 
@@ -57,7 +57,7 @@ class Lanes:
 
     def has(self, sampler: SamplerSpec) -> bool:
         """Returns whether the sampler is compiled."""
-        return as_served(sampler) in self._lanes
+        return as_served(sampler) in self._runners
 
     def compile(self, sampler: SamplerSpec, is_own: bool) -> None:
         """Compiles a sampler, while the others go on. Few may be other than the model's own."""
@@ -72,31 +72,30 @@ class Lanes:
             example = Request(
                 [self._engine.metadata.task.vocabulary.pad] * min(self._width, 2), sampler
             )
-            size = self._limits.batch_size
-            self._lanes[as_served(sampler)] = [
-                Lane(program, self._shared(program), size, self._cache_of(program), example)
-                for program in self._programs(sampler)
-            ]
+            runners = [self._runner(program) for program in self._programs(sampler)]
+            for runner in runners:
+                runner.compile(example)
+            self._runners[as_served(sampler)] = runners
             self._others += not is_own
 
-    def place(self, request: Request) -> tuple[Lane, Request]:
-        """Returns the shortest lane that holds a request, whose sampler must be compiled.
+    def place(self, request: Request) -> Group:
+        """Returns the shortest runner that holds a request, whose sampler must be compiled.
 
-        A request that sets no limit gets the model's own, where the lane has more room.
+        A request that sets no limit gets the model's own, where the runner has more room.
         """
         model, sampler = self._engine.metadata, request.sampler
-        *shorter, longest = self._lanes[as_served(sampler)]
+        *shorter, longest = self._runners[as_served(sampler)]
         room = cache_room(request, min(lengths.task_for(model, sampler).room, self.room(sampler)))
 
-        def holds(lane: Lane) -> bool:
-            has_room = room <= lane.program.model_spec.task.room
-            return has_room and len(request.source) <= lane.program.source_width
+        def holds(runner: Runner) -> bool:
+            has_room = room <= runner.program.model_spec.task.room
+            return has_room and len(request.source) <= runner.program.source_width
 
-        lane = next(filter(holds, shorter), longest)
-        if lane.program.model_spec.task.room > model.task.room and not lengths.limit_of(sampler):
+        runner = next(filter(holds, shorter), longest)
+        if runner.program.model_spec.task.room > model.task.room and not lengths.limit_of(sampler):
             most = max(1, lengths.default_new_tokens(model, sampler) - len(request.given))
             sampler = dataclasses.replace(sampler, max_new_tokens=most)  # type: ignore[call-arg]
-        return lane, request._replace(sampler=sampler)
+        return Group(runner, [request._replace(sampler=sampler)])
 
     def _programs(self, sampler: SamplerSpec) -> list[Program]:
         model = self._engine.metadata
@@ -147,12 +146,12 @@ class Lanes:
         most = (limits.batch_size + limits.cached_prompts) * (self._width + longest_answer)
         return KVCache(spec, self.mesh, min(capacity, most), limits.cached_prompts)
 
-    def _cache_of(self, program: Program) -> KVCache | None:
-        return self._cache if program.model_spec.paged else None
-
-    def _shared(self, program: Program) -> Shared:
+    def _runner(self, program: Program) -> Runner:
+        """Returns a runner that starts each request by itself, as soon as it comes."""
         kinds = token_kinds(self._engine.tokenizer) if program.has_words else None
-        return Shared(self._params, sharding.place(kinds, sharding.replicated(self.mesh)))
+        shared = Shared(self._params, sharding.place(kinds, sharding.replicated(self.mesh)))
+        cache = self._cache if program.model_spec.paged else None
+        return Runner(program, shared, self._limits.batch_size, group_size=1, cache=cache)
 
     @functools.cached_property
     def _params(self) -> dict:

@@ -1,4 +1,4 @@
-"""The one KV cache of a causal decoder's server: a pool of slots, each for a token of some text.
+"""A causal decoder's paged KV cache: a pool of slots, each for a token of some text.
 
 A finished conversation keeps its slots until they are needed, and its next turn starts from them.
 They serve only a prompt that holds all of its last one. If a part were enough, the number of cached
