@@ -13,7 +13,7 @@ from jaxdiff.data.encoding import Cut
 from jaxdiff.errors import UserError, require
 from jaxdiff.evaluation import continuations
 from jaxdiff.inference.likelihood import DRAWS, Pair, scorer
-from jaxdiff.inference.requests import Job, Request
+from jaxdiff.inference.requests import Job, Request, edits_sources
 from jaxdiff.inference.results import Result
 from jaxdiff.model import Model, load
 from jaxdiff.storage.lengths import positions_of, widest_task
@@ -172,7 +172,10 @@ class JaxdiffLM(TemplateLM):
         for numbers in alike.values():
             contexts = {number: requests[number].args[0] for number in numbers}
             options = self._options_for(requests[numbers[0]].args[1])
-            texts |= zip(numbers, map(str, self._answers(contexts, options)), strict=True)
+            # An edit is of a whole source, and so can be cut only once it is made.
+            stops = options.pop("stop") if edits_sources(self._engine.metadata) else []
+            answers = (_before(stops, str(x)) for x in self._answers(contexts, options))
+            texts |= zip(numbers, answers, strict=True)
         return [texts[number] for number in range(len(requests))]
 
     @property
@@ -263,6 +266,11 @@ class JaxdiffLM(TemplateLM):
         )
         answers = self._engine.answers(requests, config)
         return [Result.of(self.model.tokenizer, answer) for answer in answers]
+
+
+def _before(stops: Sequence[str], text: str) -> str:
+    """Returns the text up to the first of the stop strings in it."""
+    return min((text.partition(stop)[0] for stop in stops), key=len, default=text)
 
 
 if __name__ == "__main__":

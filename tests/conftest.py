@@ -71,6 +71,7 @@ REPEATS = {
     "the_loss_has_its_minimum_at_the_exact_heads": "dilm_s with slots",
     "star_graphs_are_stars_and_the_test_graphs_are_new": "star_easy|star_medium",
     "it_is_fine_tuned_and_exported_in_its_own_format": "a2d-qwen3|mdlm",
+    "the_table_has_the_row_that_this_kind_gives": "(?!`mdm` in blocks).*",
     "a_task_runs_on_a_diffusion_model": "changes1",
 }
 
