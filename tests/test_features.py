@@ -95,7 +95,7 @@ def serve(model, _):
 def tune(model, folder):
     method = model.settings.to_dict()["method"]
     changes = {f"method.{key}": x for key, x in method.items() if key != "name"}
-    changes["sample.sampler"] = model.settings.sample.sampler
+    changes |= {"sample.sampler": model.settings.sample.sampler, "data.max_source_len": 32}
     tuned = trained(model.engine.folder, folder / "tuned", method["name"], changes)
     moved = [abs(tuned.params[name] - x).max() for name, x in model.params.items()]
     assert 0 < max(moved) < 0.01  # It began from these weights, and took a step.

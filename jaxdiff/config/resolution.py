@@ -112,7 +112,8 @@ def _apply(config: ConfigDict, *layers: Overrides) -> None:
         override(config, cleared | others)
     for changes in layers:
         options = {key[7:]: x for key, x in changes.items() if key.startswith("sample.")}
-        _choose_sampler(config, options)
+        if options or changes is layers[-1]:  # A later layer may name the one that can run.
+            _choose_sampler(config, options)
 
 
 def _choose_sampler(config: ConfigDict, options: Overrides) -> None:
