@@ -13,7 +13,6 @@ from jaxtyping import Array, Float, Int
 from jaxdiff.errors import require
 from jaxdiff.networks import config_values, pretrained
 from jaxdiff.networks.base import Decoder, NetworkRequest, NetworkSpec, Tensors, register_network
-from jaxdiff.networks.conditioning import EditHead, ScalarHead, TimeShift
 from jaxdiff.networks.layers import Runtime, apply_each, embedding, layer_norm, linear
 from jaxdiff.ops.attention import Encoded, KeysValues, Visible, attend, split_heads
 from jaxdiff.ops.dropout import Dropout
@@ -235,12 +234,7 @@ class Bart(Decoder):
         self.encoder = Stack(spec, runtime, rngs, spec.encoder_layers, cross_attention=False)
         self.decoder = Stack(spec, runtime, rngs, spec.decoder_layers, cross_attention=True)
         self.final_logits_bias = nnx.Param(jnp.zeros(spec.vocabulary))
-        if spec.timed:
-            self.time_shift = TimeShift(spec.width, runtime, rngs)
-        if spec.edit_head:
-            self.edit_head = EditHead(spec.width, runtime, rngs)
-        if spec.scalar_head:
-            self.scalar_head = ScalarHead(spec.width, runtime, rngs)
+        self.add_conditioning(runtime, rngs)
 
     def encode(self, source: Tokens, dropout: Keys | None = None) -> Encoded:
         drop = Dropout(dropout)
@@ -276,9 +270,6 @@ class Bart(Decoder):
 
     def head(self) -> Head:
         return self.runtime.head(self.shared.table, self.final_logits_bias[...])
-
-    def scalar(self, hidden: Hidden) -> Float[Array, "batch length"]:
-        return self.scalar_head(hidden)
 
     def start_cache(self, memory: Encoded, length: int) -> list[KeysValues]:
         return memory.empty_cache(length)

@@ -12,7 +12,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from jaxdiff.errors import UserError, require
-from jaxdiff.networks.conditioning import EditHead, MarkovHead
+from jaxdiff.networks.conditioning import EditHead, MarkovHead, ScalarHead, TimeShift
 from jaxdiff.networks.layers import Runtime
 from jaxdiff.ops.attention import Visible
 from jaxdiff.settings import DataSettings, ModelSettings
@@ -229,9 +229,23 @@ class Decoder(nnx.Module):
     def head(self) -> Head:
         """The projection from the states to logits."""
 
+    def add_conditioning(self, runtime: Runtime, rngs: nnx.Rngs) -> None:
+        """Adds the time's embedding and the further heads, where the spec asks for them."""
+        spec = self.spec
+        if spec.timed:
+            self.time_shift = TimeShift(spec.width, runtime, rngs)
+        if spec.edit_head:
+            self.edit_head = EditHead(spec.width, runtime, rngs)
+        if spec.scalar_head:
+            self.scalar_head = ScalarHead(spec.width, runtime, rngs)
+
     def scalar(self, hidden: Hidden) -> Float[Array, "batch length"]:
         """A number for each position, if the spec has a `scalar_head`."""
-        raise UserError(f"The network {self.spec.kind} has no scalar head, which insertion needs.")
+        require(
+            hasattr(self, "scalar_head"),
+            f"The network {self.spec.kind} has no scalar head, which insertion needs.",
+        )
+        return self.scalar_head(hidden)
 
     def edits(self, hidden: Hidden) -> tuple[Float[Array, "batch length 3"], Hidden, Hidden]:
         """What its `edit_head` says, if the spec has one."""

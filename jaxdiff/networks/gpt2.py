@@ -16,7 +16,6 @@ from jaxtyping import Array, Float, Int
 from jaxdiff.errors import require
 from jaxdiff.networks import config_values, prefix_lm, pretrained
 from jaxdiff.networks.base import Decoder, NetworkRequest, Tensors, register_network
-from jaxdiff.networks.conditioning import EditHead, ScalarHead, TimeShift
 from jaxdiff.networks.layers import Runtime, embedding, layer_norm, linear
 from jaxdiff.networks.prefix_lm import EncodedSource, Layout
 from jaxdiff.ops.attention import KeysValues, Visible, attend, split_heads
@@ -180,12 +179,7 @@ class Gpt2(Decoder):
         self.ln_f = layer_norm(spec.width, runtime, rngs)
         if not spec.tied:
             self.lm_head = embedding(spec.vocabulary, spec.width, rngs)
-        if spec.timed:
-            self.time_shift = TimeShift(spec.width, runtime, rngs)
-        if spec.edit_head:
-            self.edit_head = EditHead(spec.width, runtime, rngs)
-        if spec.scalar_head:
-            self.scalar_head = ScalarHead(spec.width, runtime, rngs)
+        self.add_conditioning(runtime, rngs)
 
     def encode(self, source: Tokens, dropout: Keys | None = None) -> EncodedSource:
         drop = Dropout(dropout)
@@ -224,9 +218,6 @@ class Gpt2(Decoder):
     def head(self) -> Head:
         table = self.wte if self.spec.tied else self.lm_head
         return self.runtime.head(table.table, jnp.zeros(self.spec.vocabulary))
-
-    def scalar(self, hidden: Hidden) -> Float[Array, "batch length"]:
-        return self.scalar_head(hidden)
 
     def start_cache(self, memory: EncodedSource, length: int) -> list[KeysValues]:
         return prefix_lm.with_slots(memory.layers, length)

@@ -16,7 +16,6 @@ from jaxtyping import Array, Float, Int
 from jaxdiff.errors import require
 from jaxdiff.networks import config_values, prefix_lm, pretrained, rope
 from jaxdiff.networks.base import Decoder, NetworkRequest, Tensors, register_network
-from jaxdiff.networks.conditioning import EditHead, ScalarHead, TimeShift
 from jaxdiff.networks.layers import Runtime, apply_each, apply_rope, embedding, linear, rms_norm
 from jaxdiff.networks.prefix_lm import EncodedSource, Layout
 from jaxdiff.ops.attention import Heads, KeysValues, Visible, attend, split_heads
@@ -321,12 +320,7 @@ class Llama(Decoder):
         self.norm = rms_norm(spec.width, runtime, rngs, spec.epsilon)
         if not spec.tied:
             self.lm_head = embedding(spec.vocabulary, spec.width, rngs)
-        if spec.timed:
-            self.time_shift = TimeShift(spec.width, runtime, rngs)
-        if spec.edit_head:
-            self.edit_head = EditHead(spec.width, runtime, rngs)
-        if spec.scalar_head:
-            self.scalar_head = ScalarHead(spec.width, runtime, rngs)
+        self.add_conditioning(runtime, rngs)
 
     def encode(self, source: Tokens, dropout: Keys | None = None) -> EncodedSource:
         return self.encode_layers(source, dropout)[0]
@@ -379,9 +373,6 @@ class Llama(Decoder):
     def head(self) -> Head:
         table = self.embed_tokens if self.spec.tied else self.lm_head
         return self.runtime.head(table.table, jnp.zeros(self.spec.vocabulary))
-
-    def scalar(self, hidden: Hidden) -> Float[Array, "batch length"]:
-        return self.scalar_head(hidden)
 
     def start_cache(self, memory: EncodedSource, length: int) -> list[KeysValues]:
         return prefix_lm.with_slots(memory.layers, length)

@@ -14,7 +14,6 @@ from jaxtyping import Array, Float, Int
 from jaxdiff.errors import require
 from jaxdiff.networks import prefix_lm, pretrained
 from jaxdiff.networks.base import Decoder, Tensors
-from jaxdiff.networks.conditioning import EditHead, ScalarHead, TimeShift
 from jaxdiff.networks.layers import Linear, Runtime, embedding
 from jaxdiff.ops.attention import Visible
 from jaxdiff.ops.dropout import Dropout
@@ -59,12 +58,7 @@ class MaskedLm(Decoder):
         self.runtime = runtime
         self.tokens = embedding(spec.vocabulary, spec.width, rngs)
         self.logits_bias = nnx.Param(jnp.zeros(spec.vocabulary))
-        if spec.timed:
-            self.time_shift = TimeShift(spec.width, runtime, rngs)
-        if spec.edit_head:
-            self.edit_head = EditHead(spec.width, runtime, rngs)
-        if spec.scalar_head:
-            self.scalar_head = ScalarHead(spec.width, runtime, rngs)
+        self.add_conditioning(runtime, rngs)
 
     @abc.abstractmethod
     def embed(self, ids: Ids, positions: Positions, source_width: int) -> Hidden:
@@ -103,6 +97,3 @@ class MaskedLm(Decoder):
 
     def head(self) -> Head:
         return self.runtime.head(self.tokens.table, self.logits_bias[...])
-
-    def scalar(self, hidden: Hidden) -> Float[Array, "batch length"]:
-        return self.scalar_head(hidden)

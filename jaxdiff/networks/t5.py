@@ -14,7 +14,6 @@ from jaxtyping import Array, Float, Int
 from jaxdiff.errors import require, require_choice
 from jaxdiff.networks import config_values, pretrained
 from jaxdiff.networks.base import Decoder, NetworkRequest, NetworkSpec, Tensors, register_network
-from jaxdiff.networks.conditioning import EditHead, ScalarHead, TimeShift
 from jaxdiff.networks.layers import Runtime, apply_each, embedding, linear, rms_norm
 from jaxdiff.ops.attention import (
     Bias,
@@ -329,12 +328,7 @@ class T5(Decoder):
         self.decoder = Stack(spec, runtime, rngs, is_decoder=True)
         if not spec.tied:
             self.lm_head = embedding(spec.vocabulary, spec.width, rngs)
-        if spec.timed:
-            self.time_shift = TimeShift(spec.width, runtime, rngs)
-        if spec.edit_head:
-            self.edit_head = EditHead(spec.width, runtime, rngs)
-        if spec.scalar_head:
-            self.scalar_head = ScalarHead(spec.width, runtime, rngs)
+        self.add_conditioning(runtime, rngs)
 
     def encode(self, source: Tokens, dropout: Keys | None = None) -> Encoded:
         drop = Dropout(dropout)
@@ -381,9 +375,6 @@ class T5(Decoder):
     def head(self) -> Head:
         table = self.shared if self.spec.tied else self.lm_head
         return self.runtime.head(table.table, jnp.zeros(self.spec.vocabulary))
-
-    def scalar(self, hidden: Hidden) -> Float[Array, "batch length"]:
-        return self.scalar_head(hidden)
 
     def start_cache(self, memory: Encoded, length: int) -> list[KeysValues]:
         return memory.empty_cache(length)
