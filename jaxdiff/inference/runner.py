@@ -1,7 +1,8 @@
 """Runs one compiled sampler on the devices, with rows that join and leave between its steps.
 
-Requests are encoded in groups. A group's rows then move into the one running batch, as it has
-places for them. Only those two sizes of batch are compiled.
+Requests are encoded in groups, whose rows move into the one running batch as it has places for
+them. Offline, a group is a full batch. A server encodes each request singly, as it comes, and a
+text that is alone takes its passes in that batch of one. No other sizes are compiled.
 """
 
 import contextlib
@@ -93,6 +94,7 @@ class Runner:
         self._shared = shared
         self._batch_size = round_up(batch_size, program.mesh.size)
         self._group_size = round_up(group_size, program.mesh.size)
+        self._encodes_singly = self._group_size < self._batch_size
         self._cache = cache
         self._timed = timed
         self._running: _Batch | None = None  # kept when it is empty, for its memory
@@ -111,7 +113,9 @@ class Runner:
         return sum(text.call is call for text in self._texts)
 
     def has_room(self, requests: Sequence[Request]) -> bool:
-        """Returns whether the KV cache can take the requests now, with their longest answers."""
+        """Returns whether there is memory now for the requests, with their longest answers."""
+        if self._groups and self._group_size > 1:  # A second would take a full batch's memory.
+            return False
         return not self._cache or self._cache.has_room(sum(map(self._most_tokens, requests)))
 
     def add(self, call: Call, requests: Sequence[Request]) -> None:
@@ -140,6 +144,8 @@ class Runner:
             if any(x.passes < 0 and x.call.updates == "every_pass" for x in group.texts.values()):
                 self._take_passes(group, 0, False, seen)
         batches = self._gather()
+        if others_wait and self._wants_next_group():
+            return
         most = self._most_passes(may_be_many=is_alone and seen is not None)
         until_any = others_wait or most != driver.NO_LIMIT or len(self._groups) > 0
         for batch in batches:
@@ -165,7 +171,7 @@ class Runner:
         if not self.program.sampler.by_row or self._batch_size * self.program.sequences == 1:
             return
         running = group
-        if self._group_size < self._batch_size:
+        if self._encodes_singly:
             running = self._running = self._widened(group)
             self._compile_advance(running)
             programs.row_of.lower(mesh, running.arrays, np.int32(0)).compile()
@@ -204,16 +210,22 @@ class Runner:
         if not self.program.sampler.by_row:
             return groups
         running = self._running.texts if self._running else {}
-        if self._group_size < self._batch_size and len(groups) + len(running) == 1:
+        if self._encodes_singly and len(groups) + len(running) == 1:
             return groups or [self._narrowed()]  # A text that is alone pays for no idle rows.
         for group in groups:
             self._move_into_running(group)
         self._groups = [group for group in self._groups if group.texts]
         return [self._running] if self._running and self._running.texts else []
 
+    def _wants_next_group(self) -> bool:
+        """Returns whether the running batch has free rows that only a new group can fill."""
+        if self._group_size == 1 or self._groups or not self._running:
+            return False
+        return not self._running.wanted().all()
+
     def _move_into_running(self, group: _Batch) -> None:
         """Gives each free place of the running batch to a text that waits on the same device."""
-        if self._group_size == self._batch_size and not (self._running and self._running.texts):
+        if not (self._encodes_singly or (self._running and self._running.texts)):
             self._running, group.texts = _Batch(group.arrays, group.texts), {}
             return
         running = self._running = self._running or self._widened(group)

@@ -29,6 +29,7 @@ from jaxdiff import UserError, samplers
 from jaxdiff.config import resolution, sampler_for
 from jaxdiff.inference.engine import Engine
 from jaxdiff.inference.requests import Request
+from jaxdiff.inference.runner import Runner
 from jaxdiff.methods import METHODS
 from jaxdiff.networks.bart import Bart
 from jaxdiff.sampling import driver
@@ -248,6 +249,25 @@ def test_a_finished_rows_place_goes_to_the_next_request(model_for):
     offline = engine._offline(engine.configure(), 2)
     # Whole batches would keep all but one of the short texts waiting for the long one.
     assert [answer.request.number for answer in offline.run(requests)][:4] == [1, 2, 3, 4]
+
+
+def test_no_row_is_idle_while_requests_wait_and_one_group_at_most_waits(model_for, monkeypatch):
+    engine = model_for("arm plain", -99.0).engine
+    limits = [2, 3, 3, 3, 2, 2, 5, 3, 2, 2, 4, 4, 2, 3]
+    requests = [
+        Request([9, 1, 10], engine.configure(options={"max_new_tokens": limit}).sampler, 0, number)
+        for number, limit in enumerate(limits)
+    ]
+    answers, advance = [], Runner._advance
+
+    def checked(runner, batch, *limits):
+        assert len(runner._groups) <= 1
+        assert len(batch.texts) == min(2, len(requests) - len(answers))
+        return advance(runner, batch, *limits)
+
+    monkeypatch.setattr(Runner, "_advance", checked)
+    answers.extend(engine._offline(engine.configure(), 2).run(requests))
+    assert sorted(answer.request.number for answer in answers) == list(range(len(limits)))
 
 
 @pytest.mark.parametrize(
