@@ -17,7 +17,7 @@ inline void Spread(const Queries& work, int64_t count, const Lanes<kWide>* weigh
         const auto low = Load<Floats>(rows[lane] + column);
         const auto high = Load<Floats>(rows[lane] + column + kLanes);
 #pragma GCC unroll 4
-        for (int key = 0; key < kKeys; ++key) {
+        for (int64_t key = 0; key < kKeys; ++key) {
           sums[key][0] += low * shares[key * kWide * kLanes + lane];
           sums[key][1] += high * shares[key * kWide * kLanes + lane];
         }
@@ -30,7 +30,7 @@ inline void Spread(const Queries& work, int64_t count, const Lanes<kWide>* weigh
         Store(total + kLanes, Load<Floats>(total + kLanes) + sums[key][1]);
       }
     }
-    for (int key = 0; key < keys && column < work.depth; ++key) {
+    for (int64_t key = 0; key < keys && column < work.depth; ++key) {
       float* total = totals + work.visible[first + key] * work.stride;
       for (int lane = 0; lane < work.count; ++lane) {
         const float share = shares[key * kWide * kLanes + lane];

@@ -19,7 +19,7 @@ void MultiplyTile(const Block& block, int64_t first_token, int64_t first_output)
   for (int64_t group = 0; group < block.groups; ++group, inputs += kTileTokens) {
     const int64_t skipped = group + 1 < block.groups ? 0 : block.token_groups - block.groups;
     const float* upcoming = inputs[(1 + skipped) * kTileTokens].values;
-    for (int word = 0; word < kGroup; ++word, low += kHalf, high += kHalf) {
+    for (int64_t word = 0; word < kGroup; ++word, low += kHalf, high += kHalf) {
       __builtin_prefetch(upcoming + word * kTileTokens);
       const auto low_weights = Load<Ints>(low);
       const auto high_weights = Load<Ints>(high);
