@@ -58,8 +58,10 @@ class OfflineInference:
             runner = self._runner(program)
             scheduler.add(call, (Group(runner, group) for group in groups))
             while scheduler.has_work:
-                scheduler.step()
-                yield from (x for x in call.take() if x.finish_reason or every_pass)
+                try:
+                    scheduler.step()
+                finally:  # Ctrl-C loses no text that has ended.
+                    yield from (x for x in call.take() if x.finish_reason or every_pass)
 
     def compile(self, request: Request) -> None:
         """Compiles all that requests of this one's shape will need, and takes no step."""

@@ -15,6 +15,7 @@ from jaxdiff.inference.detokenizer import spellings
 from jaxdiff.inference.edited import Change, applied, spans_of
 from jaxdiff.inference.requests import Request
 from jaxdiff.inference.results import Answer, Result, at_stop
+from jaxdiff.sampling.left_to_right import LeftToRight
 
 WORDS = ["the", "river", "runs", "past", "ありがとう", "🦊🦊", "né", "\n   ", "rivers"]
 
@@ -51,7 +52,7 @@ def test_the_prompt_and_the_streamed_pieces_join_to_the_decoding_of_all_the_ids(
         expected = whole[: len(backend.decode(ids[:kept]))] + "\ufffd" * (kept < end)
         first = rng.randrange(len(whole))
         stop = whole[first : first + rng.randrange(1, 4)]
-        request = Request(ids[:start], None, stop=[stop], continues_source=True)
+        request = Request(ids[:start], LeftToRight(), stop=[stop], continues_source=True)
 
         sent = ""
         for count in range(end - start + 1):

@@ -201,7 +201,7 @@ def test_the_page_asks_for_a_key_stops_half_way_and_keeps_a_script_as_text(
     monkeypatch.setenv("JAXDIFF_API_KEY", "secret")
     stock_models.save_language_model(tmp_path, "llama", [f"{SCRIPT}{n}" for n in range(99)])
     model = jaxdiff.load(tmp_path)
-    expected = model.generate("user", max_new_tokens=20).strip()  # as Selenium reads text
+    expected = model.generate("user", max_new_tokens=20)
     with serving(model, max_output_tokens=20, batch_size=1) as server:
         page = Page(browser, server.url)
         page.press("secret", Keys.ENTER)
@@ -216,7 +216,8 @@ def test_the_page_asks_for_a_key_stops_half_way_and_keeps_a_script_as_text(
             until(lambda: server.service.scheduler._runners[0]._texts[0].call.is_aborted)
             allowed.release()
             until(lambda: not server.service.scheduler.running)
-        assert expected.startswith(page["output"].text) and page["output"].text != expected
+        half = page["output"].text.strip()
+        assert expected.strip().startswith(half) and half != expected.strip()
         page.send("user")
         page.wait()
         assert page["output"].text == expected
