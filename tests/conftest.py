@@ -59,19 +59,30 @@ SLOWEST_FILES = [
     "outputs",
 ]
 
+_SAME_SAMPLER = "mdm verified|two_step confidence"
 # Slow cases that repeat a neighbour on another network or method. EVERY_CASE=1 runs them too.
 REPEATS = {
-    "every_method_trains_from_one_flag_and_exports": "qwen2-two_step|qwen2-ilm|qwen2-dilm_s",
-    "adapters_learn_the_task_alone_and_the_export_has_them_merged": "dilm_s-gpt2",
-    "an_arm_export_is_a_stock_transformers_model": "llama-True-changes1|gpt2-.*",
+    "every_method_trains_from_one_flag_and_exports": "qwen2-(two_step|ilm|dilm_.)|t5-two_step",
+    "adapters_learn_the_task_alone_and_the_export_has_them_merged": "dilm_.-.*",
+    "an_arm_export_is_a_stock_transformers_model": "llama-.*-changes[12]|gpt2-.*",
     "naming_the_model_is_enough_to_train_adapters_and_export": "bert-two_step",
     "a_bound_depends_on_the_seed_and_not_on_the_batch": "dilm_.",
     "at_the_exact_heads_the_bound_is_the_true_nll_within_its_standard_error": "dilm_s with slots",
-    "the_sampler_returns_the_distribution": "dilm_s with slots",
+    "the_sampler_returns_the_distribution": ".* with slots",
     "the_loss_has_its_minimum_at_the_exact_heads": "dilm_s with slots",
-    "star_graphs_are_stars_and_the_test_graphs_are_new": "star_easy|star_medium",
-    "it_is_fine_tuned_and_exported_in_its_own_format": "a2d-qwen3|mdlm",
+    "star_graphs_are_stars_and_the_test_graphs_are_new": "star_easy|star_medium|star_hard",
+    "it_is_fine_tuned_and_exported_in_its_own_format": "a2d-qwen3|mdlm|dream|sdar",
     "the_table_has_the_row_that_this_kind_gives": "(?!`mdm` in blocks).*",
+    "at_wrong_heads_the_bound_lies_above_their_own_nll": "dilm_s",
+    "a_stock_model_learns_to_draft_and_keeps_its_text": "bart",
+    "a_workdir_resumes_with_the_losses_of_that_release": "1-bart|1-rotary|4-bart",
+    "its_generation_config_gives_the_text_of_transformers": ".*-generation[135]",
+    "microbatches_and_buckets_do_not_change_the_loss": "dilm_s|ilm",
+    "padding_changes_neither_the_hidden_states_nor_the_loss": "dilm_s|ilm",
+    "recording_the_drafts_leaves_the_output_as_it_is": "dilm_s|ilm|mdm",
+    "a_text_begins_with_its_prefix_and_keeps_its_lengths": _SAME_SAMPLER,
+    "a_stream_ends_with_the_text_and_never_takes_back_what_is_settled": _SAME_SAMPLER,
+    "a_row_that_takes_anothers_place_keeps_its_own_seed_temperature_and_limit": _SAME_SAMPLER,
     "a_task_runs_on_a_diffusion_model": "changes1",
 }
 
