@@ -58,13 +58,13 @@ class Call:
 
     def receive(self, answer: Answer) -> bool:
         """Takes where a row stands, and returns whether it has ended."""
-        if self._end_early and not self._windows:
-            answer = self._end_early(answer)
+        if not self._windows:
+            answer = self._end_early(answer) if self._end_early else answer
+            self._keep(answer)
+            return bool(answer.finish_reason)
         has_ended = bool(answer.finish_reason)
         every_pass = self.updates == "every_pass"
-        if not self._windows:
-            self._keep(answer)
-        elif (has_ended or every_pass) and (whole := self._windows.joined(answer, every_pass)):
+        if (has_ended or every_pass) and (whole := self._windows.joined(answer, every_pass)):
             self._keep(whole)
         return has_ended
 

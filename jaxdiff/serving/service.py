@@ -162,7 +162,7 @@ class Service:
     def _configured(
         self, seed: int | None, options: Options, max_tokens: int | None, fills_gaps: bool
     ) -> GenerationConfig:
-        """Gives `max_tokens` to a sampler that has a use for it. A Call cuts any other's text.
+        """Gives `max_tokens` to a sampler that has a use for it. `at_limit` cuts any other's text.
 
         A length past the server's limit or the model's positions is clamped, and not refused.
         """
