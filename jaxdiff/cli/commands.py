@@ -63,7 +63,7 @@ def run(args: Namespace, overrides: Flags, options: Flags) -> None:
         terminal.show_settings(origins(args.config, args.workdir, overrides))
         return
     tune_process()
-    if args.mode in ("serve", "chat"):
+    if args.mode in ("train", "serve", "chat"):
         share_freed_memory()
     if args.coordinator:
         hosts.connect(args.coordinator, args.num_processes, args.process_id)

@@ -25,7 +25,11 @@ def tune_process() -> None:
 
 
 def share_freed_memory() -> None:
-    """Gives all threads one heap. With one each, a server would keep each thread's peak."""
+    """Gives all threads one heap.
+
+    With one each, a server would keep each thread's peak. And such a heap is too small for a
+    training step's scratch space, which would be mapped and faulted in anew at each step.
+    """
     _set_malloc_option(_M_ARENA_MAX, 1)
 
 
