@@ -130,11 +130,13 @@ class Encoder:
 
         A chat that is too long is refused, since its question comes last. Any other text is cut.
         """
+        return self._sources(self._in_windows(texts))
+
+    def _sources(self, texts: Sequence[str]) -> list[list[int]]:
         if not self._data.source:
             return [[] for _ in texts]
         if self._joins:
-            return [self.with_continuation(text, "")[0] for text in texts]
-        texts = self._in_windows(texts)
+            return [self._joined(text, "")[0] for text in texts]
         conventions = self.tokenizer.conventions
         if prompt := conventions and conventions.fixed_prompt:
             parts = (chat_tokens.encode_in_fixed_prompt(self.tokenizer, prompt, x) for x in texts)
@@ -154,7 +156,9 @@ class Encoder:
             after_word = self._goes_on and source and not self.tokenizer.chat_template
             encode = self.tokenizer.encode_continuations if after_word else self.tokenizer.encode
             return self.sources([source])[0], encode([text])[0]
-        [source] = self._in_windows([source])
+        return self._joined(self._in_windows([source])[0], text)
+
+    def _joined(self, source: str, text: str) -> tuple[list[int], list[int]]:
         if not self.is_chat(source):
             alone, joined = self.tokenizer.encode_sources([source, source + text])
             before, own = self._split(alone, joined, text)
@@ -183,13 +187,15 @@ class Encoder:
         """Returns a source with each piece of its target, and with each earlier turn of a chat."""
         if not self.tokenizer.legacy_text:
             rows = [turn for row in rows for turn in assistant_turns(*row)]
+        self.counts["spaced_sources"] += sum(source != source.strip() for source, _ in rows)
+        windows = self._in_windows([source for source, _ in rows])
+        rows = [(window, target) for window, (_, target) in zip(windows, rows, strict=True)]
         if self._framing.whole_pairs and self._data.source:
             rows = self._fitting(rows)
-        self.counts["spaced_sources"] += sum(source != source.strip() for source, _ in rows)
         chats = [row for row in rows if self.is_chat(row[0])]
         others = [row for row in rows if not self.is_chat(row[0])]
         prompts, answers = self._chats(chats) if chats else ([], [])
-        sources = prompts + self.sources([row[0] for row in others])
+        sources = prompts + self._sources([row[0] for row in others])
         targets = self._in_pieces(answers) + self.targets([row[1] for row in others])
         return [
             (source, piece)
@@ -199,9 +205,7 @@ class Encoder:
 
     def _fitting(self, rows: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
         """Returns the pairs of which neither side would be cut, and counts the others."""
-        # Not `_in_windows`, which counts: the rows that fit will go through that.
-        texts = [(self.window and self.window.cut(source)) or source for source, _ in rows]
-        sources = self.tokenizer.encode_sources(texts)
+        sources = self.tokenizer.encode_sources([source for source, _ in rows])
         targets = self.tokenizer.encode([target for _, target in rows])
         fitting = []
         for row, source, target in zip(rows, sources, targets, strict=True):
@@ -224,7 +228,7 @@ class Encoder:
         """Returns the prompts and the answers of those rows whose prompts fit."""
         assert self.tokenizer.conventions
         date = self.tokenizer.conventions.date
-        sources = self._in_windows([source for source, _ in rows])
+        sources = [source for source, _ in rows]
         answers = [target if target.strip() else "" for _, target in rows]
         chats = [self._chat(*row, date) for row in zip(sources, answers, strict=True)]
         self._count_unspelt(answers, [answer for _, answer in chats])

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import regex
 
 from jaxdiff.data.tokenizer import Tokenizer
+from jaxdiff.report.diffs import diff_pieces
 
 
 class Span(NamedTuple):
@@ -110,9 +111,7 @@ def spans_of(tokenizer: Tokenizer, source: str, changes: Sequence[Change]) -> li
 
 def applied(source: str, spans: Sequence[Span]) -> str:
     """Returns the source with the spans' texts. All else of it stays as it is."""
-    ends = [0, *(span.end for span in spans)]
-    parts = (source[done : span.start] + span.text for done, span in zip(ends, spans, strict=False))
-    return "".join(parts) + source[ends[-1] :]
+    return "".join(text for text, kind in diff_pieces(source, spans) if kind != "rejected")
 
 
 def _drops_its_space_at_the_start(tokenizer: Tokenizer, token: list[int]) -> bool:
