@@ -41,7 +41,7 @@ class BartSpec(NetworkSpec):
     timed: bool = False
     scalar_head: bool = False
     lora_rank: int = 0
-    edit_head: bool = False
+    edit_head: int = 0
     markov_head: bool = False
 
     layer_stacks: ClassVar = ("encoder.layers", "decoder.layers")

@@ -59,7 +59,7 @@ class BertSpec(MaskedLmSpec):
     timed: bool = False
     scalar_head: bool = False
     lora_rank: int = 0
-    edit_head: bool = False
+    edit_head: int = 0
 
     model_type: ClassVar = "bert"
     size_keys: ClassVar = {

@@ -41,7 +41,7 @@ class Gpt2Spec(prefix_lm.PrefixLmSpec):
     lora_rank: int = 0
     tied: bool = True
     scales_scores: bool = True  # of attention, by 1/√depth
-    edit_head: bool = False
+    edit_head: int = 0
     markov_head: bool = False
 
     layer_stacks: ClassVar = ("h",)

@@ -46,7 +46,7 @@ class LlamaSpec(prefix_lm.PrefixLmSpec):
     timed: bool = False
     scalar_head: bool = False
     lora_rank: int = 0
-    edit_head: bool = False
+    edit_head: int = 0
     markov_head: bool = False
 
     layer_stacks: ClassVar[tuple[str, ...]] = ("layers",)

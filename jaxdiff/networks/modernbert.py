@@ -53,7 +53,7 @@ class ModernBertSpec(MaskedLmSpec):
     timed: bool = False
     scalar_head: bool = False
     lora_rank: int = 0
-    edit_head: bool = False
+    edit_head: int = 0
 
     model_type: ClassVar = "modernbert"
     size_keys: ClassVar = {

@@ -215,7 +215,7 @@ def _check_depth(spec: NetworkSpec, names: Iterable[str], keys: Mapping[str, str
 
 def _check_same_sizes(spec: NetworkSpec, stored: NetworkSpec) -> None:
     """An export describes its network twice, and only config.json is matched with the tensors."""
-    for field in sorted(NETWORK_SIZES.keys() - {"vocabulary", "lora_rank"}):
+    for field in sorted(NETWORK_SIZES.keys() - {"vocabulary", "lora_rank", "edit_head"}):
         wanted, found = getattr(spec, field, None), getattr(stored, field, None)
         require(wanted == found, f"the network has {field}={wanted}, but config.json has {found}.")
     require(
