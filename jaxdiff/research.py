@@ -3,6 +3,7 @@
 docs/interface.md lists them, and docs/extending.md shows them in use.
 """
 
+from jaxdiff.data.damage import register_damage
 from jaxdiff.diffusion.noising import (
     binomial_deletion,
     gap_counts,
@@ -69,6 +70,7 @@ __all__ = [
     "linear",
     "poisson_deletion",
     "read_output",
+    "register_damage",
     "register_method",
     "register_network",
     "register_sampler",

@@ -34,6 +34,7 @@ class DataSettings:
     test: str = ""
     teacher: str = ""
     curriculum: str = ""
+    damage: str = ""
     source: str = "{source}"
     target: str = "{target}"
     encoding: str = "utf-8"
@@ -134,6 +135,7 @@ class EvalSettings:
     judge: str = "openai-community/gpt2"
     infill: bool = False
     edits: bool = False
+    tune_threshold: bool = False
 
 
 @dataclass(frozen=True)

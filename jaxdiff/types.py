@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, Key, Shaped
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, Key, Shaped, UInt8
 
 Keys = Key[Array, "batch"]
 Hidden = Float[Array, "batch length width"]
@@ -90,6 +91,22 @@ class Stock:
     own_tokens: int = 0  # how many it has embeddings for, if jaxdiff added any
 
 
+CHANGES = 7  # that keep a word's letters: see `diffusion.word_jumps`
+
+
+@dataclass(frozen=True)
+class Lexicon:
+    """What `edit` needs to jump by words. Rows of tokens are padded with −1."""
+
+    digest: str  # of the arrays, in whose place it is compared
+    letters: UInt8[np.ndarray, "vocabulary bytes"] = field(compare=False)  # padded with 0
+    begins_with_letter: Bool[np.ndarray, "vocabulary"] = field(compare=False)
+    ends_with_letter: Bool[np.ndarray, "vocabulary"] = field(compare=False)
+    # With a capital, in upper case, in lower case, and with its leading space added or taken away.
+    respellings: Int[np.ndarray, "4 vocabulary tokens"] = field(compare=False)
+    table: Int[np.ndarray, "entries pieces"] = field(compare=False)
+
+
 @dataclass(frozen=True)
 class Task:
     """What a method knows of the data. Lengths are in tokens, without the start and end tokens."""
@@ -107,6 +124,7 @@ class Task:
     shaping_rows: int | None = None
     is_open_ended: bool = False  # whether `room` is all the network's, and far more than is used
     shared_positions: int = 0  # If not 0, the source and the text together may take so many.
+    lexicon: Lexicon | None = field(default=None, repr=False)
 
     @property
     def decoder_start(self) -> int:
@@ -164,6 +182,12 @@ class Needs:
     edits: bool = False  # the network has an edit head, and a text starts as its source
     markov_head: bool = False  # the network has one, if it can
     reads_blocks: bool = False  # a sampler is shown one block at a time, and never the canvas
+    table_size: int = 0  # of the task's Lexicon, if it needs one
+
+    @property
+    def word_kinds(self) -> int:
+        """Among how many kinds of new word the edit head chooses, or 0 if there is no such head."""
+        return 1 + CHANGES + self.table_size if self.table_size else int(self.edits)
 
 
 class Tokens(NamedTuple):

@@ -81,6 +81,10 @@ def idle_keys(settings: Settings) -> dict[str, str]:
     if not settings.train.lora_rank:
         idle["train.frozen_dtype"] = "with train.lora_rank above 0"
     data = settings.data
+    if not (
+        data.source and settings.method.needs.edits and settings.sample.sampler == "confidence"
+    ):
+        idle["eval.tune_threshold"] = "to edit with a data.source and sample.sampler=confidence"
     if (data.tokenizer or settings.model.pretrained or "bpe") not in LEARNED:
         idle["data.vocabulary_size"] = f"to a tokenizer that is learned: {' or '.join(LEARNED)}"
     if not data.window.words:

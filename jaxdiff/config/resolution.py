@@ -18,16 +18,18 @@ from jaxdiff.config import (
     thaw,
 )
 from jaxdiff.config.checks import check, idle_keys
-from jaxdiff.data import examples, locations
+from jaxdiff.data import damage, examples, locations
 from jaxdiff.errors import require
 from jaxdiff.methods.drafter import Drafter
 from jaxdiff.sampling.ddim import Ddim
-from jaxdiff.settings import BUDGETS, FEATURE_KEYS, SIZE_KEYS, ModelSettings, Settings
+from jaxdiff.settings import BUDGETS, FEATURE_KEYS, SIZE_KEYS, DataSettings, ModelSettings, Settings
 from jaxdiff.utils.values import convert
 
 log = logging.getLogger(__name__)
 
 Overrides = Mapping[str, Any]
+
+_BATCH_SIZE_BEFORE_ROWS = 16  # stands for a batch size of 0, until `training.lengths` has seen them
 
 
 def resolve(
@@ -54,6 +56,11 @@ def resolve(
     for key, budget in BUDGETS.items():
         if not config.data[key]:
             config.data[key] = getattr(saved.data, key) if saved else config.data[budget]
+    if not config.train.batch_size:
+        config.train.batch_size = saved.train.batch_size if saved else _BATCH_SIZE_BEFORE_ROWS
+    given = edits.keys() | overrides.keys()
+    if "sample.threshold" in given and "eval.tune_threshold" not in given:
+        config.eval.tune_threshold = False
     check(freeze(config))
     require(
         config.data.train or not needs_data, "Name the training data with --config.data.train=FILE."
@@ -72,9 +79,10 @@ def resolve(
 
 
 def open_lengths(written: ConfigDict, overrides: Overrides) -> list[str]:
-    """Returns the maximum lengths that are left to the rows. `resolve` gives them their budgets."""
-    values = {key: overrides.get(f"data.{key}", written.data[key]) for key in BUDGETS}
-    return [key for key, value in values.items() if convert(f"data.{key}", value, int) == 0]
+    """Returns the maximum lengths and any `batch_size` that are 0, and so left to the rows."""
+    values = dict(flatten(written)) | dict(overrides)
+    keys = *(f"data.{key}" for key in BUDGETS), "train.batch_size"
+    return [key.partition(".")[2] for key in keys if convert(key, values[key], int) == 0]
 
 
 def changed(settings: Settings, overrides: Overrides) -> Settings:
@@ -130,9 +138,16 @@ def _derive_values(config: ConfigDict, needs_data: bool, overrides: Overrides) -
             data[key] = locations.settled(data[key], "train" if key == "curriculum" else key)
     reading = examples.Reading.of(data)
     may_be_plain = data.source == "{source}" and reads_targets(config, {})
-    if overrides.get("data.source") == "" or (
+    is_plain = overrides.get("data.source") == "" or (
         may_be_plain and examples.is_plain_text(data.train, reading)
-    ):
+    )
+    if data.damage == "auto":
+        data.damage = damage.DEFAULT_MIX if is_plain or not data.source else ""
+    if data.damage:
+        damage.chances_in(data.damage)  # to refuse a wrong mix before any work
+        require(reads_targets(config, {}), "data.damage needs clean texts, which no model writes.")
+        data.source = data.source or DataSettings.source
+    elif is_plain:
         data.source = ""
         # With no source to tell them apart, greedy samples would all be the same. DDIM's differ.
         is_ddim = isinstance(sampler_for(freeze(config), {}).sampler, Ddim)

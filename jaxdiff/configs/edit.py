@@ -21,14 +21,17 @@ def get_config(words: str = "") -> ConfigDict:
         config.data.target_budget = 120  # With a slot in each gap, a target counts twice.
         return config
     # A pass reads the text alone, and nothing else.
-    config.method.update(gap_slots=False, reads_source=False)
+    config.method.update(gap_slots=False, reads_source=False, table_size=64)
     config.method.update(start_probability=0.95, clean_probability=0.1, scored_tokens=4)
     # Words that cannot be guessed would otherwise swamp the gradient of where to edit.
     config.method.token_weight = 0.25
     config.method.own_probability = 0.0  # It takes longer, and on Disfl-QA gains nothing.
-    config.sample.update(steps=4, threshold=0.65)
+    config.sample.update(steps=2, threshold=0.6)
+    config.data.damage = "auto"
+    config.eval.tune_threshold = True
     if small:
         config.model.pretrained = "distilbert/distilroberta-base"
-        config.train.update(steps=1400, learning_rate=1.5e-3)
+        config.train.update(steps=1600, batch_size=0, learning_rate=1.5e-3)
+        config.train.update(length_buckets=2, checkpoint_every=800)
         config.eval.batch_size = 8
     return config

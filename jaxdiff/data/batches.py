@@ -1,6 +1,7 @@
 """The batch for a step, as a pure function of the seed and the step."""
 
 import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,8 +9,9 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxdiff.data.corpus import Column, Corpus
-from jaxdiff.data.encoding import pad_rows
+from jaxdiff.data.corpus import Corpus
+from jaxdiff.data.damage import damaged
+from jaxdiff.data.encoding import Encoder, pad_rows
 from jaxdiff.distributed import sharding
 from jaxdiff.types import Batch, Tokens
 
@@ -31,6 +33,11 @@ def rows_for_step(seed: int, step: int, batch_size: int, size: int) -> np.ndarra
     return np.concatenate(pieces).astype(np.int64)
 
 
+def damaged_source(encoder: Encoder, mix: str, target: list[int], seed: str) -> list[int]:
+    """Returns the tokens of a source that is the target with new faults."""
+    return encoder.sources([damaged(mix, encoder.tokenizer.decode(target), seed)])[0]
+
+
 @dataclass(frozen=True)
 class Batcher:
     """Gives a step's batch, padded to fixed widths and split by rows over the mesh."""
@@ -41,32 +48,42 @@ class Batcher:
     batch_size: int
     widths: tuple[int, int]  # of the source and the target
     pad: int
+    # From a target's tokens and a seed to those of a new source, under `data.damage`.
+    damage: Callable[[list[int], str], list[int]] | None = None
 
     def rows(self, step: int) -> np.ndarray:
         """The numbers of the corpus's rows that make this step's batch."""
         return rows_for_step(self.seed, step, self.batch_size, len(self.corpus))
+
+    def source(self, step: int, row: int) -> Sequence[int] | np.ndarray:
+        """Returns a row's source at this step: a new one if it is damaged and fits, or its own."""
+        if self.damage:
+            new = self.damage(self.corpus.target[row].tolist(), f"{self.seed} {step} {row}")
+            if len(new) < self.widths[0]:  # One of the full width may have been cut.
+                return new
+        return self.corpus.source[row]
 
     def __call__(self, step: int) -> Batch:
         """Each host reads the rows of its own devices, and no others."""
         rows = self.rows(step)
         layout = sharding.by_rows(self.mesh)
 
-        def read(column: Column, width: int) -> Tokens:
-            def ids(index: tuple[slice, ...] | None) -> np.ndarray:
+        def read(tokens_of: Callable[[int], Any], width: int) -> Tokens:
+            tokens_of = functools.cache(tokens_of)
+
+            def padded(index: Any) -> Any:
                 share = rows[index[0]] if index else rows
-                return np.asarray(pad_rows([column[row] for row in share], width, self.pad).ids)
+                return pad_rows([tokens_of(row) for row in share], width, self.pad)
 
-            def lengths(index: Any) -> np.ndarray:
-                return column.lengths(rows[index])
-
-            tokens = Tokens(
-                jax.make_array_from_callback((len(rows), width), layout, ids),
-                jax.make_array_from_callback(rows.shape, layout, lengths),
+            return Tokens(
+                jax.make_array_from_callback((len(rows), width), layout, lambda x: padded(x).ids),
+                jax.make_array_from_callback(rows.shape, layout, lambda x: padded(x).length),
             )
-            column.release()
-            return tokens
 
-        source, target = map(read, (self.corpus.source, self.corpus.target), self.widths)
+        source = read(functools.partial(self.source, step), self.widths[0])
+        target = read(self.corpus.target.__getitem__, self.widths[1])
+        self.corpus.source.release()
+        self.corpus.target.release()
         is_cut = jax.make_array_from_callback(
             rows.shape, layout, lambda index: np.array(self.corpus.is_cut[rows[index]])
         )

@@ -51,10 +51,6 @@ class Column:
     def __getitem__(self, row: int) -> np.ndarray:
         return self._tokens[self._ends[row] : self._ends[row + 1]]
 
-    def lengths(self, rows: np.ndarray) -> np.ndarray:
-        """How many tokens each of these rows has, without reading them."""
-        return (self._ends[rows + 1] - self._ends[rows]).astype(np.int32)
-
     def release(self) -> None:
         """Pages that were read would otherwise stay resident, until the whole corpus is."""
         for mapped in self._maps if _TAKES_ADVICE else ():

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from jaxdiff.data import locations, readers
+from jaxdiff.data.columns import has_columns
+from jaxdiff.data.damage import damaged
 from jaxdiff.data.hub_and_tfds import catalogue_rows
 from jaxdiff.data.json_rows import BLANK
 from jaxdiff.data.locations import File
@@ -47,11 +49,12 @@ class Reading(NamedTuple):
     target: str
     encoding: str = "utf-8"
     format: str = ""  # of a file whose name does not say
+    damage: str = ""  # makes the source of a row that has only a target
 
     @classmethod
     def of(cls, data: Any) -> "Reading":
         """From a config's `data` section."""
-        return cls(data.source, data.target, data.encoding, data.format)
+        return cls(data.source, data.target, data.encoding, data.format, data.damage)
 
     def columns(self) -> list[str]:
         """Returns the columns that its templates name."""
@@ -115,17 +118,24 @@ def _of_file(file: File, reading: Reading) -> Iterator[Row]:
         pairs = readers.glge_pairs(file, reading.encoding)
     else:
         require(
-            not (reading.source and reading.target),
+            reading.damage or not (reading.source and reading.target),
             f"{file.name} is plain text, but sources and targets are both needed here.",
         )
         texts = readers.text_rows(file, reading.encoding)
-        pairs = ((number, text if text is BLANK else (text, text)) for number, text in texts)
+        pairs = (
+            (number, text if text is BLANK else _pair(text, reading)) for number, text in texts
+        )
     return (
         _blank(number, name)
         if pair is BLANK
         else Row(reading.source and pair[0], (reading.target and pair[1],), number, name)
         for number, pair in pairs
     )
+
+
+def _pair(text: str, reading: Reading) -> tuple[str, str]:
+    """Returns the source and the target of a plain text. A source to edit is never damaged."""
+    return damaged(reading.damage, text) if reading.damage and reading.target else text, text
 
 
 def _filled(
@@ -137,8 +147,12 @@ def _filled(
             yield _blank(number, name)
             continue
         try:
-            text = source.source(record) if source else ""
+            is_clean = (
+                source and target and reading.damage and not has_columns(record, source.columns)
+            )
+            text = source.source(record) if source and not is_clean else ""
             references = target.alternatives(record) if target else ("",)
+            text = damaged(reading.damage, references[0]) if is_clean else text
             if len(text) + sum(map(len, references)) > MAX_ROW_CHARACTERS:
                 raise UserError(f"a row may have at most {MAX_ROW_CHARACTERS:,} characters.")
         except UserError as error:

@@ -10,17 +10,19 @@ from jaxdiff.types import Tokens
 from jaxdiff.utils import token_rows
 
 BLANK = -1
-Columns = Int[Array, "batch columns"]
 
 _EDIT = 2**14  # the cost of an edit, in whole numbers so that ties are exact
 _LIKENESS = 16  # by at most so much a substitution is cheaper if its tokens are alike
 
 
 class Alignment(NamedTuple):
-    """Two texts with blanks put in, so that a column is a match or one edit. Blanks pad both."""
+    """Two texts with blanks put in, so that a column is a match or one edit. Blanks pad both.
 
-    start: Columns
-    end: Columns
+    An entry is a token, or along a further axis the tokens of a word.
+    """
+
+    start: Int[Array, "batch columns *pieces"]
+    end: Int[Array, "batch columns *pieces"]
 
 
 def align(
@@ -42,13 +44,6 @@ def align(
     return jax.tree.map(
         lambda x: jnp.where(columns >= 0, token_rows.take(x, columns), BLANK), backwards
     )
-
-
-def without_blanks(columns: Columns, width: int, pad: int) -> Tokens:
-    """Returns the text of one side, in a buffer that must be wide enough."""
-    spare = max(width - columns.shape[1], 0)
-    columns = jnp.pad(columns, ((0, 0), (0, spare)), constant_values=BLANK)
-    return token_rows.trim(token_rows.compact(columns, columns != BLANK, pad), width)
 
 
 def _distances(diagonal: Int[Array, "batch start end"]) -> Int[Array, "batch start+1 end+1"]:

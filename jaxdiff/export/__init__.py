@@ -1,6 +1,7 @@
 """A model as a Hugging Face folder.
 
-It holds what it takes to generate, with no optimiser state, and no row or phrase of the data.
+It holds what it takes to generate, with no optimiser state, and no row or phrase of the data. An
+`edit` model's table has single words, each of which many rows needed.
 """
 
 import hashlib

@@ -73,7 +73,7 @@ class NetworkRequest:
             "timed": self.needs.timed,
             "scalar_head": self.needs.scalar_head,
             "lora_rank": 0,
-            **({"edit_head": True} if self.needs.edits else {}),
+            **({"edit_head": self.needs.word_kinds} if self.needs.edits else {}),
         }
 
 
@@ -90,7 +90,7 @@ class NetworkSpec(abc.ABC):
     timed: bool
     scalar_head: bool
     lora_rank: int
-    edit_head: bool = False  # a field only of the networks that can have one
+    edit_head: int = 0  # its `Needs.word_kinds`; a field only of the networks that can have one
     markov_head: bool = False  # likewise
 
     kind: ClassVar[str]  # the name that it is registered under
@@ -235,7 +235,7 @@ class Decoder(nnx.Module):
         if spec.timed:
             self.time_shift = TimeShift(spec.width, runtime, rngs)
         if spec.edit_head:
-            self.edit_head = EditHead(spec.width, runtime, rngs)
+            self.edit_head = EditHead(spec.width, spec.edit_head, runtime, rngs)
         if spec.scalar_head:
             self.scalar_head = ScalarHead(spec.width, runtime, rngs)
 
@@ -247,7 +247,7 @@ class Decoder(nnx.Module):
         )
         return self.scalar_head(hidden)
 
-    def edits(self, hidden: Hidden) -> tuple[Float[Array, "batch length 3"], Hidden, Hidden]:
+    def edits(self, hidden: Hidden) -> tuple[Float[Array, "batch length scores"], Hidden, Hidden]:
         """What its `edit_head` says, if the spec has one."""
         return self.edit_head(hidden)
 

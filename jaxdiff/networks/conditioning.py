@@ -46,20 +46,37 @@ class ScalarHead(nnx.Module):
 
 
 class EditHead(nnx.Module):
-    """For each position, the log counts of three edits, and the states that name their tokens."""
+    """For each token and the gap after it, which edits they need, and with which new word."""
 
-    def __init__(self, width: int, runtime: Runtime, rngs: nnx.Rngs) -> None:
+    def __init__(self, width: int, kinds: int, runtime: Runtime, rngs: nnx.Rngs) -> None:
         self.norm = layer_norm(width, runtime, rngs)
         self.up = linear(width, _EDIT_WIDTH, runtime, rngs)
         self.counts = linear(_EDIT_WIDTH, 3, Runtime(), rngs, scale=0.0)
         self.substitute = linear(_EDIT_WIDTH, width, runtime, rngs, scale=0.0)
         self.insert = linear(_EDIT_WIDTH, width, runtime, rngs, scale=0.0)
+        self.chooses = kinds > 1
+        if self.chooses:
+            self.next_up = linear(width, _EDIT_WIDTH, runtime, rngs)
+            self.kinds = linear(_EDIT_WIDTH, 1 + 2 * kinds, Runtime(), rngs, scale=0.0)
 
-    def __call__(self, hidden: Hidden) -> tuple[Float[Array, "batch length 3"], Hidden, Hidden]:
-        """The counts are of deletion, substitution and insertion, and start at a tenth each."""
-        inner = jax.nn.gelu(self.up(self.norm(hidden)))
-        log_counts = self.counts(inner) + math.log(0.1)
-        return log_counts, hidden + self.substitute(inner), hidden + self.insert(inner)
+    def __call__(
+        self, hidden: Hidden
+    ) -> tuple[Float[Array, "batch length scores"], Hidden, Hidden]:
+        """Returns the scores, and the states that name a substituted and an inserted token.
+
+        The scores are the log counts of deletion, substitution and insertion, which start at a
+        tenth each. With several kinds of new word there follow the weight of a token's nearness to
+        the old word, the logits of a substitute's kind, and those of an inserted word's.
+        """
+        normalized = self.norm(hidden)
+        inner = self.up(normalized)
+        if self.chooses:  # What a gap lacks depends on the tokens at both of its sides.
+            inner += jnp.pad(self.next_up(normalized)[:, 1:], ((0, 0), (0, 1), (0, 0)))
+        inner = jax.nn.gelu(inner)
+        scores = self.counts(inner) + math.log(0.1)
+        if self.chooses:
+            scores = jnp.concatenate([scores, self.kinds(inner)], axis=2)
+        return scores, hidden + self.substitute(inner), hidden + self.insert(inner)
 
 
 class MarkovHead(nnx.Module):

@@ -60,7 +60,7 @@ class RotarySpec(NetworkSpec):
     source_positions: int  # rows of a learned position table for the source; 0 for none
     lora_rank: int = 0
     shallow_source: bool = False  # whether the source goes through no layer, and is only read
-    edit_head: bool = False
+    edit_head: int = 0
     markov_head: bool = False
 
     layer_stacks: ClassVar = ("layers",)
@@ -232,7 +232,7 @@ class Rotary(Decoder):
         self.output_tokens = embedding(spec.vocabulary, spec.width, rngs)
         self.logits_bias = nnx.Param(jnp.zeros(spec.vocabulary))
         if spec.edit_head:
-            self.edit_head = EditHead(spec.width, runtime, rngs)
+            self.edit_head = EditHead(spec.width, spec.edit_head, runtime, rngs)
         if spec.scalar_head:
             self.scalar_in = linear(spec.width, spec.width, runtime, rngs)
             self.scalar_out = linear(spec.width, 1, Runtime(), rngs, scale=0.0)

@@ -16,6 +16,7 @@ from jax.sharding import Mesh
 
 from jaxdiff import networks
 from jaxdiff.config import sampler_for
+from jaxdiff.data.lexicon import planned_lexicon
 from jaxdiff.distributed import sharding
 from jaxdiff.errors import require_choice
 from jaxdiff.inference import costs
@@ -56,7 +57,8 @@ def plan(settings: Settings, accelerator: str, devices: int) -> Figures:
     stock = base.stock if base else None
     if isinstance(spec, PublishedSpec):
         stock = Stock(opening=(), forbidden=(), forces_end=False, positions=spec.positions)
-    task = Task(vocabulary, room, room, room, framing_of(spec, stock), stock)
+    lexicon = planned_lexicon(vocabulary.size, settings.method.needs.table_size)
+    task = Task(vocabulary, room, room, room, framing_of(spec, stock), stock, lexicon=lexicon)
     source = settings.data.max_source_len if settings.data.source else 0
 
     step = TrainStep.of(settings, task, spec, mesh, check_kernels=False)

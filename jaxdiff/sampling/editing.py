@@ -7,17 +7,17 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxdiff.diffusion import edits
-from jaxdiff.diffusion.edits import EditCounts, EditedText, Edits, Flags
+from jaxdiff.diffusion import edits, word_jumps
+from jaxdiff.diffusion.edits import EditCounts, EditedText, Edits
 from jaxdiff.diffusion.gaps import Gaps
 from jaxdiff.diffusion.schedules import Time
-from jaxdiff.ops import skipping, vocabulary_head
+from jaxdiff.ops import skipping
 from jaxdiff.sampling import insertion
 from jaxdiff.sampling.base import SamplerSpec, at_rows
 from jaxdiff.sampling.insertion import GapHead, Inserter, InsertionSampler
-from jaxdiff.types import Keys, Memory, Network, Output, Task, Tokens
+from jaxdiff.types import Keys, Lexicon, Memory, Network, Output, Task, Tokens
 from jaxdiff.utils import token_rows
-from jaxdiff.utils.randomness import fold
+from jaxdiff.utils.randomness import categorical, fold
 
 
 class EditState(NamedTuple):
@@ -42,12 +42,14 @@ class EditSampler(InsertionSampler):
         if prompt.source.ids.shape[1]:
             source = edits.source_text(task, prompt.source)
             width = max(task.room, source.ids.shape[1] + edits.SLACK)
-            text = EditedText.free(edits.in_buffer(source, width))
+            source = edits.in_buffer(source, width)
+            text = EditedText.free(source, word_jumps.continuations(task.lexicon, source))
             return EditState(text, jnp.ones(len(never)), never, never)
         words = model.head.words
         word_ends = jnp.zeros_like(prompt.open_gaps) if words is None else words.ends
         is_given = token_rows.in_use(prompt.given)
-        text = EditedText(prompt.given, prompt.open_gaps, is_given, word_ends)
+        continues = word_jumps.continuations(task.lexicon, prompt.given) & ~prompt.open_gaps[:, :-1]
+        text = EditedText(prompt.given, prompt.open_gaps, is_given, word_ends, continues)
         expected = insertion.expected_tokens(task, prompt)
         return EditState(text, expected / (expected + prompt.given.length), never, never)
 
@@ -57,7 +59,7 @@ class EditSampler(InsertionSampler):
         text = state.text
         skips = not (method.reads_source and prompt.source.ids.shape[1])
         counts = edits.read(
-            task, net, memory, text.tokens, t, method.gap_slots, rows=~state.done, skips=skips
+            task, net, memory, text, t, method.gap_slots, rows=~state.done, skips=skips
         )
         counts = edits.allowed(counts, text)
         if head.words is None:
@@ -79,26 +81,35 @@ class EditSampler(InsertionSampler):
         return Output(state.text.tokens, state.unfinished)
 
 
-def new_tokens(
+def new_words(
     choice: SamplerSpec,
     keys: Keys,
+    lexicon: Lexicon | None,
     head: GapHead,
     text: EditedText,
     counts: EditCounts,
-    substitutes: Flags,
-    inserts: Gaps,
-) -> tuple[Int[Array, "batch 2*length+1"], Float[Array, "batch 2*length+1"]]:
-    """Returns a token for each substitution and insertion, and its probability.
+    wanted: Bool[Array, "batch 2*length+1"],
+) -> tuple[Int[Array, "batch 2*length+1 pieces"], Float[Array, "batch 2*length+1"]]:
+    """Returns a new word for each wanted gap and token in turn, and its probability.
 
-    A substitute differs from what it replaces, and no new token runs on from a given word.
+    Its kind is chosen first, and only an open token reads the vocabulary. That token differs from
+    the word that it replaces. No new word runs on from a given one.
     """
-    old = token_rows.interleave(jnp.full(inserts.shape, -1), text.tokens.ids)
+    old = edits.old_words(text, word_jumps.pieces_of(lexicon))
     guarded = _guarded(text, head)
     follows_word = token_rows.interleave(guarded, guarded[:, :-1])
+    kinds = counts.kinds.argmax(axis=2)
+    if not choice.greedy:
+        kinds = categorical(fold(keys, "kind"), counts.kinds)
+    kind_chances = jnp.exp(jnp.take_along_axis(counts.kinds, kinds[..., None], axis=2)[..., 0])
+    is_open = kinds == word_jumps.OPEN
 
     def choose(rows: Int[Array, "few"], places: Int[Array, "few"]) -> tuple[Array, Array]:
-        logits = vocabulary_head.logits(counts.states[rows, places], head.head)
-        forbidden = jnp.arange(logits.shape[1]) == old[rows, places, None]
+        states, nearness, word = (x[rows, places] for x in (counts.states, counts.nearness, old))
+        logits = edits.open_logits(lexicon, head.head, states, nearness, word)
+        forbidden = (jnp.arange(logits.shape[1]) == word[:, :1]) & (word_jumps.size(word) == 1)[
+            :, None
+        ]
         if head.words is not None:
             forbidden |= follows_word[rows, places, None] & head.words.joins
         logits = jnp.where(forbidden, jnp.minimum(logits, jnp.finfo(jnp.float32).min), logits)
@@ -106,8 +117,13 @@ def new_tokens(
         return tokens, token_rows.take(jax.nn.softmax(logits), tokens[:, None])[:, 0]
 
     # Each turn reads the whole vocabulary's table, so a long text takes more of its edits in one.
-    wanted = token_rows.interleave(inserts, substitutes)
-    return skipping.map_where(wanted, choose, per_row=max(substitutes.shape[1] // 20, 2))
+    per_row = max(text.continues.shape[1] // (60 if lexicon else 20), 2)
+    tokens, chances = skipping.map_where(wanted & is_open, choose, per_row)
+    if not lexicon:
+        return tokens[..., None], chances
+    words = word_jumps.new_word(lexicon, old, kinds, tokens)
+    runs_on = follows_word & head.joins[words[..., 0]]
+    return jnp.where(runs_on[..., None], old, words), kind_chances * jnp.where(is_open, chances, 1)
 
 
 def _guarded(text: EditedText, head: GapHead) -> Gaps:

@@ -5,24 +5,27 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxdiff.diffusion.edits import EditCounts, EditedText, Edits, Flags
+from jaxdiff.diffusion import word_jumps
+from jaxdiff.diffusion.edits import EditCounts, EditedText, Edits
+from jaxdiff.diffusion.gaps import Gaps
 from jaxdiff.diffusion.schedules import Time
+from jaxdiff.diffusion.word_jumps import Flags
 from jaxdiff.errors import require
-from jaxdiff.sampling.editing import EditSampler, EditState, new_tokens
+from jaxdiff.sampling.editing import EditSampler, EditState, new_words
 from jaxdiff.sampling.insertion import GapHead, Inserter
 from jaxdiff.sampling.token_choice import traced
-from jaxdiff.types import Index, Keys
+from jaxdiff.types import Index, Keys, Lexicon
 from jaxdiff.utils import token_rows
 
 _EARLIEST_TIME = 0.1
-_DOUBT = 0.4  # the chance of an edit above which a token that is kept may be wrong
+_DOUBT = 0.4  # the chance of an edit above which a word that is kept may be wrong
 
 
 @dataclass(frozen=True)
 class LikelyEdits(EditSampler, algorithm="likely_edits"):
-    """Edits each token and gap whose expected number of edits is above `threshold`.
+    """Edits each word and gap whose expected number of edits is above `threshold`.
 
-    In a source, a new token must itself be so likely, and no word is left half edited.
+    In a source, a new word must itself be so likely, and no word is left half edited.
     No pass only confirms: one that expects to leave less than `threshold` of an edit is the last.
     """
 
@@ -32,16 +35,16 @@ class LikelyEdits(EditSampler, algorithm="likely_edits"):
         counts = self.read(model, state, state.time)
         has_source = model.prompt.source.ids.shape[1] > 0
         thresholds = jnp.broadcast_to(self.threshold, counts.states.shape[:2])
-        chosen, chances, left = self.choose_edits(
-            keys, model.head, state.text, counts, thresholds, ~state.done, has_source
+        chosen, left = self.choose_edits(
+            keys,
+            model.task.lexicon,
+            model.head,
+            state.text,
+            counts,
+            thresholds,
+            ~state.done,
+            has_source,
         )
-        if has_source:
-            delete, substitute, _ = counts.expected()
-            is_guess = chosen.substitutes & (chances[:, 1::2] <= self.threshold)
-            is_kept = ~(chosen.deletes | chosen.substitutes)
-            in_doubt = is_kept & (delete + substitute > _DOUBT)
-            joins = model.head.joins[state.text.tokens.ids]
-            chosen = without_broken_words(chosen, is_guess | in_doubt, joins)
         text, overflows = self.apply(model, state, chosen)
         has_edited = (chosen.deletes | chosen.substitutes).any(axis=1) | chosen.inserts.any(axis=1)
         done = state.done | overflows | ~has_edited | (left <= jnp.ravel(self.threshold))
@@ -51,33 +54,43 @@ class LikelyEdits(EditSampler, algorithm="likely_edits"):
     def choose_edits(
         self,
         keys: Keys,
+        lexicon: Lexicon | None,
         head: GapHead,
         text: EditedText,
         counts: EditCounts,
         thresholds: Float[Array, "batch 2*length+1"],  # of each gap and token in turn
         rows: Bool[Array, "batch"],
         has_source: bool,
-    ) -> tuple[Edits, Float[Array, "batch 2*length+1"], Float[Array, "batch"]]:
-        """Returns these rows' likely edits, their tokens' chances, and how many more are expected.
+    ) -> tuple[Edits, Float[Array, "batch"]]:
+        """Returns these rows' likely edits, and how many more are expected.
 
         Those are the edits that were not made, and one for each that was made and is wrong.
-        In a source, an insertion's very token must be likely. In new text, no one token is.
+        In a source, the very word that is written must be likely. In new text, no one word is.
         """
         delete, substitute, insert = counts.expected()
         changes = rows[:, None] & (jnp.minimum(delete + substitute, 1) > thresholds[:, 1::2])
         deletes = changes & (delete >= substitute)
         substitutes = changes & ~deletes
         inserts = rows[:, None] & (jnp.minimum(insert, 1) > thresholds[:, ::2])
-        ids, chances = new_tokens(self, keys, head, text, counts, substitutes, inserts)
+        writes = token_rows.interleave(inserts, substitutes)
+        words, chances = new_words(self, keys, lexicon, head, text, counts, writes)
+        chosen = Edits(deletes, substitutes, inserts, words)
 
         is_right = jnp.where(deletes, delete, substitute * chances[:, 1::2])
-        of_tokens = jnp.where(changes, jnp.maximum(1 - is_right, 0), delete + substitute)
+        of_words = jnp.where(changes, jnp.maximum(1 - is_right, 0), delete + substitute)
         is_right = jnp.minimum(insert * chances[:, ::2], 1)
         if has_source:
-            inserts &= is_right > thresholds[:, ::2]
+            is_guess = writes & (token_rows.interleave(is_right, chances[:, 1::2]) <= thresholds)
+            inserts &= ~is_guess[:, ::2]
+            in_doubt = ~changes & (delete + substitute > _DOUBT)
+            lacks_a_word = ~inserts & (insert > _DOUBT)
+            is_unsure = is_guess[:, 1::2] | in_doubt
+            is_unsure |= substitutes & may_be_cut_short(lexicon, text, counts, lacks_a_word)
+            chosen = without_broken_words(
+                chosen._replace(inserts=inserts), is_unsure, head.joins[text.tokens.ids]
+            )
         of_gaps = jnp.where(inserts, jnp.maximum(insert, 1) - is_right, insert)
-        left = of_tokens.sum(axis=1) + of_gaps.sum(axis=1)
-        return Edits(deletes, substitutes, inserts, ids), chances, left
+        return chosen, of_words.sum(axis=1) + of_gaps.sum(axis=1)
 
     def done(self, model: Inserter, state: EditState) -> Bool[Array, "batch"]:
         return state.done
@@ -89,6 +102,19 @@ class LikelyEdits(EditSampler, algorithm="likely_edits"):
     def check(self) -> None:
         super().check()
         require(0 < self.threshold <= 1, "threshold must be above 0, and at most 1.")
+
+
+def may_be_cut_short(
+    lexicon: Lexicon | None, text: EditedText, counts: EditCounts, lacks_a_word: Gaps
+) -> Flags:
+    """Returns the words of several tokens whose substitute may be only the start of a word.
+
+    An open token is one token, so a rare word needs the rest inserted in the gap after it.
+    """
+    words = word_jumps.words_at(text.tokens, text.continues, word_jumps.pieces_of(lexicon))
+    sizes = word_jumps.size(words)
+    is_open = counts.kinds[:, 1::2].argmax(axis=2) == word_jumps.OPEN
+    return (sizes > 1) & is_open & token_rows.take(lacks_a_word, jnp.arange(sizes.shape[1]) + sizes)
 
 
 def without_broken_words(edits: Edits, is_unsure: Flags, joins: Flags) -> Edits:

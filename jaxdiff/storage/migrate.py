@@ -14,6 +14,7 @@ _BEFORE: dict[str, Any] = {
     "conventions": None,
     "stock": None,
     "legacy_text": True,
+    "edit_table": (),
 }
 
 
@@ -35,10 +36,19 @@ def migrate(model: Mapping[str, Any], settings: Mapping[str, Any]) -> tuple[dict
         "drafter",
     ):
         sample["sampler"] = "beam" if sample.get("beams", 1) > 1 else "plain"
+    if settings["method"]["name"] == "edit":  # A run that starts from it must take its size too.
+        settings = {**settings, "method": {"table_size": 0, **settings["method"]}}
     model = _BEFORE | dict(model)
+    if isinstance(flag := _network(model).get("edit_head"), bool):  # It had open tokens alone.
+        model["network"] = _network(model) | {"edit_head": int(flag)}
     if version < 5 and model["conventions"]:
         model["conventions"] = _with_fixed_prompt(**model["conventions"])
     return model, {**settings, "sample": sample}
+
+
+def _network(model: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the stored spec, or nothing if it is malformed, which its reader will say."""
+    return model["network"] if isinstance(model.get("network"), dict) else {}
 
 
 def _with_fixed_prompt(bos: str, eos: str, chat: Mapping[str, Any] | None) -> dict[str, Any]:

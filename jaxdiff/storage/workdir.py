@@ -12,6 +12,7 @@ from jaxdiff import networks
 from jaxdiff.data import conventions
 from jaxdiff.data.conversations import as_json
 from jaxdiff.data.corpus import validation_rows
+from jaxdiff.data.lexicon import lexicon_of, table_of
 from jaxdiff.data.tokenizer import Tokenizer, read_backend
 from jaxdiff.distributed import hosts
 from jaxdiff.errors import UserError, first_line, require
@@ -79,6 +80,7 @@ def summary(metadata: ModelMetadata) -> dict[str, Any]:
         "legacy_text": metadata.tokenizer.legacy_text,
         "conventions": named and dataclasses.asdict(named),
         "stock": stock and dataclasses.asdict(stock),
+        "edit_table": table_of(metadata.task.lexicon),
     }
 
 
@@ -113,7 +115,7 @@ def framing_of(
     A stock decoder goes on from its source, as do a published diffusion model and a chat model.
     """
     if spec.edit_head:  # Two texts that are cut apart no longer end at the same word.
-        plain = framing_of(dataclasses.replace(spec, edit_head=False), stock, tokenizer)
+        plain = framing_of(dataclasses.replace(spec, edit_head=0), stock, tokenizer)
         return dataclasses.replace(plain, whole_pairs=True)
     continues = isinstance(spec, PublishedSpec) or (stock is not None and not stock.opening)
     conventions = tokenizer and tokenizer.conventions
@@ -174,6 +176,7 @@ def describe(folder: Path, model: Mapping[str, Any], saved: Mapping[str, Any]) -
         framing=dataclasses.replace(framing, strips_source=model["strips_source"]),
         stock=stock,
         phrases=phrases.pack(read_json(folder / PHRASES) if (folder / PHRASES).exists() else []),
+        lexicon=lexicon_of(tokenizer, model["edit_table"], settings.method.needs.table_size),
     )
     cuts = tuple(model["cuts"])
     return ModelMetadata(settings, tokenizer, spec, task, model["data_digest"], cuts)

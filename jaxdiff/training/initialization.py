@@ -181,7 +181,8 @@ def _stored_model(folder: Path) -> dict:
             model, settings = workdir.read_stored(folder)
         return model | {"settings": settings}
     marker = read_json(folder / hub.EXPORT_MARKER)
-    return migrate(marker, marker["settings"])[0]
+    model, settings = migrate(marker, marker["settings"])
+    return model | {"settings": settings}
 
 
 def _named_backend(name: str) -> tokenizers.Tokenizer:
@@ -237,7 +238,11 @@ def _adapted(folder: Path, request: NetworkRequest) -> NetworkSpec:
     vocabulary = request.vocabulary
     needed = {key: request.common_fields[key] for key in ("causal", "timed", "scalar_head")}
     if request.needs.edits or stored.edit_head:
-        needed["edit_head"] = request.needs.edits
+        needed["edit_head"] = request.needs.word_kinds
+    require(
+        not (stored.edit_head and request.needs.edits) or stored.edit_head == needed["edit_head"],
+        f"{folder} was trained with another method.table_size than this run has.",
+    )
     if is_own_type:
         # A table that was once a Hugging Face model's may have spare rows.
         spare_rows = stored.vocabulary - vocabulary.size
@@ -290,7 +295,14 @@ def form_of(name: str) -> dict[str, Any]:
         method = _stored_model(folder)["settings"]["method"]
     if method.get("joint"):
         return {key: method[key] for key in ("joint", "shifted", "block_size")}
-    return {key: True for key in ("shifted", "gap_slots") if method.get(key)}
+    form: dict[str, Any] = {key: True for key in ("shifted", "gap_slots") if method.get(key)}
+    return form | {"table_size": method["table_size"]} if "table_size" in method else form
+
+
+def inherited_table(name: str) -> list[list[int]]:
+    """Returns the table of edits for which the weights of `name` were trained, if there is one."""
+    with hub.opened(name, hub.CONFIG_FILES) as folder:
+        return list(_stored_model(folder)["edit_table"]) if _is_ours(folder) else []
 
 
 def _warn_of_another_form(folder: Path, name: str, method: Method) -> None:

@@ -1,11 +1,15 @@
-"""Maximum lengths that suit the training rows."""
+"""Maximum lengths and a batch size that suit the training rows."""
 
 import dataclasses
 import itertools
 import logging
 import math
+import statistics
+from collections import Counter
 from collections.abc import Collection
 from typing import Any
+
+import jax
 
 from jaxdiff.data import corpus
 from jaxdiff.data.encoding import Encoder, holding_most
@@ -22,10 +26,14 @@ _ROWS = 50_000
 _CHARACTERS = 20_000_000
 _HEADROOM = 1.25  # for the rows that the model meets later
 _STEP = 8
+_TOKENS_A_BATCH = 512
 
 
 def fitted(settings: Settings, keys: Collection[str]) -> Settings:
-    """Lowers these lengths, which stand at their budgets, to what the rows and the network need."""
+    """Returns the settings with these `keys` taken from the rows.
+
+    Lengths stand at their budgets, and are lowered to what the rows and the network need.
+    """
     read = teacher.training_rows(settings) if settings.data.teacher else settings.data
     tokenizer = initialization.new_tokenizer(settings, read)
     shortest = dataclasses.replace(settings.data, max_source_len=3, max_target_len=3)
@@ -39,16 +47,26 @@ def fitted(settings: Settings, keys: Collection[str]) -> Settings:
     lengths: dict[str, Any] = {
         key: min(getattr(settings.data, key), _with_headroom(holding_most(encoder.lengths[key])))
         for key in keys
-        if encoder.lengths[key]
+        if encoder.lengths.get(key)
     }
     data = dataclasses.replace(settings.data, **lengths)
     while settings.model.pretrained and (key := _too_long(settings, data, spec, lengths)):
         lengths[key] -= 1
         data = dataclasses.replace(data, **lengths)
-    chosen = " and ".join(f"data.{key}={length}" for key, length in lengths.items())
+    chosen = [f"data.{key}={length}" for key, length in lengths.items()]
+    train = settings.train
+    if "batch_size" in keys and (of_targets := encoder.lengths["max_target_len"]):
+        train = dataclasses.replace(train, batch_size=_batch_size(of_targets))
+        chosen.append(f"train.batch_size={train.batch_size}")
     if chosen:
-        log.info("From the training rows: %s.", chosen)
-    return dataclasses.replace(settings, data=data)
+        log.info("From the training rows: %s.", " and ".join(chosen))
+    return dataclasses.replace(settings, data=data, train=train)
+
+
+def _batch_size(lengths: Counter[int]) -> int:
+    """Returns the rows that hold a batch's tokens, as a power of two that the devices divide."""
+    rows = max(_TOKENS_A_BATCH / statistics.mean(lengths.elements()), 1)
+    return round_up(2 ** int(math.log2(rows)), jax.device_count())
 
 
 def _with_headroom(length: int) -> int:

@@ -2,11 +2,12 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import math
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,11 @@ from typing import Any
 import jax
 
 from jaxdiff import networks
-from jaxdiff.data.batches import Batcher, Curriculum
+from jaxdiff.data.batches import Batcher, Curriculum, damaged_source
 from jaxdiff.data.corpus import Corpus, curriculum_corpus, training_corpus
+from jaxdiff.data.encoding import Encoder
 from jaxdiff.data.infilling import token_kinds
+from jaxdiff.data.lexicon import learned_table, lexicon_of
 from jaxdiff.data.tokenizer import Tokenizer
 from jaxdiff.distributed import hosts, sharding
 from jaxdiff.errors import Stopped, printable, require
@@ -37,7 +40,7 @@ from jaxdiff.training.metric_writer import MetricWriter
 from jaxdiff.training.optimizer import rate_at
 from jaxdiff.training.step import Report, State, TrainStep, training_mesh
 from jaxdiff.training.validation import Validator, row_count
-from jaxdiff.types import Task, Vocabulary
+from jaxdiff.types import Lexicon, Task, Vocabulary
 from jaxdiff.utils.progress import progress_bar
 
 log = logging.getLogger(__name__)
@@ -46,7 +49,7 @@ _LONG_RUN_HOURS = 2
 _COMMON_SHARE = 0.02  # of the targets
 _TIMED_STEPS = range(2, 6)  # Those before them wait for the compiler.
 _TOKENS_SHOWN = 60  # at each end of a long text
-_TOKENS_FOR_PHRASES = 1_000_000
+_TOKENS_COUNTED = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -80,10 +83,14 @@ def train(settings: Settings, path: Path) -> None:
 
     step = TrainStep.of(settings, metadata.task, metadata.network_spec, mesh)
     step = step.fitted(step.batcher(corpus))
-    batcher: Batcher | Curriculum = step.batcher(corpus)
+    own = step.batcher(corpus)
+    if mix := settings.data.damage:
+        encoder = Encoder(settings.data, metadata.tokenizer, metadata.task.framing)
+        own = dataclasses.replace(own, damage=functools.partial(damaged_source, encoder, mix))
+    batcher: Batcher | Curriculum = own
     if easier := curriculum_corpus(settings.data, metadata.tokenizer, metadata.task.framing):
         steps = settings.train.curriculum_steps
-        batcher = Curriculum(step.batcher(easier), steps, step.batcher(corpus))
+        batcher = Curriculum(step.batcher(easier), steps, own)
     validator = None
     if row_count(settings.train):
         validator = Validator(step, settings.data, metadata.tokenizer, held_out)
@@ -169,6 +176,7 @@ def prepare(
         stock=stock,
         phrases=base.phrases if base else b"",
         spelling=token_kinds(tokenizer)[2].tobytes() if settings.method.needs.edits else b"",
+        lexicon=saved.task.lexicon if saved else new_lexicon(settings, tokenizer, corpus),
     )
     if settings.verifies and not task.phrases:
         task = dataclasses.replace(task, phrases=common_phrases(corpus, task.vocabulary))
@@ -195,15 +203,33 @@ def _require_learnable(settings: Settings, corpus: Corpus) -> None:
 
 
 def common_phrases(corpus: Corpus, vocabulary: Vocabulary) -> bytes:
-    """Of the targets, or of an even share of them if they are many."""
-    stride = math.ceil(len(corpus) * corpus.target.mean_length / _TOKENS_FOR_PHRASES)
+    """Returns the targets' commonest n-grams, for speculative decoding."""
     return phrases.count(
-        (
-            corpus.source[row].tolist(),
-            [vocabulary.bos, *corpus.target[row].tolist(), vocabulary.eos],
-        )
-        for row in range(0, len(corpus), stride)
+        (source, [vocabulary.bos, *target, vocabulary.eos])
+        for source, target in _sampled_pairs(corpus)
     )
+
+
+def new_lexicon(settings: Settings, tokenizer: Tokenizer, corpus: Corpus) -> Lexicon | None:
+    """Returns the lexicon with a table of the pairs' commonest edits, if the method needs one.
+
+    The entries of a pretrained `edit` model keep their places, by which its weights know them.
+    """
+    size = settings.method.needs.table_size
+    if not size:
+        return None
+    name = settings.model.pretrained
+    table = initialization.inherited_table(name) if name else []
+    learned = learned_table(tokenizer, _sampled_pairs(corpus), size)
+    table += [word for word in map(list, learned) if word not in table]
+    return lexicon_of(tokenizer, table[:size], size)
+
+
+def _sampled_pairs(corpus: Corpus) -> Iterator[tuple[list[int], list[int]]]:
+    """Yields the tokens of each source and its target, or of an even share of a large corpus."""
+    stride = math.ceil(len(corpus) * corpus.target.mean_length / _TOKENS_COUNTED)
+    for row in range(0, len(corpus), stride):
+        yield corpus.source[row].tolist(), corpus.target[row].tolist()
 
 
 def begin(step: TrainStep, settings: Settings, folder: Path, checkpoints: Checkpoints) -> State:

@@ -84,6 +84,8 @@ def origins(
     for key in (f"data.{length}" for length in BUDGETS):
         if not values[key]:
             origin[key] = "saved run" if saved else "at most this, from the rows"
+    if not values["train.batch_size"]:
+        origin["train.batch_size"] = "saved run" if saved else "will come from the rows"
     return [(key, value, origin[key]) for key, value in resolved.items()]
 
 
@@ -176,6 +178,10 @@ def _tell_differences(
     unremarkable = {*overrides, "preset", "data.tokenizer"}
     for length, budget in BUDGETS.items():
         unremarkable |= {f"data.{budget}"} | (set() if preset.data[length] else {f"data.{length}"})
+    # These presets leave them to the rows.
+    unremarkable |= {"train.batch_size"} if not preset.train.batch_size else set()
+    unremarkable |= {"data.damage"} if preset.data.damage == "auto" else set()
+    unremarkable |= {"sample.threshold"} if preset.eval.tune_threshold else set()
     kept = [
         f"{key}={value}"
         for key, value in configs.flatten(saved.to_dict())

@@ -8,6 +8,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from jaxdiff.config.checks import idle_keys
 from jaxdiff.data import seen
 from jaxdiff.data.in_memory import Data
 from jaxdiff.distributed import hardware, hosts
@@ -20,7 +21,8 @@ from jaxdiff.storage.workdir import HELD_OUT_OF, exclusive
 from jaxdiff.training.drafter import origin_of
 from jaxdiff.training.loop import train, training_rows
 from jaxdiff.training.run_settings import PathLike, settle
-from jaxdiff.utils.files import atomic
+from jaxdiff.training.threshold import with_best_threshold
+from jaxdiff.utils.files import atomic, write_json
 from jaxdiff.utils.progress import reporting
 
 log = logging.getLogger(__name__)
@@ -60,10 +62,14 @@ def train_and_score(settings: Settings, workdir: Path) -> tuple[Model, Evaluatio
     with exclusive(folder):
         train(settings, folder)
         _record_trained_rows(settings, rows, folder)
-        model = load(folder)
-        scored = origin_of(settings).as_scored(model.engine)
+        engine = load(folder).engine
+        if settings.eval.tune_threshold and "eval.tune_threshold" not in idle_keys(settings):
+            engine = engine.with_settings(with_best_threshold(engine))
+            if hosts.is_writer():
+                write_json(folder / "config.json", engine.settings.to_dict())
+        scored = origin_of(settings).as_scored(engine)
         evaluation = evaluate(scored, data, folder, scored.configure())
-        return Model(model.engine, evaluation.results if evaluation else None), evaluation
+        return Model(engine, evaluation.results if evaluation else None), evaluation
 
 
 def _record_trained_rows(settings: Settings, rows: DataSettings, folder: Claimed) -> None:

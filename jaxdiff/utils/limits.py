@@ -20,6 +20,7 @@ NETWORK_SIZES = {
     "buckets": (4, 131_072),
     "max_distance": (1, 1_000_000),
     "lora_rank": (0, 4_096),
+    "edit_head": (0, 8_192),
 }
 
 _ANY_OTHER = 10**18
@@ -35,6 +36,7 @@ _LIMITS = {
     "method.timesteps": 1_000_000,
     "method.block_size": 131_072,
     "method.draft_masks": 16,
+    "method.table_size": 4_096,
     "method.sources": 10_000_000,
     "method.total_noise": 1_000_000,
     "method.sigma_max": 1_000_000,

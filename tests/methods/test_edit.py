@@ -22,11 +22,11 @@ from helpers import (
     tokens_of,
 )
 
-from jaxdiff.diffusion.alignment import BLANK, Alignment, align
+from jaxdiff.diffusion.alignment import BLANK, align
 from jaxdiff.diffusion.edits import EditCounts, Edits
 from jaxdiff.evaluation import edit_scores
 from jaxdiff.methods.dilm_m import DilmM
-from jaxdiff.methods.edit import Edit, aligned, edit_losses
+from jaxdiff.methods.edit import Edit, Path, aligned, edit_losses
 from jaxdiff.sampling.likely_edits import without_broken_words
 from jaxdiff.types import Batch, Task, Vocabulary
 
@@ -72,15 +72,16 @@ def test_a_tie_goes_to_the_substitute_that_is_more_alike(like):
 def test_a_false_start_goes_whole_and_the_word_after_it_gets_the_capital():
     task = dataclasses.replace(TASK, spelling=np.array([0, 1, 2, A, A, C], np.int32).tobytes())
     path = aligned(task, random_stub(SIZE).head(), tokens_of([[A, C, B]], 3), tokens_of([[A]], 1))
-    assert path.end[0, :3].tolist() == [_, _, A]
+    assert path.end[0, :3, 0].tolist() == [_, _, A]
 
 
 def test_a_count_above_one_costs_a_sure_edit_nothing_and_still_corrects_a_wrong_one():
     def count_loss(delete):
         never = jnp.full((1, 3), -jnp.inf)
-        counts = EditCounts(delete, never[:, :2], never, jnp.zeros((1, 5, SIZE + 1)))
-        path = Alignment(jnp.array([[A, B]]), jnp.array([[_, B]]))
-        losses = edit_losses(Edit(), keys_for(1), random_stub(SIZE).head(), counts, path)
+        zeros = jnp.zeros((1, 5, SIZE + 1)), jnp.zeros((1, 5, 1)), jnp.zeros((1, 5))
+        counts = EditCounts(delete, never[:, :2], never, *zeros)
+        path = Path(jnp.array([[[A], [B]]]), jnp.array([[[_], [B]]]), jnp.zeros((1, 2), int))
+        losses = edit_losses(Edit(), keys_for(1), None, random_stub(SIZE).head(), counts, path)
         return losses["count_loss"].sum()
 
     slopes = jax.jit(jax.grad(count_loss))
