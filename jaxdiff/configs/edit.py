@@ -1,7 +1,8 @@
-"""Pairs in, and out a model that rewrites a text in place. Set data.train.
+"""Pairs or clean text in, and out a model that rewrites a text in place. Set data.train.
 
-It suits tasks that change a few words: grammar, disfluencies, punctuation. The maximum lengths come
-from the training rows, and a longer document is edited in windows.
+It suits tasks that change a few words: spelling, disfluencies, punctuation. The maximum lengths
+come from the training rows, and a longer document is edited in windows. The threshold comes from
+the validation rows.
 """
 
 from ml_collections import ConfigDict
@@ -32,6 +33,6 @@ def get_config(words: str = "") -> ConfigDict:
     if small:
         config.model.pretrained = "distilbert/distilroberta-base"
         config.train.update(steps=1600, batch_size=0, learning_rate=1.5e-3)
-        config.train.update(length_buckets=2, checkpoint_every=800)
+        config.train.checkpoint_every = 800
         config.eval.batch_size = 8
     return config

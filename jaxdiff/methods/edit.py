@@ -127,17 +127,17 @@ def aligned(task: Task, head: Head, start: Tokens, target: Tokens) -> Path:
     return Path(*path, kinds)
 
 
-def noised(keys: Keys, path: Path, target: Tokens, t: Time) -> Path:
-    """Returns z_t beside the target: each column has the target's entry with probability 1 − t.
+def noised(keys: Keys, path: Path, target: Tokens, t: Time) -> tuple[Path, Time]:
+    """Returns z_t beside the target, and t. A column has the target's entry with probability 1 − t.
 
-    A text that would outgrow its buffer, which is rare, keeps only its deletions.
+    A text that would outgrow its buffer stays at its start, and so has the time 1.
     """
     is_made = noising.survivors(fold(keys, "delete"), 1 - t, path.end.shape[1])
     old, new = word_jumps.size(path.start), word_jumps.size(path.end)
     longest = jnp.maximum(old.sum(axis=1), target.length) + edits.SLACK
     fits = jnp.where(is_made, new, old).sum(axis=1) <= longest
-    is_made &= fits[:, None] | (new == 0)
-    return path._replace(start=jnp.where(is_made[..., None], path.end, path.start))
+    state = jnp.where((is_made & fits[:, None])[..., None], path.end, path.start)
+    return path._replace(start=state), jnp.where(fits, t, 1.0)
 
 
 def own_pass(
@@ -228,8 +228,8 @@ def loss(
     width = start.ids.shape[1] + edits.SLACK
     t = schedules.training_time(fold(keys, "time"))
     t = jnp.where(uniform(fold(keys, "at start")) < method.start_probability, 1.0, t)
+    path, t = noised(keys, aligned(task, head, edits.in_buffer(start, width), target), target, t)
     weight = 1 / (t + method.weight_offset)
-    path = noised(keys, aligned(task, head, edits.in_buffer(start, width), target), target, t)
     source = batch.source if method.reads_source else token_rows.empty_like(batch.source)
     memory = net.encode(source, fold(keys, "encoder"))
 
