@@ -13,7 +13,7 @@ from jaxdiff.data.encoding import Cut
 from jaxdiff.errors import UserError, require
 from jaxdiff.evaluation import continuations
 from jaxdiff.inference.likelihood import DRAWS, Pair, scorer
-from jaxdiff.inference.requests import Job, Request, edits_sources
+from jaxdiff.inference.requests import Job, Request
 from jaxdiff.inference.results import Result
 from jaxdiff.model import Model, load
 from jaxdiff.storage.lengths import positions_of, widest_task
@@ -173,7 +173,7 @@ class JaxdiffLM(TemplateLM):
             contexts = {number: requests[number].args[0] for number in numbers}
             options = self._options_for(requests[numbers[0]].args[1])
             # An edit is of a whole source, and so can be cut only once it is made.
-            stops = options.pop("stop") if edits_sources(self._engine.metadata) else []
+            stops = options.pop("stop") if self._engine.prompt_format.edits else []
             answers = (_before(stops, str(x)) for x in self._answers(contexts, options))
             texts |= zip(numbers, answers, strict=True)
         return [texts[number] for number in range(len(requests))]

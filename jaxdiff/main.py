@@ -5,7 +5,6 @@ import errno
 import io
 import logging
 import os
-import re
 import sys
 import traceback
 from collections.abc import Sequence
@@ -17,14 +16,15 @@ from jaxdiff.utils.limits import check_limit
 
 # For each mode, the flags that it needs and those that it also takes.
 _HOSTS = ["coordinator", "num_processes", "process_id"]
-_SAMPLING = ["checkpoint", "seed", "batch_size", "drafter", *_HOSTS]
+_SCORING = ["checkpoint", "seed", "batch_size", "drafter", *_HOSTS]
+_SAMPLING = [*_SCORING, "max_memory"]
 _LIVE = ["checkpoint", "drafter", "max_prompt_tokens", "max_output_tokens", "max_memory"]
 _FLAGS = {
     "train": (["config"], ["workdir", *_HOSTS]),
     "generate": (["model", "output"], ["input", "num_samples", *_SAMPLING]),
     "infill": (["model", "input", "output"], ["tokens", "keywords", *_SAMPLING]),
     "eval": (["model"], ["input", "output", *_SAMPLING]),
-    "score": (["model", "input"], ["output", "draws", *_SAMPLING]),
+    "score": (["model", "input"], ["output", "draws", *_SCORING]),
     "replay": (
         ["model"],
         ["input", "num_samples", "checkpoint", "drafter", "seed", "tokens", "keywords"],
@@ -63,15 +63,6 @@ examples:
 def whole_numbers(text: str) -> int | list[int]:
     """argparse gives this function's name in its message."""
     return [int(word) for word in text.split(",")] if "," in text else int(text)
-
-
-def memory_size(text: str) -> int:
-    """Returns the bytes of a size such as `500MB` or `2GiB`."""
-    found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMGT])(I?))?B?", text.upper())
-    if not found:
-        raise ValueError(text)
-    number, prefix, is_binary = found.groups()
-    return int(float(number) * (1024 if is_binary else 1000) ** " KMGT".index(prefix or " "))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -149,12 +140,7 @@ def _parser() -> argparse.ArgumentParser:
         "cached_prompts": "serve: conversations whose cache is kept (default: 8)",
     }.items():
         add(f"--{name}", type=int, metavar="N", help=meaning)
-    add(
-        "--max_memory",
-        type=memory_size,
-        metavar="SIZE",
-        help="serve, chat: of a decoder's KV cache, as 500MB or 8GB",
-    )
+    add("--max_memory", metavar="SIZE", help="of the KV cache on each device, as 500MB or 8GB")
     add("--system", metavar="TEXT", help="chat: the system prompt")
     add("--push_to_hub", metavar="USER/NAME", help="export: also upload to this repository")
     add("--runs", nargs="+", metavar="DIR", help="compare: folders that hold results")

@@ -39,7 +39,7 @@ from jaxdiff.types import Params
 from jaxdiff.utils import model_files, swap
 from jaxdiff.utils.files import local_path, read_json
 from jaxdiff.utils.limits import check_limit
-from jaxdiff.utils.values import convert
+from jaxdiff.utils.values import convert, memory_size
 
 log = logging.getLogger(__name__)
 
@@ -124,7 +124,7 @@ class Model:
         """
         rows = list(in_memory.each(drafts, "Draft", lambda record: record))
         are_texts = sources is None and all(isinstance(row, str) for row in rows)
-        if are_texts and self.engine.fills_plain_text:
+        if are_texts and self.engine.prompt_format.fills_plain_text:
             sources = [""] * len(rows)
             options = {"chat": False} | options
         sequences = num_return_sequences
@@ -292,11 +292,9 @@ class Model:
             source is None or is_one(source),
             "Give one source: a string, a list of messages, or a mapping.",
         )
-        require(
-            (source is not None) == bool(self.settings.data.source)
-            or (source is None and self.engine.needs_no_prompt),
-            "This model needs a source." if source is None else "This model takes no source.",
-        )
+        prompt_format = self.engine.prompt_format
+        require(source is not None or not prompt_format.needs_source, "This model needs a source.")
+        require(source is None or prompt_format.takes_source, "This model takes no source.")
         sources = sources_of(self.engine, source, 1 if source is None else None)
         [job] = _with_prefixes(sources, prefix)
         return job
@@ -324,8 +322,9 @@ class Model:
 
 def sources_of(engine: Engine, texts: Data | None, num_samples: int | None) -> Iterable[str]:
     """Returns the source of each text to write. A model that takes none gets empty strings."""
-    settings = engine.settings
-    if settings.data.source and not (texts is None and num_samples and engine.needs_no_prompt):
+    settings, prompt_format = engine.settings, engine.prompt_format
+    is_unprompted = texts is None and num_samples and not prompt_format.needs_source
+    if prompt_format.takes_source and not is_unprompted:
         require(
             texts is not None and num_samples is None,
             "This model needs sources, and takes no num_samples.",
@@ -375,6 +374,7 @@ def load(
     *,
     dtype: str | None = None,
     drafter: str | os.PathLike[str] | None = None,
+    max_memory: int | str | None = None,
 ) -> Model:
     """Opens a workdir, an export, a stock model or a published diffusion model.
 
@@ -382,8 +382,10 @@ def load(
     unless `checkpoint` is a step or `"best"`, by validation loss. `dtype` is `"float32"` or
     `"bfloat16"`. By default another's model runs in float32, or on an accelerator in bfloat16 if it
     was so saved. `drafter` names a DFlash model, or a `drafter` run for this model, from which
-    `verified` then takes its drafts.
+    `verified` then takes its drafts. `max_memory`, in bytes or as `"2GB"`, limits the KV cache on
+    each device: texts that do not fit beside the others wait for them.
     """
+    budget = 0 if max_memory is None else memory_size("max_memory", max_memory)
     require_choice("dtype", dtype or "auto", ("auto", "float32", "bfloat16"))
     hardware.check_not_on_cpu_by_mistake()
     hardware.use_compilation_cache()
@@ -415,6 +417,7 @@ def load(
     here = dataclasses.replace(here, dtype=dtype or here.dtype)
     metadata = metadata._replace(settings=dataclasses.replace(metadata.settings, model=here))
     engine = Engine.of(metadata, params, step, folder, weights.fingerprint(params))
+    engine = dataclasses.replace(engine, max_memory=budget)
     if drafter is not None:
         require(metadata.settings.method_name == "arm", "Only an arm model takes a drafter.")
         own = hub.fetch(os.fspath(drafter), hub.CONFIG_FILES)
@@ -432,7 +435,7 @@ def load(
 
 def _with_trained_drafter(base: Engine, name: str, dtype: str | None) -> Model:
     """Returns the `drafter` run `name`, which holds the weights of `base` beside its adapters."""
-    model = load(name, dtype=dtype)
+    model = load(name, dtype=dtype, max_memory=base.max_memory or None)
     method = model.settings.method_name
     require(method == "drafter", f"{name} was trained with {method}, and is no drafter.")
     matrices = networks.weight_roles(base.metadata.network_spec).layer_matrices

@@ -1,6 +1,7 @@
 """Real servers on 127.0.0.1, with tiny models behind them."""
 
 import contextlib
+import dataclasses
 import http.client
 import json
 import threading
@@ -49,8 +50,11 @@ class Running:
 
 
 @contextlib.contextmanager
-def serving(model, origins=(), **limits):
-    with contextlib.closing(Service(model.engine, Limits(**{"batch_size": 3} | limits))) as service:
+def serving(model, origins=(), max_memory=0, **limits):
+    engine = (
+        dataclasses.replace(model.engine, max_memory=max_memory) if max_memory else model.engine
+    )
+    with contextlib.closing(Service(engine, Limits(**{"batch_size": 3} | limits))) as service:
         server = Server(service, ["tiny"], bind("127.0.0.1", 0), origins)
         thread = threading.Thread(target=server.run)
         thread.start()

@@ -70,7 +70,7 @@ class Chat:
         tokenizer = service.engine.tokenizer
         asked = [*self._messages, {"role": "user", "content": line}]
         takes_drafts = service.fills_gaps and (
-            service.engine.fills_plain_text or not service.takes_source
+            service.format.fills_plain_text or not service.format.takes_source
         )
         if service.chats:
             job = Job(Conversation.of(asked))
@@ -93,7 +93,7 @@ class Chat:
                         live.update(styled(pieces))
                         before = answer
         finally:
-            call.abort()
+            service.scheduler.abort(call)
 
         result = Result.of(tokenizer, call.finished[0])
         shown = pieces if result.edits else [Piece(result, "old")]

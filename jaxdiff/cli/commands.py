@@ -169,7 +169,7 @@ def _load(args: Namespace, overrides: Flags) -> Model:
     samplers = dict(SAMPLERS)
     if args.config:  # for the methods, networks and samplers that it registers
         files.run_file(args.config)
-    model = load(args.model, args.checkpoint, drafter=args.drafter)
+    model = load(args.model, args.checkpoint, drafter=args.drafter, max_memory=args.max_memory)
     is_built_in = (
         model.settings.method_name in METHODS.built_in
         and model.engine.metadata.network_spec.kind in NETWORKS.built_in

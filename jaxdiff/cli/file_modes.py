@@ -21,7 +21,7 @@ from jaxdiff.errors import UserError, require
 from jaxdiff.evaluation import perplexity
 from jaxdiff.inference import likelihood
 from jaxdiff.inference.likelihood import DRAWS, Likelihood
-from jaxdiff.inference.requests import Job, edits_sources
+from jaxdiff.inference.requests import Job
 from jaxdiff.model import Model, sources_of
 from jaxdiff.report import terminal
 from jaxdiff.storage.lengths import widest_task
@@ -134,7 +134,7 @@ def _write_predictions(
         return ((row, result and result | {"draft": job_of(row).draft}) for row, result in results)
 
     facts: dict[str, type] = {"unfinished": bool, "passes": int, "finish_reason": str}
-    facts |= {"edits": str} if edits_sources(model.engine.metadata) else {}
+    facts |= {"edits": str} if model.engine.prompt_format.edits else {}
     facts |= {"source_cut": bool} if reading.source and args.input else {}
     columns: dict[str, type] = dict.fromkeys(["source", *["draft"] * fills_gaps, "prediction"], str)
     columns |= {"unfinished": bool, **_place_columns(args), **facts}
@@ -177,7 +177,8 @@ def _reading(args: Namespace, model: Model, target: str = "") -> Reading:
 
 def _lines(args: Namespace, model: Model, reading: Reading) -> Iterator[Row]:
     """Returns the input's rows and blank lines, or without a source an empty row a sample."""
-    is_unprompted = args.num_samples and not args.input and model.engine.needs_no_prompt
+    needs_source = model.engine.prompt_format.needs_source
+    is_unprompted = args.num_samples and not args.input and not needs_source
     if not reading.target and (is_unprompted or not reading.source):
         require(
             not args.input, "This model takes no source: give it --num_samples, and no --input."
@@ -192,7 +193,7 @@ def _lines(args: Namespace, model: Model, reading: Reading) -> Iterator[Row]:
 
 def _has_plain_drafts(args: Namespace, model: Model) -> bool:
     """Returns whether the input has whole texts with gaps, for a model that also takes prompts."""
-    may_have = model.engine.fills_plain_text and args.input
+    may_have = model.engine.prompt_format.fills_plain_text and args.input
     return bool(may_have) and is_plain_text(args.input, Reading.of(model.settings.data))
 
 

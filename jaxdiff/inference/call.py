@@ -52,10 +52,6 @@ class Call:
         self.finished |= {x.request.number: x for x in answers if x.finish_reason}
         return answers
 
-    def abort(self) -> None:
-        """Gives up whatever is unfinished. Its rows are free after the step under way."""
-        self.is_aborted = True
-
     def receive(self, answer: Answer) -> bool:
         """Takes where a row stands, and returns whether it has ended."""
         if not self._windows:
@@ -71,7 +67,7 @@ class Call:
     def fail(self, error: Exception) -> None:
         """Aborts the call, with an error for `take` to raise."""
         self._error = error
-        self.abort()
+        self.is_aborted = True
         self._wake()
 
     def _keep(self, answer: Answer) -> None:

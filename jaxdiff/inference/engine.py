@@ -26,10 +26,12 @@ from jaxdiff.data.templates import Missing
 from jaxdiff.data.tokenizer import Tokenizer
 from jaxdiff.distributed import hosts, sharding
 from jaxdiff.errors import UserError, require
+from jaxdiff.inference.kv_cache import KVCache
 from jaxdiff.inference.model_spec import ModelSpec, choose_runtime, sampled_spec
 from jaxdiff.inference.offline import OfflineInference
+from jaxdiff.inference.prompt_formats import PromptFormat, format_of
 from jaxdiff.inference.replays import Replay, replay_of
-from jaxdiff.inference.requests import Job, Request, edits_sources, encoded, require_room
+from jaxdiff.inference.requests import Job, Request
 from jaxdiff.inference.results import Answer, Result, at_stop
 from jaxdiff.networks import dflash, lora
 from jaxdiff.sampling.base import SamplerSpec
@@ -79,8 +81,11 @@ class Engine:
     fingerprint: str = ""  # of the saved weights, by which results name them
     drafter: tuple[dflash.DFlashSpec, Mapping[str, Array]] | None = None
     own_sampler: SamplerSpec | None = None  # a user's, in place of that of the settings
+    max_memory: int = 0  # bytes of KV cache on each device, or 0 for whatever the batch needs
     _packed: dict[str, Params] = field(default_factory=dict, init=False)  # by `quantize`
     _warm_sizes: set[int] = field(default_factory=set, init=False)  # of a batch
+    # The length of the last lone request's source and its KV cache, by `quantize`.
+    _last_turn: dict[str, tuple[int, KVCache]] = field(default_factory=dict, init=False)
 
     @classmethod
     def of(
@@ -164,25 +169,18 @@ class Engine:
         return Encoder(self.settings.data, self.tokenizer, framing, longest, *chat)
 
     @property
-    def needs_no_prompt(self) -> bool:
-        """Whether it can write from nothing, as a stock decoder without a chat template can."""
-        return self.metadata.task.continues_source and not self.tokenizer.chat_template
+    def prompt_format(self) -> PromptFormat:
+        """How it reads a prompt, within the lengths that it was trained on."""
+        return format_of(self.metadata)
 
-    @property
-    def fills_plain_text(self) -> bool:
-        """Whether a draft needs no source, though the model takes prompts."""
-        return self.metadata.task.continues_source and self.tokenizer.is_stock
+    def format_for(self, sampler: SamplerSpec) -> PromptFormat:
+        """Returns the prompt format, with room for the length that the sampler asks for."""
+        return format_of(self.metadata._replace(task=lengths.task_for(self.metadata, sampler)))
 
     @property
     def longest_source(self) -> int:
-        """In tokens: all that the network reads, unless the settings cut sources sooner."""
-        data = self.settings.data
-        is_cut = data.cut_sources and not (data.chat and self.tokenizer.chat_template)
-        return data.max_source_len if is_cut else lengths.longest_source(self.metadata)
-
-    def metadata_for(self, sampler: SamplerSpec) -> ModelMetadata:
-        """Returns the metadata, with room for the length that the sampler asks for."""
-        return self.metadata._replace(task=lengths.task_for(self.metadata, sampler))
+        """In tokens."""
+        return self.prompt_format.longest_source
 
     def most_new_tokens(self, sampler: SamplerSpec) -> int:
         """Returns the highest `max_new_tokens` that a call with this sampler may have."""
@@ -301,7 +299,7 @@ class Engine:
         )
         request = Request(source, config.sampler, config.seed, stop=config.stop)
         request = request._replace(continues_source=self.metadata.task.continues_source)
-        require_room(self.metadata_for(config.sampler), request, config.new_tokens)
+        self.format_for(config.sampler).require_room(request, config.new_tokens)
         [answer] = self.answers([request], config)
         return answer.ids
 
@@ -329,7 +327,7 @@ class Engine:
         require(not requests[0].refusal, "The source's columns are empty.")
         for remark in encoder.remarks():
             log.warning(remark)
-        steps = self._offline(config, 1).run(requests, every_pass=True)
+        steps = self._run(self._offline(config, 1), requests, every_pass=True)
         shown = (answer for answer in steps if answer.passes or answer.finish_reason)
         return (Result.of(self.tokenizer, answer) for answer in shown)
 
@@ -375,7 +373,7 @@ class Engine:
         for group in chunks(requests, most if lazy else most * _BATCHES_SORTED_TOGETHER):
             # A last batch is filled up, to save a compilation.
             rows = sum(len(each.source) // max(self.longest_source, 1) for each in group)
-            rows = len(group) + rows * edits_sources(self.metadata)  # A long source takes several.
+            rows = len(group) + rows * self.prompt_format.edits  # A long source takes several.
             offline = offline or self._offline(config, self._batch_size_for(rows, most), timed)
             wanted = [request for request in group if not done(request.number)]
             refused = [
@@ -383,14 +381,32 @@ class Engine:
                 for request, sequence in itertools.product(wanted, range(config.sequences))
                 if request.refusal
             ]
-            yield itertools.chain(refused, offline.run(x for x in wanted if not x.refusal))
+            yield itertools.chain(refused, self._run(offline, [x for x in wanted if not x.refusal]))
+
+    def _run(
+        self, offline: OfflineInference, requests: Sequence[Request], every_pass: bool = False
+    ) -> Iterator[Answer]:
+        """Yields the answers. A lone request leaves its KV cache for the conversation's next turn.
+
+        Only a longer source starts from it, so that a call that is repeated takes the same time.
+        """
+        if len(requests) * offline.sequences != 1 or hosts.several():
+            self._last_turn.clear()
+            yield from offline.run(requests, every_pass)
+            return
+        [request] = requests
+        length, cache = self._last_turn.pop(request.sampler.quantize, (0, None))
+        if cache is None or len(request.source) <= length:
+            cache = KVCache(conversations=1)
+        yield from offline.run(requests, every_pass, cache)
+        self._last_turn[request.sampler.quantize] = len(request.source), cache
 
     def _remarked_on(
         self, answers: Iterable[Answer], config: GenerationConfig, encoder: Encoder
     ) -> Iterator[Answer]:
         """Yields the answers, and then logs what was cut, or stopped by no limit of the call's."""
         as_asked = 0
-        room = self.metadata_for(config.sampler).task.room
+        room = lengths.task_for(self.metadata, config.sampler).room
         for answer in answers:
             is_unfinished = answer.finish_reason in ("length", "steps")
             if config.has_own_limit and len(answer.ids) < room:
@@ -405,7 +421,7 @@ class Engine:
     def _requests(
         self, jobs: Iterable[Job], config: GenerationConfig, encoder: Encoder, strict: bool = True
     ) -> Iterator[Request]:
-        metadata = self.metadata_for(config.sampler)
+        prompt_format = self.format_for(config.sampler)
         for number, job in enumerate(jobs):
             request = Request([], config.sampler, config.seed, number, job, stop=config.stop)
             if isinstance(job.source, Missing):
@@ -414,8 +430,8 @@ class Engine:
                 continue
             cut_before = encoder.counts["truncated_sources"]
             try:
-                request = encoded(metadata, encoder, request)
-                require_room(metadata, request, config.new_tokens)
+                request = prompt_format.encode(encoder, request)
+                prompt_format.require_room(request, config.new_tokens)
             except TooLong as error:
                 if strict:
                     raise TooLong(f"Source {number + 1}: {error}") from error
@@ -439,7 +455,8 @@ class Engine:
             token_kinds=functools.partial(token_kinds, self.tokenizer),
             timed=timed,
             at_stop=functools.partial(at_stop, self.tokenizer) if config.stop else None,
-            edits=edits_sources(self.metadata),
+            windows=self.prompt_format.windows,
+            max_memory=self.max_memory,
         )
 
     def _batch_size_for(self, count: int, most: int) -> int:

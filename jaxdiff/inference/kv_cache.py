@@ -1,4 +1,4 @@
-"""A causal decoder's paged KV cache: a pool of slots, each for a token of some text.
+"""A causal decoder's paged KV cache: on each device, a pool of slots that each hold a token.
 
 A finished conversation keeps its slots until they are needed, and its next turn starts from them.
 They serve only a prompt that holds all of its last one. If a part were enough, the number of cached
@@ -6,98 +6,172 @@ tokens, or the delay, would let one client spell out another's text a token at a
 """
 
 import contextlib
-from collections.abc import Hashable, Iterator, Sequence
-from typing import NamedTuple
+import functools
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
 from jaxtyping import Int
 
 from jaxdiff.distributed import sharding
-from jaxdiff.inference.model_spec import ModelSpec
+from jaxdiff.inference import programs
+from jaxdiff.inference.programs import Program
+from jaxdiff.networks.paged import PagedCache
 from jaxdiff.ops.attention import KeysValues
+from jaxdiff.types import Tokens
 
 Slots = Int[np.ndarray, "tokens"]
+Pool = list[KeysValues]  # for each layer, arrays of shape [devices, 1, heads, slots, depth]
+CHUNK = 64  # tokens of a prompt that chunked prefill reads as one row
 UNUSED = 0  # the slot that takes whatever an idle row writes, or a row past its end
+_NO_SLOTS = np.zeros(0, np.int32)
 
 
-class Conversation(NamedTuple):
+class _Conversation(NamedTuple):
     """A prompt and what was written after it, with the slots that hold those tokens."""
 
     prompt: Sequence[int]
     tokens: Sequence[int]
+    device: int
     slots: Slots
 
     def reusable(self, prompt: Sequence[int]) -> Slots:
         """Returns those of its slots that serve a prompt, whose last token is always read."""
         if not _starts_with(prompt, self.prompt):
-            return self.slots[:0]
+            return _NO_SLOTS
         known = self.tokens if _starts_with(prompt, self.tokens) else self.prompt
         return self.slots[: min(len(known), max(len(prompt) - 1, 0))]
 
 
-def bytes_a_token(spec: ModelSpec) -> int:
-    """Returns the size of one token's keys and values in all layers."""
-    layers, heads, depth = spec.network_spec.cache_shape()
-    return 2 * layers * heads * depth * jnp.dtype(spec.runtime.dtype).itemsize
+@dataclass
+class _Reservation:
+    """A running text's slots: one for each token of its prompt and of its longest answer."""
+
+    prompt: Sequence[int]
+    device: int
+    slots: Slots
+    cached_tokens: int  # of the prompt, which an earlier text had read
+    unread: range  # the tokens that prefill has yet to read. The first pass reads the last one.
 
 
 class KVCache:
-    """Has slots for `capacity` tokens, and keeps up to `conversations`. One thread may use it."""
+    """Gives slots to texts, and keeps those of up to `conversations`. One thread may use it."""
 
-    def __init__(self, spec: ModelSpec, mesh: Mesh, capacity: int, conversations: int) -> None:
-        layers, heads, depth = spec.network_spec.cache_shape()
-        shape = 1, 1, heads, capacity + 1, depth  # The first axis is over the devices.
-        each = jax.ShapeDtypeStruct(shape, spec.runtime.dtype, sharding=sharding.by_rows(mesh))
-        self.shapes = [KeysValues(each, each)] * layers  # type: ignore[arg-type]
-        self.capacity = capacity
+    def __init__(self, conversations: int = 0) -> None:
+        self.keeps_conversations = conversations > 0
+        self.capacity = 0  # slots on each device
         self._most_conversations = conversations
-        self._conversations: list[Conversation] = []  # the newest first
-        self._reserved: dict[Hashable, Slots] = {}
-        self._pool: list[KeysValues] | None = self._empty_pool()
+        self._conversations: list[_Conversation] = []  # the newest first
+        self._reserved: dict[Hashable, _Reservation] = {}
+        self._pool: Pool | None = None
 
-    def has_room(self, tokens: int) -> bool:
-        """Returns whether a text of this length can start. No cached prompt changes the answer."""
-        return sum(map(len, self._reserved.values())) + tokens <= self.capacity
-
-    def reserve(self, owner: Hashable, prompt: Sequence[int], tokens: int) -> int:
-        """Gives `owner` so many slots, and returns how many of the first already hold its prompt.
-
-        There must be room. The oldest conversations give way.
-        """
-        if self._pool is None and not self._reserved:  # A call that failed took it along.
-            self._pool = self._empty_pool()
-            self._conversations = []
-        reusable = (each.reusable(prompt) for each in self._conversations)
-        known = max(reusable, key=len, default=np.zeros(0, np.int32))
-        while len(free := self._free(known)) < tokens - len(known):
-            self._conversations.pop()
-        self._reserved[owner] = np.concatenate([known, free[: tokens - len(known)]])
-        return len(known)
-
-    def release(
-        self, owner: Hashable, prompt: Sequence[int] = (), tokens: Sequence[int] = ()
-    ) -> None:
-        """Frees its slots, but for those of any `tokens`, which a next turn may start from."""
-        slots = self._reserved.pop(owner)
-        if not tokens:
+    def resize(self, program: Program) -> None:
+        """Makes the program's pool, unless a text is running. Conversations that fit are kept."""
+        capacity = program.cache_slots
+        if self._reserved or (capacity == self.capacity and self._pool):
             return
+        kept = self._conversations if self._pool else []  # A call that failed took the pool along.
+        self._conversations = [each for each in kept if each.slots.max() <= capacity]
+        self.capacity = capacity
+        if self._conversations:
+            on_host = jax.tree.map(functools.partial(_with_slots, capacity + 1), self._pool)
+            self._pool = sharding.place(on_host, sharding.by_rows(program.mesh))
+            return
+        self._pool = None  # Or both would be in memory.
+        if capacity:
+            self._pool = programs.empty_pool(program.model_spec, program.mesh, capacity)
+
+    def compile(self, program: Program) -> Pool:
+        """Compiles the making of the program's pool, and returns its shapes."""
+        lowered = programs.empty_pool.lower(program.model_spec, program.mesh, program.cache_slots)
+        lowered.compile()
+        layout = sharding.by_rows(program.mesh)
+        return jax.tree.map(lambda x: x.update(sharding=layout), lowered.out_info)
+
+    def with_room(self, devices: Sequence[int], prompt: Sequence[int], tokens: int) -> list[int]:
+        """Returns the devices where a text can start, with any that caches its prompt first."""
+        possible = [device for device in devices if self._has_room(device, tokens)]
+        return sorted(possible, key=lambda device: -len(self._cached(device, prompt)))
+
+    def reserve(
+        self,
+        owner: Hashable,
+        device: int,
+        prompt: Sequence[int],
+        tokens: int,
+        twin: Hashable = None,
+    ) -> None:
+        """Gives `owner` so many slots, if it has none and there is room. Conversations give way.
+
+        It shares the prompt's slots with any `twin`, a text with the same prompt on this device.
+        """
+        if owner in self._reserved or not self._has_room(device, tokens):
+            return
+        prefilled = max(len(prompt) - 1, 0)
+        shared = self._reserved.get(twin)
+        known = shared.slots[:prefilled] if shared else self._cached(device, prompt)
+        while len(free := self._free(device, known)) < tokens - len(known):
+            self._conversations.pop()
+        slots = np.concatenate([known, free[: tokens - len(known)]])
+        unread = range(len(known), prefilled)
+        self._reserved[owner] = _Reservation(prompt, device, slots, len(known), unread)
+
+    def release(self, owner: Hashable, written: Sequence[int] = ()) -> None:
+        """Frees any slots of `owner`. With the tokens that its passes read, it is kept to go on."""
+        own = self._reserved.pop(owner, None)
+        if own is None or own.unread or not written:
+            return
+        tokens = [*own.prompt[:-1], *written]
         others = [each for each in self._conversations if not _starts_with(tokens, each.tokens)]
-        newest = Conversation(prompt, tokens, slots[: len(tokens)])
+        newest = _Conversation(own.prompt, tokens, own.device, own.slots[: len(tokens)])
         self._conversations = [newest, *others][: self._most_conversations]
 
-    def table(self, owners: Sequence[Hashable | None], width: int) -> Int[np.ndarray, "rows width"]:
-        """Returns the slot for each position of each owner's row. None stands for an idle row."""
-        table = np.full((len(owners), width), UNUSED, np.int32)
-        for row, owner in zip(table, owners, strict=True):
-            if owner is not None:
-                row[: len(self._reserved[owner])] = self._reserved[owner]
-        return table
+    def holds(self, owner: Hashable) -> bool:
+        """Returns whether `owner` has slots."""
+        return owner in self._reserved
+
+    def cached_tokens(self, owner: Hashable) -> int:
+        """Returns how many tokens of its prompt were there when `owner` got its slots."""
+        return self._reserved[owner].cached_tokens if owner in self._reserved else 0
+
+    def has_unread(self, owners: Collection[Hashable]) -> bool:
+        """Returns whether any of them has slots that prefill is yet to fill."""
+        return any(self._reserved[owner].unread for owner in owners if owner in self._reserved)
+
+    def next_chunks(
+        self, owners: Sequence[Hashable], pool: Pool, program: Program, count: int
+    ) -> tuple[Tokens, np.ndarray, PagedCache]:
+        """Returns `count` chunks of their unread prompts for each device, as `prefill` takes them.
+
+        Those then count as read.
+        """
+        shape = program.mesh.size, count
+        ids = np.zeros((*shape, min(CHUNK, max(program.source_width, 1))), np.int32)
+        lengths, starts = np.zeros((2, *shape), np.int32)
+        readers: list[list[Hashable]] = [[] for _ in range(program.mesh.size)]
+        for owner in filter(self.holds, owners):
+            own = self._reserved[owner]
+            while own.unread and len(readers[own.device]) < count:
+                chunk, own.unread = own.unread[:CHUNK], own.unread[CHUNK:]
+                row = own.device, len(readers[own.device])
+                ids[row][: len(chunk)] = own.prompt[chunk.start : chunk.stop]
+                lengths[row], starts[row] = len(chunk), chunk.start
+                readers[own.device].append(owner)
+        rows = [[*each, *[None] * (count - len(each))] for each in readers]
+        return Tokens(ids, lengths), starts, self.paged(pool, rows, max(program.source_width, 1))  # type: ignore[arg-type]
+
+    def paged(self, pool: Pool, owners: Sequence[Sequence[Hashable]], width: int) -> PagedCache:
+        """Returns the pool, with the slots of the first `width` positions of each device's rows."""
+        table = np.full((len(owners), len(owners[0]), width), UNUSED, np.int32)
+        for device, row in np.ndindex(table.shape[:2]):
+            if own := self._reserved.get(owners[device][row]):
+                table[device, row, : len(own.slots)] = own.slots[:width]
+        return PagedCache(pool, table)  # type: ignore[arg-type]
 
     @contextlib.contextmanager
-    def borrowed(self) -> Iterator[list[KeysValues]]:
+    def borrowed(self) -> Iterator[Pool]:
         """Yields the pool, for a call that consumes it. Put the call's new one into this list."""
         pool, self._pool = self._pool, None
         if pool is None:
@@ -105,15 +179,31 @@ class KVCache:
         yield pool
         self._pool = jax.block_until_ready(pool)
 
-    def _free(self, also_in_use: Slots) -> Slots:
+    def _on(self, device: int) -> list[_Reservation]:
+        return [each for each in self._reserved.values() if each.device == device]
+
+    def _has_room(self, device: int, tokens: int) -> bool:
+        """No cached prompt changes the answer. A text always fits alone, once the pool is made."""
+        in_use = sum(len(each.slots) for each in self._on(device))
+        return not in_use or in_use + tokens <= self.capacity
+
+    def _cached(self, device: int, prompt: Sequence[int]) -> Slots:
+        """Returns the slots that already hold the longest start of this prompt."""
+        reusable = (x.reusable(prompt) for x in self._conversations if x.device == device)
+        return max(reusable, key=len, default=_NO_SLOTS)
+
+    def _free(self, device: int, also_in_use: Slots) -> Slots:
         is_free = np.arange(self.capacity + 1) != UNUSED
-        kept = [each.slots for each in self._conversations]
-        for slots in (also_in_use, *self._reserved.values(), *kept):
+        kept = [each.slots for each in self._conversations if each.device == device]
+        for slots in (also_in_use, *(each.slots for each in self._on(device)), *kept):
             is_free[slots] = False
         return np.flatnonzero(is_free)
 
-    def _empty_pool(self) -> list[KeysValues]:
-        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), self.shapes)
+
+def _with_slots(count: int, array: Any) -> np.ndarray:
+    """Returns a copy that is cut or padded to so many slots. On the host, no shape compiles."""
+    kept = np.asarray(array)[..., :count, :]
+    return np.pad(kept, [(0, 0), (0, 0), (0, 0), (0, count - kept.shape[3]), (0, 0)])
 
 
 def _starts_with(tokens: Sequence[int], start: Sequence[int]) -> bool:

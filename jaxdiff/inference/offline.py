@@ -9,21 +9,23 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxdiff.data.encoding import chunks, padded_width
-from jaxdiff.distributed import sharding
+from jaxdiff.inference import memory_budget
 from jaxdiff.inference.call import Call, Updates
 from jaxdiff.inference.editing import Windows
+from jaxdiff.inference.kv_cache import CHUNK, KVCache
 from jaxdiff.inference.model_spec import ModelSpec
 from jaxdiff.inference.programs import Program, Shared
 from jaxdiff.inference.requests import Request, cache_room
 from jaxdiff.inference.results import Answer
-from jaxdiff.inference.runner import Runner
+from jaxdiff.inference.runner import Batching, Runner
 from jaxdiff.inference.scheduler import Group, Scheduler
 from jaxdiff.sampling.base import untraced
 from jaxdiff.sampling.insertion import InsertionSampler
 from jaxdiff.types import Params
-from jaxdiff.utils.integers import round_up
+from jaxdiff.utils.integers import ceil_divide, round_up
 
 _LEAST_ROOM = 64  # Below it a smaller cache saves nothing that is worth a compilation.
+_MOST_PREFILL_CHUNKS = 8  # More tokens in one call are no faster.
 
 
 @dataclass(frozen=True)
@@ -39,23 +41,25 @@ class OfflineInference:
     token_kinds: Callable[[], tuple[np.ndarray, ...]] = tuple  # all of a Words but its `ends`
     timed: bool = False  # If so, compiling is kept out of the answers' seconds.
     at_stop: Callable[[Answer], Answer] | None = None  # may end an answer after any pass
-    edits: bool = False  # If so, a source of any length is run as its Windows.
+    windows: Callable[[Sequence[Request]], Windows | None] = lambda requests: None
+    max_memory: int = 0
 
-    def run(self, requests: Iterable[Request], every_pass: bool = False) -> Iterator[Answer]:
+    def run(
+        self, requests: Iterable[Request], every_pass: bool = False, cache: KVCache | None = None
+    ) -> Iterator[Answer]:
         """Yields each text's answer as it ends, or with `every_pass` from before the first on.
 
         Requests must differ in their numbers. They may differ in their seeds and traced options,
-        and still share a batch.
+        and still share a batch. A `cache` may hold the start of a prompt.
         """
         requests = list(requests)
-        task = self.model_spec.task
-        windows = Windows(task, self.max_source_len, requests) if self.edits else None
+        cache = cache or KVCache()
+        windows = self.windows(requests)
         updates: Updates = "every_pass" if every_pass or self.at_stop else "final"
         call = Call(requests, updates, windows, self.at_stop)
-        rows = round_up(self.batch_size, self.mesh.size) * self.sequences
-        scheduler = Scheduler(self.mesh, rows, rows_a_call=rows)
-        for program, groups in self._by_program(windows.requests if windows else requests):
-            runner = self._runner(program)
+        for runner, groups in self._by_runner(windows.requests if windows else requests, cache):
+            rows = round_up(runner.batching.batch_size, self.mesh.size) * self.sequences
+            scheduler = Scheduler(self.mesh, cache, rows, rows_a_call=rows)
             scheduler.add(call, (Group(runner, group) for group in groups))
             while scheduler.has_work:
                 try:
@@ -65,15 +69,21 @@ class OfflineInference:
 
     def compile(self, request: Request) -> None:
         """Compiles all that requests of this one's shape will need, and takes no step."""
-        self._runner(self._program([request])).compile(request)
+        for runner, _ in self._by_runner([request], KVCache()):
+            runner.compile(request)
 
-    def _by_program(
-        self, requests: Iterable[Request]
-    ) -> Iterator[tuple[Program, Iterable[list[Request]]]]:
-        """Yields each program with the groups of requests that it runs, the longest first."""
+    def _by_runner(
+        self, requests: Iterable[Request], cache: KVCache
+    ) -> Iterator[tuple[Runner, list[list[Request]]]]:
+        """Yields a runner for each program, with its groups of requests, the longest first."""
         ordered = sorted(requests, key=lambda request: (-len(request.source), -len(request.given)))
         for _, alike in itertools.groupby(ordered, lambda request: untraced(request.sampler)):
-            yield from itertools.groupby(chunks(alike, self.batch_size), self._program)
+            for program, batches in itertools.groupby(
+                chunks(alike, self.batch_size), self._program
+            ):
+                own = list(itertools.chain.from_iterable(batches))
+                runner = self._runner(program, own[0], cache)
+                yield runner, list(chunks(own, runner.batching.batch_size))
 
     def _program(self, requests: Sequence[Request]) -> Program:
         """Returns what a batch of these requests is compiled for."""
@@ -91,7 +101,17 @@ class OfflineInference:
         sampler = untraced(requests[0].sampler)
         return Program(spec, sampler, self.mesh, width, self.sequences, has_words)
 
-    def _runner(self, program: Program) -> Runner:
-        kinds = self.token_kinds() if program.has_words else None
-        shared = Shared(self.params, sharding.place(kinds, sharding.replicated(self.mesh)))
-        return Runner(program, shared, self.batch_size, self.batch_size, timed=self.timed)
+    def _runner(self, program: Program, example: Request, cache: KVCache) -> Runner:
+        """Returns the program's runner, within `max_memory`."""
+        shared = Shared.of(program, self.params, self.token_kinds)
+        size = self.batch_size
+        rows = ceil_divide(size, self.mesh.size)
+        # Other attention would copy the pages in each pass, which only a server's reuse repays.
+        if program.can_page and program.model_spec.runtime.cpu_kernels:
+            slots = rows * self.sequences * program.row_slots
+            program = program.paged(min(slots, memory_budget.most_slots(self.max_memory, program)))
+        else:
+            size = min(size, memory_budget.most_requests(self.max_memory, program, shared, example))
+        prefill_chunks = min(rows * ceil_divide(program.source_width, CHUNK), _MOST_PREFILL_CHUNKS)
+        batching = Batching(size, size, max(prefill_chunks, 1))
+        return Runner(program, shared, cache, batching, self.timed)

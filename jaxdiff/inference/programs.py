@@ -21,10 +21,13 @@ from jaxdiff.errors import require
 from jaxdiff.inference.model_spec import ModelSpec
 from jaxdiff.inference.requests import Request
 from jaxdiff.networks import paged
+from jaxdiff.ops.attention import KeysValues
 from jaxdiff.ops.cpu import interrupts
 from jaxdiff.sampling import driver
 from jaxdiff.sampling.base import Conditioned, SamplerSpec
 from jaxdiff.sampling.driver import Loop, Progress
+from jaxdiff.sampling.left_to_right import LeftToRight
+from jaxdiff.sampling.verified import Verified
 from jaxdiff.types import Keys, Memory, Params, Prompt, Sampler, Tokens, Words
 from jaxdiff.utils.randomness import fold, root_key, varied
 from jaxdiff.utils.token_rows import repeat_rows
@@ -40,6 +43,27 @@ class Program:
     source_width: int
     sequences: int = 1  # rows for each request
     has_words: bool = False  # whether the sampler gets a Words
+    cache_slots: int = 0  # of the paged KV cache on each device, or 0 if each row holds its own
+
+    @property
+    def row_slots(self) -> int:
+        """The most slots of the paged KV cache that one text can fill."""
+        return self.source_width + self.model_spec.task.room + 1
+
+    def paged(self, cache_slots: int) -> "Program":
+        """Returns the program that keeps its keys and values in a paged KV cache of this size."""
+        spec = dataclasses.replace(self.model_spec, paged=True)
+        return dataclasses.replace(self, model_spec=spec, cache_slots=cache_slots)
+
+    @property
+    def can_page(self) -> bool:
+        """Whether a row's prompt and text are one causal sequence, which only ever grows."""
+        spec = self.model_spec
+        is_one_sequence = spec.network_spec.is_causal_lm and spec.task.opening == ()
+        has_drafter = spec.drafter or spec.gates_adapters  # which keeps keys of its own
+        # A subclass may read its cache in another way.
+        only_appends = spec.method.needs.causal and type(self.sampler) in (LeftToRight, Verified)
+        return bool(is_one_sequence and only_appends and not has_drafter)
 
 
 class Shared(NamedTuple):
@@ -47,6 +71,12 @@ class Shared(NamedTuple):
 
     params: Params
     token_kinds: tuple[Array, ...] | None = None  # all of a Words but its `ends`
+
+    @classmethod
+    def of(cls, program: Program, params: Params, token_kinds: Callable[[], Any]) -> "Shared":
+        """Returns those of a program. It asks for the `token_kinds` only if it has words."""
+        kinds = token_kinds() if program.has_words else None
+        return cls(params, sharding.place(kinds, sharding.replicated(program.mesh)))
 
 
 class Rows(NamedTuple):
@@ -113,25 +143,31 @@ def start(program: Program, shared: Shared, rows: Rows) -> Arrays:
     return _split_by_rows(program.mesh, _on_each_device(program, on_device, shared, rows))
 
 
+@functools.partial(jax.jit, static_argnames=("spec", "mesh", "slots"))
+def empty_pool(spec: ModelSpec, mesh: Mesh, slots: int) -> list[KeysValues]:
+    """Returns a paged KV cache's pool of zeros, with so many slots after the unused first."""
+    layers, heads, depth = spec.network_spec.cache_shape()
+    zeros = jnp.zeros((mesh.size, 1, heads, slots + 1, depth), spec.runtime.dtype)
+    return _split_by_rows(mesh, [KeysValues(zeros, zeros)] * layers)
+
+
 @functools.partial(jax.jit, static_argnames=("spec", "mesh"), donate_argnames="cache")
 def prefill(
     spec: ModelSpec,
     mesh: Mesh,
     params: Params,
-    prompt: Tokens,
+    chunks: Tokens,
+    start: Int[Array, "devices chunks"],
     cache: paged.PagedCache,
-    start: Int[Array, ""],
 ) -> paged.PagedCache:
-    """Returns the cache with the next chunk of a prompt, from `start` on. No sampler has a say."""
+    """Returns the cache with each device's chunks of prompts. No sampler has a say."""
     spec = dataclasses.replace(spec, paged=False)
 
-    def on_device(shared: tuple[Params, Array], own: Any) -> paged.PagedCache:
-        params, start = shared
-        prompt, cache = jax.tree.map(lambda x: x[0], own)
-        return paged.prefill(spec.network(params), prompt, cache, start)
+    def on_device(params: Params, own: Any) -> paged.PagedCache:
+        return paged.prefill(spec.network(params), *jax.tree.map(lambda x: x[0], own))
 
     with spec.matmul_precision():
-        cache = sharding.on_each_device(mesh, on_device, (params, start), (prompt, cache))
+        cache = sharding.on_each_device(mesh, on_device, params, (chunks, start, cache))
     return _split_by_rows(mesh, cache)
 
 
@@ -200,13 +236,13 @@ def replace_row(mesh: Mesh, running: Arrays, waiting: Arrays, moves: Array) -> A
 
 @functools.partial(jax.jit, static_argnames=("mesh", "count"))
 def repeated(mesh: Mesh, row: Arrays, count: int) -> Arrays:
-    """Returns new arrays with `count` copies of a batch's one row."""
+    """Returns new arrays with `count` copies of each device's one row."""
     return _split_by_rows(mesh, jax.tree.map(lambda x: jnp.concatenate([x] * count, axis=1), row))
 
 
 @functools.partial(jax.jit, static_argnames="mesh")
 def row_of(mesh: Mesh, batch: Arrays, row: Int[Array, ""]) -> Arrays:
-    """Returns one row as a batch of its own."""
+    """Returns this row of each device as a batch of its own."""
 
     def take(x: Array) -> Array:
         copies = x.shape[1] // batch[0].seeds.shape[1]  # Candidates and beams have several.

@@ -1,18 +1,19 @@
 """Runs one compiled sampler on the devices, with rows that join and leave between its steps.
 
-Requests are encoded in groups, whose rows move into the one running batch as it has places for
-them. Offline, a group is a full batch. A server encodes each request singly, as it comes, and a
-text that is alone takes its passes in that batch of one. No other sizes are compiled.
+Requests are encoded in groups. A text waits in its group until its prompt is prefilled, and the one
+running batch has a free row on its device. Offline, a group is a full batch. A server's group is
+one request, and a text that is alone takes its passes there. No other sizes are compiled.
 """
 
 import contextlib
 import math
 import threading
 import time
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -25,12 +26,11 @@ from jaxdiff.inference.model_spec import ModelSpec
 from jaxdiff.inference.programs import Arrays, Program, Shared
 from jaxdiff.inference.requests import Request, cache_room
 from jaxdiff.inference.results import Answer, FinishReason
-from jaxdiff.networks.paged import CHUNK, PagedCache
 from jaxdiff.ops.cpu import interrupts
 from jaxdiff.sampling import driver
 from jaxdiff.sampling.driver import Loop, Progress
 from jaxdiff.types import Cache
-from jaxdiff.utils.integers import round_up
+from jaxdiff.utils.integers import ceil_divide
 
 Place = tuple[int, ...]  # a device, and a row of it
 
@@ -42,6 +42,14 @@ _SECONDS_BETWEEN_ANSWERS = 0.15
 _ONE_AT_A_TIME = threading.Lock()
 
 
+class Batching(NamedTuple):
+    """How many requests and tokens the devices take at a time."""
+
+    batch_size: int  # requests that are written side by side
+    group_size: int  # those that are encoded together: `batch_size`, or 1
+    prefill_chunks: int = 1  # of `kv_cache.CHUNK` tokens, in one call on each device
+
+
 @dataclass(eq=False)
 class _Text:
     """One of a request's texts, while it is being written."""
@@ -49,8 +57,6 @@ class _Text:
     call: Call
     request: Request
     sequence: int
-    unread: range = range(0)  # the tokens of its source that the KV cache still lacks
-    cached_tokens: int = 0
     passes: int = -1  # at its last answer
     seconds: float = 0.0
 
@@ -67,37 +73,33 @@ class _Batch:
         """Its numbers of devices, and of rows on each."""
         return self.arrays[0].seeds.shape
 
-    def wanted(self) -> np.ndarray:
-        """Returns a flag for each row of each device: whether it holds a text."""
-        return np.reshape([place in self.texts for place in np.ndindex(self.shape)], self.shape)
+    def flags(self, places: Collection[Place]) -> np.ndarray:
+        """Returns a flag for each row of each device: whether it is among these places."""
+        return np.reshape([place in places for place in np.ndindex(self.shape)], self.shape)
+
+    def owners(self) -> list[list[_Text | None]]:
+        """Returns the text in each row of each device."""
+        devices, rows = self.shape
+        return [[self.texts.get((device, row)) for row in range(rows)] for device in range(devices)]
 
 
 class Runner:
-    """Writes up to `batch_size` requests side by side. One thread may use it."""
+    """Writes the texts of one Program. One thread may use it."""
 
     def __init__(
-        self,
-        program: Program,
-        shared: Shared,
-        batch_size: int,
-        group_size: int,
-        cache: KVCache | None = None,
-        timed: bool = False,
+        self, program: Program, shared: Shared, cache: KVCache, batching: Batching, timed: bool
     ) -> None:
-        """`group_size` requests are encoded together: `batch_size`, or on one device 1.
-
-        Without a `cache`, each row's state holds its own keys and values. If `timed`, compiling is
-        kept out of the answers' seconds.
-        """
+        """If `timed`, compiling is kept out of the answers' seconds."""
         self.program = program
         self.has_logprobs = False  # known once it is compiled
         self._shared = shared
-        self._batch_size = round_up(batch_size, program.mesh.size)
-        self._group_size = round_up(group_size, program.mesh.size)
-        self._encodes_singly = self._group_size < self._batch_size
-        self._cache = cache
+        self._cache = cache if program.cache_slots else None
+        self.batching = batching
         self._timed = timed
-        self._running: _Batch | None = None  # kept when it is empty, for its memory
+        # In requests, on each device.
+        self._batch_rows = ceil_divide(batching.batch_size, program.mesh.size)
+        self._group_rows = ceil_divide(batching.group_size, program.mesh.size)
+        self._running: _Batch | None = None
         self._groups: list[_Batch] = []  # encoded, and with texts that are not in that batch
         self._pass_seconds = _SECONDS_BETWEEN_ANSWERS  # as last measured
 
@@ -113,23 +115,24 @@ class Runner:
         return sum(text.call is call for text in self._texts)
 
     def has_room(self, requests: Sequence[Request]) -> bool:
-        """Returns whether there is memory now for the requests, with their longest answers."""
-        if self._groups and self._group_size > 1:  # A second would take a full batch's memory.
-            return False
-        return not self._cache or self._cache.has_room(sum(map(self._most_tokens, requests)))
+        """Returns whether there is memory now for this group."""
+        if self.batching.group_size > 1:
+            return not self._groups  # A second one would take a full batch's memory.
+        may_wait = self._cache or len(self._groups) < self._batch_rows
+        return bool(may_wait and self._devices_for(requests[0]))
 
     def add(self, call: Call, requests: Sequence[Request]) -> None:
         """Encodes a group of requests, for which there must be room."""
         texts = [_Text(call, x, each) for x in requests for each in range(self.program.sequences)]
         group = self._encode(requests, texts)
-        for text in texts if self._cache else ():
-            source = text.request.source
-            text.cached_tokens = self._pool.reserve(text, source, self._most_tokens(text.request))
-            text.unread = range(text.cached_tokens, len(source) - 1)  # A pass reads the last.
+        if self.batching.group_size == 1:  # Every device has a copy of it.
+            device = self._devices_for(requests[0])[0]
+            group.texts = {(device, row): text for row, text in enumerate(texts)}
         self._groups.append(group)
+        self._reserve_slots()
 
     def step(self, seen: np.uint32 | None, is_alone: bool, others_wait: bool) -> None:
-        """Prefills a chunk of each prompt that has any left, and takes passes on the other texts.
+        """Prefills, moves the texts that are ready into the running batch, and takes passes.
 
         It returns early once `cpu.interrupts` has more than were `seen`, and if `others_wait` for a
         row, once a text ends. It takes few passes unless it `is_alone` on the devices.
@@ -138,12 +141,14 @@ class Runner:
             for place, text in list(batch.texts.items()):
                 if text.call.is_aborted:
                     self._remove(batch, place)
-                elif text.unread:
-                    self._prefill(batch, text)
-        for group in self._prefilled_groups():
-            if any(x.passes < 0 and x.call.updates == "every_pass" for x in group.texts.values()):
+        self._reserve_slots()
+        self._prefill()
+        for group in self._groups:  # A replay starts with the state before any pass.
+            texts = group.texts.values()
+            is_new = any(text.passes < 0 and text.call.updates == "every_pass" for text in texts)
+            if is_new and self._ready(group):
                 self._take_passes(group, 0, False, seen)
-        batches = self._gather()
+        batches = self._batches_to_advance()
         if others_wait and self._wants_next_group():
             return
         most = self._most_passes(may_be_many=is_alone and seen is not None)
@@ -166,13 +171,14 @@ class Runner:
         group = self._encode([example], [], ahead=True)
         self.has_logprobs = self._compile_advance(group).log_probabilities is not None
         if self._cache:
-            arguments = self._prefill_arguments(group, self._cache.shapes, start=0)
-            programs.prefill.lower(*arguments).compile()
-        if not self.program.sampler.by_row or self._batch_size * self.program.sequences == 1:
+            pool = self._cache.compile(self.program)
+            programs.prefill.lower(*self._prefill_arguments([], pool)).compile()
+        rows = mesh.size * self._batch_rows * self.program.sequences
+        if rows == 1 or not self.program.sampler.by_row:  # No row ever moves.
             return
         running = group
-        if self._encodes_singly:
-            running = self._running = self._widened(group)
+        if self._group_rows < self._batch_rows:
+            running = self._empty_batch(group)
             self._compile_advance(running)
             programs.row_of.lower(mesh, running.arrays, np.int32(0)).compile()
         moves = np.zeros((mesh.size, 2), np.int32)
@@ -186,32 +192,73 @@ class Runner:
     def _texts(self) -> list[_Text]:
         return [text for batch in self._batches for text in list(batch.texts.values())]
 
-    @property
-    def _pool(self) -> KVCache:
-        assert self._cache
-        return self._cache
-
-    def _prefilled_groups(self) -> list[_Batch]:
-        return [x for x in self._groups if not any(text.unread for text in x.texts.values())]
+    def _devices_for(self, request: Request) -> list[int]:
+        """Returns those with a row and slots for it, by how much of it they cache, and by load."""
+        load = Counter(device for batch in self._batches for device, _ in list(batch.texts))
+        rows = self._batch_rows * self.program.sequences
+        devices = [device for device in range(self.program.mesh.size) if load[device] < rows]
+        devices.sort(key=load.__getitem__)
+        if not self._cache:
+            return devices
+        return self._cache.with_room(devices, request.source, self._most_tokens(request))
 
     def _encode(
         self, requests: Sequence[Request], texts: Sequence[_Text], ahead: bool = False
     ) -> _Batch:
         """Returns the requests as a new batch. Copies of the last one fill it up."""
-        spare = self._group_size - len(requests)
+        spare = self._group_rows * self.program.mesh.size - len(requests)
         rows = programs.as_rows(self.program, [*requests, *[requests[-1]] * spare])
         rows = sharding.place(rows, sharding.by_rows(self.program.mesh))
         arrays = self._run(texts, programs.start, self.program, self._shared, rows, ahead=ahead)
         return _Batch(arrays, dict(zip(np.ndindex(arrays[0].seeds.shape), texts, strict=False)))
 
-    def _gather(self) -> list[_Batch]:
+    def _most_tokens(self, request: Request) -> int:
+        """Returns how many slots of the KV cache a request can fill."""
+        return len(request.source) + cache_room(request, self.program.model_spec.task.room) + 1
+
+    def _reserve_slots(self) -> None:
+        """Gives slots of the paged KV cache to each waiting text for which there is room."""
+        if not self._cache:
+            return
+        for group in self._groups:
+            for (device, row), text in group.texts.items():
+                first = group.texts.get((device, row - text.sequence))  # of its request's texts
+                tokens = self._most_tokens(text.request)
+                self._cache.reserve(text, device, text.request.source, tokens, twin=first)
+
+    def _prefill(self) -> None:
+        """Reads prompts into the paged KV cache. In a server, passes come between the chunks."""
+        for group in self._groups:
+            texts = list(group.texts.values())
+            while self._cache and self._cache.has_unread(texts):
+                with self._cache.borrowed() as pool:
+                    arguments = self._prefill_arguments(texts, pool)
+                    pool[:] = self._run(texts, programs.prefill, *arguments).pool
+                if self.batching.group_size == 1:
+                    break
+
+    def _prefill_arguments(self, texts: Sequence[_Text], pool: Any) -> tuple[Any, ...]:
+        assert self._cache
+        program = self.program
+        chunks = self._cache.next_chunks(texts, pool, program, self.batching.prefill_chunks)
+        return program.model_spec, program.mesh, self._shared.params, *chunks
+
+    def _ready(self, group: _Batch) -> list[Place]:
+        """Returns the places of a group's texts whose prompts have been read."""
+        if not self._cache:
+            return list(group.texts)
+        if self._cache.has_unread(group.texts.values()):  # Another may share these slots.
+            return []
+        return [place for place, text in group.texts.items() if self._cache.holds(text)]
+
+    def _batches_to_advance(self) -> list[_Batch]:
         """Moves texts into the running batch, and returns the batches that take the next passes."""
-        groups = self._prefilled_groups()
+        groups = [group for group in self._groups if self._ready(group)]
         if not self.program.sampler.by_row:
             return groups
         running = self._running.texts if self._running else {}
-        if self._encodes_singly and len(groups) + len(running) == 1:
-            return groups or [self._narrowed()]  # A text that is alone pays for no idle rows.
+        if self._group_rows < self._batch_rows and len(groups) + len(running) == 1:
+            return groups or [self._alone_in_a_group()]  # It pays for no idle rows.
         for group in groups:
             self._move_into_running(group)
         self._groups = [group for group in self._groups if group.texts]
@@ -219,18 +266,20 @@ class Runner:
 
     def _wants_next_group(self) -> bool:
         """Returns whether the running batch has free rows that only a new group can fill."""
-        if self._group_size == 1 or self._groups or not self._running:
+        if self.batching.group_size == 1 or self._groups or not self._running:
             return False
-        return not self._running.wanted().all()
+        return len(self._running.texts) < math.prod(self._running.shape)
 
     def _move_into_running(self, group: _Batch) -> None:
-        """Gives each free place of the running batch to a text that waits on the same device."""
-        if not (self._encodes_singly or (self._running and self._running.texts)):
+        """Gives each free row of the running batch to a text that is ready on the same device."""
+        is_full_size = self._group_rows == self._batch_rows
+        is_ready = len(self._ready(group)) == len(group.texts)
+        if is_full_size and is_ready and not (self._running and self._running.texts):
             self._running, group.texts = _Batch(group.arrays, group.texts), {}
             return
-        running = self._running = self._running or self._widened(group)
+        running = self._running = self._running or self._empty_batch(group)
         while True:
-            free, waits = ~running.wanted(), group.wanted()
+            free, waits = ~running.flags(running.texts), group.flags(self._ready(group))
             moving = free.any(axis=1) & waits.any(axis=1)
             if not moving.any():
                 return
@@ -242,17 +291,18 @@ class Runner:
             arguments = self.program.mesh, running.arrays, group.arrays, moves
             running.arrays = self._run(running.texts.values(), programs.replace_row, *arguments)
 
-    def _widened(self, group: _Batch) -> _Batch:
-        """Returns an empty batch of the full size, with rows like that of a group of one."""
-        return _Batch(programs.repeated(self.program.mesh, group.arrays, self._batch_size), {})
+    def _empty_batch(self, group: _Batch) -> _Batch:
+        """Returns a batch of the full size, with rows like the group's."""
+        copies = self._batch_rows // self._group_rows
+        return _Batch(programs.repeated(self.program.mesh, group.arrays, copies), {})
 
-    def _narrowed(self) -> _Batch:
+    def _alone_in_a_group(self) -> _Batch:
         """Moves the running batch's only text into a group of its own, and returns that."""
         assert self._running
-        [((_, row), text)] = self._running.texts.items()
+        [((device, row), text)] = self._running.texts.items()
         arrays = programs.row_of(self.program.mesh, self._running.arrays, np.int32(row))
         self._running.texts = {}
-        self._groups.append(_Batch(arrays, {(0, 0): text}))
+        self._groups.append(_Batch(arrays, {(device, 0): text}))
         return self._groups[-1]
 
     def _most_passes(self, may_be_many: bool) -> int:
@@ -280,8 +330,10 @@ class Runner:
             if not (has_news or progress.stopped[place]):
                 continue
             row = jax.tree.map(itemgetter(place), progress)
+            cached_tokens = self._cache.cached_tokens(text) if self._cache else 0
+            answer = _answer_of(self.program.model_spec, text, row, cached_tokens)
             try:
-                has_ended = text.call.receive(answer_of(self.program.model_spec, text, row))
+                has_ended = text.call.receive(answer)
             except Exception as error:  # Its neighbours go on.
                 text.call.fail(error)
                 has_ended = True
@@ -289,62 +341,39 @@ class Runner:
                 self._remove(batch, place)
 
     def _advance(self, batch: _Batch, *limits: Any) -> Progress:
-        rows, loop = batch.arrays
         with self._cache.borrowed() if self._cache else contextlib.nullcontext() as pool:
-            if pool:
-                loop = _with_cache(loop, self._paged(pool, batch))
-            arguments = self.program, self._shared, rows, loop, batch.wanted(), *limits
+            arguments = *self._advance_arguments(batch, pool), *limits
             loop, progress = self._run(batch.texts.values(), programs.advance, *arguments)
             if pool:
                 pool[:] = loop.state.cache.pool
                 loop = _with_cache(loop, None)
-        batch.arrays = rows, loop
+        batch.arrays = batch.arrays[0], loop
         return sharding.to_host(progress)
 
     def _compile_advance(self, batch: _Batch) -> Progress:
         """Returns the shapes of the batch's progress."""
-        rows, loop = batch.arrays
-        if self._cache:
-            loop = _with_cache(loop, self._paged(self._cache.shapes, batch))
-        limits = batch.wanted(), np.bool_(True), np.int32(0), interrupts.count(self.program.mesh)
-        lowered = programs.advance.lower(self.program, self._shared, rows, loop, *limits)
+        pool = self._cache and self._cache.compile(self.program)
+        limits = np.bool_(True), np.int32(0), interrupts.count(self.program.mesh)
+        lowered = programs.advance.lower(*self._advance_arguments(batch, pool), *limits)
         lowered.compile()
         return lowered.out_info[1]
 
-    def _prefill(self, group: _Batch, text: _Text) -> None:
-        """Reads the next chunk of a prompt. The others take passes before the chunk after it."""
-        with self._pool.borrowed() as pool:
-            arguments = self._prefill_arguments(group, pool, text.unread.start)
-            pool[:] = self._run([text], programs.prefill, *arguments).pool
-        text.unread = text.unread[CHUNK:]
-
-    def _prefill_arguments(self, group: _Batch, pool: Any, start: int) -> tuple[Any, ...]:
-        model = self.program.model_spec, self.program.mesh, self._shared.params
-        return *model, group.arrays[0].memory, self._paged(pool, group), np.int32(start)
-
-    def _paged(self, pool: Any, batch: _Batch) -> PagedCache:
-        """Returns the pool, with the table of each row's slots."""
-        texts = [batch.texts.get(place) for place in np.ndindex(batch.shape)]
-        width = self.program.source_width + self.program.model_spec.task.room + 1
-        return PagedCache(pool, self._pool.table(texts, width)[None])  # type: ignore[arg-type]
-
-    def _most_tokens(self, request: Request) -> int:
-        """Returns how many slots of the KV cache a request can fill."""
-        return len(request.source) + cache_room(request, self.program.model_spec.task.room) + 1
+    def _advance_arguments(self, batch: _Batch, pool: Any) -> tuple[Any, ...]:
+        rows, loop = batch.arrays
+        if self._cache:
+            cache = self._cache.paged(pool, batch.owners(), self.program.row_slots)
+            loop = _with_cache(loop, cache)
+        return self.program, self._shared, rows, loop, batch.flags(batch.texts)
 
     def _remove(self, batch: _Batch, place: Place) -> None:
         """Frees a text's row, and leaves what it has read for the conversation's next turn."""
-        text = batch.texts[place]
-        if self._cache and text.unread:
-            self._cache.release(text)
-        elif self._cache:
-            state = batch.arrays[1].state
-            length = np.asarray(state.length).reshape(batch.shape)[place]
-            written = np.asarray(state.ids)[place][: length - 1].tolist()
-            source = text.request.source
-            self._cache.release(text, source, [*source[:-1], *written])
-        del batch.texts[place]
+        text = batch.texts.pop(place)
+        if self._cache:
+            keeps = self._cache.keeps_conversations
+            self._cache.release(text, _tokens_read(batch, place) if keeps else [])
         self._groups = [group for group in self._groups if group.texts]
+        if not self._texts:
+            self._running = None
 
     def _run(
         self, texts: Collection[_Text], function: Any, *arguments: Any, ahead: bool = False
@@ -368,7 +397,7 @@ class Runner:
         return result
 
 
-def answer_of(model_spec: ModelSpec, text: _Text, row: Progress) -> Answer:
+def _answer_of(model_spec: ModelSpec, text: _Text, row: Progress, cached_tokens: int) -> Answer:
     """Returns the answer that one row of a batch's progress holds."""
     ids, length = row.output.tokens if row.stopped else row.text
     scores = row.log_probabilities
@@ -388,8 +417,15 @@ def answer_of(model_spec: ModelSpec, text: _Text, row: Progress) -> Answer:
         previews=[each[:size].tolist() for each, size in zip(*row.previews, strict=True)],
         chosen=int(row.chosen),
         log_probabilities=None if scores is None else scores[:length].tolist(),
-        cached_tokens=text.cached_tokens,
+        cached_tokens=cached_tokens,
     )
+
+
+def _tokens_read(batch: _Batch, place: Place) -> list[int]:
+    """Returns those after the prefill that a left-to-right row has in the KV cache."""
+    state = batch.arrays[1].state
+    length = np.asarray(state.length).reshape(batch.shape)[place]
+    return np.asarray(state.ids)[place][: length - 1].tolist()
 
 
 def _with_cache(loop: Loop, cache: Cache) -> Loop:

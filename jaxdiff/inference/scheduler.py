@@ -1,5 +1,6 @@
-"""Continuous batching: starts waiting requests as rows become free, and steps every runner.
+"""The engine under all generation: `add` requests, `step` until they end, or `abort` them.
 
+This is continuous batching: a waiting request starts as soon as a row and its memory are free.
 `Model.generate` calls `step` in a loop of its own, and a server gives that loop a thread.
 """
 
@@ -11,6 +12,7 @@ from typing import NamedTuple
 from jax.sharding import Mesh
 
 from jaxdiff.inference.call import Call
+from jaxdiff.inference.kv_cache import KVCache
 from jaxdiff.inference.requests import Request
 from jaxdiff.inference.runner import Runner
 from jaxdiff.ops.cpu import interrupts
@@ -31,13 +33,19 @@ class _Waiting(NamedTuple):
 class Scheduler:
     """Starts a group whenever fewer than `rows` rows are in use. Calls take turns to start one.
 
-    No call starts another while it holds `rows_a_call`. Any thread may `add`, and one may `step`.
+    No call starts another while it holds `rows_a_call`. Any thread may `add` and `abort`, and one
+    may `step`. If it `has_budget`, each runner was sized to take all of the memory: those that
+    share the paged `cache` may then run together, and any other runs alone.
     """
 
-    def __init__(self, mesh: Mesh, rows: int, rows_a_call: int) -> None:
+    def __init__(
+        self, mesh: Mesh, cache: KVCache, rows: int, rows_a_call: int, has_budget: bool = False
+    ) -> None:
         self.mesh = mesh
+        self.cache = cache
         self._rows = rows
         self._rows_a_call = rows_a_call
+        self._has_budget = has_budget
         self._runners: list[Runner] = []  # those that hold a text
         self._queue: deque[_Waiting] = deque()
         self._lock = threading.Lock()
@@ -59,7 +67,7 @@ class Scheduler:
         return bool(self._queue or self._runners)
 
     def add(self, call: Call, groups: Iterable[Group]) -> None:
-        """Queues a call's requests, of which there must be some. `call.abort` withdraws them."""
+        """Queues a call's requests, of which there must be some."""
         with self._lock:
             self._queue.append(_Waiting(call, deque(groups)))
 
@@ -77,13 +85,15 @@ class Scheduler:
         with self._lock:
             self._queue = deque(each for each in self._queue if not each.call.is_aborted)
 
+    def abort(self, call: Call) -> None:
+        """Gives up what is unfinished of a call. Its rows are free after the step under way."""
+        call.is_aborted = True
+
     def _next_group(self) -> tuple[Call, Group] | None:
         with self._lock:
             first = next((each for each in self._queue if self._may_start(each.call)), None)
-            if first is None:
-                return None
-            runner, requests = first.groups[0]
-            if not runner.has_room(requests):  # None may pass it, or it could wait for ever.
+            # None may pass a group that lacks memory, or it could wait for ever.
+            if first is None or not self._has_room(*first.groups[0]):
                 return None
             self._queue.remove(first)
             if len(first.groups) > 1:
@@ -94,8 +104,15 @@ class Scheduler:
         held = sum(runner.held_by(call) for runner in self._runners)
         return held < self._rows_a_call and not call.is_aborted
 
+    def _has_room(self, runner: Runner, requests: Sequence[Request]) -> bool:
+        together = {runner, *self._runners}
+        share_memory = len(together) == 1 or all(each.program.cache_slots for each in together)
+        return (share_memory or not self._has_budget) and runner.has_room(requests)
+
     def _start(self, call: Call, group: Group) -> None:
         try:
+            if group.runner.program.cache_slots or self._has_budget:
+                self.cache.resize(group.runner.program)
             group.runner.add(call, group.requests)
         except Exception as error:
             call.fail(error)

@@ -17,8 +17,6 @@ from jaxdiff.ops.attention import KeysValues, Paged, Visible, as_mask
 from jaxdiff.types import Hidden, Index, Mask, Positions, SkippingNetwork, Tokens
 from jaxdiff.utils import token_rows
 
-CHUNK = 64  # tokens of a prompt that one call of chunked prefill reads
-
 
 class PagedCache(NamedTuple):
     """The pool, and where each row's tokens lie in it."""
@@ -59,18 +57,19 @@ def with_paged_cache(net: Any) -> Composed:
     )
 
 
-def prefill(net: Any, prompt: Tokens, cache: PagedCache, start: Int[Array, ""]) -> PagedCache:
-    """Returns the cache with CHUNK more tokens of the prompt, from `start` on.
+def prefill(net: Any, chunks: Tokens, start: Int[Array, "chunks"], cache: PagedCache) -> PagedCache:
+    """Returns the cache with these chunks of prompts, each from its position `start` on.
 
+    A layer writes all of their keys before it reads any, so one prompt may have several chunks.
     `net` is the network itself, and not what `with_paged_cache` made of it.
     """
-    places = start + jnp.arange(CHUNK)
-    wanted = places < prompt.length[:, None]
-    positions = jnp.clip(places, 0, jnp.maximum(prompt.length[:, None] - 1, 0))
+    wanted = token_rows.in_use(chunks)
+    last = jnp.maximum(chunks.length[:, None] - 1, 0)
+    positions = start[:, None] + jnp.minimum(jnp.arange(chunks.ids.shape[1]), last)
     visible = _causal(positions, cache) & wanted[..., None]
     if isinstance(net, SkippingNetwork):
         net = net.only(wanted)
-    return _read(net, token_rows.take(prompt.ids, positions), positions, visible, cache)[1]
+    return _read(net, chunks.ids, positions, visible, cache)[1]
 
 
 def _read(

@@ -95,12 +95,12 @@ def make_app(
 def _card(service: Service, name: str) -> Json:
     """Returns OpenAI's entry for the model, with what it can do."""
     can = {
-        "generate": not service.edits,
+        "generate": not service.format.edits,
         "chat": service.chats,
         "infill": service.fills_gaps,
-        "edit": service.edits,
+        "edit": service.format.edits,
     }
-    needs_source = service.takes_source and not service.engine.fills_plain_text
+    needs_source = service.format.takes_source and not service.format.fills_plain_text
     needs = {"source": needs_source, "tokens": not service.chooses_gap_lengths}
     return {
         "id": name,

@@ -18,7 +18,6 @@ _RANGES = {
     "max_prompt_tokens": (1, 131_072),
     "max_output_tokens": (1, 131_072),
     "cached_prompts": (0, 1_024),
-    "max_memory": (0, 10**13),
 }
 
 
@@ -31,7 +30,6 @@ class Limits:
     max_prompt_tokens: int = 2_048
     max_output_tokens: int = 1_024
     cached_prompts: int = 8  # conversations whose keys and values are kept
-    max_memory: int = 0  # bytes of the KV cache, or 0 for a size that suits the other limits
 
     def __post_init__(self) -> None:
         for name, (least, most) in _RANGES.items():

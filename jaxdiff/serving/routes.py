@@ -85,14 +85,15 @@ class Routes:
         """POST /v1/infill."""
         body = self._body(request, bodies.InfillBody)
         job = self._draft(body.draft, body.source, body.tokens)
-        is_plain = body.source is None and self.service.engine.fills_plain_text
+        is_plain = body.source is None and self.service.format.fills_plain_text
         return await self._as_passes(request, body, job, {"chat": not is_plain} | body.options())
 
     async def edit(self, request: Request) -> Response:
         """POST /v1/edit."""
         body = self._body(request, bodies.EditBody)
         require(
-            self.service.edits, "This model makes no edits. One that configs/edit.py trains does."
+            self.service.format.edits,
+            "This model makes no edits. One that configs/edit.py trains does.",
         )
         return await self._as_passes(request, body, Job(body.text), body.options())
 
@@ -104,7 +105,8 @@ class Routes:
 
     def _conversation(self, messages: Sequence[bodies.Message], prefix: str) -> Job:
         require(
-            self.service.takes_source, "This model takes no messages. Send it a prompt, or a draft."
+            self.service.format.takes_source,
+            "This model takes no messages. Send it a prompt, or a draft.",
         )
         return Job(Conversation.of([message.for_template() for message in messages]), prefix=prefix)
 
@@ -113,9 +115,11 @@ class Routes:
         require(
             service.fills_gaps, "This model fills no gaps. An insertion model or a canvas does."
         )
-        require(service.takes_source or source is None, "This model takes no source.")
+        require(service.format.takes_source or source is None, "This model takes no source.")
         require(
-            source is not None or service.engine.fills_plain_text or not service.takes_source,
+            source is not None
+            or service.format.fills_plain_text
+            or not service.format.takes_source,
             "This model fills a gap only beside a source. Send both to /v1/infill.",
         )
         return Job(source or "", draft, tokens)
@@ -140,7 +144,7 @@ class Routes:
             "Only a decoder that reads from left to right gives other logprobs than its output's.",
         )
         engine.configure(options={"stop": body.stops})  # to refuse too many or too long
-        if not (self.service.edits or jobs[0].draft):  # The reply cuts those itself.
+        if not (self.service.format.edits or jobs[0].draft):  # The reply cuts those itself.
             options = options | {"stop": body.stops}
         if body.n > 1 and "greedy" not in options and engine.configure().options.get("greedy"):
             options = {"temperature": 1.0} | options  # Several texts are draws, as in Python.
@@ -176,7 +180,8 @@ class Routes:
         began = time.perf_counter()
         tokenizer = self.service.engine.tokenizer
         require(
-            not (max_tokens and self.service.edits), "An edited text is never cut to max_tokens."
+            not (max_tokens and self.service.format.edits),
+            "An edited text is never cut to max_tokens.",
         )
         call, answers = await self._start(
             request, body, [job], options, max_tokens=max_tokens, every_pass=body.stream
@@ -226,7 +231,7 @@ class Routes:
         async def leave_with_the_client() -> None:
             # The body has been read, so the next message is of the connection's or the reply's end.
             await request.receive()
-            call.abort()
+            self.service.scheduler.abort(call)
             has_news.set()
 
         request.state.watcher = asyncio.create_task(leave_with_the_client())
@@ -242,7 +247,7 @@ class Routes:
                     if request.state.watcher.done():
                         raise ClientDisconnect
             finally:  # A stream that nobody reads is dropped.
-                call.abort()
+                self.service.scheduler.abort(call)
 
         return call, answers()
 

@@ -10,17 +10,16 @@ import jax
 from jaxdiff.data.infilling import token_kinds
 from jaxdiff.distributed import sharding
 from jaxdiff.errors import require
+from jaxdiff.inference import memory_budget
 from jaxdiff.inference.engine import Engine
-from jaxdiff.inference.kv_cache import KVCache, bytes_a_token
+from jaxdiff.inference.kv_cache import KVCache
 from jaxdiff.inference.programs import Program, Shared
 from jaxdiff.inference.requests import Request, cache_room
-from jaxdiff.inference.runner import Runner
+from jaxdiff.inference.runner import Batching, Runner
 from jaxdiff.inference.scheduler import Group
 from jaxdiff.sampling.base import SamplerSpec, untraced
 from jaxdiff.sampling.block_sampler import BlockSampler
 from jaxdiff.sampling.insertion import InsertionSampler
-from jaxdiff.sampling.left_to_right import LeftToRight
-from jaxdiff.sampling.verified import Verified
 from jaxdiff.serving.limits import MAX_OTHER_SAMPLERS, Limits
 from jaxdiff.storage import lengths
 from jaxdiff.utils.integers import ceil_divide
@@ -36,14 +35,14 @@ def as_served(sampler: SamplerSpec) -> SamplerSpec:
 
 
 class Runners:
-    """A model's runners on the first device, for sources of up to `width` tokens."""
+    """A model's runners, for sources of up to `width` tokens."""
 
-    def __init__(self, engine: Engine, limits: Limits, width: int) -> None:
+    def __init__(self, engine: Engine, limits: Limits, width: int, cache: KVCache) -> None:
         self._engine = engine
         self._limits = limits
         self._width = width
-        self.mesh = sharding.make_mesh(devices=jax.local_devices()[:1])
-        self._cache = self._new_cache()
+        self.mesh = engine.mesh
+        self._cache = cache
         self._runners: dict[SamplerSpec, Sequence[Runner]] = {}  # the shortest first
         self._others = 0
         self._compiling = threading.Lock()
@@ -72,7 +71,7 @@ class Runners:
             example = Request(
                 [self._engine.metadata.task.vocabulary.pad] * min(self._width, 2), sampler
             )
-            runners = [self._runner(program) for program in self._programs(sampler)]
+            runners = [self._runner(program, example) for program in self._programs(sampler)]
             for runner in runners:
                 runner.compile(example)
             self._runners[as_served(sampler)] = runners
@@ -98,60 +97,47 @@ class Runners:
         return Group(runner, [request._replace(sampler=sampler)])
 
     def _programs(self, sampler: SamplerSpec) -> list[Program]:
+        """Returns the one for the longest requests, after any for the short ones."""
         model = self._engine.metadata
         task = lengths.widest_task(model, sampler)
-        spec = dataclasses.replace(self._engine.spec_for(sampler), task=task)
-        room = self.room(sampler)
-        shapes = {(self._width, room)}
-        if self._cache and type(sampler) in (LeftToRight, Verified):
-            spec = dataclasses.replace(spec, paged=True)
-        elif isinstance(sampler, BlockSampler) and task.stock:  # It reads all of its room.
-            shapes.add((min(self._width, _SHORT), min(room, _SHORT)))
-        else:
-            shapes.add((min(self._width, _SHORT), min(room, model.task.room)))
+        spec = self._engine.spec_for(sampler)
         has_words = isinstance(sampler, InsertionSampler)
-        programs = []
-        for width, room in sorted(shapes):
-            task = dataclasses.replace(spec.task, room=room, shaping_rows=1)
-            sized = dataclasses.replace(spec, task=task)
-            programs.append(Program(sized, as_served(sampler), self.mesh, width, 1, has_words))
-        return programs
 
-    def _new_cache(self) -> KVCache | None:
-        """Returns the pool of a model whose prompt and text are one causal sequence.
+        def sized(width: int, room: int) -> Program:
+            own_task = dataclasses.replace(task, room=room, shaping_rows=1)
+            own_spec = dataclasses.replace(spec, task=own_task)
+            return Program(own_spec, as_served(sampler), self.mesh, width, 1, has_words)
 
-        By default it holds the longest answer in every place, beside two of the longest prompts.
-        """
-        spec, limits = self._engine.sampling_spec, self._limits
-        is_one_sequence = spec.network_spec.is_causal_lm and spec.task.opening == ()
-        has_drafter = self._engine.drafter or spec.gates_adapters
-        if has_drafter or not (is_one_sequence and spec.method.needs.causal):
-            require(
-                not limits.max_memory,
-                "--max_memory sizes the KV cache of a left-to-right decoder with no drafter. For "
-                "this model, lower --batch_size or --max_prompt_tokens.",
-            )
-            return None
-        longest_answer = self.room(LeftToRight()) + 1
-        capacity = limits.batch_size * longest_answer + 2 * self._width
-        if limits.max_memory:
-            capacity = limits.max_memory // bytes_a_token(spec) - 1
-            least = (self._width + longest_answer + 1) * bytes_a_token(spec)
-            require(
-                limits.max_memory >= least,
-                f"--max_memory must be {ceil_divide(least, 10**6)}MB or more, for the longest "
-                "request. Lower --max_prompt_tokens or --max_output_tokens to need less.",
-            )
-        # No more could ever be filled.
-        most = (limits.batch_size + limits.cached_prompts) * (self._width + longest_answer)
-        return KVCache(spec, self.mesh, min(capacity, most), limits.cached_prompts)
+        room = self.room(sampler)
+        longest = sized(self._width, room)
+        # A block sampler reads all of its room.
+        short_room = _SHORT if isinstance(sampler, BlockSampler) and task.stock else model.task.room
+        short = sized(min(self._width, _SHORT), min(room, short_room))
+        return [longest] if longest.can_page or short == longest else [short, longest]
 
-    def _runner(self, program: Program) -> Runner:
+    def _runner(self, program: Program, example: Request) -> Runner:
         """Returns a runner that starts each request by itself, as soon as it comes."""
-        kinds = token_kinds(self._engine.tokenizer) if program.has_words else None
-        shared = Shared(self._params, sharding.place(kinds, sharding.replicated(self.mesh)))
-        cache = self._cache if program.model_spec.paged else None
-        return Runner(program, shared, self._limits.batch_size, group_size=1, cache=cache)
+        kinds = functools.partial(token_kinds, self._engine.tokenizer)
+        shared = Shared.of(program, self._params, kinds)
+        size, max_memory = self._limits.batch_size, self._engine.max_memory
+        if program.can_page:
+            program = program.paged(self._cache_slots(program))
+        else:
+            size = min(size, memory_budget.most_requests(max_memory, program, shared, example))
+        return Runner(program, shared, self._cache, Batching(size, group_size=1), timed=False)
+
+    def _cache_slots(self, program: Program) -> int:
+        """Returns the size of the paged KV cache on each device.
+
+        By default it holds the longest answer in every row, beside two of the longest prompts.
+        """
+        rows = ceil_divide(self._limits.batch_size, self.mesh.size)
+        longest_answer = program.model_spec.task.room + 1
+        slots = rows * longest_answer + 2 * self._width
+        if self._engine.max_memory:
+            slots = memory_budget.most_slots(self._engine.max_memory, program)
+        # No more could ever be filled.
+        return min(slots, (rows + self._limits.cached_prompts) * program.row_slots)
 
     @functools.cached_property
     def _params(self) -> dict:

@@ -9,10 +9,10 @@ from typing import Any
 from jaxdiff.data.encoding import TooLong
 from jaxdiff.errors import UserError, require
 from jaxdiff.inference.call import Call, Updates
-from jaxdiff.inference.editing import Windows
 from jaxdiff.inference.engine import Engine, GenerationConfig
+from jaxdiff.inference.kv_cache import KVCache
 from jaxdiff.inference.logits import checked_ids
-from jaxdiff.inference.requests import Job, Request, Tokenized, edits_sources, encoded, require_room
+from jaxdiff.inference.requests import Job, Request, Tokenized
 from jaxdiff.inference.results import Answer, at_limit, at_stop
 from jaxdiff.inference.scheduler import Scheduler
 from jaxdiff.ops.cpu import interrupts
@@ -31,17 +31,14 @@ class Service:
     def __init__(self, engine: Engine, limits: Limits) -> None:
         self.engine = engine
         self.limits = limits
-        self.takes_source = bool(engine.settings.data.source)
-        self.edits = edits_sources(engine.metadata)
-        # An edited source is read in windows, so the network's positions do not limit it.
-        self.max_prompt_tokens = limits.max_prompt_tokens
-        if self.takes_source and not self.edits:
-            self.max_prompt_tokens = min(limits.max_prompt_tokens, engine.longest_source)
-        width = engine.longest_source if self.edits else self.max_prompt_tokens
+        self.format = engine.prompt_format
+        self.max_prompt_tokens, width = self.format.prompt_limits(limits.max_prompt_tokens)
         self._own = engine.configure()
-        self._runners = Runners(engine, limits, width * self.takes_source)
+        cache = KVCache(limits.cached_prompts)
+        self._runners = Runners(engine, limits, width, cache)
         rows_a_call = max(limits.batch_size - 1, 1)  # One is always left for another caller.
-        self.scheduler = Scheduler(self._runners.mesh, limits.batch_size, rows_a_call)
+        has_budget = engine.max_memory > 0
+        self.scheduler = Scheduler(engine.mesh, cache, limits.batch_size, rows_a_call, has_budget)
         self._changed = threading.Condition()
         self._is_closed = False
         self._thread = threading.Thread(target=self._run, name="scheduler", daemon=True)
@@ -60,11 +57,8 @@ class Service:
         job = Job(draft="___", tokens=None if self.chooses_gap_lengths else 1)
         try:
             config = self.engine.configure(fills_gaps=True)
-            encoded(
-                self.engine.metadata,
-                self.engine.encoder(config._replace(use_template=False)),
-                Request([], config.sampler, job=job),
-            )
+            encoder = self.engine.encoder(config._replace(use_template=False))
+            self.format.encode(encoder, Request([], config.sampler, job=job))
         except UserError:
             return False
         return True
@@ -77,13 +71,16 @@ class Service:
     @property
     def chats(self) -> bool:
         """Whether the model has a chat template."""
-        return self.takes_source and bool(self.engine.tokenizer.chat_template)
+        return self.format.takes_source and bool(self.engine.tokenizer.chat_template)
 
     def job_for(self, prompt: str | list[int], prefix: str = "") -> Job:
         """Returns the job for a prompt: its source, or for a model without one its prefix."""
         if isinstance(prompt, str):
-            return Job(prompt, prefix=prefix) if self.takes_source else Job(prefix=prompt + prefix)
-        require(self.takes_source and not self.edits, "This model takes a text, and no token ids.")
+            return self.format.job(prompt, prefix)
+        require(
+            self.format.takes_source and not self.format.edits,
+            "This model takes a text, and no token ids.",
+        )
         ids = checked_ids(self.engine, prompt)
         source = Tokenized(self.engine.tokenizer.text(ids))
         source.ids = ids
@@ -91,7 +88,8 @@ class Service:
 
     def warm_up(self, is_wanted: Callable[[], bool] = lambda: True) -> None:
         """Compiles every sampler to which a request's numbers can lead, while that `is_wanted`."""
-        if self.takes_source:  # A first use builds the tokenizer's tables and tries its template.
+        # A first use builds the tokenizer's tables and tries its template.
+        if self.format.takes_source:
             self.engine.encoder().sources(["a"])
         for sampler in self._reachable({}):
             if is_wanted():
@@ -117,9 +115,7 @@ class Service:
         config = self._configured(seed, options, max_tokens, jobs[0].draft is not None)
         requests = [self._encoded(config, number, job) for number, job in enumerate(jobs)]
         self._require_compiled(config, options)
-        windows = None
-        if self.edits:
-            windows = Windows(self.engine.metadata.task, self.engine.longest_source, requests)
+        windows = self.format.windows(requests)
         groups = list(map(self._runners.place, windows.requests if windows else requests))
         require(
             not logprobs or all(group.runner.has_logprobs for group in groups),
@@ -185,8 +181,9 @@ class Service:
 
     def _encoded(self, config: GenerationConfig, number: int, job: Job) -> Request:
         """Refuses a source that is too long, where `generate` would cut it."""
-        metadata = self.engine.metadata_for(config.sampler)
-        room = min(metadata.task.room, self._runners.room(config.sampler))
+        prompt_format = self.engine.format_for(config.sampler)
+        task = prompt_format.model.task
+        room = min(task.room, self._runners.room(config.sampler))
         encoder = self.engine.encoder(config)
         request = Request([], config.sampler, config.seed, number, job, stop=config.stop)
         characters = len(job.source) * (not encoder.window) + len(job.prefix)
@@ -195,18 +192,18 @@ class Service:
                 f"The prompt has {characters:,} characters, and may have "
                 f"{self.max_prompt_tokens:,} tokens."
             )
-        request = encoded(metadata, encoder, request)
+        request = prompt_format.encode(encoder, request)
         length = max([len(request.source), *encoder.lengths["max_source_len"]])
         if length > self.max_prompt_tokens:
             raise TooLong(
                 f"The prompt has {length:,} tokens, and may have {self.max_prompt_tokens:,}."
             )
-        if len(request.given) >= room + (not metadata.task.stock):
+        if len(request.given) >= room + (not task.stock):
             raise TooLong(
                 f"The given text has {len(request.given):,} tokens, and there is room for "
                 f"{room - 1:,}."
             )
-        require_room(metadata, request, config.new_tokens)
+        prompt_format.require_room(request, config.new_tokens)
         return request
 
     def _require_compiled(self, config: GenerationConfig, options: Options) -> None:

@@ -2,10 +2,11 @@
 
 import math
 import numbers
+import re
 from pathlib import Path
 from typing import Any
 
-from jaxdiff.errors import UserError
+from jaxdiff.errors import UserError, require
 
 
 def convert(name: str, value: Any, kind: type) -> Any:
@@ -27,3 +28,14 @@ def convert(name: str, value: Any, kind: type) -> Any:
             return kind(number)
     wanted = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}[kind]
     raise UserError(f"{name} must be {wanted}, not {value!r}.")
+
+
+def memory_size(name: str, value: Any) -> int:
+    """Returns the bytes of a size such as `500MB`, `2GiB` or a plain number."""
+    found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMGT])(I?))?B?", str(value).upper())
+    if not found:
+        raise UserError(f"{name} must be a size such as 500MB or 8GB, not {value!r}.")
+    number, prefix, is_binary = found.groups()
+    size = int(float(number) * (1024 if is_binary else 1000) ** " KMGT".index(prefix or " "))
+    require(size > 0, f"{name} must be above 0.")
+    return size

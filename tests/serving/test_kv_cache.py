@@ -1,8 +1,11 @@
-"""The server's paged KV cache: who holds which slots, and what happens when they run out."""
+"""The paged KV cache: who holds which slots, and what happens when they run out."""
 
+import contextlib
+import dataclasses
 import random
 from concurrent.futures import ThreadPoolExecutor
 
+import jax
 import published_models
 import pytest
 import stock_models
@@ -10,22 +13,29 @@ from servers import held_after, serving, until
 
 import jaxdiff
 from jaxdiff.config import resolution
-from jaxdiff.distributed import sharding
 from jaxdiff.inference import programs
-from jaxdiff.inference.kv_cache import UNUSED, KVCache, bytes_a_token
-from jaxdiff.main import memory_size
+from jaxdiff.inference.kv_cache import UNUSED, KVCache
+from jaxdiff.inference.memory_budget import bytes_a_token
+from jaxdiff.inference.requests import Job, Request
+from jaxdiff.inference.runner import Runner
 from jaxdiff.serving.limits import Limits
 from jaxdiff.serving.service import Service
+from jaxdiff.utils.values import memory_size
 
 WORDS = [f"w{number}" for number in range(60)]
 LIMITS = {"max_prompt_tokens": 80, "max_output_tokens": 20}
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    """A GPT-2 on the plain path, where the other servers' tests have a Llama on the kernels."""
+def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gpt2")
-    stock_models.save_language_model(folder, "gpt2", WORDS, max_position_embeddings=128)
+    stock_models.save_language_model(folder, "gpt2", WORDS, max_position_embeddings=256)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    """A GPT-2 on the plain path, where `generate` pages nothing and is an independent reference."""
     engine = jaxdiff.load(folder).engine
     plain = resolution.changed(engine.settings, {"model.kernels": "none"})
     return jaxdiff.Model(engine.with_settings(plain))
@@ -45,24 +55,32 @@ def text_of(server, body):
 @pytest.mark.parametrize("seed", range(5))
 def test_a_reused_slot_holds_its_prompts_token_and_no_text_writes_in_anothers(model, seed):
     rng = random.Random(seed)
-    mesh = sharding.make_mesh()
-    cache = KVCache(model.engine.sampling_spec, mesh, capacity=40, conversations=3)
+    engine, cache = model.engine, KVCache(conversations=3)
+    program = programs.Program(engine.sampling_spec, None, engine.mesh, 20).paged(40)
+    cache.resize(program)
+
+    def slots_of(owner):
+        return cache.paged([], [[owner]], 20).slots[0, 0]
+
     held, running, ended, reused = {}, {}, [[]], 0
     for owner in range(1, 300):
         prompt = [*rng.choice(ended[-3:])[: rng.choice([2, 12, 12])], rng.randrange(2), 2]
         tokens = prompt + rng.choices(range(2), k=rng.randrange(5))
-        while running and (not cache.has_room(len(tokens)) or rng.random() < 0.5):
+        while running and (not cache.with_room([0], prompt, len(tokens)) or rng.random() < 0.5):
             leaving = rng.choice(list(running))
-            cache.release(leaving, *running[leaving])
-            ended.append(running.pop(leaving)[1])
-        known = cache.reserve(owner, prompt, len(tokens))
+            its_prompt, its_tokens = running.pop(leaving)
+            cache.release(leaving, its_tokens[len(its_prompt) - 1 :])
+            ended.append(its_tokens)
+        cache.reserve(owner, 0, prompt, len(tokens))
+        cache.next_chunks([owner], [], program, 1)
+        known = cache.cached_tokens(owner)
         reused += known
         running[owner] = prompt, tokens
-        for place, slot in enumerate(cache.table([owner], 20)[0, : len(tokens)]):
+        for place, slot in enumerate(slots_of(owner)[: len(tokens)]):
             if place >= known:
                 held[slot] = tokens[: place + 1]
         for each, (_, tokens) in running.items():
-            [slots] = cache.table([each], 20)
+            slots = slots_of(each)
             starts = [tokens[: place + 1] for place in range(len(tokens))]
             assert [held[slot] for slot in slots[: len(tokens)]] == starts
             assert set(slots[len(tokens) :]) == {UNUSED}
@@ -105,16 +123,84 @@ def test_a_call_that_fails_with_the_pool_leaves_nothing_stale(model, server, mon
     assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
 
 
-def test_a_budget_that_cannot_hold_or_would_do_nothing_is_refused(model):
+@pytest.fixture
+def most_at_once(monkeypatch):
+    """The number of texts in each call that takes passes."""
+    counts, advance = [], Runner._advance
+
+    def counted(runner, batch, *limits):
+        counts.append(len(batch.texts))
+        return advance(runner, batch, *limits)
+
+    monkeypatch.setattr(Runner, "_advance", counted)
+    return counts
+
+
+@pytest.mark.parametrize("sequences", [None, 2])
+def test_generate_waits_for_slots_and_writes_what_it_does_without_pages(
+    model, folder, most_at_once, sequences
+):
+    rng = random.Random(1)
+    prompts = [" ".join(rng.choices(WORDS, k=rng.randrange(97, 128))) for _ in range(7)]
+    options = {"max_new_tokens": 9, "temperature": 1.0, "seed": 3, "batch_size": 4}
+    options["num_return_sequences"] = sequences
+    expected = model.generate(prompts, **options)
+    assert jaxdiff.load(folder).generate(prompts, **options) == expected
+    assert max(most_at_once) == 4
+    most_at_once.clear()
+    limited = jaxdiff.load(folder, max_memory=300 * bytes_a_token(model.engine.sampling_spec))
+    assert limited.generate(prompts, **options) == expected
+    assert max(most_at_once) == 2
+
+
+def test_a_next_turn_in_python_reads_only_what_is_new(model, folder):
+    engine = jaxdiff.load(folder).engine
+    config = engine.configure(options={"max_new_tokens": 8, "min_length": 200, "greedy": True})
+
+    def answer(source):
+        [found] = engine.answers([Request(source, config.sampler)], config)
+        assert found.ids == model.engine.generate_ids(source, config)
+        return found
+
+    first = list(range(5, 17))
+    second = [*first, *answer(first).ids, *range(20, 30)]  # in a wider pool
+    assert answer(second).cached_tokens == len(first) + 7
+    assert answer(second).cached_tokens == 0
+    assert answer([6, *second]).cached_tokens == 0
+
+
+def test_rows_with_caches_of_their_own_wait_too(most_at_once):
+    model = published_models.opened("sdar")
+    prompts, options = ["a", "b c", "d", "e f g"], {"max_new_tokens": 4, "seed": 0}
+    expected = model.generate(prompts, **options)
+    assert max(most_at_once) == 4
+    with pytest.raises(jaxdiff.UserError, match="max_memory must be 1MB or more"):
+        jaxdiff.Model(dataclasses.replace(model.engine, max_memory=99)).generate("a", **options)
+
+    engine = model.engine
+    config = engine.configure(options={"max_new_tokens": 4})
+    request = next(engine._requests([Job("a")], config, engine.encoder(config)))
+    [(runner, _)] = engine._offline(config, 1)._by_runner([request], KVCache())
+    one_row = sum(x.nbytes for x in jax.tree.leaves(runner._encode([request], []).arrays))
+    limited = jaxdiff.Model(dataclasses.replace(engine, max_memory=5 * one_row))
+    most_at_once.clear()
+    assert limited.generate(prompts, **options) == expected
+    assert max(most_at_once) == 2
+
+
+def test_a_server_that_could_not_hold_its_longest_request_does_not_start(model):
     too_little = 102 * bytes_a_token(model.engine.sampling_spec) - 1
-    with pytest.raises(jaxdiff.UserError, match="must be 1MB or more"):
-        Service(model.engine, Limits(max_memory=too_little, **LIMITS))
-    with pytest.raises(jaxdiff.UserError, match="lower --batch_size"):
-        Service(published_models.opened("llada").engine, Limits(max_memory=10**9))
+    engine = dataclasses.replace(model.engine, max_memory=too_little)
+    with (
+        contextlib.closing(Service(engine, Limits(**LIMITS))) as service,
+        pytest.raises(jaxdiff.UserError, match="must be 1MB or more"),
+    ):
+        service.warm_up()
 
 
 def test_sizes_are_read_as_people_write_them():
-    sizes = ["500MB", "1.5 gb", "2GiB", "8G", "4096"]
-    assert list(map(memory_size, sizes)) == [5 * 10**8, 15 * 10**8, 2**31, 8 * 10**9, 4096]
-    with pytest.raises(ValueError, match="lots"):
-        memory_size("lots")
+    sizes = {"500MB": 5 * 10**8, "1.5 gb": 15 * 10**8, "2GiB": 2**31, "8G": 8 * 10**9, 4096: 4096}
+    assert {size: memory_size("size", size) for size in sizes} == sizes
+    for wrong in ("lots", -1, 0, True):
+        with pytest.raises(jaxdiff.UserError, match="size must be"):
+            memory_size("size", wrong)

@@ -164,7 +164,7 @@ def test_one_request_takes_neither_all_places_nor_any_number_of_steps(server):
         call = server.service.start([server.service.job_for("a")] * 5, {}, lambda: None)
         until(lambda: allowed._cond._waiters)
         assert (scheduler.running, scheduler.waiting) == (2, 3)
-        call.abort()
+        scheduler.abort(call)
     status, reply = server.ask("/v1/completions", {"prompt": "a", "steps": 100_000})
     assert (status, reply["error"]["message"]) == (400, "At most 48 steps may be asked for.")
 
