@@ -126,6 +126,14 @@ def compilations():
     jax.monitoring.unregister_event_duration_listener(listen)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def no_kept_programs():
+    """Tests patch what is traced, and count compilations. Their subprocesses keep programs."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("jaxdiff.utils.memo.is_on", lambda: False)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def no_fresh_seeds(monkeypatch):
     """Or a test that draws with no seed would pass by chance."""

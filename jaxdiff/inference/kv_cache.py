@@ -16,7 +16,7 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxdiff.distributed import sharding
-from jaxdiff.inference import programs
+from jaxdiff.inference import executables, programs
 from jaxdiff.inference.programs import Program
 from jaxdiff.networks.paged import PagedCache
 from jaxdiff.ops.attention import KeysValues
@@ -81,14 +81,13 @@ class KVCache:
             return
         self._pool = None  # Or both would be in memory.
         if capacity:
-            self._pool = programs.empty_pool(program.model_spec, program.mesh, capacity)
+            self._pool = executables.call(programs.empty_pool, *_pool_of(program))
 
     def compile(self, program: Program) -> Pool:
         """Compiles the making of the program's pool, and returns its shapes."""
-        lowered = programs.empty_pool.lower(program.model_spec, program.mesh, program.cache_slots)
-        lowered.compile()
+        shapes = executables.compile_ahead(programs.empty_pool, *_pool_of(program))
         layout = sharding.by_rows(program.mesh)
-        return jax.tree.map(lambda x: x.update(sharding=layout), lowered.out_info)
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout), shapes)
 
     def with_room(self, devices: Sequence[int], prompt: Sequence[int], tokens: int) -> list[int]:
         """Returns the devices where a text can start, with any that caches its prompt first."""
@@ -198,6 +197,10 @@ class KVCache:
         for slots in (also_in_use, *(each.slots for each in self._on(device)), *kept):
             is_free[slots] = False
         return np.flatnonzero(is_free)
+
+
+def _pool_of(program: Program) -> tuple[Any, ...]:
+    return program.model_spec, program.mesh, program.cache_slots
 
 
 def _with_slots(count: int, array: Any) -> np.ndarray:

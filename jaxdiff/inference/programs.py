@@ -235,7 +235,7 @@ def replace_row(mesh: Mesh, running: Arrays, waiting: Arrays, moves: Array) -> A
 
 
 @functools.partial(jax.jit, static_argnames=("mesh", "count"))
-def repeated(mesh: Mesh, row: Arrays, count: int) -> Arrays:
+def repeated(mesh: Mesh, count: int, row: Arrays) -> Arrays:
     """Returns new arrays with `count` copies of each device's one row."""
     return _split_by_rows(mesh, jax.tree.map(lambda x: jnp.concatenate([x] * count, axis=1), row))
 

@@ -19,7 +19,7 @@ import jax
 import numpy as np
 
 from jaxdiff.distributed import sharding
-from jaxdiff.inference import programs
+from jaxdiff.inference import executables, programs
 from jaxdiff.inference.call import Call
 from jaxdiff.inference.kv_cache import KVCache
 from jaxdiff.inference.model_spec import ModelSpec
@@ -172,7 +172,7 @@ class Runner:
         self.has_logprobs = self._compile_advance(group).log_probabilities is not None
         if self._cache:
             pool = self._cache.compile(self.program)
-            programs.prefill.lower(*self._prefill_arguments([], pool)).compile()
+            executables.compile_ahead(programs.prefill, *self._prefill_arguments([], pool))
         rows = mesh.size * self._batch_rows * self.program.sequences
         if rows == 1 or not self.program.sampler.by_row:  # No row ever moves.
             return
@@ -180,9 +180,9 @@ class Runner:
         if self._group_rows < self._batch_rows:
             running = self._empty_batch(group)
             self._compile_advance(running)
-            programs.row_of.lower(mesh, running.arrays, np.int32(0)).compile()
+            executables.compile_ahead(programs.row_of, mesh, running.arrays, np.int32(0))
         moves = np.zeros((mesh.size, 2), np.int32)
-        programs.replace_row.lower(mesh, running.arrays, group.arrays, moves).compile()
+        executables.compile_ahead(programs.replace_row, mesh, running.arrays, group.arrays, moves)
 
     @property
     def _batches(self) -> list[_Batch]:
@@ -294,13 +294,15 @@ class Runner:
     def _empty_batch(self, group: _Batch) -> _Batch:
         """Returns a batch of the full size, with rows like the group's."""
         copies = self._batch_rows // self._group_rows
-        return _Batch(programs.repeated(self.program.mesh, group.arrays, copies), {})
+        return _Batch(self._run([], programs.repeated, self.program.mesh, copies, group.arrays), {})
 
     def _alone_in_a_group(self) -> _Batch:
         """Moves the running batch's only text into a group of its own, and returns that."""
         assert self._running
         [((device, row), text)] = self._running.texts.items()
-        arrays = programs.row_of(self.program.mesh, self._running.arrays, np.int32(row))
+        arrays = self._run(
+            [], programs.row_of, self.program.mesh, self._running.arrays, np.int32(row)
+        )
         self._running.texts = {}
         self._groups.append(_Batch(arrays, {(device, 0): text}))
         return self._groups[-1]
@@ -354,9 +356,8 @@ class Runner:
         """Returns the shapes of the batch's progress."""
         pool = self._cache and self._cache.compile(self.program)
         limits = np.bool_(True), np.int32(0), interrupts.count(self.program.mesh)
-        lowered = programs.advance.lower(*self._advance_arguments(batch, pool), *limits)
-        lowered.compile()
-        return lowered.out_info[1]
+        arguments = *self._advance_arguments(batch, pool), *limits
+        return executables.compile_ahead(programs.advance, *arguments)[1]
 
     def _advance_arguments(self, batch: _Batch, pool: Any) -> tuple[Any, ...]:
         rows, loop = batch.arrays
@@ -383,11 +384,11 @@ class Runner:
         With `ahead` it is compiled first, while other threads still have the devices.
         """
         if ahead or self._timed:
-            function.lower(*arguments).compile()
+            executables.compile_ahead(function, *arguments)
         with _ONE_AT_A_TIME:
             began = time.perf_counter()
             try:
-                result = jax.block_until_ready(function(*arguments))
+                result = jax.block_until_ready(executables.call(function, *arguments))
             except KeyboardInterrupt:  # The loop would otherwise run on to its end.
                 interrupts.interrupt(self.program.mesh)
                 raise

@@ -31,14 +31,21 @@ from helpers import (
 )
 
 import jaxdiff
+from jaxdiff.config.resolution import changed
 from jaxdiff.distributed import hosts
+from jaxdiff.inference.results import Result
 from jaxdiff.planning import programs
+from jaxdiff.serving.limits import Limits
+from jaxdiff.serving.service import Service
 from jaxdiff.storage.checkpoint import saved_steps
 from jaxdiff.training.loop import prepare, train
 from jaxdiff.training.step import TrainStep, training_mesh
 from jaxdiff.utils.files import read_log
 
 SOURCES = [source for source, _ in PAIRS[-7:]]
+WORDS = [f"w{number}" for number in range(80)]
+PROMPTS = [" ".join(WORDS[start : start + 70]) for start in range(7)]
+DRAWS = {"max_new_tokens": 6, "min_length": 99, "temperature": 1.0, "seed": 1, "sampler": "plain"}
 WITH_HELPERS = os.environ | {
     "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
 }
@@ -86,8 +93,11 @@ def wait_until(condition, process):
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
+    from stock_models import save_language_model  # The other processes need no PyTorch.
+
     folder = tmp_path_factory.mktemp("devices")
     write_pairs(folder / "pairs.jsonl")
+    save_language_model(folder / "gpt2", "gpt2", WORDS, max_position_embeddings=128)
     for name in MOST:
         train(config_for(name, folder), folder / "one" / name)
     return folder
@@ -125,6 +135,15 @@ def test_split_weights_give_the_losses_and_texts_of_one_device(root, four, name)
 def test_a_run_with_split_weights_continues_alike_on_one_device(root, four, name, tmp_path):
     train(config_for(name, root), rewound(root / "fsdp" / name, tmp_path / name))
     assert_same_losses(tmp_path / name, root / "one" / name)
+
+
+def test_four_devices_serve_and_generate_the_texts_of_one(root, four):
+    expected = plain_decoder(root).generate(PROMPTS, **DRAWS)
+    on_four = json.loads((root / "served.json").read_text())
+    assert on_four["generated"] == on_four["served"] == expected
+    assert len(set(expected)) == len(PROMPTS)
+    assert on_four["devices"] == [0, 1, 2, 3]
+    assert on_four["cached"] == 70 + 5
 
 
 def test_a_device_holds_a_quarter_of_the_weights_and_the_optimiser(root, four, record_property):
@@ -258,8 +277,40 @@ def exchanged_in_a_step(config):
     }
 
 
+def plain_decoder(root):
+    """Without the kernels, `generate` uses no pages."""
+    engine = jaxdiff.load(root / "gpt2").engine
+    return jaxdiff.Model(engine.with_settings(changed(engine.settings, {"model.kernels": "none"})))
+
+
+def served_and_generated(root):
+    """Six rows on four devices, and then a next turn for a prompt that was not on the first."""
+    model = jaxdiff.load(root / "gpt2")
+    options = {key: x for key, x in DRAWS.items() if key != "seed"}
+    with contextlib.closing(Service(model.engine, Limits(7, max_output_tokens=8))) as service:
+
+        def answers(prompts):
+            jobs = list(map(service.job_for, prompts))
+            call = service.start(jobs, options, lambda: None, seed=DRAWS["seed"])
+            while not call.is_finished:
+                time.sleep(0.01)
+                call.take()
+            return [call.finished[number] for number in range(len(prompts))]
+
+        served = answers(PROMPTS)
+        devices = sorted({each.device for each in service.scheduler.cache._conversations})
+        [next_turn] = answers([[*served[3].request.source, *served[3].ids, 5]])
+    return {
+        "served": [Result.of(model.tokenizer, answer) for answer in served],
+        "generated": model.generate(PROMPTS, batch_size=4, **DRAWS),
+        "devices": devices,
+        "cached": next_turn.cached_tokens,
+    }
+
+
 def on_four_devices(root):
     jax.config.update("jax_num_cpu_devices", 4)
+    (root / "served.json").write_text(json.dumps(served_and_generated(root)))
     with pytest.raises(
         jaxdiff.UserError, match=r"does not divide among 4 devices\. Make it a multiple of 4"
     ):

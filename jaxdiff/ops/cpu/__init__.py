@@ -32,6 +32,7 @@ _HANDLERS = (
     "rotate",
     "interrupts",
 )
+TARGETS = tuple(f"jaxdiff_{handler}" for handler in _HANDLERS)  # as XLA calls them
 _MOST_THREADS = 32
 
 
@@ -67,7 +68,7 @@ def library() -> ctypes.CDLL | None:
         )
         return None
     _start(loaded, "")
-    for name in (f"jaxdiff_{handler}" for handler in _HANDLERS):
+    for name in TARGETS:
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(loaded, name)), platform="cpu")
     return loaded
 
