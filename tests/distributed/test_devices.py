@@ -143,7 +143,7 @@ def test_four_devices_serve_and_generate_the_texts_of_one(root, four):
     assert on_four["generated"] == on_four["served"] == expected
     assert len(set(expected)) == len(PROMPTS)
     assert on_four["devices"] == [0, 1, 2, 3]
-    assert on_four["cached"] == 70 + 5
+    assert on_four["cached"] == 1 + 70 + 5  # the start token, and all but the last one written
 
 
 def test_a_device_holds_a_quarter_of_the_weights_and_the_optimiser(root, four, record_property):
