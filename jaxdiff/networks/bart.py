@@ -46,6 +46,7 @@ class BartSpec(NetworkSpec):
 
     layer_stacks: ClassVar = ("encoder.layers", "decoder.layers")
     head_weights: ClassVar = ("final_logits_bias",)
+    token_weights: ClassVar = ("shared.embedding", "final_logits_bias")
     has_encoder: ClassVar = True
     model_type: ClassVar = "bart"
     size_keys: ClassVar = {
@@ -113,21 +114,12 @@ class BartSpec(NetworkSpec):
         bias = tensors.get("final_logits_bias", np.zeros(self.vocabulary, np.float32))
         return pretrained.transposed(self, tensors) | {"final_logits_bias": bias.ravel()}
 
-    def with_new_tokens(self, params: Tensors, count: int) -> Tensors:
-        return params | {
-            "shared.embedding": pretrained.with_new_rows(params["shared.embedding"], count),
-            "final_logits_bias": pretrained.with_new_biases(params["final_logits_bias"], count),
-        }
-
     def hugging_face_config(self, model: ModelSettings) -> dict[str, Any] | None:
         if self.timed or self.scalar_head:
             return None
-        config = {
-            "model_type": "bart",
-            "architectures": ["BartForConditionalGeneration"],
-            "vocab_size": self.vocabulary,
-            "d_model": self.width,
-            "max_position_embeddings": self.positions,
+        config = pretrained.config_of(self, "BartForConditionalGeneration") | {
+            "decoder_attention_heads": self.heads,
+            "decoder_ffn_dim": self.hidden_width,
             "scale_embedding": self.scale_embedding,
             "activation_function": "gelu",
             "dropout": model.dropout,
@@ -135,10 +127,6 @@ class BartSpec(NetworkSpec):
             "attention_dropout": model.attention_dropout,
             "forced_eos_token_id": None,
         }
-        for side, layers in (("encoder", self.encoder_layers), ("decoder", self.decoder_layers)):
-            config[f"{side}_layers"] = layers
-            config[f"{side}_attention_heads"] = self.heads
-            config[f"{side}_ffn_dim"] = self.hidden_width
         return config if self.causal else config | {"is_causal": False}
 
     def write_hugging_face(self, tensors: Tensors) -> Tensors:
@@ -275,7 +263,7 @@ class Bart(Decoder):
         return memory.empty_cache(length)
 
     def cache_slots(self, memory: Encoded, cache: list[KeysValues]) -> int:
-        return cache[0].keys.shape[2]
+        return cache[0].length
 
     def _embed(
         self, stack: Stack, ids: Int[Array, "batch length"], positions: Positions, drop: Dropout

@@ -98,6 +98,8 @@ class NetworkSpec(abc.ABC):
     layer_stacks: ClassVar[tuple[str, ...]]
     # Weights that are frozen with the embedding tables.
     head_weights: ClassVar[tuple[str, ...]] = ()
+    # The tables and biases that have a row for each token, if tokens can be added.
+    token_weights: ClassVar[tuple[str, ...]] = ()
     framing: ClassVar[Framing] = Framing()
     # Whether the source has weights and positions of its own, or is a prefix of the target.
     has_encoder: ClassVar[bool] = False
@@ -173,8 +175,10 @@ class NetworkSpec(abc.ABC):
         return tensors
 
     def with_new_tokens(self, params: Tensors, count: int) -> Tensors:
-        """Pretrained weights, with rows for `count` more tokens."""
-        raise UserError(f"The network {self.kind} cannot add the {count} tokens that are needed.")
+        """Returns pretrained weights with rows for `count` more tokens."""
+        names = params.keys() & self.token_weights
+        require(names, f"The network {self.kind} cannot add the {count} tokens that are needed.")
+        return params | {name: _with_new_rows(params[name], count) for name in names}
 
     def hugging_face_config(self, model: ModelSettings) -> dict[str, Any] | None:
         """The config.json under which `transformers` runs these weights, or None if it cannot."""
@@ -286,3 +290,17 @@ class Decoder(nnx.Module):
         mask = jnp.arange(self.cache_slots(memory, cache)) <= positions[..., None]
         hidden, cache = self(memory, token[:, None], positions, mask, cache)
         return hidden[:, 0], cache
+
+
+def _with_new_rows(table: np.ndarray, count: int) -> np.ndarray:
+    """Returns the table with rows that have the others' mean and covariance, or a bias their mean.
+
+    At the mean itself a token could never have the largest logit while the table is frozen.
+    """
+    table = np.asarray(table, np.float32)
+    if table.ndim == 1:
+        return np.pad(table, (0, count), mode="mean")
+    mean = table.mean(axis=0)
+    some = table[:: -(-len(table) // 4096)]
+    mixture = np.random.RandomState(0).normal(0, len(some) ** -0.5, (count, len(some)))
+    return np.concatenate([table, mean + mixture @ (some - mean)], dtype=np.float32)

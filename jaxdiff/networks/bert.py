@@ -47,30 +47,10 @@ _NAMES = {
 class BertSpec(MaskedLmSpec):
     """One post-norm stack, with learned positions and tied embeddings."""
 
-    vocabulary: int
-    width: int
-    heads: int
-    hidden_width: int
-    layers: int
-    positions: int
     segments: int = 2
-    norm_epsilon: float = 1e-5
-    causal: bool = False
-    timed: bool = False
-    scalar_head: bool = False
-    lora_rank: int = 0
-    edit_head: bool = False
 
     model_type: ClassVar = "bert"
-    size_keys: ClassVar = {
-        "vocabulary": "vocab_size",
-        "width": "hidden_size",
-        "heads": "num_attention_heads",
-        "hidden_width": "intermediate_size",
-        "layers": "num_hidden_layers",
-        "positions": "max_position_embeddings",
-        "segments": "type_vocab_size",
-    }
+    size_keys: ClassVar = MaskedLmSpec.size_keys | {"segments": "type_vocab_size"}
     marks_second_segment: ClassVar[bool] = True
 
     @classmethod

@@ -117,7 +117,7 @@ def with_drafter(target: Llama, drafter: DFlash) -> Composed:
     depth = target.spec.layers
 
     def encode(source: Tokens, dropout: Keys | None = None) -> EncodedSource:
-        memory, outputs = target.encode_layers(source, dropout)
+        memory, outputs = target.prefill(source, dropout)
         positions = jnp.arange(source.ids.shape[1])[None]
         return memory._replace(layers=memory.layers + drafter.contexts(outputs, positions))
 

@@ -4,8 +4,9 @@ A condition c shifts, scales and gates each branch (Peebles and Xie, 2023). The 
 not told the noise level, so c is that of level 0 throughout.
 """
 
+import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -13,15 +14,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from jaxdiff.errors import require
 from jaxdiff.networks import config_values, prefix_lm, pretrained, rope
-from jaxdiff.networks.base import Decoder, Tensors, register_network
+from jaxdiff.networks.base import Tensors, register_network
+from jaxdiff.networks.decoder_only import DecoderOnly, Ids, Layer
 from jaxdiff.networks.layers import Runtime, embedding, layer_norm, linear, rotate
-from jaxdiff.networks.prefix_lm import Layout
+from jaxdiff.networks.prefix_lm import EncodedSource, Layout
 from jaxdiff.networks.published import PublishedSpec, as_stored
-from jaxdiff.ops.attention import KeysValues, Visible, attend, split_heads
+from jaxdiff.ops.attention import KeysValues, attend, split_heads
 from jaxdiff.ops.dropout import Dropout
 from jaxdiff.types import Head, Hidden, Keys, Positions, Tokens
 
@@ -148,10 +150,10 @@ class Block(nnx.Module):
     def __call__(
         self,
         x: Hidden,
-        modulation: Float[Array, "6*width"],
         layout: Layout,
         drop: Dropout,
         past: KeysValues | None,
+        modulation: Float[Array, "6*width"],
     ) -> tuple[Hidden, KeysValues]:
         """Also returns what x attended to: itself, written into `past` if that is given."""
         drop_weights, drop_states = prefix_lm.dropouts(drop, self.runtime, layout)
@@ -168,7 +170,7 @@ class Block(nnx.Module):
         return x + mlp_gate * drop_states(self.down(inner)), context
 
 
-class Dit(Decoder):
+class Dit(DecoderOnly):
     """It has no source of its own: a prompt is part of its one sequence."""
 
     spec: MdlmSpec
@@ -191,43 +193,27 @@ class Dit(Decoder):
         self.lm_head = embedding(spec.vocabulary, spec.width, rngs)
         self.logits_bias = nnx.Param(jnp.zeros(spec.vocabulary))
 
-    def encode(self, source: Tokens, dropout: Keys | None = None) -> Tokens:
+    def encode(self, source: Tokens, dropout: Keys | None = None) -> EncodedSource:
         require(not source.ids.shape[1], f"The network {self.spec.kind} encodes no source.")
-        return source
+        shape = len(source.ids), self.spec.heads, 0, self.spec.attention_depth()
+        empty = jnp.zeros(shape, self.runtime.dtype)
+        return EncodedSource(source, [KeysValues(empty, empty) for _ in self.blocks])
 
-    def __call__(
-        self,
-        memory: Tokens,
-        ids: Int[Array, "batch length"],
-        positions: Positions,
-        mask: Visible,
-        cache: list[KeysValues] | None = None,
-        *,
-        time: Float[Array, "batch"] | None = None,
-        dropout: Keys | None = None,
-    ) -> tuple[Hidden, list[KeysValues] | None]:
-        drop = Dropout(dropout)
-        slots = None if cache is None else self.cache_slots(memory, cache)
-        layout = prefix_lm.target_layout(memory, positions, mask, slots)
-        level = jnp.repeat(jnp.array([1.0, 0.0]), _LEVEL_FEATURES // 2)  # cos 0, and then sin 0
-        condition = jax.nn.silu(self.sigma_map["down"](jax.nn.silu(self.sigma_map["up"](level))))
-        x = self.vocab_embed(ids)
-        contexts = []
-        for number, block in enumerate(self.blocks):
-            modulation = self.modulations[number](condition)
-            past = None if cache is None else cache[number]
-            x, context = self.runtime.run_layer(block, x, modulation, layout, drop, past)
-            contexts.append(context)
-        shift, scale = jnp.split(self.final_modulation(condition), 2)
-        return self.norm_final(x) * (1 + scale) + shift, None if cache is None else contexts
+    def embed(self, ids: Ids, positions: Positions) -> Hidden:
+        return self.vocab_embed(ids)
+
+    def stack(self) -> Sequence[Layer]:
+        condition = self._condition()
+        pairs = zip(self.blocks, self.modulations, strict=True)
+        return [functools.partial(block, modulation=layer(condition)) for block, layer in pairs]
+
+    def finish(self, x: Hidden) -> Hidden:
+        shift, scale = jnp.split(self.final_modulation(self._condition()), 2)
+        return self.norm_final(x) * (1 + scale) + shift
 
     def head(self) -> Head:
         return self.runtime.head(self.lm_head.table, self.logits_bias[...])
 
-    def start_cache(self, memory: Tokens, length: int) -> list[KeysValues]:
-        shape = len(memory.ids), self.spec.heads, length, self.spec.attention_depth()
-        empty = jnp.zeros(shape, self.runtime.dtype)
-        return [KeysValues(empty, empty) for _ in self.blocks]
-
-    def cache_slots(self, memory: Tokens, cache: list[KeysValues]) -> int:
-        return prefix_lm.target_slots(memory, cache)
+    def _condition(self) -> Float[Array, "condition"]:
+        level = jnp.repeat(jnp.array([1.0, 0.0]), _LEVEL_FEATURES // 2)  # cos 0, and then sin 0
+        return jax.nn.silu(self.sigma_map["down"](jax.nn.silu(self.sigma_map["up"](level))))

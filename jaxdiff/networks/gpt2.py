@@ -1,48 +1,34 @@
-"""GPT-2 (Radford et al., 2019), causal or bidirectional over the target.
+"""GPT-2 (Radford et al., 2019). Names follow Hugging Face's."""
 
-A source comes before the target. It is read left to right, as in pretraining, and once for all of
-a sampler's steps. Names follow Hugging Face's.
-"""
-
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int
 
 from jaxdiff.errors import require
 from jaxdiff.networks import config_values, prefix_lm, pretrained
-from jaxdiff.networks.base import Decoder, NetworkRequest, Tensors, register_network
+from jaxdiff.networks.base import NetworkRequest, Tensors, register_network
+from jaxdiff.networks.decoder_only import CausalLmSpec, DecoderOnly, Ids, Layer
 from jaxdiff.networks.layers import Runtime, embedding, layer_norm, linear
-from jaxdiff.networks.prefix_lm import EncodedSource, Layout
-from jaxdiff.ops.attention import KeysValues, Visible, attend, split_heads
+from jaxdiff.networks.prefix_lm import Layout
+from jaxdiff.ops.attention import KeysValues, attend, split_heads
 from jaxdiff.ops.dropout import Dropout
 from jaxdiff.ops.tuned import unfused
 from jaxdiff.settings import ModelSettings
-from jaxdiff.types import Head, Hidden, Keys, Positions, Prefix, Tokens
+from jaxdiff.types import Head, Hidden, Positions
 
 
 @register_network("gpt2")
 @dataclass(frozen=True)
-class Gpt2Spec(prefix_lm.PrefixLmSpec):
+class Gpt2Spec(CausalLmSpec):
     """One pre-norm stack, with learned positions."""
 
-    vocabulary: int
-    width: int
-    heads: int
     layers: int
     positions: int
-    causal: bool = True
-    timed: bool = False
-    scalar_head: bool = False
-    lora_rank: int = 0
-    tied: bool = True
     scales_scores: bool = True  # of attention, by 1/√depth
-    edit_head: bool = False
-    markov_head: bool = False
 
     layer_stacks: ClassVar = ("h",)
     model_type: ClassVar = "gpt2"
@@ -53,10 +39,9 @@ class Gpt2Spec(prefix_lm.PrefixLmSpec):
         "layers": "n_layer",
         "positions": "n_positions",
     }
+    token_weights: ClassVar = ("wte.embedding", "lm_head.embedding")
     table_names: ClassVar = ("transformer.wte.weight", "lm_head.weight")
     stores_inputs_first: ClassVar = True
-    is_causal_lm: ClassVar = True
-    has_torch_samplers: ClassVar = False
 
     @classmethod
     def from_scratch(cls, request: NetworkRequest) -> Self:
@@ -65,9 +50,6 @@ class Gpt2Spec(prefix_lm.PrefixLmSpec):
 
     def build(self, runtime: Runtime, rngs: nnx.Rngs) -> "Gpt2":
         return Gpt2(self, runtime, rngs)
-
-    def untied(self, changed: Collection[str], vocabulary: int) -> Self:
-        return replace(self, tied=False, vocabulary=vocabulary)
 
     def check_sizes(self, keys: Mapping[str, str]) -> None:
         config_values.require_multiple(self, keys, "width", "heads")
@@ -101,21 +83,10 @@ class Gpt2Spec(prefix_lm.PrefixLmSpec):
             pretrained.drop_tied_copies(tensors, "wte.weight", ["lm_head.weight"])
         return tensors
 
-    def with_new_tokens(self, params: Tensors, count: int) -> Tensors:
-        tables = {"wte.embedding", "lm_head.embedding"} & params.keys()
-        return params | {name: pretrained.with_new_rows(params[name], count) for name in tables}
-
     def hugging_face_config(self, model: ModelSettings) -> dict[str, Any] | None:
         if self.timed or self.scalar_head or not self.causal:
             return None
-        return {
-            "model_type": "gpt2",
-            "architectures": ["GPT2LMHeadModel"],
-            "vocab_size": self.vocabulary,
-            "n_embd": self.width,
-            "n_head": self.heads,
-            "n_layer": self.layers,
-            "n_positions": self.positions,
+        return pretrained.config_of(self, "GPT2LMHeadModel") | {
             "tie_word_embeddings": self.tied,
             "scale_attn_weights": self.scales_scores,
         }
@@ -165,8 +136,8 @@ class Block(nnx.Module):
         return x + drop_states(self.mlp["c_proj"](inner)), context
 
 
-class Gpt2(Decoder):
-    """Its cache holds each layer's keys and values, with the source's first."""
+class Gpt2(DecoderOnly):
+    """Positions are embedded with the tokens."""
 
     spec: Gpt2Spec
 
@@ -181,46 +152,15 @@ class Gpt2(Decoder):
             self.lm_head = embedding(spec.vocabulary, spec.width, rngs)
         self.add_conditioning(runtime, rngs)
 
-    def encode(self, source: Tokens, dropout: Keys | None = None) -> EncodedSource:
-        drop = Dropout(dropout)
-        layout = prefix_lm.source_layout(source, Prefix(source.length, causal=True))
-        x = self.wte(source.ids) + self.wpe(layout.positions)
-        contexts = []
-        for block in self.h:
-            x, context = self.runtime.run_layer(block, x, layout, drop)
-            contexts.append(context)
-        return EncodedSource(source, contexts)
+    def embed(self, ids: Ids, positions: Positions) -> Hidden:
+        return self.wte(ids) + self.wpe(positions)
 
-    def __call__(
-        self,
-        memory: EncodedSource,
-        ids: Int[Array, "batch length"],
-        positions: Positions,
-        mask: Visible,
-        cache: list[KeysValues] | None = None,
-        *,
-        time: Float[Array, "batch"] | None = None,
-        dropout: Keys | None = None,
-    ) -> tuple[Hidden, list[KeysValues] | None]:
-        drop = Dropout(dropout)
-        slots = None if cache is None else self.cache_slots(memory, cache)
-        layout = prefix_lm.target_layout(memory.source, positions, mask, slots)
-        x = self.wte(ids) + self.wpe(layout.positions)
-        shift = 0 if time is None else self.time_shift(time)
-        contexts = []
-        for block, past in zip(
-            self.h, cache or self.start_cache(memory, ids.shape[1]), strict=True
-        ):
-            x, context = self.runtime.run_layer(block, x + shift, layout, drop, past)
-            contexts.append(context)
-        return self.ln_f(x), None if cache is None else contexts
+    def stack(self) -> Sequence[Layer]:
+        return self.h
+
+    def finish(self, x: Hidden) -> Hidden:
+        return self.ln_f(x)
 
     def head(self) -> Head:
         table = self.wte if self.spec.tied else self.lm_head
         return self.runtime.head(table.table, jnp.zeros(self.spec.vocabulary))
-
-    def start_cache(self, memory: EncodedSource, length: int) -> list[KeysValues]:
-        return prefix_lm.with_slots(memory.layers, length)
-
-    def cache_slots(self, memory: EncodedSource, cache: list[KeysValues]) -> int:
-        return prefix_lm.target_slots(memory.source, cache)

@@ -1,37 +1,30 @@
-"""Llama (Touvron et al., 2023), SmolLM2, Mistral and Qwen, causal or bidirectional over the target.
+"""Llama (Touvron et al., 2023), SmolLM2, Mistral and Qwen. Names follow Hugging Face's."""
 
-A source comes before the target. It is read left to right, as in pretraining, and once for all of
-a sampler's steps. Names follow Hugging Face's.
-"""
-
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int
 
 from jaxdiff.errors import require
 from jaxdiff.networks import config_values, prefix_lm, pretrained, rope
-from jaxdiff.networks.base import Decoder, NetworkRequest, Tensors, register_network
+from jaxdiff.networks.base import NetworkRequest, Tensors, register_network
+from jaxdiff.networks.decoder_only import CausalLmSpec, DecoderOnly, Ids, Layer
 from jaxdiff.networks.layers import Runtime, apply_each, apply_rope, embedding, linear, rms_norm
-from jaxdiff.networks.prefix_lm import EncodedSource, Layout
-from jaxdiff.ops.attention import Heads, KeysValues, Visible, attend, split_heads
+from jaxdiff.networks.prefix_lm import Layout
+from jaxdiff.ops.attention import Heads, KeysValues, attend, split_heads
 from jaxdiff.ops.dropout import Dropout
 from jaxdiff.settings import ModelSettings
-from jaxdiff.types import Head, Hidden, Keys, Positions, Prefix, Tokens
+from jaxdiff.types import Head, Hidden, Positions
 
 
 @register_network("llama")
 @dataclass(frozen=True)
-class LlamaSpec(prefix_lm.PrefixLmSpec):
+class LlamaSpec(CausalLmSpec):
     """One pre-norm stack, with rotary positions, grouped attention and a gated feed-forward."""
 
-    vocabulary: int
-    width: int
-    heads: int
     key_value_heads: int
     head_dim: int
     hidden_width: int
@@ -39,15 +32,8 @@ class LlamaSpec(prefix_lm.PrefixLmSpec):
     positions: int
     rope: tuple[tuple[str, Any], ...] = (("rope_theta", 10_000.0), ("rope_type", "default"))
     epsilon: float = 1e-6
-    tied: bool = True
     attention_bias: bool = False
     mlp_bias: bool = False
-    causal: bool = True
-    timed: bool = False
-    scalar_head: bool = False
-    lora_rank: int = 0
-    edit_head: bool = False
-    markov_head: bool = False
 
     layer_stacks: ClassVar[tuple[str, ...]] = ("layers",)
     model_type: ClassVar = "llama"
@@ -61,9 +47,8 @@ class LlamaSpec(prefix_lm.PrefixLmSpec):
         "key_value_heads": "num_key_value_heads",
         "head_dim": "head_dim",
     }
+    token_weights: ClassVar = ("embed_tokens.embedding", "lm_head.embedding")
     table_names: ClassVar = ("model.embed_tokens.weight", "lm_head.weight")
-    is_causal_lm: ClassVar = True
-    has_torch_samplers: ClassVar = False
     architecture: ClassVar[str] = "LlamaForCausalLM"
     always_biases_inputs: ClassVar[bool] = False  # of attention: queries, keys and values
     normalizes_heads: ClassVar[bool] = False  # of queries and keys
@@ -105,16 +90,10 @@ class LlamaSpec(prefix_lm.PrefixLmSpec):
         require(self.head_dim % 2 == 0, f"head_dim is {self.head_dim}, but RoPE needs it even.")
         rope.check(self.rope)
 
-    def untied(self, changed: Collection[str], vocabulary: int) -> Self:
-        return replace(self, tied=False, vocabulary=vocabulary)
-
     @classmethod
     def from_hugging_face(cls, config: Mapping[str, Any]) -> Self:
         pretrained.require_supported(
-            config,
-            hidden_act="silu",
-            use_sliding_window=False,
-            is_causal=True,
+            config, hidden_act="silu", use_sliding_window=False, is_causal=True
         )
         kinds = config.get("layer_types") or []
         require("sliding_attention" not in str(kinds), "layer_types must all be full_attention.")
@@ -144,25 +123,11 @@ class LlamaSpec(prefix_lm.PrefixLmSpec):
             pretrained.drop_tied_copies(tensors, "embed_tokens.weight", ["lm_head.weight"])
         return pretrained.transposed(self, tensors)
 
-    def with_new_tokens(self, params: Tensors, count: int) -> Tensors:
-        tables = {"embed_tokens.embedding", "lm_head.embedding"} & params.keys()
-        return params | {name: pretrained.with_new_rows(params[name], count) for name in tables}
-
     def hugging_face_config(self, model: ModelSettings) -> dict[str, Any] | None:
         if self.timed or self.scalar_head or not self.causal:
             return None
         parameters = dict(self.rope)
-        return {
-            "model_type": self.model_type,
-            "architectures": [self.architecture],
-            "vocab_size": self.vocabulary,
-            "hidden_size": self.width,
-            "num_attention_heads": self.heads,
-            "num_key_value_heads": self.key_value_heads,
-            "head_dim": self.head_dim,
-            "intermediate_size": self.hidden_width,
-            "num_hidden_layers": self.layers,
-            "max_position_embeddings": self.positions,
+        return pretrained.config_of(self, self.architecture) | {
             # As `transformers` 4 has them: 5 reads these too, and so do other runtimes.
             "rope_theta": parameters.pop("rope_theta"),
             "rope_scaling": None if parameters["rope_type"] == "default" else parameters,
@@ -307,8 +272,8 @@ class Block(nnx.Module):
         return x + drop_states(self.mlp["down_proj"](inner)), context
 
 
-class Llama(Decoder):
-    """Its cache holds each layer's keys and values, with the source's first."""
+class Llama(DecoderOnly):
+    """Positions enter through attention alone."""
 
     spec: LlamaSpec
 
@@ -322,60 +287,15 @@ class Llama(Decoder):
             self.lm_head = embedding(spec.vocabulary, spec.width, rngs)
         self.add_conditioning(runtime, rngs)
 
-    def encode(self, source: Tokens, dropout: Keys | None = None) -> EncodedSource:
-        return self.encode_layers(source, dropout)[0]
+    def embed(self, ids: Ids, positions: Positions) -> Hidden:
+        return self.embed_tokens(ids)
 
-    def encode_layers(
-        self, source: Tokens, dropout: Keys | None = None
-    ) -> tuple[EncodedSource, list[Hidden]]:
-        """Returns the memory, and each layer's output."""
-        layout = prefix_lm.source_layout(source, Prefix(source.length, causal=True))
-        pasts = [None] * self.spec.layers
-        outputs, contexts = self.run_layers(source.ids, layout, pasts, dropout=dropout)
-        return EncodedSource(source, contexts), outputs
+    def stack(self) -> Sequence[Layer]:
+        return self.layers
 
-    def __call__(
-        self,
-        memory: EncodedSource,
-        ids: Int[Array, "batch length"],
-        positions: Positions,
-        mask: Visible,
-        cache: list[KeysValues] | None = None,
-        *,
-        time: Float[Array, "batch"] | None = None,
-        dropout: Keys | None = None,
-    ) -> tuple[Hidden, list[KeysValues] | None]:
-        slots = None if cache is None else self.cache_slots(memory, cache)
-        layout = prefix_lm.target_layout(memory.source, positions, mask, slots)
-        pasts = cache or self.start_cache(memory, ids.shape[1])
-        outputs, contexts = self.run_layers(ids, layout, pasts, time, dropout)
-        return self.norm(outputs[-1]), None if cache is None else contexts
-
-    def run_layers(
-        self,
-        ids: Int[Array, "batch length"],
-        layout: Layout,
-        pasts: Sequence[KeysValues | None],
-        time: Float[Array, "batch"] | None = None,
-        dropout: Keys | None = None,
-    ) -> tuple[list[Hidden], list[KeysValues]]:
-        """Returns each layer's output, and the keys and values that it attended to."""
-        drop = Dropout(dropout)
-        x = self.embed_tokens(ids)
-        shift = 0 if time is None else self.time_shift(time)
-        outputs, contexts = [], []
-        for block, past in zip(self.layers, pasts, strict=True):
-            x, context = self.runtime.run_layer(block, x + shift, layout, drop, past)
-            outputs.append(x)
-            contexts.append(context)
-        return outputs, contexts
+    def finish(self, x: Hidden) -> Hidden:
+        return self.norm(x)
 
     def head(self) -> Head:
         table = self.embed_tokens if self.spec.tied else self.lm_head
         return self.runtime.head(table.table, jnp.zeros(self.spec.vocabulary))
-
-    def start_cache(self, memory: EncodedSource, length: int) -> list[KeysValues]:
-        return prefix_lm.with_slots(memory.layers, length)
-
-    def cache_slots(self, memory: EncodedSource, cache: list[KeysValues]) -> int:
-        return prefix_lm.target_slots(memory.source, cache)

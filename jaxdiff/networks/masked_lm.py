@@ -5,6 +5,7 @@ again.
 """
 
 import abc
+from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
 
 import jax.numpy as jnp
@@ -12,8 +13,8 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from jaxdiff.errors import require
-from jaxdiff.networks import prefix_lm, pretrained
-from jaxdiff.networks.base import Decoder, Tensors
+from jaxdiff.networks import prefix_lm
+from jaxdiff.networks.base import Decoder
 from jaxdiff.networks.layers import Linear, Runtime, embedding
 from jaxdiff.ops.attention import Visible
 from jaxdiff.ops.dropout import Dropout
@@ -23,18 +24,36 @@ from jaxdiff.types import Head, Hidden, Keys, Positions, Tokens
 Ids = Int[Array, "batch length"]
 
 
+@dataclass(frozen=True)
 class MaskedLmSpec(prefix_lm.PrefixLmSpec):
     """A stack of `layers`, a `transform`, and a projection that is tied to the embeddings."""
 
+    vocabulary: int
+    width: int
+    heads: int
+    hidden_width: int
+    layers: int
+    positions: int
+    _: KW_ONLY
+    norm_epsilon: float = 1e-5
+    causal: bool = False
+    timed: bool = False
+    scalar_head: bool = False
+    lora_rank: int = 0
+    edit_head: bool = False
+
     layer_stacks: ClassVar = ("layers", "transform")
     head_weights: ClassVar = ("logits_bias",)
+    token_weights: ClassVar = ("tokens.embedding", "logits_bias")
     is_masked_lm: ClassVar = True
-
-    def with_new_tokens(self, params: Tensors, count: int) -> Tensors:
-        return params | {
-            "tokens.embedding": pretrained.with_new_rows(params["tokens.embedding"], count),
-            "logits_bias": pretrained.with_new_biases(params["logits_bias"], count),
-        }
+    size_keys: ClassVar = {
+        "vocabulary": "vocab_size",
+        "width": "hidden_size",
+        "heads": "num_attention_heads",
+        "hidden_width": "intermediate_size",
+        "layers": "num_hidden_layers",
+        "positions": "max_position_embeddings",
+    }
 
 
 class Transform(nnx.Module):

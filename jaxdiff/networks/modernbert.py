@@ -38,32 +38,12 @@ _NAMES = {
 class ModernBertSpec(MaskedLmSpec):
     """One pre-norm stack without biases, with rotary positions and mostly local attention."""
 
-    vocabulary: int
-    width: int
-    heads: int
-    hidden_width: int
-    layers: int
-    positions: int
     is_global: tuple[bool, ...]  # for each layer
     reach: int = 64  # how far a local layer sees to each side
     global_base: float = 160_000.0  # of the rotary angles
     local_base: float = 10_000.0
-    norm_epsilon: float = 1e-5
-    causal: bool = False
-    timed: bool = False
-    scalar_head: bool = False
-    lora_rank: int = 0
-    edit_head: bool = False
 
     model_type: ClassVar = "modernbert"
-    size_keys: ClassVar = {
-        "vocabulary": "vocab_size",
-        "width": "hidden_size",
-        "heads": "num_attention_heads",
-        "hidden_width": "intermediate_size",
-        "layers": "num_hidden_layers",
-        "positions": "max_position_embeddings",
-    }
 
     @classmethod
     def from_scratch(cls, request: NetworkRequest) -> Self:

@@ -122,6 +122,12 @@ def of_markov_head(params: Mapping[str, Any]) -> dict[str, Any]:
     return {name: x for name, x in params.items() if name.startswith("markov_head.")}
 
 
+def config_of(spec: NetworkSpec, architecture: str) -> dict[str, Any]:
+    """Returns the part of a config.json that names the network and gives its sizes."""
+    sizes = {key: getattr(spec, field) for field, key in spec.size_keys.items()}
+    return {"model_type": spec.model_type, "architectures": [architecture], **sizes}
+
+
 def require_supported(config: Mapping[str, Any], **supported: Any) -> None:
     """Refuses a config.json that gives one of these keys another value. Null counts as false."""
     for name, value in supported.items():
@@ -142,11 +148,6 @@ def renamed(tensors: Tensors, names: Mapping[str, str], unused: str | None = Non
     return {rename(name): tensors[name] for name in kept}
 
 
-def respelt(tensors: Tensors, names: Mapping[str, str]) -> Tensors:
-    """As `renamed`, for plain pieces of names in place of patterns."""
-    return renamed(tensors, {re.escape(old): new for old, new in names.items()})
-
-
 def transposed(spec: NetworkSpec, tensors: Tensors) -> Tensors:
     """PyTorch stores a layer's matrix as [outputs, inputs]."""
     matrices = set(map(_hugging_face_name, weight_roles(spec).layer_matrices))
@@ -162,23 +163,6 @@ def drop_tied_copies(tensors: Tensors, original: str, copies: Iterable[str]) -> 
             # The slower comparison leaves a NaN to be reported as one.
             is_same = np.array_equal(copy, kept) or np.array_equal(copy, kept, equal_nan=True)
             require(is_same, f"{name} differs from the embedding that it is tied to.")
-
-
-def with_new_rows(table: np.ndarray, count: int) -> np.ndarray:
-    """New rows have the mean and covariance of the others, and so logits like theirs.
-
-    At the mean itself a token could never have the largest logit while the table is frozen.
-    """
-    table = np.asarray(table, np.float32)
-    mean = table.mean(axis=0)
-    some = table[:: -(-len(table) // 4096)]
-    mixture = np.random.RandomState(0).normal(0, len(some) ** -0.5, (count, len(some)))
-    return np.concatenate([table, mean + mixture @ (some - mean)], dtype=np.float32)
-
-
-def with_new_biases(biases: np.ndarray, count: int) -> np.ndarray:
-    """The logits' biases, with their mean for each new token."""
-    return np.pad(np.asarray(biases, np.float32), (0, count), mode="mean")
 
 
 def _hugging_face_name(name: str) -> str:

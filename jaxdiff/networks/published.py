@@ -49,7 +49,10 @@ def as_stored(config: Mapping[str, Any]) -> str:
     return json.dumps({key: "" if key == "_name_or_path" else x for key, x in config.items()})
 
 
-class _PublishedLlama(PublishedSpec):
+@dataclass(frozen=True)
+class _PublishedLlama(PublishedSpec, LlamaSpec):
+    config: str = "{}"
+
     @classmethod
     def from_hugging_face(cls, config: Mapping[str, Any]) -> Self:
         pretrained.require_supported(config, use_mrope=False)
@@ -64,10 +67,8 @@ class _PublishedLlama(PublishedSpec):
 
 @register_network("llada")
 @dataclass(frozen=True)
-class LladaSpec(_PublishedLlama, LlamaSpec):
+class LladaSpec(_PublishedLlama):
     """LLaDA (Nie et al., 2025), whose files have OLMo's names."""
-
-    config: str = "{}"
 
     model_type: ClassVar = "llada"
     bias_keys: ClassVar = ()
@@ -131,19 +132,18 @@ class LladaSpec(_PublishedLlama, LlamaSpec):
         return config | sizes | {"tie_word_embeddings": config_values.flag(config, "weight_tying")}
 
     def read_hugging_face(self, tensors: Tensors) -> Tensors:
-        return super().read_hugging_face(pretrained.respelt(tensors, self._NAMES))
+        names = {re.escape(theirs): ours for theirs, ours in self._NAMES.items()}
+        return super().read_hugging_face(pretrained.renamed(tensors, names))
 
     def write_hugging_face(self, tensors: Tensors) -> Tensors:
-        names = {ours: theirs for theirs, ours in self._NAMES.items()}
-        return pretrained.respelt(super().write_hugging_face(tensors), names)
+        names = {re.escape(ours): theirs for theirs, ours in self._NAMES.items()}
+        return pretrained.renamed(super().write_hugging_face(tensors), names)
 
 
 @register_network("dream")
 @dataclass(frozen=True)
 class DreamSpec(_PublishedLlama, Qwen2Spec):
     """Dream (Ye et al., 2025), which was converted from Qwen2.5."""
-
-    config: str = "{}"
 
     model_type: ClassVar = "Dream"
     shifted: ClassVar = True
@@ -160,8 +160,6 @@ class DreamSpec(_PublishedLlama, Qwen2Spec):
 @dataclass(frozen=True)
 class A2dQwen3Spec(_PublishedLlama, Qwen3Spec):
     """Qwen3, as the dLLM project converts it (Zhou et al., 2025)."""
-
-    config: str = "{}"
 
     model_type: ClassVar = "a2d-qwen3"
     template_variables: ClassVar = {"enable_thinking": False}
@@ -182,8 +180,6 @@ class A2dQwen3Spec(_PublishedLlama, Qwen3Spec):
 @dataclass(frozen=True)
 class SdarSpec(_PublishedLlama, Qwen3Spec):
     """SDAR (Cheng et al., 2025), which was converted from Qwen3."""
-
-    config: str = "{}"
 
     model_type: ClassVar = "sdar"
     sample_defaults: ClassVar = {

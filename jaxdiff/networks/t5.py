@@ -70,6 +70,7 @@ class T5Spec(NetworkSpec):
         "buckets": "relative_attention_num_buckets",
         "max_distance": "relative_attention_max_distance",
     }
+    token_weights: ClassVar = ("shared.embedding", "lm_head.embedding")
     table_names: ClassVar = ("shared.weight", "lm_head.weight")
     has_torch_samplers: ClassVar = False
     architecture: ClassVar[str] = "T5ForConditionalGeneration"
@@ -146,25 +147,10 @@ class T5Spec(NetworkSpec):
             tensors.setdefault("lm_head.weight", tensors["shared.weight"])
         return pretrained.transposed(self, tensors)
 
-    def with_new_tokens(self, params: Tensors, count: int) -> Tensors:
-        tables = {"shared.embedding", "lm_head.embedding"} & params.keys()
-        return params | {name: pretrained.with_new_rows(params[name], count) for name in tables}
-
     def hugging_face_config(self, model: ModelSettings) -> dict[str, Any] | None:
         if self.timed or self.scalar_head or not self.causal:
             return None
-        return {
-            "model_type": self.model_type,
-            "architectures": [self.architecture],
-            "vocab_size": self.vocabulary,
-            "d_model": self.width,
-            "num_heads": self.heads,
-            "d_kv": self.head_dim,
-            "d_ff": self.hidden_width,
-            "num_layers": self.encoder_layers,
-            "num_decoder_layers": self.decoder_layers,
-            "relative_attention_num_buckets": self.buckets,
-            "relative_attention_max_distance": self.max_distance,
+        return pretrained.config_of(self, self.architecture) | {
             "layer_norm_epsilon": self.epsilon,
             "feed_forward_proj": "gated-gelu" if self.gated else "relu",
             "tie_word_embeddings": self.tied,
@@ -380,4 +366,4 @@ class T5(Decoder):
         return memory.empty_cache(length)
 
     def cache_slots(self, memory: Encoded, cache: list[KeysValues]) -> int:
-        return cache[0].keys.shape[2]
+        return cache[0].length
