@@ -60,6 +60,13 @@ def every_gap(tokens: Tokens) -> Gaps:
     return jnp.arange(tokens.ids.shape[1] + 1) <= tokens.length[:, None]
 
 
+def slots_of(needs: Needs, tokens: Tokens, open_gaps: Gaps | None = None) -> Gaps | None:
+    """Returns the gaps that get a slot. Only a network that learned from drafts has closed ones."""
+    if not needs.gap_slots:
+        return None
+    return open_gaps if needs.closes_gaps else every_gap(tokens)
+
+
 def pass_length(tokens: Tokens, slots: Gaps | None) -> Int[Array, "batch"]:
     """How many positions `read_gaps` reads."""
     return tokens.length + 1 if slots is None else tokens.length + slots.sum(axis=1) + 2

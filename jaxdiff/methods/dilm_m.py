@@ -52,14 +52,8 @@ def delete(method: "DilmM", task: Task, clean: Tokens, keys: Keys) -> Deletion:
 def pass_length(method: "DilmM", task: Task, clean: Tokens, keys: Keys) -> Int[Array, "batch"]:
     """The positions that `loss` reads."""
     deletion, open_gaps, *_ = noise(method, task, clean, keys)
-    return gap_reading.pass_length(deletion.remaining, slots(method, deletion.remaining, open_gaps))
-
-
-def slots(method: "DilmM", tokens: Tokens, open_gaps: Gaps) -> Gaps | None:
-    """A network that has not learned from drafts knows no text with a closed gap."""
-    if not method.gap_slots:
-        return None
-    return open_gaps if method.infill_probability else every_gap(tokens)
+    slots = gap_reading.slots_of(method.needs, deletion.remaining, open_gaps)
+    return gap_reading.pass_length(deletion.remaining, slots)
 
 
 def read(
@@ -77,7 +71,8 @@ def read(
 
     That is t·n tokens, where n is the mean length, or (m + 1)/(1 − t) for m tokens if that is less.
     """
-    gaps = read_gaps(task, net, memory, tokens, t, dropout, rows, slots(method, tokens, open_gaps))
+    slots = gap_reading.slots_of(method.needs, tokens, open_gaps)
+    gaps = read_gaps(task, net, memory, tokens, t, dropout, rows, slots)
     if not method.gap_slots:
         return gaps
     t = jnp.clip(t, schedules.SMALLEST_TIME, 1)
@@ -240,7 +235,3 @@ class DilmM(WithSamplers):
         return gap_reading.insertion_needs(
             timed=True, gap_slots=self.gap_slots, closes_gaps=self.infill_probability > 0
         )
-
-    def read_length(self, text: GrowingText) -> Int[Array, "batch"]:
-        """Returns how many positions a pass over the text reads."""
-        return gap_reading.pass_length(text.tokens, slots(self, text.tokens, text.open_gaps))

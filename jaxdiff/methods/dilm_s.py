@@ -5,19 +5,11 @@ from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
+from jaxdiff.diffusion import gaps as gap_reading
 from jaxdiff.diffusion import noising, schedules
-from jaxdiff.diffusion.gaps import (
-    GapStates,
-    around,
-    every_gap,
-    insertion_needs,
-    joint_cross_entropy,
-    log_shares,
-    pass_length,
-    read_gaps,
-)
+from jaxdiff.diffusion.gaps import GapStates, every_gap, joint_cross_entropy, read_gaps
 from jaxdiff.diffusion.schedules import Noise
 from jaxdiff.errors import require, require_choice
 from jaxdiff.methods.registry import register_method
@@ -75,7 +67,7 @@ def read(
         return read_gaps(task, net, memory, tokens, t, dropout, rows)
     gaps = read_gaps(task, net, memory, tokens, t, dropout, rows, every_gap(tokens))
     total_noise = noise_schedule(method, task).total(jnp.maximum(t, schedules.SMALLEST_TIME))
-    return around(gaps, jnp.minimum(total_noise, task.mean_target))
+    return gap_reading.around(gaps, jnp.minimum(total_noise, task.mean_target))
 
 
 def loss(
@@ -193,7 +185,7 @@ def read_counts(
     missing = jnp.where(text.tokens.length == 0, total_noise, gaps.missing())
     wanted = text.open_gaps & rows[:, None]
     of_each_gap = project_where(log_normalizer, wanted, gaps.hidden, model.head.head)
-    return gaps._replace(scalars=log_shares(missing, of_each_gap, text.open_gaps))
+    return gaps._replace(scalars=gap_reading.log_shares(missing, of_each_gap, text.open_gaps))
 
 
 @register_method("dilm_s")
@@ -239,7 +231,7 @@ class DilmS(WithSamplers):
     @property
     def needs(self) -> Needs:
         """What it asks of the network and the batches."""
-        return insertion_needs(timed=True, gap_slots=self.gap_slots)
+        return gap_reading.insertion_needs(timed=True, gap_slots=self.gap_slots)
 
     def start_noise(self, model: Inserter) -> Float[Array, "batch"]:
         """Returns the σ̄ at which each row's reverse process begins."""
@@ -248,7 +240,3 @@ class DilmS(WithSamplers):
     def first_noise(self, model: Inserter) -> Float[Array, "batch"]:
         """Returns the σ̄ of each row's first insertion."""
         return jumps.median_start(model)
-
-    def read_length(self, text: GrowingText) -> Int[Array, "batch"]:
-        """Returns how many positions a pass over the text reads."""
-        return pass_length(text.tokens, every_gap(text.tokens) if self.gap_slots else None)

@@ -9,7 +9,7 @@ import optax
 from jaxtyping import Array, Bool, Float
 
 from jaxdiff.diffusion import noising
-from jaxdiff.diffusion.gaps import every_gap, insertion_needs, joint_cross_entropy, read_gaps
+from jaxdiff.diffusion.gaps import insertion_needs, joint_cross_entropy, read_gaps, slots_of
 from jaxdiff.errors import require
 from jaxdiff.methods.registry import register_method
 from jaxdiff.sampling import insertion
@@ -49,7 +49,7 @@ def loss(
     deleted = deletion.deleted.sum(axis=1)
     memory = net.encode(batch.source, fold(keys, "encoder"))
     remaining = deletion.remaining
-    slots = every_gap(remaining) if method.gap_slots else None
+    slots = slots_of(method.needs, remaining)
     gaps = read_gaps(task, net, memory, remaining, None, fold(keys, "dropout"), slots=slots)
     token_loss = joint_cross_entropy(gaps, net.head(), clean, deletion) / jnp.maximum(deleted, 1)
     log_odds_of_more = jax.nn.logsumexp(gaps.scalars, axis=1)
@@ -79,7 +79,7 @@ class UntilStop(SingleInsertion, algorithm="until_stop"):
         method, task, net, prompt, memory, head = model
 
         def choose(text: GrowingText) -> Insertions:
-            slots = every_gap(text.tokens) if method.gap_slots else None
+            slots = slots_of(method.needs, text.tokens)
             gaps = read_gaps(task, net, memory, text.tokens, None, rows=~state.stopped, slots=slots)
             chance = jax.nn.sigmoid(jax.nn.logsumexp(gaps.scalars, axis=1, where=text.open_gaps))
             draw = 0.5 if self.greedy else uniform(fold(keys, "stop"))

@@ -58,6 +58,7 @@ class SamplerSpec(TokenChoice):
     same_keys: ClassVar[bool] = False  # If so, every step gets the same key for a row.
     # Options that also work as a column that holds their `off`, so that a server compiles once.
     served_numbers: ClassVar[tuple[str, ...]] = ("top_k", "top_p", "min_p")
+    lacks: ClassVar[tuple[str, ...]] = ()  # inherited fields that are no options of its own
 
     def __init_subclass__(cls, algorithm: str = "") -> None:
         cls.algorithm = algorithm or cls.__name__
@@ -135,7 +136,8 @@ class SamplerSpec(TokenChoice):
     @classmethod
     def defaults(cls) -> dict[str, Any]:
         """Returns its options, each with its default."""
-        return {field.name: field.default for field in dataclasses.fields(cls)}
+        fields = dataclasses.fields(cls)
+        return {field.name: field.default for field in fields if field.name not in cls.lacks}
 
     def bind(self, model: Conditioned) -> Sampler:
         """Returns its functions for this model and these prompts, as the driver runs them."""
@@ -189,6 +191,16 @@ def register_sampler(name: str) -> Callable[[SamplerClass], SamplerClass]:
         return sampler_class
 
     return register
+
+
+def has_sampler(method: Any, kind: type[SamplerSpec]) -> bool:
+    """Returns whether the method lists a sampler of this kind, and so has all that one needs."""
+    return any(issubclass(own, kind) for own in getattr(method, "samplers", {}).values())
+
+
+def check_one_limit(max_length: int, max_new_tokens: int) -> None:
+    """Refuses two limits on a text's length."""
+    require(not (max_length and max_new_tokens), "Give max_length or max_new_tokens, and not both.")
 
 
 def traced_options(sampler: SamplerSpec) -> dict[str, Any]:

@@ -7,14 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from jaxdiff.diffusion import blocks, joint
-from jaxdiff.errors import require, require_choice
+from jaxdiff.errors import require_choice
 from jaxdiff.ops import vocabulary_head
-from jaxdiff.sampling.base import Conditioned, cap
+from jaxdiff.sampling.base import Conditioned, cap, check_one_limit, has_sampler
 from jaxdiff.sampling.block_reader import BlockReader, Column, Mode
 from jaxdiff.sampling.canvas import CanvasSampler, Denoiser
 from jaxdiff.sampling.token_choice import is_on, traced
@@ -34,11 +33,13 @@ from jaxdiff.types import (
 )
 from jaxdiff.utils import token_rows
 from jaxdiff.utils.integers import ceil_divide
+from jaxdiff.utils.token_rows import where_rows
 
 Flags = Bool[Array, "batch"]
 Caches = tuple[Cache, ...]  # one for each reader
 # One pass over a canvas. It returns the states that predict the open block, and the new caches.
 Pass = Callable[[Canvas, Caches], tuple[Hidden, Caches]]
+_Read = Callable[[BlockReader, Canvas, Cache], tuple[Hidden, Cache]]  # one reader's part of it
 
 
 class BlockModel(NamedTuple):
@@ -112,7 +113,7 @@ class BlockSampler(CanvasSampler):
         def read(reader: BlockReader, canvas: Canvas, cache: Cache) -> tuple[Hidden, Cache]:
             return reader.read(canvas, state.block, state.is_first[:, None], active[:, None], cache)
 
-        return self._step(model, state, self._guided(model, read), active, keys)
+        return self._step(model, state, read, active, keys)
 
     def waits(self, model: BlockModel, state: BlockState) -> Flags | None:
         return state.is_first if model.readers[0].is_approximate else None
@@ -123,14 +124,15 @@ class BlockSampler(CanvasSampler):
         def read(reader: BlockReader, canvas: Canvas, cache: Cache) -> tuple[Hidden, Cache]:
             return reader.read_all(canvas, state.block, ~state.done[:, None], cache)
 
-        return self._step(model, state, self._guided(model, read), ~state.done, keys)
+        return self._step(model, state, read, ~state.done, keys)
 
-    def _guided(
-        self, model: BlockModel, read: Callable[[BlockReader, Canvas, Cache], tuple[Hidden, Cache]]
-    ) -> Pass:
-        """Returns the pass whose logits are u + (1 + w)(l − u), where u has the prompt masked."""
+    def _step(
+        self, model: BlockModel, state: BlockState, read: _Read, active: Flags, keys: Keys
+    ) -> BlockState:
+        """Returns the state after a step, in which a row whose block is finished has moved on."""
 
         def guided(canvas: Canvas, caches: Caches) -> tuple[Hidden, Caches]:
+            """Its logits are u + (1 + w)(l − u), where u has the prompt masked."""
             pairs = zip(model.readers, caches, strict=True)
             reads = [read(reader, canvas, cache) for reader, cache in pairs]
             (hidden, *unprompted), caches = zip(*reads, strict=True)
@@ -138,14 +140,8 @@ class BlockSampler(CanvasSampler):
                 hidden += jnp.expand_dims(self.guidance, -1) * (hidden - unprompted[0])
             return hidden, caches
 
-        return guided
-
-    def _step(
-        self, model: BlockModel, state: BlockState, read: Pass, active: Flags, keys: Keys
-    ) -> BlockState:
-        """Returns the state after a step, in which a row whose block is finished has moved on."""
         reader = model.readers[0]
-        state, is_finished = self.denoise_block(model, state, read, active, keys)
+        state, is_finished = self.denoise_block(model, state, guided, active, keys)
         is_finished &= active
 
         block_end = state.block + reader.size
@@ -278,15 +274,11 @@ class BlockSampler(CanvasSampler):
         super().check()
         require_choice("cache", self.cache, ("none", "prefix", "dual"))
         require_choice("attention", self.attention, ("auto", "full", "block_causal"))
-        for name in ("max_new_tokens", "block_size", "guidance"):
-            require(getattr(self, name) >= 0, f"{name} must not be negative.")
-        require(
-            not (self.max_length and self.max_new_tokens),
-            "Give max_length or max_new_tokens, and not both.",
-        )
+        self.require_not_negative("max_new_tokens", "block_size", "guidance")
+        check_one_limit(self.max_length, self.max_new_tokens)
 
     def cannot_run(self, method: Any, causal: bool) -> str | None:
-        if not hasattr(method, "joint"):
+        if not has_sampler(method, BlockSampler):
             return "needs an mdm model, or a published diffusion model"
         if not method.joint and (self.attention != "auto" or self.pad_prompt):
             return "takes attention and pad_prompt only for a published diffusion model"
@@ -295,15 +287,6 @@ class BlockSampler(CanvasSampler):
         if causal and not (method.block_size or method.joint) and self.cache != "none":
             return "has no cache for a causal network. sampler=verified has an exact one"
         return None
-
-
-def where_rows(rows: Flags, chosen: Any, others: Any) -> Any:
-    """Returns the arrays of `chosen` in these rows, and those of `others` elsewhere."""
-
-    def select(x: Array, y: Array) -> Array:
-        return jnp.where(jnp.expand_dims(rows, range(1, x.ndim)), x, y)
-
-    return jax.tree.map(select, chosen, others)
 
 
 def with_one_end(model: BlockModel, canvas: Canvas) -> Canvas:

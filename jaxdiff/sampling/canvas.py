@@ -133,9 +133,8 @@ class CanvasSampler(SamplerSpec):
     ) -> tuple[Tokens, Int[Array, "batch"]]:
         """Returns the text, and how many of its tokens precede the first place that may change."""
         settled = jnp.where(jnp.cumprod(is_final, axis=1) > 0, canvas, model.mask)
-        return self.read_output(model, canvas).tokens, self.read_output(
-            model, settled
-        ).tokens.length
+        text = self.read_output(model, canvas).tokens
+        return text, self.read_output(model, settled).tokens.length
 
     def prepare(self, model: Conditioned) -> Denoiser:
         """Lays out the prompt's tokens, which may hold masks. With no open gap, the text ends."""
@@ -174,14 +173,10 @@ class CanvasSampler(SamplerSpec):
 
     def check(self) -> None:
         super().check()
-        check_lengths(self.min_length, self.max_length)
+        check_lengths(self.min_length, self.max_length, self.merge_repeats)
         require(
             self.candidates == 1 or self.candidates >= 3,
             "candidates must be 1, or 3 or more: two always tie.",
-        )
-        require(
-            not (self.merge_repeats and self.min_length),
-            "merge_repeats shortens a text, so it takes max_length but not min_length.",
         )
 
     @property
@@ -201,10 +196,14 @@ class CanvasSampler(SamplerSpec):
         return super().cannot_run(method, causal)
 
 
-def check_lengths(min_length: int, max_length: int) -> None:
+def check_lengths(min_length: int, max_length: int, merge_repeats: bool = False) -> None:
     """Refuses lengths that no canvas can have."""
     require(min_length >= 0, "min_length must not be negative.")
     require(
         max_length == 0 or max_length >= max(3, min_length),
         "max_length counts the start and end tokens, and must be at least 3 and min_length.",
+    )
+    require(
+        not (merge_repeats and min_length),
+        "merge_repeats shortens a text, so it takes max_length but not min_length.",
     )

@@ -6,6 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxdiff.diffusion import noising, schedules
+from jaxdiff.sampling.base import has_sampler
 from jaxdiff.sampling.canvas import CanvasSampler, Denoiser
 from jaxdiff.types import Canvas, Index, Keys
 from jaxdiff.utils.randomness import fold
@@ -31,6 +32,6 @@ class Ddim(CanvasSampler, algorithm="ddim"):
         return jnp.where(kept, tokens, model.given)
 
     def cannot_run(self, method: Any, causal: bool) -> str | None:
-        if not hasattr(method, "timesteps"):
+        if not has_sampler(method, Ddim):
             return "follows the noise schedule of two_step, and so needs such a model"
         return super().cannot_run(method, causal)

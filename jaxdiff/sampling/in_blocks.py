@@ -13,18 +13,12 @@ from jaxtyping import Array, Int
 from jaxdiff.ops import vocabulary_head
 from jaxdiff.sampling.base import SamplerSpec
 from jaxdiff.sampling.block_reader import Column
-from jaxdiff.sampling.block_sampler import (
-    BlockModel,
-    BlockSampler,
-    BlockState,
-    Flags,
-    Pass,
-    where_rows,
-)
+from jaxdiff.sampling.block_sampler import BlockModel, BlockSampler, BlockState, Flags, Pass
 from jaxdiff.sampling.canvas import CanvasSampler, Denoiser
 from jaxdiff.types import Canvas, Count, Hidden, Keys, Places
 from jaxdiff.utils import token_rows
 from jaxdiff.utils.randomness import fold
+from jaxdiff.utils.token_rows import where_rows
 
 _BLOCK_OPTIONS = BlockSampler.defaults().keys() - CanvasSampler.defaults().keys()
 
@@ -60,16 +54,14 @@ class InBlocks(BlockSampler):
         """Takes one step of the rule. The block then holds the rule's `preview`."""
         rule = self.rule
         places, is_inside = _places(model, state.block)
-        where = (
-            jnp.arange(len(places))[:, None],
-            jnp.where(is_inside, places, state.canvas.shape[1]),
-        )
+        rows = jnp.arange(len(places))[:, None]
+        columns = jnp.where(is_inside, places, state.canvas.shape[1])
         caches = state.caches
 
         def with_block(tokens: Canvas) -> Canvas:
-            return state.canvas.at[where].set(tokens, mode="drop")
+            return state.canvas.at[rows, columns].set(tokens, mode="drop")
 
-        def denoise(tokens: Canvas, rows: Flags | None) -> Hidden:
+        def denoise(tokens: Canvas, _: Flags | None) -> Hidden:
             nonlocal caches  # The rule knows of no cache, so each of its passes leaves it here.
             hidden, caches = read(with_block(tokens), caches)
             return token_rows.take(hidden, places - state.block)

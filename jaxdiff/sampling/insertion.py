@@ -34,6 +34,7 @@ class Insertions(NamedTuple):
     inserts: Gaps
     ids: Int[Array, "batch gaps"]
     pending: Float[Array, "batch"]  # tokens that were due beyond these
+    missing: Any = None  # each row's Δ̂ before them, for a sampler that needs it
 
 
 class GapHead(NamedTuple):
@@ -140,26 +141,19 @@ def as_asked(prompt: Prompt, text: GrowingText, gaps: GapStates) -> GapStates:
 
 
 def at_narrowest(state: GrowingText, compute: Callable[[GrowingText], Insertions]) -> Insertions:
-    """Runs `compute` on the narrowest of a few widths that holds every row."""
-    return at_narrowest_with(state, lambda text: (compute(text), None))[0]
-
-
-def at_narrowest_with(
-    state: GrowingText, compute: Callable[[GrowingText], tuple[Insertions, T]]
-) -> tuple[Insertions, T]:
-    """As `at_narrowest`, with a second result whose shape does not depend on the width."""
+    """Returns `compute(state)`, run at the narrowest of a few widths that holds every row."""
     full = state.open_gaps.shape[1]
     widths = buffer_widths(full) if can_skip() else [full]
 
-    def at(width: int) -> tuple[Insertions, T]:
+    def at(width: int) -> Insertions:
         narrow = state._replace(
             tokens=token_rows.trim(state.tokens, width - 1),
             open_gaps=state.open_gaps[:, :width],
             word_ends=None if state.word_ends is None else state.word_ends[:, :width],
         )
-        (inserts, ids, pending), other = compute(narrow)
+        inserts, ids, *by_row = compute(narrow)
         padding = ((0, 0), (0, full - width))
-        return Insertions(jnp.pad(inserts, padding), jnp.pad(ids, padding), pending), other
+        return Insertions(jnp.pad(inserts, padding), jnp.pad(ids, padding), *by_row)
 
     too_narrow = (jnp.array(widths) <= state.tokens.length.max()).sum()
     return jax.lax.switch(too_narrow, [functools.partial(at, width) for width in widths])

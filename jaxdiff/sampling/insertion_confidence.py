@@ -7,6 +7,7 @@ the time moves on by as much as the insertions would have taken. This is not an 
 
 import dataclasses
 import functools
+import itertools
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -14,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxdiff.diffusion.gaps import Gaps, GapStates, slotted_length
+from jaxdiff.diffusion.gaps import Gaps, GapStates, pass_length, slots_of, slotted_length
 from jaxdiff.errors import require
 from jaxdiff.ops import vocabulary_head
 from jaxdiff.ops.skipping import can_skip, map_where
@@ -43,7 +44,7 @@ class InsertionState(NamedTuple):
 class InsertionConfidence(InsertionSampler, algorithm="likely_insertions"):
     """Stops a row once it lacks under half a token, or no gap lacks `min_count`.
 
-    The method gives `first_noise`, `read_counts`, whose scalars are log Δ̂_i, and `read_length`.
+    The method gives `first_noise`, and `read_counts`, whose scalars are log Δ̂_i.
     """
 
     min_count: float = traced(0.0)
@@ -134,8 +135,7 @@ class InsertionConfidence(InsertionSampler, algorithm="likely_insertions"):
     def check(self) -> None:
         super().check()
         require(0 <= self.min_count < 1, "min_count must be at least 0 and below 1.")
-        for name in ("repeat_penalty", "neighbour_penalty"):
-            require(getattr(self, name) >= 0, f"{name} must not be negative.")
+        self.require_not_negative("repeat_penalty", "neighbour_penalty")
 
     @property
     def compares_words(self) -> bool:
@@ -164,22 +164,16 @@ def share_of_noise_left(missing: PerRow, inserted: Int[Array, "batch"]) -> PerRo
 
 def read_narrowly(model: Inserter, state: InsertionState) -> GapStates:
     """Reads each row that has not stopped, at the narrowest of a few widths that holds it."""
+    method, text = model.method, state.text
     running = ~state.stopped
     if not can_skip():
-        return model.method.read_counts(model, state.text, state.noise, running)
-    lengths = model.method.read_length(state.text)
-    parts = []
-    shortest = 0
-    for width in insertion.buffer_widths(slotted_length(model.task.room)):
-        rows = running & (shortest < lengths) & (lengths <= width)
+        return method.read_counts(model, text, state.noise, running)
+    lengths = pass_length(text.tokens, slots_of(method.needs, text.tokens, text.open_gaps))
+    widths = insertion.buffer_widths(slotted_length(model.task.room))
+    gaps: Any = None
+    for shorter, width in itertools.pairwise([0, *widths]):
+        rows = running & (shorter < lengths) & (lengths <= width)
         narrow = model._replace(task=dataclasses.replace(model.task, pass_width=width))
-        parts.append((rows, model.method.read_counts(narrow, state.text, state.noise, rows)))
-        shortest = width
-    gaps = parts[0][1]
-    for rows, part in parts[1:]:
-        gaps = jax.tree.map(functools.partial(_by_rows, rows), part, gaps)
+        part = method.read_counts(narrow, text, state.noise, rows)
+        gaps = part if gaps is None else token_rows.where_rows(rows, part, gaps)
     return gaps
-
-
-def _by_rows(rows: Rows, new: Array, old: Array) -> Array:
-    return jnp.where(jnp.expand_dims(rows, tuple(range(1, new.ndim))), new, old)

@@ -15,11 +15,11 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxdiff.errors import require
 from jaxdiff.ops import skipping, tuned, vocabulary_head
 from jaxdiff.ops.attention import write_rows
-from jaxdiff.sampling.base import cap
+from jaxdiff.sampling.base import cap, has_sampler
 from jaxdiff.sampling.canvas import check_lengths
 from jaxdiff.sampling.left_to_right import Decoding, Ids, Lengths, Scores
 from jaxdiff.sampling.proposals import Proposer
-from jaxdiff.sampling.speculative import Speculative, SpeculativeState
+from jaxdiff.sampling.speculative import NOT_IN_EXPORTS, Speculative, SpeculativeState
 from jaxdiff.sampling.token_choice import is_on, traced
 from jaxdiff.types import Count, Index, Keys, Output, Tokens
 from jaxdiff.utils import token_rows
@@ -36,6 +36,7 @@ class Jacobi(Speculative, algorithm="jacobi"):
     merge_repeats: bool = False
 
     served_numbers: ClassVar = ("top_k", "top_p", "min_p", "min_length", "steps")
+    lacks: ClassVar = NOT_IN_EXPORTS
 
     def proposer(self, model: Decoding) -> Proposer:
         guessing = model.method.guessing(model.task)
@@ -144,22 +145,12 @@ class Jacobi(Speculative, algorithm="jacobi"):
 
     def check(self) -> None:
         super().check()
-        check_lengths(self.min_length, self.max_length)
+        check_lengths(self.min_length, self.max_length, self.merge_repeats)
         require(self.steps >= 1, "steps must be at least 1.")
         require(self.lookahead >= -1, "lookahead must not be negative, except -1 for automatic.")
         require(self.tolerance >= 0, "tolerance must not be negative.")
         require(self.greedy or not self.tolerance, "tolerance applies only with greedy tokens.")
-        require(
-            not (self.merge_repeats and self.min_length),
-            "merge_repeats shortens a text, so it takes max_length but not min_length.",
-        )
 
     def cannot_run(self, method: Any, causal: bool) -> str | None:
         reason = super().cannot_run(method, causal)
-        return reason if reason or getattr(method, "revises", False) else "needs a two_step model"
-
-    @classmethod
-    def defaults(cls) -> dict[str, Any]:
-        # An export has no such rules.
-        lacks = "max_new_tokens", "no_repeat_ngram_size", "repetition_penalty"
-        return {key: x for key, x in super().defaults().items() if key not in lacks}
+        return reason if reason or has_sampler(method, Jacobi) else "needs a two_step model"

@@ -18,7 +18,8 @@ from jaxdiff.sampling import insertion
 from jaxdiff.sampling.base import cap
 from jaxdiff.sampling.insertion import GrowingText, Inserter, Insertions, SingleInsertion
 from jaxdiff.sampling.token_choice import traced
-from jaxdiff.types import Count, Index, Keys, Output, Tokens
+from jaxdiff.types import Count, Index, Keys, Output
+from jaxdiff.utils import token_rows
 from jaxdiff.utils.randomness import fold, uniform
 
 PerRow = Float[Array, "batch"]
@@ -67,16 +68,17 @@ class Jumps(SingleInsertion, algorithm="jumps"):
         threshold = uniform(fold(keys, "accept")) * state.bound
         is_last_chance = index >= 2 * (state.text.tokens.length - given) + is_draft
 
-        def decide(text: GrowingText) -> tuple[Insertions, PerRow]:
+        def decide(text: GrowingText) -> Insertions:
             gaps = model.method.read_at_noise(model, text.tokens, noise, noise > 0)
             missing = gaps.missing()
             # With no pass to spare, Δ̂ stands in for the chance that anything is missing.
             is_forced = is_last_chance & (uniform(fold(keys, "last")) < missing)
             wanted = (noise > 0) & ((threshold <= missing) | is_forced)
             inserts, ids = self.choose_pair(keys, wanted, gaps.hidden, model.head, text)
-            return Insertions(inserts, ids, jnp.zeros_like(missing)), missing
+            return Insertions(inserts, ids, jnp.zeros_like(missing), missing)
 
-        insertions, missing = insertion.at_narrowest_with(state.text, decide)
+        insertions = insertion.at_narrowest(state.text, decide)
+        missing = insertions.missing
         text = insertion.insert(model.task, state.text, insertions)
         inserted = insertions.inserts.any(axis=1)
 
@@ -128,9 +130,8 @@ def empty_text_hazards(model: Inserter) -> Hazards:
     The levels are even in u = √(σ̄/σ̄_start), where the first jump has the same spread for any
     length. By the midpoint rule, ∫ Δ̂ d(−log σ̄) over one is 2·Δ̂·du/u.
     """
-    given = model.prompt.given
     start = model.method.start_noise(model)
-    empty = Tokens(given.ids[:, :0], jnp.zeros_like(given.length))
+    empty = token_rows.empty_like(model.prompt.given)
     midpoints = 1 - (jnp.arange(_LEVELS) + 0.5) / _LEVELS
 
     def rate_at(root: Float[Array, ""]) -> PerRow:

@@ -17,7 +17,7 @@ from jaxdiff.errors import require
 from jaxdiff.ops import vocabulary_head
 from jaxdiff.ops.attention import write_rows
 from jaxdiff.sampling import rules
-from jaxdiff.sampling.base import Conditioned, SamplerSpec, cap
+from jaxdiff.sampling.base import Conditioned, SamplerSpec, cap, check_one_limit
 from jaxdiff.sampling.rules import Logits, Places
 from jaxdiff.sampling.token_choice import TokenChoice, is_on, traced
 from jaxdiff.types import (
@@ -249,13 +249,10 @@ class LeftToRight(SamplerSpec, algorithm="plain"):
 
     def check(self) -> None:
         TokenChoice.check(self)
-        for name in ("steps", "min_length", "max_length", "max_new_tokens", "no_repeat_ngram_size"):
-            require(getattr(self, name) >= 0, f"{name} must not be negative.")
+        self.require_not_negative("steps", "min_length", "max_length", "max_new_tokens")
+        self.require_not_negative("no_repeat_ngram_size")
         require(self.repetition_penalty > 0, "repetition_penalty must be above 0.")
-        require(
-            not (self.max_length and self.max_new_tokens),
-            "Give max_length or max_new_tokens, and not both.",
-        )
+        check_one_limit(self.max_length, self.max_new_tokens)
 
 
 def split_opening(task: Task, source: Tokens, opening: Sequence[int]) -> tuple[Tokens, Ids]:

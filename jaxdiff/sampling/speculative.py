@@ -38,6 +38,9 @@ from jaxdiff.types import (
 from jaxdiff.utils import token_rows
 from jaxdiff.utils.randomness import fold
 
+# A denoiser's export has no such rules, so on a denoiser these are no options.
+NOT_IN_EXPORTS = "max_new_tokens", "no_repeat_ngram_size", "repetition_penalty"
+
 
 class SpeculativeState(NamedTuple):
     """Each row stands at a place of its own. The cache holds all settled tokens but the last."""

@@ -68,7 +68,7 @@ class TokenChoice:
             self.temperature > 0,
             "temperature must be above 0. For the likeliest token, set greedy.",
         )
-        require(self.top_k >= 0, "top_k must not be negative.")
+        self.require_not_negative("top_k")
         require(0 < self.top_p <= 1, "top_p must be above 0 and at most 1.")
         require(0 <= self.min_p <= 1, "min_p must be from 0 to 1.")
         require(
@@ -76,6 +76,11 @@ class TokenChoice:
             "temperature, top_k, top_p and min_p do not apply while greedy is on; set greedy to "
             "false.",
         )
+
+    def require_not_negative(self, *options: str) -> None:
+        """Raises a UserError if one of these options is below 0."""
+        for name in options:
+            require(getattr(self, name) >= 0, f"{name} must not be negative.")
 
     @property
     def reshapes(self) -> bool:

@@ -5,7 +5,7 @@ takes, and nothing else. The pass is that of `speculative`.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import ClassVar
 
 from jaxdiff.errors import require, require_choice
 from jaxdiff.ops import tuned
@@ -13,7 +13,7 @@ from jaxdiff.sampling import phrases
 from jaxdiff.sampling.canvas import check_lengths
 from jaxdiff.sampling.left_to_right import Decoding
 from jaxdiff.sampling.proposals import Guessing, Proposer
-from jaxdiff.sampling.speculative import Speculative
+from jaxdiff.sampling.speculative import NOT_IN_EXPORTS, Speculative
 from jaxdiff.types import SkippingNetwork
 
 SOURCES = ("lookup", "phrases", "own", "drafter")
@@ -97,12 +97,8 @@ class Verified(Speculative, algorithm="verified"):
 class VerifiedDenoiser(Verified, algorithm="verified"):
     """`Verified` with the options that it has under `two_step` and `mdm`."""
 
+    lacks: ClassVar = ("steps", *NOT_IN_EXPORTS)  # On these models `steps` asks for a canvas.
+
     def check(self) -> None:
         super().check()
         check_lengths(self.min_length, self.max_length)
-
-    @classmethod
-    def defaults(cls) -> dict[str, Any]:
-        # On these models `steps` asks for a canvas, and their exports have no other rules.
-        lacks = "steps", "max_new_tokens", "no_repeat_ngram_size", "repetition_penalty"
-        return {key: x for key, x in super().defaults().items() if key not in lacks}

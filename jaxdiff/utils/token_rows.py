@@ -31,6 +31,15 @@ def repeat_rows(tree: T, count: int) -> T:
     return jax.tree.map(lambda x: jnp.repeat(x, count, axis=0), tree)
 
 
+def where_rows(rows: Bool[Array, "batch"], chosen: T, others: T) -> T:
+    """Returns the arrays of `chosen` in these rows, and those of `others` elsewhere."""
+
+    def select(x: Array, y: Array) -> Array:
+        return jnp.where(jnp.expand_dims(rows, range(1, x.ndim)), x, y)
+
+    return jax.tree.map(select, chosen, others)
+
+
 def prepend(token: int, tokens: Tokens) -> Tokens:
     """`token` in front of every row, one column wider."""
     return Tokens(jnp.pad(tokens.ids, ((0, 0), (1, 0)), constant_values=token), tokens.length + 1)
