@@ -12,7 +12,9 @@ from jaxdiff.data.conventions import CHAT_TEMPLATE
 from jaxdiff.networks.published import PublishedSpec
 from jaxdiff.sampling.base import cap
 from jaxdiff.sampling.confidence import Confidence
+from jaxdiff.sampling.options import default_options
 from jaxdiff.sampling.unmask import Unmask
+from jaxdiff.settings import Settings
 from jaxdiff.storage import hub, lengths
 from jaxdiff.storage.workdir import ModelMetadata
 from jaxdiff.utils.files import write_json, write_text
@@ -27,7 +29,7 @@ def can_run(metadata: ModelMetadata) -> bool:
     spec = metadata.network_spec
     has_sampler = settings.method_name == "arm"
     if settings.method_name in ("two_step", "mdm") and spec.has_torch_samplers:
-        in_blocks = getattr(settings.method, "block_size", 0) or settings.sample.sampler == "unmask"
+        in_blocks = settings.method.needs.reads_blocks or settings.sample.sampler == "unmask"
         has_sampler = not in_blocks
     can_be_read_back = spec.model_type is not None
     return has_sampler and can_be_read_back and spec.hugging_face_config(settings.model) is not None
@@ -152,12 +154,7 @@ def write_configs(folder: Path, metadata: ModelMetadata) -> None:
         write_json(folder / "generation_config.json", tokens)
         sampler = importlib.resources.files(__package__).joinpath("torch_sampler.py")
         write_text(folder / SAMPLER, sampler.read_text("utf-8"))
-        sample = settings.sample.to_dict()
-        absent = {*_OF_SPEED_ALONE, *Unmask.defaults().keys() - Confidence.defaults().keys()}
-        network["jaxdiff"] = {
-            "method": settings.to_dict()["method"],
-            "sample": {key: x for key, x in sample.items() if key not in absent},
-            "verifies": settings.verifies,
+        network["jaxdiff"] = sampling_options(settings) | {
             "markov_head": metadata.network_spec.markov_head,
             "seed": settings.seed,
             "room": metadata.task.room,
@@ -165,6 +162,23 @@ def write_configs(folder: Path, metadata: ModelMetadata) -> None:
             "blank_token_id": vocabulary.blank,
         }
     write_json(folder / "config.json", network | tokens)
+
+
+def sampling_options(settings: Settings) -> dict[str, Any]:
+    """Returns what torch_sampler.py needs to choose a sampler, so that it keeps no tables."""
+    method: Any = settings.method
+    absent = {*_OF_SPEED_ALONE, *Unmask.defaults().keys() - Confidence.defaults().keys()}
+    samplers = {
+        name: [key for key in sampler.defaults() if key not in absent]
+        for name, sampler in method.samplers.items()
+        if sampler is not Unmask and (settings.verifies or not sampler.left_to_right)
+    }
+    return {
+        "method": settings.to_dict()["method"],
+        "samplers": samplers,  # in the order in which one stands in for another
+        "sample": {key: x for key, x in settings.sample.to_dict().items() if key not in absent},
+        "defaults": {key: x for key, x in default_options(method).items() if key not in absent},
+    }
 
 
 def _left_to_right(metadata: ModelMetadata) -> dict[str, Any]:

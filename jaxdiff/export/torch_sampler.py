@@ -21,19 +21,8 @@ States = Callable[[int, list[int]], torch.Tensor]  # the decoder's, for a row an
 # From a canvas: tokens, and their log-probabilities.
 Predict = Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
 
-_WITHOUT_CONFIDENCE = {"threshold": 1.0, "patience": 0, "lookahead": 0}
 _UNSHAPED = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
 _CANDIDATES = 32  # as in jaxdiff.sampling.guesses
-# The options that only some samplers take, each with the value that turns it off.
-_OFF = {**_WITHOUT_CONFIDENCE, "candidates": 1, "merge_repeats": False, "tolerance": 0.0}
-_OF_A_CANVAS = {"steps", "candidates", "merge_repeats"}
-_TAKEN_BY = {  # in the order in which one stands in for another
-    "confidence": {*_OF_A_CANVAS, *_WITHOUT_CONFIDENCE},
-    "jacobi": {"steps", "merge_repeats", "lookahead", "tolerance"},
-    "ddim": _OF_A_CANVAS,
-    "paper": _OF_A_CANVAS,
-    "verified": set(),
-}
 
 
 @torch.no_grad()
@@ -55,12 +44,11 @@ def generate(
             f"This sampler takes {', '.join(settings['sample'])} and seed, "
             f"not {', '.join(unknown)}."
         )
-    method = settings["method"]["name"]
-    options = _resolved(settings["sample"], options, method, settings["verifies"])
+    options = _resolved(settings, options)
     source = input_ids if inputs is None else inputs
     if source is None:
         raise ValueError("This sampler needs input_ids.")
-    _check(options, method, settings["verifies"])
+    _check(options)
     if not getattr(config, "is_causal", True):
         require_version(
             "transformers>=5.2",
@@ -87,15 +75,9 @@ def generate(
 
     seed = settings["seed"] if seed is None else seed
     root = _fold((np.zeros(1, np.uint32), np.full(1, seed, np.uint32)), "sample")
-    sample = {"two_step": _two_step, "mdm": _mdm}[method]
+    sample = {"two_step": _two_step, "mdm": _mdm}[settings["method"]["name"]]
     if options["sampler"] == "verified":
         sample = _left_to_right
-    control = (
-        config.pad_token_id,
-        config.bos_token_id,
-        config.eos_token_id,
-        settings["blank_token_id"],
-    )
     keys = _fold(root, np.arange(len(source)))
     candidates = []
     for number in range(options["candidates"]):
@@ -104,23 +86,16 @@ def generate(
             rows = _jacobi(model, options, states, own_keys)
         else:
             rows = sample(config, options | {"varied": number > 0}, denoise, own_keys)
-        candidates.append([[token for token in row if token not in control] for row in rows])
+        candidates.append([_text(row, config, options["merge_repeats"]) for row in rows])
     texts = [source.new_tensor(_consensus(group)) for group in zip(*candidates, strict=True)]
     return torch.nn.utils.rnn.pad_sequence(
         texts, batch_first=True, padding_value=config.pad_token_id
     )
 
 
-def _samplers(method: str, verifies: bool) -> list[str]:
-    lacks = {"jacobi", "ddim"} if method == "mdm" else set()
-    lacks |= set() if verifies else {"jacobi", "verified"}
-    return [name for name in _TAKEN_BY if name not in lacks]
-
-
-def _resolved(
-    saved: dict[str, Any], given: dict[str, Any], method: str, verifies: bool
-) -> dict[str, Any]:
-    """Returns the `saved` options with the `given` ones, as jaxdiff's `choose_sampler` does."""
+def _resolved(settings: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Returns the saved options with the `given` ones, as jaxdiff's `choose_sampler` does."""
+    samplers, defaults = settings["samplers"], settings["defaults"]
     if 0 <= given.get("temperature", 1) < 1e-6:
         given = {key: x for key, x in given.items() if key not in _UNSHAPED} | {"greedy": True}
     draws = "temperature" in given or any(given.get(key, x) != x for key, x in _UNSHAPED.items())
@@ -129,39 +104,37 @@ def _resolved(
         turned_off["tolerance"] = 0.0
     if given.get("greedy"):
         turned_off |= _UNSHAPED
-    options = saved | turned_off | given
+    options = settings["sample"] | turned_off | given
 
-    asked = {key for key in given if key == "steps" or (key in _OFF and given[key] != _OFF[key])}
+    asked = {key for key, x in given.items() if x != defaults[key] or key == "steps"} - {"sampler"}
     name = options["sampler"]
+    if name not in samplers:
+        raise ValueError(f"sampler must be {' or '.join(samplers)}.")
+    is_ddim = name in ("ddim", "paper") and settings["method"]["name"] == "two_step"
     if "sampler" not in given:
-        fitting = (x for x in [name, *_samplers(method, verifies)] if asked <= _TAKEN_BY[x])
-        name = next(fitting, name)
-    elif name in ("ddim", "paper") and method == "two_step" and "greedy" not in given:
+        name = next((x for x in [name, *samplers] if asked <= set(samplers[x])), name)
+    elif is_ddim and "greedy" not in given:
         options["greedy"] = _UNSHAPED.items() <= options.items() and "temperature" not in given
-    taken = _TAKEN_BY.get(name, asked)  # `_check` refuses an unknown sampler.
-    if asked - taken:
-        raise ValueError(f"sampler={name} takes none of {', '.join(sorted(asked - taken))}.")
-    return options | {key: x for key, x in _OFF.items() if key not in taken} | {"sampler": name}
+    if lacking := asked - set(samplers[name]):
+        raise ValueError(f"sampler={name} takes none of {', '.join(sorted(lacking))}.")
+    return defaults | {key: options[key] for key in samplers[name]} | {"sampler": name}
 
 
-def _check(options: dict[str, Any], method: str, verifies: bool) -> None:
-    samplers = _samplers(method, verifies)
-    is_jacobi = options["sampler"] == "jacobi"
-    own = {name: options[name] for name in _WITHOUT_CONFIDENCE}
+def _check(options: dict[str, Any]) -> None:
     candidates = options["candidates"]
-    tolerance = options["tolerance"]
+    threshold = options["threshold"]
+    tolerance = options.get("tolerance", 0)
     lengths = options["min_length"] or options["max_length"]
     rules = {
         "steps must be at least 1, and at most 100,000.": 1 <= options["steps"] <= 100_000,
         "candidates must be at most 256.": candidates <= 256,
-        f"sampler must be {' or '.join(samplers)}.": options["sampler"] in samplers,
         "candidates must be 1, or 3 or more.": candidates == 1 or candidates >= 3,
         "tolerance must not be negative.": tolerance >= 0,
-        "tolerance needs greedy jacobi.": not tolerance or (is_jacobi and options["greedy"]),
+        "tolerance needs greedy jacobi.": not tolerance or options["greedy"],
         "min_length and max_length need jaxdiff: here, set them to 0.": not lengths,
-        "threshold must be at most 1.": own["threshold"] <= 1,
-        "threshold and patience must not be negative.": min(own["threshold"], own["patience"]) >= 0,
-        "lookahead must be -1 or more.": own["lookahead"] >= -1,
+        "threshold must be at most 1.": threshold <= 1,
+        "threshold and patience must not be negative.": min(threshold, options["patience"]) >= 0,
+        "lookahead must be -1 or more.": options["lookahead"] >= -1,
     }
     if broken := [message for message, holds in rules.items() if not holds]:
         raise ValueError(" ".join(broken))
@@ -184,7 +157,7 @@ def _left_to_right(
         ids = torch.cat([ids, chosen[:, None]], dim=1)
         if (ids[:, len(opening) :] == config.eos_token_id).any(1).all():
             break
-    return _until_end(ids[:, len(opening) :].tolist(), config)
+    return ids[:, len(opening) :].tolist()
 
 
 def _two_step(
@@ -210,7 +183,7 @@ def _two_step(
 
     def predict(ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         chosen, scores = choose(ids)
-        return chosen, _scores_of(chosen, scores)
+        return chosen, scores.gather(-1, chosen[..., None].to(scores.device))[..., 0].cpu()
 
     if options["sampler"] == "confidence":
         guess = _by_confidence(config, options, predict, guess, keys, revises=True)
@@ -219,10 +192,7 @@ def _two_step(
             draws = _uniform(_fold(keys, max(step - 1, 0)), width)
             hidden = draws >= keep[total - step * total // steps]
             guess = choose(guess.masked_fill(hidden, mask), _fold(keys, step))[0]
-    rows = guess.tolist()
-    if blank is not None or options["merge_repeats"]:
-        rows = [[token for token, _ in itertools.groupby(row)] for row in rows]
-    return rows if blank is not None else _until_end(rows, config)
+    return guess.tolist()
 
 
 def _mdm(config: Any, options: dict[str, Any], denoise: Denoiser, keys: Keys) -> list[list[int]]:
@@ -251,10 +221,7 @@ def _mdm(config: Any, options: dict[str, Any], denoise: Denoiser, keys: Keys) ->
             revealed = (ids == mask) & (draws < 1 / (steps - step))
             if revealed.any():
                 ids = torch.where(revealed, predict(ids)[0], ids)
-    rows = _until_end(ids.tolist(), config)
-    if options["merge_repeats"]:
-        rows = [[token for token, _ in itertools.groupby(row)] for row in rows]
-    return rows
+    return ids.tolist()
 
 
 def _jacobi(model: Any, options: dict[str, Any], states: States, keys: Keys) -> list[list[int]]:
@@ -314,10 +281,7 @@ def _jacobi(model: Any, options: dict[str, Any], states: States, keys: Keys) -> 
             guesses = guess(row, text)
         return guess_the_rest(row, text)
 
-    texts = _until_end([write(row)[2:] for row in range(len(keys[0]))], config)
-    if options["merge_repeats"]:
-        return [[token for token, _ in itertools.groupby(text)] for text in texts]
-    return texts
+    return [write(row)[2:] for row in range(len(keys[0]))]
 
 
 def _markov_head(model: Any) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
@@ -336,10 +300,6 @@ def _markov_head(model: Any) -> Callable[[torch.Tensor, torch.Tensor], torch.Ten
         return layer("down", torch.nn.functional.silu(inner))
 
     return shift
-
-
-def _scores_of(tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-    return scores.gather(-1, tokens[..., None].to(scores.device))[..., 0].cpu()
 
 
 def _by_confidence(
@@ -442,10 +402,16 @@ def _gumbel(keys: Keys, scores: torch.Tensor) -> torch.Tensor:
     return -torch.stack(waits).log().to(scores)
 
 
-def _until_end(rows: list[list[int]], config: Any) -> list[list[int]]:
-    return [
-        list(itertools.takewhile(lambda token: token != config.eos_token_id, row)) for row in rows
-    ]
+def _text(row: list[int], config: Any, merge_repeats: bool) -> list[int]:
+    """Returns the text before the first `</s>`, or under CTC that without blanks and repeats."""
+    is_ctc = config.jaxdiff["method"].get("objective") == "ctc"
+    if config.eos_token_id in row and not is_ctc:
+        row = row[: row.index(config.eos_token_id)]
+    if is_ctc or merge_repeats:
+        row = [token for token, _ in itertools.groupby(row)]
+    blank = config.jaxdiff["blank_token_id"]
+    control = config.pad_token_id, config.bos_token_id, config.eos_token_id, blank
+    return [token for token in row if token not in control]
 
 
 def _fold(keys: Keys, label: str | int | np.ndarray) -> Keys:

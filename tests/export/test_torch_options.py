@@ -6,7 +6,7 @@ import pytest
 
 from jaxdiff import config as configs
 from jaxdiff.errors import UserError
-from jaxdiff.export import torch_sampler
+from jaxdiff.export import hugging_face, torch_sampler
 
 CHOICES = [
     [{}, *({"sampler": name} for name in ("paper", "confidence", "jacobi", "verified"))],
@@ -27,6 +27,7 @@ def test_an_export_resolves_options_as_jaxdiff_does(saved):
     config.method.update(shifted=True, objective="cross_entropy")
     config.sample.update(saved)
     settings = configs.freeze(config)
+    exported = hugging_face.sampling_options(settings)
     for parts in itertools.product(*CHOICES):
         given = {key: x for part in parts for key, x in part.items()}
         try:
@@ -34,8 +35,8 @@ def test_an_export_resolves_options_as_jaxdiff_does(saved):
         except UserError:
             ours = None
         try:
-            theirs = torch_sampler._resolved(settings.sample.to_dict(), given, "two_step", True)
-            torch_sampler._check(theirs, "two_step", verifies=True)
+            theirs = torch_sampler._resolved(exported, given)
+            torch_sampler._check(theirs)
         except ValueError:
             theirs = None
         assert bool(ours) == bool(theirs), given
