@@ -10,6 +10,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from jaxdiff.errors import Stopped, UserError, first_line, printable, require, require_no_typo
 from jaxdiff.utils.files import local_path
@@ -74,6 +75,58 @@ def memory_size(text: str) -> int:
     return int(float(number) * (1024 if is_binary else 1000) ** " KMGT".index(prefix or " "))
 
 
+# Each flag's placeholder and help. An N is a whole number.
+_HELP = {
+    "config": (
+        "FILE[:WORDS]",
+        "a config file; the words are a method and small. "
+        "With --model, a file that registers its method, its network or a sampler",
+    ),
+    "workdir": ("DIR", "where the run is kept (default: runs/NAME)"),
+    "model": ("PATH", "a workdir, an export, a stock model's folder or a Hub id"),
+    "drafter": ("PATH", "a DFlash model that drafts for the --model"),
+    "checkpoint": ("best|STEP", "which of a workdir's checkpoints (default: the newest)"),
+    "input": ("FILE", "the rows to generate for, to fill in or to score; - is standard input"),
+    "output": ("PATH", "a file, whose name gives its format, or -; for eval and export a folder"),
+    "num_samples": ("N", "how many texts a model without a source writes"),
+    "tokens": (
+        "N[,N...]",
+        "infill, replay, chat: tokens to add to each draft, or on a canvas to each gap",
+    ),
+    "keywords": (None, "infill, replay: a draft is keywords, not text with ___ for gaps"),
+    "draws": ("N", "score: of noise, for a bound (default: 32)"),
+    "seed": ("N", "of the sampler (default: the run's)"),
+    "batch_size": ("N", "rows generated at a time"),
+    "host": ("ADDRESS", "serve: any but 127.0.0.1 needs $JAXDIFF_API_KEY"),
+    "port": ("N", "serve: 8000 by default; 0 takes a free one"),
+    "allow_origin": (
+        "URL",
+        "serve: a site whose pages may call it, as http://localhost:3000; may be repeated",
+    ),
+    "max_prompt_tokens": ("N", "serve, chat: the longest prompt (default: 2048)"),
+    "max_output_tokens": ("N", "serve, chat: the longest answer (default: 1024)"),
+    "max_queue": ("N", "serve: requests that may wait (default: 64)"),
+    "cached_prompts": ("N", "serve: conversations whose cache is kept (default: 8)"),
+    "max_memory": ("SIZE", "serve, chat: of a decoder's KV cache, as 500MB or 8GB"),
+    "system": ("TEXT", "chat: the system prompt"),
+    "push_to_hub": ("USER/NAME", "export: also upload to this repository"),
+    "runs": ("DIR", "compare: folders that hold results"),
+    "repeats": ("N", "profile: how many steps and batches to time (default: 5)"),
+    "accelerator": ("CARD", "plan: a100, h100 or h200 (default: h100)"),
+    "devices": ("N", "plan: how many of them (default: 1)"),
+    "coordinator": ("HOST:PORT", "several processes: the first one's address, or auto"),
+    "num_processes": ("N", "several processes: how many"),
+    "process_id": ("N", "several processes: which this is, from 0"),
+}
+_PARSING: dict[str, dict[str, Any]] = {
+    "tokens": {"type": whole_numbers},
+    "keywords": {"action": "store_const", "const": True},
+    "allow_origin": {"action": "append"},
+    "max_memory": {"type": memory_size},
+    "runs": {"nargs": "+"},
+}
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m jaxdiff.main",
@@ -82,97 +135,11 @@ def _parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    add = parser.add_argument
-    add(
-        "--mode",
-        choices=_FLAGS,
-        default="train",
-        help="train (the default) also scores, and resumes when run again",
-    )
-    add(
-        "--config",
-        metavar="FILE[:WORDS]",
-        help="a config file; the words are a method and small. "
-        "With --model, a file that registers its method, its network or a sampler",
-    )
-    add("--workdir", metavar="DIR", help="where the run is kept (default: runs/NAME)")
-    add("--model", metavar="PATH", help="a workdir, an export, a stock model's folder or a Hub id")
-    add("--drafter", metavar="PATH", help="a DFlash model that drafts for the --model")
-    add(
-        "--checkpoint",
-        metavar="best|STEP",
-        help="which of a workdir's checkpoints (default: the newest)",
-    )
-    add(
-        "--input",
-        metavar="FILE",
-        help="the rows to generate for, to fill in or to score; - is standard input",
-    )
-    add(
-        "--output",
-        metavar="PATH",
-        help="a file, whose name gives its format, or -; for eval and export a folder",
-    )
-    add(
-        "--num_samples",
-        type=int,
-        metavar="N",
-        help="how many texts a model without a source writes",
-    )
-    add(
-        "--tokens",
-        type=whole_numbers,
-        metavar="N[,N...]",
-        help="infill, replay, chat: tokens to add to each draft, or on a canvas to each gap",
-    )
-    add(
-        "--keywords",
-        action="store_true",
-        default=None,
-        help="infill, replay: a draft is keywords, not text with ___ for gaps",
-    )
-    add("--draws", type=int, metavar="N", help="score: of noise, for a bound (default: 32)")
-    add("--seed", type=int, metavar="N", help="of the sampler (default: the run's)")
-    add("--batch_size", type=int, metavar="N", help="rows generated at a time")
-    add("--host", metavar="ADDRESS", help="serve: any but 127.0.0.1 needs $JAXDIFF_API_KEY")
-    add("--port", type=int, metavar="N", help="serve: 8000 by default; 0 takes a free one")
-    add(
-        "--allow_origin",
-        action="append",
-        metavar="URL",
-        help="serve: a site whose pages may call it, as http://localhost:3000; may be repeated",
-    )
-    for name, meaning in {
-        "max_prompt_tokens": "serve, chat: the longest prompt (default: 2048)",
-        "max_output_tokens": "serve, chat: the longest answer (default: 1024)",
-        "max_queue": "serve: requests that may wait (default: 64)",
-        "cached_prompts": "serve: conversations whose cache is kept (default: 8)",
-    }.items():
-        add(f"--{name}", type=int, metavar="N", help=meaning)
-    add(
-        "--max_memory",
-        type=memory_size,
-        metavar="SIZE",
-        help="serve, chat: of a decoder's KV cache, as 500MB or 8GB",
-    )
-    add("--system", metavar="TEXT", help="chat: the system prompt")
-    add("--push_to_hub", metavar="USER/NAME", help="export: also upload to this repository")
-    add("--runs", nargs="+", metavar="DIR", help="compare: folders that hold results")
-    add(
-        "--repeats",
-        type=int,
-        metavar="N",
-        help="profile: how many steps and batches to time (default: 5)",
-    )
-    add("--accelerator", metavar="CARD", help="plan: a100, h100 or h200 (default: h100)")
-    add("--devices", type=int, metavar="N", help="plan: how many of them (default: 1)")
-    add(
-        "--coordinator",
-        metavar="HOST:PORT",
-        help="several processes: the first one's address, or auto",
-    )
-    add("--num_processes", type=int, metavar="N", help="several processes: how many")
-    add("--process_id", type=int, metavar="N", help="several processes: which this is, from 0")
+    of_modes = "train (the default) also scores, and resumes when run again"
+    parser.add_argument("--mode", choices=_FLAGS, default="train", help=of_modes)
+    for name, (placeholder, meaning) in _HELP.items():
+        parsing = _PARSING.get(name, {"type": int if placeholder == "N" else str})
+        parser.add_argument(f"--{name}", metavar=placeholder, help=meaning, **parsing)
     return parser
 
 
@@ -202,12 +169,8 @@ def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, dict[str, st
     ]
     args, rest = _parser().parse_known_args(words)
     others = _other_flags(rest)
-    overrides = {
-        name.removeprefix("config."): value
-        for name, value in others.items()
-        if name.startswith("config.")
-    }
-    options = {name: value for name, value in others.items() if not name.startswith("config.")}
+    options = {name: x for name, x in others.items() if not name.startswith("config.")}
+    overrides = {k.removeprefix("config."): x for k, x in others.items() if k not in options}
     needed, optional = _FLAGS[args.mode]
     if "model" in needed:
         optional = [*optional, "config"]

@@ -72,10 +72,11 @@ def run(args: Namespace, overrides: Flags, options: Flags) -> None:
     hardware.check_not_on_cpu_by_mistake()
     log.info("Devices: %s.", sharding.describe())
     try:
-        if args.mode in ("train", "profile"):
-            command = _train if args.mode == "train" else _profile
+        if args.mode == "train":
             settings, folder = settle(args.config, args.workdir, overrides)
-            command(args, settings, folder)
+            _show(train_and_score(settings, folder)[1], folder)
+        elif args.mode == "profile":
+            _profile(args, *settle(args.config, args.workdir, overrides))
         else:
             modes: dict[str, Callable[[Namespace, Model, Flags], None]] = {
                 "generate": file_modes.generate,
@@ -110,10 +111,6 @@ def run(args: Namespace, overrides: Flags, options: Flags) -> None:
 
 def _mentions(error: Exception, *signs: str) -> bool:
     return any(sign in str(error) for sign in signs)
-
-
-def _train(args: Namespace, settings: Settings, folder: Path) -> None:
-    _show(train_and_score(settings, folder)[1], folder)
 
 
 def _profile(args: Namespace, settings: Settings, folder: Path) -> None:

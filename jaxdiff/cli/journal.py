@@ -1,13 +1,13 @@
 """The results that a batch job has finished, kept beside its output until that is whole."""
 
 import contextlib
+import functools
 import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from jaxdiff.errors import UserError
 from jaxdiff.utils import locks
 from jaxdiff.utils.files import journal_name, json_line
 
@@ -48,30 +48,15 @@ def beside(output: Path) -> Iterator[Journal]:
     """Opens the output's journal, and keeps other jobs out. The block's success deletes it."""
     path = journal_name(output)
     path.parent.mkdir(parents=True, exist_ok=True)
-    with _locked(path.with_name(f"{path.name}.lock"), output):
+    lock = path.with_name(f"{path.name}.lock")
+    busy = f"Another job is writing to {output}. Wait for it, or choose another --output."
+    with locks.locked(lock, wait=False, refusal=busy):
         try:
-            with open(path, "a+b", opener=_for_this_user) as file:
+            with open(path, "a+b", opener=functools.partial(os.open, mode=0o600)) as file:
                 file.seek(0)
                 yield Journal(file)
                 file.truncate(0)
         finally:
             if path.exists() and not path.stat().st_size:
                 path.unlink()
-
-
-@contextlib.contextmanager
-def _locked(lock: Path, output: Path) -> Iterator[None]:
-    try:
-        with locks.locked(lock, wait=False):
-            try:
-                yield
-            finally:
-                lock.unlink(missing_ok=True)
-    except locks.Held as error:
-        raise UserError(
-            f"Another job is writing to {output}. Wait for it, or choose another --output."
-        ) from error
-
-
-def _for_this_user(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)
+            lock.unlink(missing_ok=True)

@@ -171,7 +171,7 @@ def _workbook(file: IO[bytes], columns: Columns, records: Iterable[Record]) -> N
     from openpyxl.cell import WriteOnlyCell
 
     book = openpyxl.Workbook(write_only=True)
-    for group in _sheets(records):
+    for group in list(chunks(records, _SHEET_ROWS)) or [[]]:  # A workbook needs one sheet.
         sheet = book.create_sheet()
         for values in _table(columns, group):
             cells = []
@@ -184,14 +184,6 @@ def _workbook(file: IO[bytes], columns: Columns, records: Iterable[Record]) -> N
     content = io.BytesIO()
     book.save(content)
     file.write(content.getvalue())
-
-
-def _sheets(records: Iterable[Record]) -> Iterator[Iterable[Record]]:
-    """As many as the records fill, and one at least."""
-    records = iter(records)
-    yield itertools.islice(records, _SHEET_ROWS)
-    for first in records:
-        yield itertools.chain([first], itertools.islice(records, _SHEET_ROWS - 1))
 
 
 def _parquet(file: IO[bytes], columns: Columns, records: Iterable[Record]) -> None:

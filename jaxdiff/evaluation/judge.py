@@ -4,7 +4,6 @@ import functools
 from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxdiff import networks
@@ -27,8 +26,7 @@ def _summed_nll(
     spec: Gpt2Spec, start: int, params: Params, tokens: Tokens
 ) -> Float[Array, "batch"]:
     net = networks.bind(spec, Runtime(), params)
-    no_source = Tokens(tokens.ids[:, :0], jnp.zeros_like(tokens.length))
-    memory = net.encode(no_source)
+    memory = net.encode(token_rows.empty_like(tokens))
     shifted = token_rows.whole(token_rows.prepend(start, tokens).ids[:, :-1])
     hidden = net.decode(memory, shifted)
     return cross_entropy(hidden, net.head(), tokens.ids, token_rows.in_use(tokens)).sum(axis=1)

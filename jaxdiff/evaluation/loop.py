@@ -131,10 +131,7 @@ def _grouped(rows: Iterable[Row], limit: int, ignore_case: bool) -> Iterable[Row
 
 
 def evaluate(
-    model: Engine,
-    data: EvalSet,
-    folder: Claimed,
-    config: GenerationConfig,
+    model: Engine, data: EvalSet, folder: Claimed, config: GenerationConfig
 ) -> Evaluation | None:
     """Generates for the rows, scores the texts, and writes the results in `folder`.
 
@@ -162,16 +159,8 @@ def evaluate(
     values = dict(flatten(model.settings.to_dict()))
     logs = read_log(run / METRICS), read_log(run / VALIDATION)
     cuts = {"In training": model.metadata.cuts, "In these rows": outputs.cuts}
-    write_report(
-        folder / "report.html",
-        run.absolute().name,
-        results,
-        records,
-        replays,
-        logs,
-        values,
-        cuts,
-    )
+    name = run.absolute().name
+    write_report(folder / "report.html", name, results, records, replays, logs, values, cuts)
     return Evaluation(results, records)
 
 
@@ -192,11 +181,7 @@ def scores_of(model: Engine, rows: Any, config: GenerationConfig) -> dict[str, A
     return _results(model, data, _generate(model, data, config), config)
 
 
-def _generate(
-    model: Engine,
-    data: EvalSet,
-    config: GenerationConfig,
-) -> _Outputs:
+def _generate(model: Engine, data: EvalSet, config: GenerationConfig) -> _Outputs:
     counts = Counter[str]()
     questions = list(_questions(model, data.rows))
     jobs = [question.job for question in questions]
@@ -215,28 +200,18 @@ def _results(
 ) -> dict[str, Any]:
     """Every host computes the likelihood. Only the first goes on, and the others get nothing."""
     settings = model.settings
-    likelihood = as_results(perplexity.score(model, data.rows, config))
+    likelihood = perplexity.score(model, data.rows, config)
     if not hosts.is_writer():
         return {}
     texts = outputs.predictions
     training = read_log(model.folder / METRICS) if model.folder else []
     so_far = [line for line in training if line["step"] <= model.step]
-    scores = _scores(model, data, outputs.questions, texts)
-    passes = [prediction.passes for prediction in outputs.predictions]
-    of_edits = {}
+    scores = _scores(model, data, outputs.questions, texts) | likelihood
     if settings.data.source and (settings.eval.edits or settings.method.needs.edits):
         sources = [row.source for row in data.rows]
-        of_edits = edit_scores.score(sources, texts, [row.references for row in data.rows])
-    of_the_sampler = as_results(
-        {
-            **of_edits,
-            "doubled_words": doubled_words(texts),
-            "passes": estimate("mean passes of the decoder for a text", passes),
-        }
-    )
-    merged = {
-        key: scores[key] | likelihood[key] | of_the_sampler[key] for key in ("scorers", "intervals")
-    }
+        scores |= edit_scores.score(sources, texts, [row.references for row in data.rows])
+    scores["doubled_words"] = doubled_words(texts)
+    scores["passes"] = estimate("mean passes of the decoder for a text", [x.passes for x in texts])
     facts = {
         "examples": len(data.rows),
         **_trained_on(model, data.rows),
@@ -252,7 +227,7 @@ def _results(
         "sampler": config.sampler.algorithm,
         "sample": config.options,
     }
-    return scores | likelihood | of_the_sampler | merged | facts
+    return as_results(scores) | facts
 
 
 def _trained_on(model: Engine, rows: Sequence[Row]) -> dict[str, int]:
@@ -321,7 +296,7 @@ def _write_predictions(folder: Claimed, records: Iterable[dict[str, Any]]) -> No
 
 def _scores(
     model: Engine, data: EvalSet, questions: Sequence[Question], texts: Sequence[str]
-) -> dict[str, Any]:
+) -> dict[str, Score]:
     scoring = model.settings.eval
     references = [row.references for row in data.rows]
     if not model.settings.data.source:
@@ -336,7 +311,7 @@ def _scores(
             scores |= infilling.score_keywords(exercises, by_task["keywords"], nll)
         elif scoring.infill:
             scores["gaps_nll"] = Score("not computed: no text has words to cut")
-        return as_results(scores)
+        return scores
     rouge_l = "coco" if scoring.glge else scoring.rouge_l
     return overlap.score(
         texts, references, rouge_l, scoring.meteor, scoring.language, treebank=scoring.glge

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxdiff.evaluation import words
-from jaxdiff.evaluation.bootstrap import Score, as_results, estimate
+from jaxdiff.evaluation.bootstrap import Score, estimate
 
 _COCO_BETA = 1.2
 
@@ -34,8 +34,8 @@ def score(
     meteor: bool,
     language: str = "auto",
     treebank: bool = False,
-) -> dict[str, Any]:
-    """The scores, and under `scorers` what made each. A row may have several references."""
+) -> dict[str, Score]:
+    """Returns the scores by name. A row may have several references."""
     groups = [[texts] if isinstance(texts, str) else texts for texts in references]
     tokenizers = words.choose_tokenizers([" ".join(group) for group in groups], language)
     rows = [Row(*fields) for fields in zip(predictions, groups, tokenizers, strict=True)]
@@ -51,7 +51,7 @@ def score(
     remark = _other_tokenizers(rows) + (", on Treebank tokens as GLGE's" if treebank else "")
     for name, result in on_tokens.items():
         scores[name] = result._replace(scorer=result.scorer + remark)
-    return as_results(scores | {"chrf": _chrf(rows), "exact_match": _exact_match(rows)})
+    return scores | {"chrf": _chrf(rows), "exact_match": _exact_match(rows)}
 
 
 def _other_tokenizers(rows: Sequence[Row]) -> str:

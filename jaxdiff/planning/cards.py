@@ -1,6 +1,6 @@
 """The GPUs that a plan can be made for, as devices that XLA compiles for and nothing can run on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jax.experimental import topologies
@@ -32,6 +32,17 @@ class Card:
         return hardware.makers_flops(self.name) or 0.0
 
 
+_H100 = Card(
+    name="NVIDIA H100 80GB HBM3",
+    memory=84_942_979_072,
+    bandwidth=3_352_320_000_000,
+    capability=9,
+    cores=132,
+    units_a_core=128,
+    gigahertz=1.98,
+    shared_memory=233_472,
+    l2_cache=50 << 20,
+)
 CARDS = {
     "a100": Card(
         name="NVIDIA A100-SXM4-80GB",
@@ -44,28 +55,8 @@ CARDS = {
         shared_memory=167_936,
         l2_cache=40 << 20,
     ),
-    "h100": Card(
-        name="NVIDIA H100 80GB HBM3",
-        memory=84_942_979_072,
-        bandwidth=3_352_320_000_000,
-        capability=9,
-        cores=132,
-        units_a_core=128,
-        gigahertz=1.98,
-        shared_memory=233_472,
-        l2_cache=50 << 20,
-    ),
-    "h200": Card(
-        name="NVIDIA H200",
-        memory=151_397_597_184,
-        bandwidth=4_800_000_000_000,
-        capability=9,
-        cores=132,
-        units_a_core=128,
-        gigahertz=1.98,
-        shared_memory=233_472,
-        l2_cache=50 << 20,
-    ),
+    "h100": _H100,
+    "h200": replace(_H100, name="NVIDIA H200", memory=151_397_597_184, bandwidth=4_800_000_000_000),
 }
 
 

@@ -121,11 +121,8 @@ def plot(entries: Sequence[Entry], score: str, cost: str, **layout: Any) -> str:
 
 
 def _is_left_to_right(results: dict[str, Any]) -> bool:
-    return results["method"] == "arm" or results["sample"].get("sampler") in (
-        "plain",
-        "verified",
-        "beam",
-    )
+    sampler = results["sample"].get("sampler")
+    return results["method"] == "arm" or sampler in ("plain", "verified", "beam")
 
 
 def _remarks(entries: Sequence[Entry], scores: Sequence[str]) -> list[str]:

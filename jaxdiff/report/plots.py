@@ -39,24 +39,14 @@ def line_plot(
         axes = figure.subplots()
         lines = []
         for label, points in series.items():
-            lines += axes.plot(
-                [p.x for p in points],
-                [p.y for p in points],
-                marker="o" if len(points) < 30 else "",
-                ms=3,
-            )
-            for point in points:
-                if point.interval:
-                    axes.vlines(
-                        point.x,
-                        point.interval[0],
-                        point.interval[1],
-                        color=lines[-1].get_color(),
-                        alpha=0.5,
-                    )
+            xs, ys = [point.x for point in points], [point.y for point in points]
+            lines += axes.plot(xs, ys, marker="o" if len(points) < 30 else "", ms=3)
+            color = lines[-1].get_color()
+            for x, _, interval in points:
+                if interval:
+                    axes.vlines(x, interval[0], interval[1], color=color, alpha=0.5)
             if label in levels:
-                best = max(point.y for point in points)
-                axes.axhline(best, color=lines[-1].get_color(), linestyle=":", linewidth=1)
+                axes.axhline(max(ys), color=color, linestyle=":", linewidth=1)
         axes.set(title=title, xlabel=x_name)
         axes.spines[["top", "right"]].set_visible(False)
         axes.legend(lines, list(series), frameon=False)

@@ -20,8 +20,8 @@ WEIGHTS = (
 GENERATION_CONFIG = "generation_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-# The links in a folder that stands for an adapter on its base.
 MARKOV_HEAD = "markov_head.safetensors"  # of an export: `transformers` has no place for it
+# The links in a folder that stands for an adapter on its base.
 BASE_LINK = ".jaxdiff-base"
 ADAPTER_LINK = ".jaxdiff-adapter"
 

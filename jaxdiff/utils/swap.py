@@ -11,7 +11,6 @@ import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from jaxdiff.errors import UserError
 from jaxdiff.utils import locks
 
 STAGE = ".partial-swap"
@@ -60,15 +59,14 @@ def _tidied(folder: Path, names: Sequence[str]) -> Iterator[Path]:
     """Yields a place to work in, under a lock, with no swap half done before or after."""
     stage = folder / STAGE
     stage.mkdir(parents=True, exist_ok=True)
+    busy = f"Another process is writing to {folder}. Wait for it."
     try:
-        with locks.locked(stage / "lock", wait=False):
+        with locks.locked(stage / "lock", wait=False, refusal=busy):
             _settle(folder, names, stage / "files")
             try:
                 yield stage / "files"
             finally:
                 _settle(folder, names, stage / "files")
-    except locks.Held as error:
-        raise UserError(f"Another process is writing to {folder}. Wait for it.") from error
     finally:
         if not (stage / "files").exists():  # which would be another process's, or still needed
             with contextlib.suppress(OSError):

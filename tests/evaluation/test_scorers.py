@@ -29,12 +29,16 @@ PREDICTIONS = [
 ]
 
 
+def overlap_results(*arguments, **options):
+    return as_results(overlap.score(*arguments, **options))
+
+
 def test_question_scores_equal_coco_captions():
     sides = [
         {row: [words.split_punctuation(x)] for row, x in enumerate(side)}
         for side in (REFERENCES, PREDICTIONS)
     ]
-    results = overlap.score(PREDICTIONS, REFERENCES, "coco", meteor=False)
+    results = overlap_results(PREDICTIONS, REFERENCES, "coco", meteor=False)
     assert results["bleu4"] == pytest.approx(
         100 * Bleu(4).compute_score(*sides, verbose=0)[0][3], abs=1e-4
     )
@@ -42,7 +46,7 @@ def test_question_scores_equal_coco_captions():
 
 
 def scores(predictions, references, rouge_l="rouge-score", **options):
-    return overlap.score(predictions, references, rouge_l, False, **options)
+    return overlap_results(predictions, references, rouge_l, False, **options)
 
 
 @pytest.mark.parametrize(
@@ -126,7 +130,7 @@ def test_glge_spells_brackets_and_quotes_as_its_references_do():
 
 
 def test_an_empty_output_stays_in_the_average():
-    results = overlap.score(
+    results = overlap_results(
         ["the cats sat down", "", "a b"], ["The cat sat", "a dog", "a  b"], "rouge-score", False
     )
     assert results["rouge1"] == results["rougeL"] == pytest.approx(100 * (6 / 7 + 0 + 1) / 3)
@@ -140,7 +144,7 @@ def test_an_empty_output_stays_in_the_average():
 
 
 def test_the_interval_of_a_share_is_the_binomial_one():
-    results = overlap.score(
+    results = overlap_results(
         ["a b c d"] * 400, ["a b c d"] * 100 + ["e f g h"] * 300, "rouge-score", False
     )
     error = 196 * math.sqrt(0.25 * 0.75 / 400)
@@ -161,12 +165,12 @@ def test_punctuation_is_split_off_as_in_glge():
 def test_meteor_survives_its_own_separators_in_the_text():
     texts = ["who won ||| the\ngame?", "what is the name of the river?"]
     # Eight of the references' 16 tokens are matched, and METEOR is mostly recall.
-    assert 45 < overlap.score([texts[0], ""], texts, "coco", meteor=True)["meteor"] < 75
+    assert 45 < overlap_results([texts[0], ""], texts, "coco", meteor=True)["meteor"] < 75
 
 
 def test_a_missing_meteor_is_reported(monkeypatch):
     monkeypatch.setitem(sys.modules, "pycocoevalcap.meteor.meteor", None)
-    results = overlap.score(PREDICTIONS, REFERENCES, "coco", meteor=True)
+    results = overlap_results(PREDICTIONS, REFERENCES, "coco", meteor=True)
     assert "meteor" not in results
     assert "meteor extra" in results["scorers"]["meteor"]
 
