@@ -62,7 +62,7 @@ examples:
 
 
 def whole_numbers(text: str) -> int | list[int]:
-    """argparse gives this function's name in its message."""
+    """Returns one number, or a list. argparse gives this function's name in its message."""
     return [int(word) for word in text.split(",")] if "," in text else int(text)
 
 
@@ -144,7 +144,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _other_flags(words: list[str]) -> dict[str, str]:
-    """`--name=value`, `--name value`, or `--name` alone for true."""
+    """Returns the values of `--name=value`, `--name value`, or `--name` alone for true."""
     flags = {}
     while words:
         word = words.pop(0)

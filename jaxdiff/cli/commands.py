@@ -134,7 +134,7 @@ def _plan(args: Namespace, overrides: Flags) -> None:
 
 
 def _check_input(location: str | None) -> None:
-    """A text in place of a file's name is a common mistake."""
+    """Refuses an --input that names no file. Giving a text in its place is a common mistake."""
     if not location or location == locations.STANDARD_INPUT or not locations.is_file(location):
         return
     try:
@@ -148,7 +148,7 @@ def _check_input(location: str | None) -> None:
 
 
 def _check_spelling(args: Namespace, model: Model, options: Flags) -> None:
-    """Whatever is near no flag is left for the sampler to refuse."""
+    """Refuses an option that is a typo of a flag. Any other is left for the sampler to refuse."""
     known = [*vars(args), "prefix", "num_return_sequences", *model.settings.sample.keys()]
     known += file_modes.CHAT_OPTIONS
     if options.get("sampler") in SAMPLERS:

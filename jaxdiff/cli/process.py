@@ -30,7 +30,7 @@ def share_freed_memory() -> None:
 
 
 def _collect_garbage_seldom() -> None:
-    """Tracing makes many objects that last, and Python would walk them all again and again."""
+    """Makes collections rare, since each walks all the lasting objects that tracing made."""
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)
 

@@ -38,7 +38,7 @@ _CELL_ADVICE = f"A cell holds {_SHEET_CHARACTERS:,} characters, and a .jsonl --o
 
 
 def write_records(path: Claimed, columns: Columns, records: Records) -> None:
-    """A name that asks for no other format gets JSON Lines."""
+    """Writes the records in the format of the file's name, which is by default JSON Lines."""
     kind = format_of(path.name)
     if kind == "xlsx":
         records = _whole_or_set_aside(path, columns, records)
@@ -105,7 +105,7 @@ def _write_lines(file: IO[bytes], lines: Iterable[str]) -> None:
 
 
 def _plain_lines(records: Records) -> Iterator[str]:
-    """A line for each line of the input, so a break within a prediction is spelt as `\\n`."""
+    """Yields a line for each line of the input. A break within a prediction is spelt as `\\n`."""
     broken = 0
     for record in records:
         text = record["prediction"] if record else ""
@@ -147,7 +147,7 @@ def _delimited(separator: str) -> Callable[[IO[bytes], Columns, Iterable[Record]
 
 
 def _not_a_formula(cell: Any) -> Any:
-    """A spreadsheet shows a cell that starts with an apostrophe as text."""
+    """Returns a cell that looks like a formula with an apostrophe, so that it shows as text."""
     return "'" + cell if isinstance(cell, str) and _FORMULA.match(cell) else cell
 
 

@@ -15,7 +15,7 @@ from jaxdiff.utils import token_rows
 
 
 def size_within(task: Task, block_size: int) -> int:
-    """No block is wider than the canvas, and a `block_size` of 0 is one block."""
+    """Returns the size of a block, which is at most the canvas. A `block_size` of 0 is that."""
     return min(block_size or task.room + 1, task.room + 1)
 
 
@@ -24,7 +24,7 @@ def layout(
 ) -> tuple[
     Int[np.ndarray, "tokens"], Bool[np.ndarray, "tokens"], Bool[np.ndarray, "tokens tokens"]
 ]:
-    """For reading all blocks at once: each token's place in u, whether it is clean, and the mask.
+    """Returns each token's place in u, whether it is clean, and the mask, to read all blocks.
 
     Each window is followed by the clean tokens that the next one needs, so that more blocks only
     add tokens at the end.
@@ -47,7 +47,7 @@ def read_all(
     shifted: bool,
     dropout: Keys | None = None,
 ) -> Hidden:
-    """The state that predicts each place of `noisy`, whose width is a multiple of `size`."""
+    """Returns the state that predicts each place of `noisy`, which has whole blocks of `size`."""
     blocks = clean.shape[1] // size
     place, is_clean, visible = layout(blocks, size)
     is_noisy = ~is_clean & (np.arange(len(place)) % (2 * size + 1) > 0)

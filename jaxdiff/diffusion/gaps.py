@@ -39,12 +39,12 @@ class GapStates(NamedTuple):
     scalars: Float[Array, "batch gaps"]  # -inf where there is no gap
 
     def missing(self) -> Float[Array, "batch"]:
-        """Δ̂ = Σ_i Δ̂_i, where the scalars are the logs of each gap's expected count."""
+        """Returns Δ̂ = Σ_i Δ̂_i, where the scalars are the logs of each gap's expected count."""
         return jnp.exp(self.scalars).sum(axis=1)
 
 
 def insertion_needs(*, timed: bool, gap_slots: bool, closes_gaps: bool = False) -> Needs:
-    """Those of a method that reads gaps."""
+    """Returns what a method that reads gaps asks of the network and the batches."""
     return Needs(
         timed=timed,
         scalar_head=True,
@@ -56,7 +56,7 @@ def insertion_needs(*, timed: bool, gap_slots: bool, closes_gaps: bool = False) 
 
 
 def every_gap(tokens: Tokens) -> Gaps:
-    """The m + 1 gaps around a row's m tokens."""
+    """Returns the m + 1 gaps around a row's m tokens."""
     return jnp.arange(tokens.ids.shape[1] + 1) <= tokens.length[:, None]
 
 
@@ -68,19 +68,19 @@ def slots_of(needs: Needs, tokens: Tokens, open_gaps: Gaps | None = None) -> Gap
 
 
 def pass_length(tokens: Tokens, slots: Gaps | None) -> Int[Array, "batch"]:
-    """How many positions `read_gaps` reads."""
+    """Returns how many positions `read_gaps` reads."""
     return tokens.length + 1 if slots is None else tokens.length + slots.sum(axis=1) + 2
 
 
 def slotted_length(tokens: int) -> int:
-    """The `pass_length` of so many tokens with a slot in every gap."""
+    """Returns the `pass_length` of so many tokens with a slot in every gap."""
     return 2 * tokens + 3
 
 
 def with_slots(
     vocabulary: Vocabulary, tokens: Tokens, slots: Gaps
 ) -> tuple[Tokens, Int[Array, "batch gaps"]]:
-    """The framed text with a mask in each gap of `slots`, and the places of those masks."""
+    """Returns the framed text with a mask in each gap of `slots`, and the places of those masks."""
     masks = jnp.full(slots.shape, vocabulary.mask_id)
     is_read = token_rows.interleave(slots, token_rows.in_use(tokens))
     text = token_rows.compact(token_rows.interleave(masks, tokens.ids), is_read, vocabulary.pad)
@@ -98,7 +98,7 @@ def read_gaps(
     rows: Bool[Array, "batch"] | None = None,
     slots: Gaps | None = None,
 ) -> GapStates:
-    """One pass, in the papers' form unless there are `slots`. A gap without a slot does not exist.
+    """Returns one pass's gaps: in the papers' form, or else just those that have `slots`.
 
     If `rows` is given, the result means nothing in the others.
     """
@@ -122,7 +122,7 @@ def read_gaps(
 def log_shares(
     total: Float[Array, "batch"], scores: Float[Array, "batch gaps"], among: Gaps
 ) -> Float[Array, "batch gaps"]:
-    """log(total·softmax(scores)) over the gaps `among`, and −∞ in the others."""
+    """Returns log(total·softmax(scores)) over the gaps `among`, and −∞ in the others."""
     return jnp.log(total)[:, None] + jax.nn.log_softmax(scores, where=among)
 
 
@@ -135,7 +135,7 @@ def around(gaps: GapStates, missing: Float[Array, "batch"]) -> GapStates:
 def deleted_logits(
     gaps: GapStates, head: Head, clean: Tokens, deletion: Deletion
 ) -> Float[Array, "batch"]:
-    """The sum, over the deleted tokens, of each one's logit in its gap."""
+    """Returns the sum, over the deleted tokens, of each one's logit in its gap."""
     hidden = jnp.take_along_axis(gaps.hidden, deletion.gap[..., None], axis=1)
     logits = vocabulary_head.logits_at(hidden, head, clean.ids)
     return jnp.where(deletion.deleted, logits, 0.0).sum(axis=1)
@@ -144,7 +144,7 @@ def deleted_logits(
 def joint_cross_entropy(
     gaps: GapStates, head: Head, clean: Tokens, deletion: Deletion
 ) -> Float[Array, "batch"]:
-    """−Σ_deleted log p̂(gap, token), under one softmax over all (gap, token) pairs."""
+    """Returns −Σ_deleted log p̂(gap, token), under one softmax over all (gap, token) pairs."""
     of_each_gap = vocabulary_head.log_normalizer(gaps.hidden, head)
     normalizer = jax.nn.logsumexp(of_each_gap, axis=1, where=gaps.exists)
     return deletion.deleted.sum(axis=1) * normalizer - deleted_logits(gaps, head, clean, deletion)

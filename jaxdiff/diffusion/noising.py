@@ -12,7 +12,7 @@ from jaxdiff.utils.randomness import fold, position, uniform
 def survivors(
     keys: Keys, keep_probability: Float[Array, "#batch"], width: int
 ) -> Bool[Array, "batch length"]:
-    """Each position survives on its own."""
+    """Returns the positions that survive, each on its own with `keep_probability`."""
     return uniform(keys, width) < keep_probability[..., None]
 
 
@@ -39,14 +39,14 @@ def delete(clean: Tokens, chosen: Bool[Array, "batch length"], pad: int) -> Dele
 
 
 def gap_counts(deletion: Deletion) -> Float[Array, "batch gaps"]:
-    """Δ_i, the number of tokens that were deleted from gap i."""
+    """Returns Δ_i, the number of tokens that were deleted from gap i."""
     rows, width = deletion.remaining.ids.shape
     counts = jnp.zeros((rows, width + 1))
     return counts.at[jnp.arange(rows)[:, None], deletion.gap].add(deletion.deleted.astype(float))
 
 
 def delete_some(keys: Keys, clean: Tokens, count: Int[Array, "batch"], pad: int) -> Deletion:
-    """`count` uniformly chosen tokens, or all if there are fewer."""
+    """Deletes `count` uniformly chosen tokens, or all if there are fewer."""
     draws = jnp.where(token_rows.in_use(clean), uniform(keys, clean.ids.shape[1]), jnp.inf)
     ranks = draws.argsort(axis=1).argsort(axis=1)
     return delete(clean, ranks < count[:, None], pad)
@@ -63,7 +63,7 @@ def poisson_deletion(
 def emptying_deletion(
     keys: Keys, clean: Tokens, total_noise: Float[Array, "batch"], most_noise: float, pad: int
 ) -> Deletion:
-    """`poisson_deletion`, given that none of the n tokens is left at `most_noise`.
+    """Returns a `poisson_deletion`, given that none of the n tokens is left at `most_noise`.
 
     With s = total_noise, d < n deletions have the odds P(N_s = d)·P(N_{most_noise − s} ≥ n − d),
     and n deletions P(N_s ≥ n), where N_s ~ Poisson(s).
@@ -88,7 +88,7 @@ def binomial_deletion(
 def log_empty_factor(
     length: Int[Array, "batch"], total_noise: Float[Array, "batch"], most_noise: float
 ) -> Float[Array, "batch"]:
-    """log of Poisson(n; σ̄) / P(Poisson(σ̄) ≥ n), which is -log ₁F₁(1; n + 1; σ̄).
+    """Returns the log of Poisson(n; σ̄) / P(Poisson(σ̄) ≥ n), which is −log ₁F₁(1; n + 1; σ̄).
 
     The series peaks at term σ̄ - n, so `most_noise`, a bound on σ̄, sets how many terms are summed.
     """

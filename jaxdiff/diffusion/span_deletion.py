@@ -46,7 +46,7 @@ def delete(keys: Keys, clean: Tokens, t: Time, draft_probability: float, pad: in
 
 
 def draft_time(given: Tokens, open_gaps: Gaps) -> Time:
-    """k/(m + k), for m tokens whose gaps lack k in all, at `MEAN_SPAN` each.
+    """Returns k/(m + k), for m tokens whose gaps lack k in all, at `MEAN_SPAN` each.
 
     It says nothing of what they really lack, so the network must judge that from the text.
     """
@@ -57,7 +57,7 @@ def draft_time(given: Tokens, open_gaps: Gaps) -> Time:
 def random_spans(
     keys: Keys, clean: Tokens, most: int, mean_length: float
 ) -> Bool[Array, "batch length"]:
-    """From 1 to `most` spans of geometric length at uniform places. They may overlap."""
+    """Returns from 1 to `most` spans of geometric length at uniform places. They may overlap."""
     length = clean.length[:, None]
     count = 1 + jnp.floor(most * uniform(fold(keys, "count")))
     extra = jnp.log1p(-uniform(fold(keys, "size"), most)) / jnp.log1p(-1 / mean_length)
@@ -69,7 +69,7 @@ def random_spans(
 
 
 def gaps_beside(deletion: Deletion, free: Bool[Array, "batch length"]) -> Gaps:
-    """The gaps that have lost a `free` token, or lie next to one that remains."""
+    """Returns the gaps that have lost a `free` token, or lie next to one that remains."""
     rows, width = deletion.remaining.ids.shape
     row = jnp.arange(rows)[:, None]
     remains = free & ~deletion.deleted

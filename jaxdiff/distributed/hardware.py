@@ -31,18 +31,18 @@ _PEAK_FLOPS = {
 
 
 def makers_flops(kind: str) -> float | None:
-    """The peak FLOPs a second of one device of this `device_kind`, if they are known."""
+    """Returns the peak FLOPs a second of one device of this `device_kind`, if they are known."""
     return next((peak for name, peak in _PEAK_FLOPS.items() if kind.startswith(name)), None)
 
 
 def has_cuda_plugin() -> bool:
-    """Whether JAX's plugin for NVIDIA GPUs is installed, working or not."""
+    """Returns whether JAX's plugin for NVIDIA GPUs is installed, working or not."""
     plugins = importlib.metadata.entry_points(group="jax_plugins")
     return any("cuda" in plugin.name for plugin in plugins)
 
 
 def has_nvidia_gpu() -> bool:
-    """Whether this process was given one, whatever JAX makes of it."""
+    """Returns whether this process was given one, whatever JAX makes of it."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is not None:
         return visible not in ("", "-1", "NoDevFiles")
@@ -76,13 +76,13 @@ def check_not_on_cpu_by_mistake() -> None:
 
 
 def has_amx() -> bool:
-    """Whether the processor has Intel's bfloat16 matrix unit. Only Linux is asked."""
+    """Returns whether the processor has Intel's bfloat16 matrix unit. Only Linux is asked."""
     description = Path("/proc/cpuinfo")
     return description.exists() and "amx_bf16" in description.read_text()
 
 
 def peak_flops() -> tuple[float, str]:
-    """Of all the devices together, and where the figure comes from."""
+    """Returns the peak FLOPs a second of all the devices, and where the figure comes from."""
     if peak := makers_flops(jax.devices()[0].device_kind):
         return peak * jax.device_count(), "the maker's figure"
     on_cpu = sharding.on_cpu()
@@ -96,7 +96,7 @@ def peak_flops() -> tuple[float, str]:
 
 
 def peak_memory() -> int:
-    """In bytes, since the process began: on the fullest device, or on a CPU the resident set."""
+    """Returns the most bytes so far on the fullest device, or on a CPU in the resident set."""
     if not sharding.on_cpu():
         return max(device.memory_stats()["peak_bytes_in_use"] for device in jax.local_devices())
     import resource  # Windows lacks it.

@@ -62,7 +62,7 @@ def connect(coordinator: str, count: int | None, index: int | None) -> None:
 
 
 def _bind_address(coordinator: str) -> str:
-    """Where the coordinator listens.
+    """Returns where the coordinator listens.
 
     Debian resolves a host's own name to 127.0.1.1, where no other host could reach it, so that
     means everywhere.
@@ -78,7 +78,7 @@ def _bind_address(coordinator: str) -> str:
 
 
 def share(folder: Path) -> bool:
-    """Whether every process sees a file that the first one puts in `folder`.
+    """Returns whether every process sees a file that the first one puts in `folder`.
 
     Equal paths do not prove it.
     """
@@ -101,17 +101,17 @@ def share(folder: Path) -> bool:
 
 
 def is_writer() -> bool:
-    """Whether this is the first process, which alone writes files."""
+    """Returns whether this is the first process, which alone writes files."""
     return jax.process_index() == 0
 
 
 def several() -> bool:
-    """Whether the run has more than one process."""
+    """Returns whether the run has more than one process."""
     return jax.process_count() > 1
 
 
 def agree(value: object) -> bool:
-    """Whether every process gives a value that prints the same. It waits for them all."""
+    """Returns whether every process gives a value that prints the same. It waits for them all."""
     if not several():
         return True
     checksum = np.uint32(zlib.crc32(repr(value).encode()))
@@ -130,7 +130,7 @@ def first_hosts_array(array: np.ndarray) -> np.ndarray:
 
 
 def anyone(flag: bool) -> bool:
-    """Whether `flag` is true in any process. It waits for them all."""
+    """Returns whether `flag` is true in any process. It waits for them all."""
     return not agree(flag) or flag
 
 

@@ -20,7 +20,7 @@ WHOLE = PartitionSpec()
 
 
 def make_mesh(fsdp: int = 1, devices: Sequence[Any] | None = None) -> Mesh:
-    """A mesh on which `fsdp` devices share one copy of the weights; 0 means all of them.
+    """Returns a mesh on which `fsdp` devices share one copy of the weights; 0 means all of them.
 
     `devices` default to those that are here.
     """
@@ -36,13 +36,13 @@ def make_mesh(fsdp: int = 1, devices: Sequence[Any] | None = None) -> Mesh:
 
 
 def describe() -> str:
-    """The devices in words, such as "16 x NVIDIA H200 in 2 processes"."""
+    """Returns the devices in words, such as "16 x NVIDIA H200 in 2 processes"."""
     hosts = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
     return f"{jax.device_count()} x {jax.devices()[0].device_kind}{hosts}"
 
 
 def platform(mesh: Mesh | None = None) -> str:
-    """The platform of `mesh`, or of the one that is being traced for.
+    """Returns the platform of `mesh`, or of the one that is being traced for.
 
     A plan compiles for devices other than those here.
     """
@@ -60,17 +60,17 @@ def on_gpu(mesh: Mesh | None = None) -> bool:
 
 
 def replicated(mesh: Mesh) -> NamedSharding:
-    """A layout with a whole copy on every device."""
+    """Returns a layout with a whole copy on every device."""
     return NamedSharding(mesh, PartitionSpec())
 
 
 def by_rows(mesh: Mesh, axis: int = 0) -> NamedSharding:
-    """A layout that splits `axis` over all the devices."""
+    """Returns a layout that splits `axis` over all the devices."""
     return NamedSharding(mesh, PartitionSpec(*[None] * axis, ROWS))
 
 
 def by_weights(mesh: Mesh, tree: Any) -> Any:
-    """For each array, a layout that splits its longest axis that divides, if there is one."""
+    """Returns a layout for each array, which splits its longest axis that divides, if any."""
 
     def layout(x: jax.ShapeDtypeStruct) -> NamedSharding:
         axes = [axis for axis, size in enumerate(x.shape) if size % mesh.shape[FSDP] == 0]
@@ -110,14 +110,14 @@ def on_each_device(
 
 
 def gathered(shard: jax.Array, split: PartitionSpec) -> jax.Array:
-    """Within `on_each_device`, the whole array. Its gradient is summed and split again at once."""
+    """Returns the whole array, in `on_each_device`. Its gradient is summed and split at once."""
     if FSDP not in split:
         return shard
     return jax.lax.all_gather(shard, FSDP, axis=tuple(split).index(FSDP), tiled=True)
 
 
 def to_host(tree: Any) -> Any:
-    """The same tree, of NumPy arrays."""
+    """Returns the same tree, of NumPy arrays."""
     return jax.tree.map(np.asarray, tree)
 
 
@@ -133,7 +133,7 @@ def place(tree: Any, sharding: Any) -> Any:
 
 
 def cpu_cores() -> int:
-    """How many this process may run on."""
+    """Returns how many cores this process may run on."""
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1

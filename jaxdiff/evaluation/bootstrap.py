@@ -17,7 +17,7 @@ class Score(NamedTuple):
 
 
 def estimate(scorer: str, rows: Any, statistic: Callable[[Any], float] = float) -> Score:
-    """`statistic` of the rows' mean, with a 95% percentile interval.
+    """Returns `statistic` of the rows' mean, with a 95% percentile interval.
 
     Every score gets the same resamples.
     """
@@ -32,7 +32,7 @@ def estimate(scorer: str, rows: Any, statistic: Callable[[Any], float] = float) 
 
 
 def as_results(scores: dict[str, Score]) -> dict[str, Any]:
-    """As results.json holds them: the values by name, beside `scorers` and `intervals`."""
+    """Returns the scores as results.json holds them: by name, with `scorers` and `intervals`."""
     values = {name: score.value for name, score in scores.items() if score.value is not None}
     intervals = {name: score.interval for name, score in scores.items() if score.interval}
     return values | {

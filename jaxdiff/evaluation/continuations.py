@@ -24,8 +24,8 @@ def log_likelihoods(
 ) -> list[tuple[float, bool]]:
     """Returns log p(continuation | context), and whether each of its tokens is the likeliest.
 
-    A context that does not fit in the `positions` loses its beginning. A stock model's encoder
-    reads it, if there is one.
+    A context that does not fit in the `positions` loses its beginning. A pretrained model's
+    encoder reads it, if there is one.
     """
     task = model.metadata.task
     pad = task.vocabulary.pad

@@ -14,13 +14,13 @@ Texts = Sequence[Sequence[int]]
 
 
 def entropy(tokens: Sequence[int]) -> float:
-    """Of one text's own token counts, in nats."""
+    """Returns the entropy of one text's own token counts, in nats."""
     shares = np.array(list(Counter(tokens).values())) / max(len(tokens), 1)
     return float(-(shares * np.log(shares)).sum())
 
 
 def nll_score(texts: Texts, judge: str, nll: Callable[[Texts], Sequence[float]] | None) -> Score:
-    """Σ NLL / Σ tokens over the texts, which are in the judge's tokens."""
+    """Returns Σ NLL / Σ tokens over the texts, which are in the judge's tokens."""
     if not (nll and any(texts)):
         return Score(f"not computed: {'every text is empty' if nll else 'eval.judge is not set'}")
     rows = np.transpose([nll(texts), list(map(len, texts))])
@@ -34,7 +34,7 @@ def score(
     nll: Callable[[Texts], Sequence[float]] | None,
     own: Sequence[Texts] = (),
 ) -> dict[str, Score]:
-    """The NLL, entropy and length of the samples, and under `real_` those of real text.
+    """Returns the NLL, entropy and length of the samples, and under `real_` those of real text.
 
     Both sides are in the judge's tokens, and `nll` gives each text's sum. An empty one has length
     and entropy 0.

@@ -36,12 +36,12 @@ class Exercise(NamedTuple):
         return " ".join(self.words)
 
     def with_span(self, *words: str) -> str:
-        """The text with these words in place of the span."""
+        """Returns the text with these words in place of the span."""
         return " ".join([*self.words[: self.span.start], *words, *self.words[self.span.stop :]])
 
 
 def exercise(tokenizer: Tokenizer, room: int, number: int, text: str) -> Exercise | None:
-    """Of as much of the text as fits. One of a single word, or that spells a gap, gives none."""
+    """Returns the drafts for as much of a text as fits, or None for one word or a spelt gap."""
     words = text.split()[:room]
     lengths = map(len, tokenizer.encode_continuations([" " + word for word in words]))
     # One token is spare, since a first word may take more without its space.
@@ -59,7 +59,7 @@ def exercise(tokenizer: Tokenizer, room: int, number: int, text: str) -> Exercis
 def score_gaps(
     exercises: Sequence[Exercise], filled: Sequence[str], fluency: Fluency
 ) -> dict[str, Score]:
-    """The filled texts, beside the originals and the texts left without their spans."""
+    """Returns the scores of the filled texts, the originals and the texts without their spans."""
     originals = [item.original for item in exercises]
     left = [item.with_span() for item in exercises]
     added = [len(text.split()) - len(rest.split()) for text, rest in zip(filled, left, strict=True)]
@@ -78,7 +78,7 @@ def score_gaps(
 def score_keywords(
     exercises: Sequence[Exercise], texts: Sequence[str], fluency: Fluency
 ) -> dict[str, Score]:
-    """The texts that were written around the keywords."""
+    """Returns the scores of the texts that were written around the keywords."""
     kept = [
         100 * holds_in_order(text, item.keywords)
         for text, item in zip(texts, exercises, strict=True)
@@ -92,7 +92,7 @@ def score_keywords(
 
 
 def holds_in_order(text: str, keywords: Sequence[str]) -> bool:
-    """Whether each keyword is a word of the text, but for punctuation after it."""
+    """Returns whether each keyword is a word of the text, but for punctuation after it."""
     words = iter(text.split())
     patterns = (re.compile(re.escape(keyword) + r"\W*") for keyword in keywords)
     return all(any(map(pattern.fullmatch, words)) for pattern in patterns)

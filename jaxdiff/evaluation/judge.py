@@ -54,7 +54,7 @@ class Judge:
         return jax.device_put(pretrained.read_params(self._folder, self._spec))
 
     def nll(self, texts: Sequence[Sequence[int]]) -> list[float]:
-        """Each text's summed negative log-likelihood.
+        """Returns each text's summed negative log-likelihood.
 
         A text follows <|endoftext|>, and one past the judge's positions is split.
         """

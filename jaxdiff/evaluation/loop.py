@@ -81,7 +81,7 @@ def eval_set(
     location: str | None = None,
     trained: Path | None = None,
 ) -> EvalSet:
-    """The first `eval.max_examples` rows of `location`.
+    """Returns the first `eval.max_examples` rows of `location`.
 
     Without one, they are those of data.test, data.eval or the held-out rows. A run that is already
     `trained` keeps the held-out rows in its workdir, since its training file may have changed
@@ -118,7 +118,7 @@ def _set_of(name: str, rows: Iterable[Row], data: DataSettings, scoring: EvalSet
 
 
 def _grouped(rows: Iterable[Row], limit: int, ignore_case: bool) -> Iterable[Row]:
-    """The first `limit` sources, each with the references of all the rows that have it."""
+    """Returns the first `limit` sources, each with the references of all the rows that have it."""
     groups: dict[str, Row] = {}
     for row in rows:
         key = row.source.strip().lower() if ignore_case else row.source
@@ -165,7 +165,7 @@ def evaluate(
 
 
 def scores_of(model: Engine, rows: Any, config: GenerationConfig) -> dict[str, Any]:
-    """What results.json would hold, for all of some rows in memory or in a file."""
+    """Returns what results.json would hold, for all of some rows in memory or in a file."""
     settings = model.settings
     scoring = dataclasses.replace(settings.eval, max_examples=0)
     # The saved encoding and format are those of the run's own files.
@@ -198,7 +198,7 @@ def _generate(model: Engine, data: EvalSet, config: GenerationConfig) -> _Output
 def _results(
     model: Engine, data: EvalSet, outputs: _Outputs, config: GenerationConfig
 ) -> dict[str, Any]:
-    """Every host computes the likelihood. Only the first goes on, and the others get nothing."""
+    """Returns the contents of results.json. Other hosts only help with the likelihood."""
     settings = model.settings
     likelihood = perplexity.score(model, data.rows, config)
     if not hosts.is_writer():
@@ -245,7 +245,7 @@ def tokens_per_pass(predictions: Sequence[Result]) -> float:
 
 
 def has_diverged(lines: Sequence[Mapping[str, float]], vocabulary: int) -> bool:
-    """Whether the loss ended far above both where it began and that of guessing at random."""
+    """Returns whether the loss ended far above both its start and that of random guesses."""
     if not lines:
         return False
     initial = lines[0].get("initial_loss", lines[0]["loss"])
@@ -254,7 +254,7 @@ def has_diverged(lines: Sequence[Mapping[str, float]], vocabulary: int) -> bool:
 
 
 def _questions(model: Engine, rows: Sequence[Row]) -> Iterator[Question]:
-    """One for each row, and under `eval.infill` its two drafts before that."""
+    """Yields a question for each row, and under `eval.infill` its two drafts before that."""
     settings = model.settings
     infills = settings.eval.infill and settings.method.needs.infills and not settings.data.source
     for number, row in enumerate(rows):
@@ -319,7 +319,7 @@ def _scores(
 
 
 def nll_under(judge: Judge | None, texts: Sequence[str]) -> Score:
-    """The texts' NLL, or why there is none."""
+    """Returns the texts' NLL, or why there is none."""
     if judge is None:
         return fluency.nll_score([], "", None)
     return fluency.nll_score(judge.tokenizer.encode(texts), judge.name, judge.nll)

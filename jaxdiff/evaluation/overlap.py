@@ -22,7 +22,7 @@ class Row(NamedTuple):
     tokenizer: str
 
     def split_by(self, split: Callable[[str, str], str]) -> "Row":
-        """The row with `split(text, tokenizer)` in place of each text."""
+        """Returns the row with `split(text, tokenizer)` in place of each text."""
         references = [split(text, self.tokenizer) for text in self.references]
         return Row(split(self.prediction, self.tokenizer), references, self.tokenizer)
 
@@ -55,7 +55,7 @@ def score(
 
 
 def _other_tokenizers(rows: Sequence[Row]) -> str:
-    """For a scorer's name: what split the rows that are not English."""
+    """Returns a remark for a scorer's name, on what split the rows that are not English."""
     names = sorted({row.tokenizer for row in rows} - {words.ENGLISH})
     count = sum(row.tokenizer != words.ENGLISH for row in rows)
     some = f" for {count} rows that are not English" if count < len(rows) else ""
@@ -63,7 +63,7 @@ def _other_tokenizers(rows: Sequence[Row]) -> str:
 
 
 def _rouge(rows: Sequence[Row]) -> dict[str, Score]:
-    """Each kind takes a row's best reference. rougeLsum takes each line for a sentence."""
+    """Returns each ROUGE, by a row's best reference. For rougeLsum a line is a sentence."""
     from rouge_score.rouge_scorer import RougeScorer
 
     names = ["rouge1", "rouge2", "rougeL", "rougeLsum"]
@@ -80,7 +80,7 @@ def _rouge(rows: Sequence[Row]) -> dict[str, Score]:
 
 
 def _coco_rouge_l(rows: Sequence[Row]) -> Score:
-    """F = (1 + β²)·P·R / (R + β²·P), where P and R are each the best over the references."""
+    """Returns F = (1 + β²)·P·R / (R + β²·P), with the best P and R over the references."""
     from rouge_score.rouge_scorer import RougeScorer
 
     scorer = RougeScorer(["rougeL"], tokenizer=SimpleNamespace(tokenize=str.split))
@@ -128,7 +128,7 @@ def _exact_match(rows: Sequence[Row]) -> Score:
 
 
 def _meteor(rows: Sequence[Row]) -> Score:
-    """It has no interval: the scorer gives no counts to resample."""
+    """Returns METEOR without an interval, since its scorer gives no counts to resample."""
     try:
         from pycocoevalcap.meteor.meteor import Meteor
     except ImportError:

@@ -16,7 +16,7 @@ _DRAWS = 2  # The interval over the rows covers their noise too.
 def score(
     model: Engine, rows: Sequence[Row], config: GenerationConfig | None = None
 ) -> dict[str, Score]:
-    """Of the rows' first references, cut or split as in training. Some methods have none."""
+    """Returns the first references' perplexity, cut as in training, if the method has one."""
     method = model.settings.method
     if not isinstance(method, HasLikelihood):
         return {}
@@ -37,7 +37,7 @@ def _within(target: list[int], room: int) -> list[int]:
 
 
 def in_words(scores: Sequence[Likelihood]) -> str:
-    """A sentence that sums up the scores."""
+    """Returns a sentence that sums up the scores."""
     nll = sum(each.nll for each in scores)
     tokens = sum(each.tokens for each in scores)
     counts = f"{len(scores):,} texts, {tokens:,} tokens"

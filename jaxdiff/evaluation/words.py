@@ -36,7 +36,7 @@ _QUOTES = {'"': ("``", "''"), "'": ("`", "'")}
 
 
 def choose_tokenizers(references: Sequence[str], language: str) -> list[str]:
-    """For each row ENGLISH, or the name of one of sacrebleu's tokenizers.
+    """Returns each row's tokenizer: ENGLISH, or the name of one of sacrebleu's.
 
     `rouge-score` drops all but a to z and digits, which is the custom for English and ruins any
     other language. Only the references decide, so that all models on them are scored alike.
@@ -51,7 +51,7 @@ def choose_tokenizers(references: Sequence[str], language: str) -> list[str]:
 
 
 def _is_english(text: str) -> bool:
-    """Either it has English's commonest words, or next to nothing would be dropped from it."""
+    """Returns whether it has English's commonest words, or next to nothing beyond ASCII."""
     has_its_words = len(_ENGLISH_WORD.findall(text)) >= 0.05 * len(text.split())
     return has_its_words or _share_beyond_ascii(text) < 0.002
 
@@ -68,26 +68,26 @@ def _by_script(text: str) -> str:
 
 
 def tokens(text: str, tokenizer: str) -> str:
-    """In lower case and with the punctuation apart, joined by spaces."""
+    """Returns the text in lower case and with the punctuation apart, joined by spaces."""
     if tokenizer == ENGLISH:
         return split_punctuation(text)
     return " ".join(_sacrebleu(tokenizer)(unicodedata.normalize("NFC", text).lower()).split())
 
 
 def rouge_words(text: str, tokenizer: str) -> list[str]:
-    """ROUGE leaves out the punctuation, and for English also stems."""
+    """Returns the words that ROUGE counts: without punctuation, and for English stemmed."""
     if tokenizer == ENGLISH:
         return _rouge_tokenizer().tokenize(text)
     return _WORD.findall(tokens(text, tokenizer))
 
 
 def split_punctuation(text: str) -> str:
-    """Lower case with the punctuation apart, as in the GLGE files."""
+    """Returns the text in lower case with the punctuation apart, as in the GLGE files."""
     return " ".join(_TOKEN.findall(text.lower()))
 
 
 def treebank_tokens(text: str, tokenizer: str) -> str:
-    """As `tokens`, with brackets and quotes spelt as in GLGE's references, which stay the same."""
+    """Returns `tokens`, with brackets and quotes spelt as GLGE's references already are."""
     for character, entity in _ENTITIES.items():
         text = text.replace(entity, character)
     spelt = []

@@ -95,7 +95,7 @@ def renew(folder: Path) -> None:
 
 
 def read(folder: Path) -> tuple[ModelMetadata, weights.InFiles, int, dict[str, Any] | None]:
-    """An export's metadata, its weights, their training step, and their results if it has any."""
+    """Returns an export's metadata, its weights, their training step, and any results."""
     metadata = read_metadata(folder)
     with workdir.opening(folder):
         model = read_json(folder / MARKER)
@@ -104,7 +104,7 @@ def read(folder: Path) -> tuple[ModelMetadata, weights.InFiles, int, dict[str, A
 
 
 def read_metadata(folder: Path) -> ModelMetadata:
-    """Without the weights."""
+    """Returns an export's metadata, without reading its weights."""
     with workdir.opening(folder):
         stored = read_json(folder / MARKER)
         model, settings = migrate(stored, stored["settings"])

@@ -11,7 +11,7 @@ from jaxdiff.export import hugging_face
 from jaxdiff.storage import hub
 from jaxdiff.storage.workdir import ModelMetadata
 
-_STOCK = "In PyTorch, stock `generate` runs it:"
+_NO_REMOTE_CODE = "In PyTorch, stock `generate` runs it:"
 _PYTORCH = """\
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
@@ -39,7 +39,7 @@ def model_card(
     step: int,
     results: Mapping[str, Any] | None,
 ) -> str:
-    """The text of an export's README.md. It prints `settings`, which should hold no local paths."""
+    """Returns an export's README.md. It prints `settings`, which should hold no local paths."""
     run = metadata.settings
     header: dict[str, Any] = {"library_name": "jaxdiff", "tags": ["jaxdiff", run.method_name]}
     if hub.is_id(settings["model"]["pretrained"]):
@@ -73,11 +73,11 @@ def _pytorch(metadata: ModelMetadata) -> list[str]:
         text = "a source" if has_source else ""
         inputs = f'tokenizer(["{text}"], padding=True, truncation=True, return_tensors="pt")'
         inputs = _CHAT_INPUTS if hugging_face.uses_chat(metadata) else inputs
-        parts = [_STOCK, _code(_CAUSAL_PYTORCH.format(inputs=inputs), "python")]
+        parts = [_NO_REMOTE_CODE, _code(_CAUSAL_PYTORCH.format(inputs=inputs), "python")]
     elif not (hugging_face.can_run(metadata) and has_source):
         return []
     elif hugging_face.is_left_to_right(metadata):
-        parts = [_STOCK, _code(_PYTORCH.format(trust=""), "python")]
+        parts = [_NO_REMOTE_CODE, _code(_PYTORCH.format(trust=""), "python")]
     else:
         remark = (
             "This is a diffusion model. In PyTorch, `trust_remote_code=True` loads "
@@ -117,6 +117,6 @@ def _scores(results: Mapping[str, Any] | None) -> list[str]:
 
 
 def _code(text: str, language: str = "text") -> str:
-    """The fence is longer than any in the text, which so stays text."""
+    """Returns the text as a block of code, whose fence is longer than any in the text."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}{language}\n{text}\n{fence}"

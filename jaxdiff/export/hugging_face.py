@@ -1,4 +1,4 @@
-"""The files that stock `transformers` reads."""
+"""The files that `transformers` reads."""
 
 import importlib.resources
 import json
@@ -24,7 +24,7 @@ _OF_SPEED_ALONE = ("window", "drafts", "quantize")  # PyTorch has none of them
 
 
 def can_run(metadata: ModelMetadata) -> bool:
-    """Whether `transformers` has the network, and it or torch_sampler.py the method's sampler."""
+    """Returns whether `transformers` has the network, and it or torch_sampler.py a sampler."""
     settings = metadata.settings
     spec = metadata.network_spec
     has_sampler = settings.method_name == "arm"
@@ -36,7 +36,7 @@ def can_run(metadata: ModelMetadata) -> bool:
 
 
 def is_published(metadata: ModelMetadata) -> bool:
-    """Whether it is written in the format of the published diffusion model that it came from."""
+    """Returns whether it is written in the format of the published model that it came from."""
     return isinstance(metadata.network_spec, PublishedSpec)
 
 
@@ -55,17 +55,17 @@ def published_config(metadata: ModelMetadata) -> dict[str, Any]:
 
 
 def is_left_to_right(metadata: ModelMetadata) -> bool:
-    """Whether the method writes a token at a time, as stock `generate` does."""
+    """Returns whether the method writes a token at a time, as `transformers` does."""
     return metadata.settings.method.needs.causal is True
 
 
 def is_causal_lm(metadata: ModelMetadata) -> bool:
-    """Whether `transformers` runs it as one text, which goes on from the tokens it is given."""
+    """Returns whether `transformers` runs it as one text, which goes on from its prompt."""
     return can_run(metadata) and metadata.network_spec.is_causal_lm
 
 
 def uses_chat(metadata: ModelMetadata) -> bool:
-    """Whether a source goes through a chat template."""
+    """Returns whether a source goes through a chat template."""
     return bool(metadata.tokenizer.chat_template and metadata.settings.data.source)
 
 
@@ -106,7 +106,7 @@ def write_tokenizer(folder: Path, metadata: ModelMetadata) -> None:
 
 
 def _is_qwens(backend: tokenizers.Tokenizer) -> bool:
-    """Whether it splits and normalises a text as `Qwen2Tokenizer` does."""
+    """Returns whether it splits and normalises a text as `Qwen2Tokenizer` does."""
     from transformers import Qwen2Tokenizer  # slow to import
 
     own, qwens = (json.loads(x.to_str()) for x in (backend, Qwen2Tokenizer().backend_tokenizer))
@@ -114,7 +114,7 @@ def _is_qwens(backend: tokenizers.Tokenizer) -> bool:
 
 
 def _named_tokens(metadata: ModelMetadata, backend: tokenizers.Tokenizer) -> dict[str, Any]:
-    """Those of the model that it began from, which a chat template may write, and then ours."""
+    """Returns the tokens by role. A chat template may write the base model's, so those win."""
     tokenizer = metadata.tokenizer
     unknown = [tokenizer.id_of(spelling) for spelling in ("<unk>", "[UNK]")]
     ids = {role: getattr(tokenizer.vocabulary, role) for role in ("pad", "bos", "eos", "mask")}
@@ -126,7 +126,7 @@ def _named_tokens(metadata: ModelMetadata, backend: tokenizers.Tokenizer) -> dic
 
 
 def _around_text(metadata: ModelMetadata) -> tuple[list[int], list[int]]:
-    """A causal model is also given its opening: after the source, or with none before the text."""
+    """Returns the tokens before and after a text. A causal model's include its opening."""
     task = metadata.task
     before, after = task.framing.around_source(task.vocabulary)
     if not is_causal_lm(metadata):
@@ -137,7 +137,7 @@ def _around_text(metadata: ModelMetadata) -> tuple[list[int], list[int]]:
 
 
 def write_configs(folder: Path, metadata: ModelMetadata) -> None:
-    """config.json, generation_config.json and any sampler, for a model that `can_run`."""
+    """Writes config.json, generation_config.json and any sampler, for a model that `can_run`."""
     settings = metadata.settings
     vocabulary = metadata.task.vocabulary
     tokens = {"pad_token_id": vocabulary.pad, "eos_token_id": vocabulary.eos}
@@ -149,8 +149,7 @@ def write_configs(folder: Path, metadata: ModelMetadata) -> None:
     if is_left_to_right(metadata):
         write_json(folder / "generation_config.json", tokens | _left_to_right(metadata))
     else:
-        # With no token to start from, stock `generate` raises an error where it would write
-        # nonsense.
+        # With no token to start from, `transformers` fails where it would write nonsense.
         write_json(folder / "generation_config.json", tokens)
         sampler = importlib.resources.files(__package__).joinpath("torch_sampler.py")
         write_text(folder / SAMPLER, sampler.read_text("utf-8"))
@@ -212,7 +211,7 @@ def _left_to_right(metadata: ModelMetadata) -> dict[str, Any]:
 
 
 def _lengths(metadata: ModelMetadata) -> dict[str, Any]:
-    """The opening and the limits. For a causal model `transformers` would count the source."""
+    """Returns the opening and the limits, which for a causal model count only new tokens."""
     sample = metadata.settings.sample
     task = lengths.task_for(metadata, sampler_for(metadata.settings, {}).sampler)
     if task.continues_source:

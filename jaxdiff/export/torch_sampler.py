@@ -35,7 +35,7 @@ def generate(
     seed: int | None = None,
     **options: Any,
 ) -> torch.Tensor:
-    """The outputs' tokens, padded on the right. `options` are the sampler's, such as `steps`."""
+    """Returns the outputs' tokens, padded on the right. `options` are such as `steps`."""
     config = model.config
     settings = config.jaxdiff
     options = {name: value for name, value in options.items() if value is not None}
@@ -143,7 +143,7 @@ def _check(options: dict[str, Any]) -> None:
 def _left_to_right(
     config: Any, options: dict[str, Any], denoise: Denoiser, keys: Keys
 ) -> list[list[int]]:
-    """The text of `sampler=verified`, a token a pass."""
+    """Returns the text of `sampler=verified`, a token a pass."""
     opening = [config.bos_token_id]
     if config.jaxdiff["method"]["name"] == "two_step":
         opening.insert(0, config.decoder_start_token_id)
@@ -173,7 +173,7 @@ def _two_step(
     guess = torch.full((len(keys[0]), width), mask)
 
     def choose(ids: torch.Tensor, keys: Keys = keys) -> tuple[torch.Tensor, torch.Tensor]:
-        """A token for each place, and the log-probabilities of all."""
+        """Returns a token for each place, and the log-probabilities of all."""
         ids = ids if blank is None else ids.masked_fill(ids == blank, mask)
         logits = denoise(_prepend(config.eos_token_id, ids[:, :-1]) if method["shifted"] else ids)
         logits[..., mask] = -torch.inf
@@ -225,7 +225,7 @@ def _mdm(config: Any, options: dict[str, Any], denoise: Denoiser, keys: Keys) ->
 
 
 def _jacobi(model: Any, options: dict[str, Any], states: States, keys: Keys) -> list[list[int]]:
-    """The text of `sampler=jacobi`, a row at a time. Here its guesses take a pass of their own."""
+    """Returns the text of `sampler=jacobi`, a row at a time. Guesses take a pass of their own."""
     config = model.config
     settings = config.jaxdiff
     mask, end = settings["mask_token_id"], config.eos_token_id
@@ -285,7 +285,7 @@ def _jacobi(model: Any, options: dict[str, Any], states: States, keys: Keys) -> 
 
 
 def _markov_head(model: Any) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
-    """From a mask's state and the embedding of the token before it, what to add to that state."""
+    """Returns what gives a mask's shift, from its state and the previous token's embedding."""
     if not model.config.jaxdiff.get("markov_head"):
         return lambda hidden, previous: torch.zeros_like(hidden)
     path = cached_file(model.name_or_path, "markov_head.safetensors")
@@ -362,7 +362,7 @@ def _by_confidence(
 
 
 def _consensus(texts: Sequence[list[int]]) -> list[int]:
-    """The candidate that has the longest subsequences in common with the others."""
+    """Returns the candidate that has the longest subsequences in common with the others."""
 
     def agreement(first: list[int], second: list[int]) -> int:
         row = [0] * (len(second) + 1)
@@ -385,7 +385,7 @@ def _draw(
 
 
 def _reshaped(logits: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
-    """At the temperature, and cut to `top_k`, then `top_p`, then `min_p`."""
+    """Returns the logits at the temperature, and cut to `top_k`, then `top_p`, then `min_p`."""
     logits = logits / options["temperature"]
     descending = logits.sort(descending=True).values[..., : options["top_k"] or None]
     shares = descending.softmax(-1)
@@ -396,7 +396,7 @@ def _reshaped(logits: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
 
 
 def _gumbel(keys: Keys, scores: torch.Tensor) -> torch.Tensor:
-    """The same keys give the same noise at every pass, so that a drawn text can settle."""
+    """Returns Gumbel noise, which is the same at every pass so that a drawn text can settle."""
     generators = (torch.Generator().manual_seed(int(key)) for key in keys[0])
     waits = [torch.empty(scores.shape[1:]).exponential_(generator=each) for each in generators]
     return -torch.stack(waits).log().to(scores)
@@ -415,7 +415,7 @@ def _text(row: list[int], config: Any, merge_repeats: bool) -> list[int]:
 
 
 def _fold(keys: Keys, label: str | int | np.ndarray) -> Keys:
-    """Threefry-2x32 (Salmon et al., 2011) of the counter (0, label)."""
+    """Returns Threefry-2x32 (Salmon et al., 2011) of the counter (0, label)."""
     words = *keys, keys[0] ^ keys[1] ^ np.uint32(0x1BD11BDA)
     counter = np.uint32(zlib.crc32(label.encode()) if isinstance(label, str) else label)
     left = words[0]

@@ -26,7 +26,7 @@ from jaxdiff.utils.randomness import fold
 def loss(
     _: "Arm", task: Task, net: Network, batch: Batch, keys: Keys, progress: Float[Array, ""]
 ) -> Loss:
-    """−Σ_i log p(y_i | y_<i), over all but the first token of the opening, the text and its end."""
+    """Returns −Σ_i log p(y_i | y_<i), from the opening's second token to the text's end."""
     source, opening = left_to_right.split_opening(task, batch.source, task.opening)
     memory = net.encode(source, fold(keys, "encoder"))
     read = batch.target.ids
@@ -44,7 +44,7 @@ def token_losses(
     read: Int[Array, "batch length"],
     dropout: Keys | None = None,
 ) -> Float[Array, "batch given+length"]:
-    """−log p of each next token, when the decoder reads `read` in place of the target."""
+    """Returns −log p of each next token, when the decoder reads `read` in place of the target."""
     gold = batch.target
     inputs = Tokens(jnp.concatenate([opening, read], axis=1), opening.shape[1] + gold.length)
     ended = token_rows.terminate(gold, task.vocabulary)
@@ -56,7 +56,7 @@ def token_losses(
 
 
 def likelihood(_: "Arm", task: Task, net: Network, batch: Batch) -> Estimate:
-    """−Σ_i log p(y_i | y_<i), over the text and its end token. The opening is given."""
+    """Returns −Σ_i log p(y_i | y_<i), over the text and its end token. The opening is given."""
     source, opening = left_to_right.split_opening(task, batch.source, task.opening)
     losses = token_losses(task, net, net.encode(source), opening, batch, batch.target.ids)
     return lambda keys, level: losses[:, opening.shape[1] - 1 :].sum(axis=1)
@@ -65,7 +65,7 @@ def likelihood(_: "Arm", task: Task, net: Network, batch: Batch) -> Estimate:
 def path_losses(
     method: "Arm", task: Task, net: Network, batch: Batch, keys: Keys
 ) -> Float[Array, "2 batch"]:
-    """The loss a token after its own greedy prefix, and after the gold one."""
+    """Returns the loss a token after its own greedy prefix, and after the gold one."""
     gold = batch.target
     source, opening = left_to_right.split_opening(task, batch.source, task.opening)
     memory = net.encode(source)

@@ -39,18 +39,18 @@ from jaxdiff.utils.randomness import fold, uniform
 
 
 def noise(method: "DilmM", task: Task, clean: Tokens, keys: Keys) -> span_deletion.Noised:
-    """At a uniform time t, each token is deleted with probability t: in a draft, each of a span."""
+    """Deletes each token, or in a draft each of a span, with a uniform probability t."""
     t = schedules.training_time(fold(keys, "time"))
     return span_deletion.delete(keys, clean, t, method.infill_probability, task.vocabulary.pad)
 
 
 def delete(method: "DilmM", task: Task, clean: Tokens, keys: Keys) -> Deletion:
-    """The deletion of `noise`."""
+    """Returns the deletion of `noise`."""
     return noise(method, task, clean, keys).deletion
 
 
 def pass_length(method: "DilmM", task: Task, clean: Tokens, keys: Keys) -> Int[Array, "batch"]:
-    """The positions that `loss` reads."""
+    """Returns the positions that `loss` reads."""
     deletion, open_gaps, *_ = noise(method, task, clean, keys)
     slots = gap_reading.slots_of(method.needs, deletion.remaining, open_gaps)
     return gap_reading.pass_length(deletion.remaining, slots)
@@ -67,7 +67,7 @@ def read(
     dropout: Keys | None = None,
     rows: Bool[Array, "batch"] | None = None,
 ) -> GapStates:
-    """A pass at time t. With slots, the head gives the counts as factors of what t implies.
+    """Returns a pass at time t. With slots, the counts are factors of what t implies.
 
     That is t·n tokens, where n is the mean length, or (m + 1)/(1 − t) for m tokens if that is less.
     """
@@ -83,7 +83,7 @@ def read(
 def loss(
     method: "DilmM", task: Task, net: Network, batch: Batch, keys: Keys, progress: Float[Array, ""]
 ) -> Loss:
-    """1/(t + ε) · Σ_i [Δ̂_i − c_i·log Δ̂_i − Σ_{deleted in i} log p̂(token | i)].
+    """Returns 1/(t + ε) · Σ_i [Δ̂_i − c_i·log Δ̂_i − Σ_{deleted in i} log p̂(token | i)].
 
     Gap i lost c_i tokens, and the network expects Δ̂_i. ε is `weight_offset`.
     """
@@ -107,9 +107,9 @@ def loss(
 
 
 def likelihood(method: "DilmM", task: Task, net: Network, batch: Batch) -> Estimate:
-    """∫ 1/t · Σ_i [Δ̂_i − c_i·(1 + log Δ̂_i) − Σ_{deleted in i} log p̂(token | i)] dt, as in `loss`.
+    """Returns ∫ 1/t · Σ_i [Δ̂_i − c_i·(1 + log Δ̂_i) − Σ_{deleted in i} log p̂(token | i)] dt.
 
-    Below the smallest time of training, the model's rates stay what they are there.
+    The symbols are those of `loss`. Below training's smallest time, the rates stay as they are.
     """
     clean = batch.target
     memory = net.encode(batch.source)
@@ -133,7 +133,7 @@ def likelihood(method: "DilmM", task: Task, net: Network, batch: Batch) -> Estim
 def _summed_normalizers(
     task: Task, gaps: GapStates, counts: Float[Array, "batch gaps"], head: Head
 ) -> Float[Array, "batch"]:
-    """Σ_i c_i·log Σ_v exp(logit_iv). At most half of a pass's positions are slots."""
+    """Returns Σ_i c_i·log Σ_v exp(logit_iv). At most half of a pass's positions are slots."""
     hidden = gaps.hidden
     if task.pass_width:
         counts, fullest = jax.lax.top_k(counts, min(task.pass_width // 2, counts.shape[1]))

@@ -38,7 +38,7 @@ from jaxdiff.utils.randomness import fold, uniform
 
 
 def noise_schedule(method: "DilmS", task: Task) -> Noise:
-    """σ̄(t), the mean number of deletions by time t."""
+    """Returns σ̄(t), the mean number of deletions by time t."""
     if method.schedule == "geometric":
         return schedules.GeometricNoise(method.sigma_min, method.sigma_max)
     final = method.total_noise or schedules.noise_to_empty(task.longest_target)
@@ -46,7 +46,7 @@ def noise_schedule(method: "DilmS", task: Task) -> Noise:
 
 
 def delete(method: "DilmS", task: Task, clean: Tokens, keys: Keys) -> Deletion:
-    """At a uniform time t, d = min(Poisson(σ̄(t)), n) of the n tokens are deleted."""
+    """Deletes d = min(Poisson(σ̄(t)), n) of the n tokens, at a uniform time t."""
     t = schedules.training_time(fold(keys, "time"))
     total_noise = noise_schedule(method, task).total(t)
     return noising.poisson_deletion(fold(keys, "delete"), clean, total_noise, task.vocabulary.pad)
@@ -62,7 +62,7 @@ def read(
     dropout: Keys | None = None,
     rows: Bool[Array, "batch"] | None = None,
 ) -> GapStates:
-    """A pass at time t. With slots, the head gives Δ̂ as a factor of min(σ̄, the mean length)."""
+    """Returns a pass at time t. With slots, Δ̂ is a factor of min(σ̄, the mean length)."""
     if not method.gap_slots:
         return read_gaps(task, net, memory, tokens, t, dropout, rows)
     gaps = read_gaps(task, net, memory, tokens, t, dropout, rows, every_gap(tokens))
@@ -73,7 +73,7 @@ def read(
 def loss(
     method: "DilmS", task: Task, net: Network, batch: Batch, keys: Keys, progress: Float[Array, ""]
 ) -> Loss:
-    """σ/σ̄ · t/(t + ε) · [Δ̂ − f·d·log Δ̂ − f·Σ_deleted log p̂(gap, token)], where σ = dσ̄/dt.
+    """Returns σ/σ̄ · t/(t + ε) · [Δ̂ − f·d·log Δ̂ − f·Σ_deleted log p̂(gap, token)]; σ = dσ̄/dt.
 
     The network expects Δ̂ missing tokens, and ε is `weight_offset`. f is 1 unless nothing is left:
     the empty text also holds all the draws that would have deleted more tokens than there are.
@@ -98,10 +98,10 @@ def loss(
 
 
 def likelihood(method: "DilmS", task: Task, net: Network, batch: Batch) -> Estimate:
-    """∫ σ/σ̄ · [Δ̂ − f·d·(1 + log(Δ̂/f)) − f·Σ_deleted log p̂(gap, token)] dt, as in `loss`.
+    """Returns ∫ σ/σ̄ · [Δ̂ − f·d·(1 + log(Δ̂/f)) − f·Σ_deleted log p̂(gap, token)] dt.
 
-    The sampler starts from the empty text, so only deletions that end there are drawn. Below the
-    smallest time of training, the model's rate stays what it is there.
+    The symbols are those of `loss`. The sampler starts from the empty text, so only deletions that
+    end there are drawn. Below the smallest time of training, the rate stays what it is there.
     """
     clean = batch.target
     noise = noise_schedule(method, task)

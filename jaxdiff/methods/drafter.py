@@ -31,7 +31,7 @@ def loss(
     keys: Keys,
     progress: Float[Array, ""],
 ) -> Loss:
-    """The mean of −log p(y_{i+2+j} | y_≤i, j + 1 masks), over all i and j < `draft_masks`.
+    """Returns the mean of −log p(y_{i+2+j} | y_≤i, j + 1 masks), over all i and j < `draft_masks`.
 
     There is no dropout: the text is to be read as it will be in sampling.
     """

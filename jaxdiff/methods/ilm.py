@@ -43,7 +43,7 @@ def delete(_: "Ilm", task: Task, clean: Tokens, keys: Keys) -> Deletion:
 def loss(
     method: "Ilm", task: Task, net: Network, batch: Batch, keys: Keys, progress: Float[Array, ""]
 ) -> Loss:
-    """−(1/d)·Σ_deleted log p̂(gap, token), plus the binary cross-entropy of whether d > 0."""
+    """Returns −(1/d)·Σ_deleted log p̂(gap, token), plus the cross-entropy of whether d > 0."""
     clean = batch.target
     deletion = delete(method, task, clean, keys).within(task.room)
     deleted = deletion.deleted.sum(axis=1)

@@ -48,7 +48,7 @@ from jaxdiff.utils.randomness import fold, uniform
 
 
 def gold_canvas(method: "Mdm", task: Task, batch: Batch) -> Canvas:
-    """The clean text as the network is to predict it, in whole blocks if there are any.
+    """Returns the clean text as the network is to predict it, in whole blocks if there are any.
 
     After a target that was cut there are only masks.
     """
@@ -71,14 +71,14 @@ def denoise(
     rows: Bool[Array, "batch"] | None = None,
     dropout: Keys | None = None,
 ) -> Hidden:
-    """The state that predicts each place, in `rows` or all. The network reads `<s>` first."""
+    """Returns the state that predicts each place, in `rows` or all. `<s>` is read first."""
     inputs = token_rows.prepend(task.vocabulary.bos, token_rows.whole(canvas))
     hidden = decode_rows(rows, net, memory, inputs, dropout=dropout)
     return hidden[:, :-1] if method.shifted else hidden[:, 1:]
 
 
 def scored_places(method: "Mdm", task: Task, batch: Batch, width: int) -> Places:
-    """The canvas, up to the end of the block that holds `</s>`, or of a target that was cut."""
+    """Returns the places up to the end of the block that holds `</s>`, or of a cut target."""
     size = blocks.size_within(task, method.block_size)
     end = jnp.minimum(size * ceil_divide(batch.target.length + 1, size), task.room + 1)
     return (jnp.arange(width) < end[:, None]) & batch.known(width)
@@ -94,7 +94,7 @@ def token_losses(
     dropout: Keys | None = None,
     read: Canvas | None = None,
 ) -> Float[Array, "batch canvas"]:
-    """−log p(x_i | x_t) where `masked`, and 0 elsewhere. `read` stands in for the gold tokens."""
+    """Returns −log p(x_i | x_t) where `masked`, or else 0. `read` replaces the gold tokens."""
     clean = gold if read is None else read
     noisy = jnp.where(masked, task.vocabulary.mask_id, clean)
     if method.block_size:
@@ -108,7 +108,7 @@ def token_losses(
 def loss(
     method: "Mdm", task: Task, net: Network, batch: Batch, keys: Keys, progress: Float[Array, ""]
 ) -> Loss:
-    """−Σ_masked log p(x_i | x_t) / (t + ε), at a uniform t for each block. ε is `weight_offset`."""
+    """Returns −Σ_masked log p(x_i | x_t) / (t + `weight_offset`), at a uniform t a block."""
     tokens = (batch.target.length + batch.has_end).astype(float)
     if method.joint:
         diffusion = JointDiffusion(task, net, method.block_size, method.shifted)
@@ -127,7 +127,7 @@ def loss(
 
 
 def likelihood(method: "Mdm", task: Task, net: Network, batch: Batch) -> Estimate:
-    """The loss without ε, and with t integrated out (Ou et al., 2025), which bounds its variance.
+    """Returns the bound with t integrated out, which limits its variance (Ou et al., 2025).
 
     A block of L places has k masks, k uniform on 1 … L, and adds −L/k · Σ_masked log p(x_i | x_t).
     """
@@ -155,7 +155,7 @@ def likelihood(method: "Mdm", task: Task, net: Network, batch: Batch) -> Estimat
 def path_losses(
     method: "Mdm", task: Task, net: Network, batch: Batch, keys: Keys
 ) -> Float[Array, "2 batch"]:
-    """The loss a masked token on one of its own drafts, and on the gold text under those masks."""
+    """Returns the loss a mask on one of its own drafts, and on the gold text masked alike."""
     gold = gold_canvas(method, task, batch)
     memory = net.encode(batch.source)
     options = method.options(greedy=True, steps=exposure_bias.STEPS)

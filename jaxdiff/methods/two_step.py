@@ -46,7 +46,7 @@ CANVAS_SHARE = 0.25  # of the rows, under `draft_masks`
 
 
 def gold_canvas(method: "TwoStep", batch: Batch, vocabulary: Vocabulary) -> Tokens:
-    """The clean text as the network is to predict it. After a cut target there are only masks."""
+    """Returns the clean text as the network is to predict it, with masks after a cut target."""
     framed = token_rows.frame(batch.target, vocabulary)
     gold = token_rows.fill_with_end(framed, vocabulary) if method.shifted else framed
     length = gold.length - 1 + batch.has_end
@@ -80,7 +80,7 @@ def read_canvas(
 def objective(
     hidden: Hidden, head: Head, gold: Tokens, vocabulary: Vocabulary
 ) -> tuple[Float[Array, "batch"], dict[str, Bool[Array, "batch"]]]:
-    """The mean cross-entropy over the canvas, or with a blank the CTC loss a label; and counts."""
+    """Returns the mean cross-entropy, or with a blank the CTC loss a label; and the counts."""
     if vocabulary.blank is None:
         losses = vocabulary_head.cross_entropy(hidden, head, gold.ids)
         return losses.mean(axis=1, where=gold.ids != vocabulary.mask_id), {}
@@ -89,7 +89,7 @@ def objective(
 
 
 def training_masks(method: "TwoStep", keys: Keys, width: int) -> tuple[Places, Places]:
-    """What each pass keeps, at a uniform t: a token with probability ᾱ_t, or afresh ᾱ_{t−1}."""
+    """Returns what each pass keeps at a uniform t: with probability ᾱ_t, or afresh ᾱ_{t−1}."""
     keep_probability = schedules.keep_probabilities(method.timesteps, method.final_mask_rate)
     draw_time = jax.vmap(lambda key: jax.random.randint(key, (), 1, method.timesteps + 1))
     t = draw_time(fold(keys, "time"))
@@ -107,7 +107,7 @@ def loss(
     keys: Keys,
     progress: Float[Array, ""],
 ) -> Loss:
-    """The two-step loss: objective(net(noise(z)), y).
+    """Returns the two-step loss: objective(net(noise(z)), y).
 
     With probability p_k, z is the argmax of net(noise(y)), without gradient; otherwise it is y. So
     the network learns to read its own mistakes, as it will in sampling. p_k is the run's progress.
@@ -209,7 +209,7 @@ def loss_with_drafts(
 def path_losses(
     method: "TwoStep", task: Task, net: Network, batch: Batch, keys: Keys
 ) -> Float[Array, "2 batch"]:
-    """The objective on one of its own drafts, and on the gold text under those masks."""
+    """Returns the objective on one of its own drafts, and on the gold text under those masks."""
     vocabulary = task.vocabulary
     gold = gold_canvas(method, batch, vocabulary)
     memory = net.encode(batch.source)

@@ -28,12 +28,12 @@ class WeightRoles(NamedTuple):
 
 
 def spec_to_json(spec: NetworkSpec) -> dict[str, Any]:
-    """As workdirs and exports store it."""
+    """Returns the spec as workdirs and exports store it."""
     return {"kind": spec.kind, **dataclasses.asdict(spec)}
 
 
 def spec_from_json(stored: Mapping[str, Any]) -> NetworkSpec:
-    """The inverse of `spec_to_json`. A spec is hashed, so JSON's lists become tuples again."""
+    """Returns the spec that was stored. A spec is hashed, so JSON's lists become tuples again."""
     is_spec = isinstance(stored, Mapping) and isinstance(stored.get("kind"), str)
     require(is_spec, "the network must be a JSON object that names its kind.")
     fields = {name: _with_tuples(x) for name, x in stored.items()}
@@ -46,20 +46,20 @@ def spec_from_json(stored: Mapping[str, Any]) -> NetworkSpec:
 
 
 def initial_params(spec: NetworkSpec, key: Key[Array, ""]) -> Params:
-    """Random weights."""
+    """Returns random weights."""
     state = nnx.state(_build(spec, Runtime(), nnx.Rngs(key)))
     return {_name(path): variable[...] for path, variable in nnx.to_flat_state(state)}
 
 
 def param_shapes(spec: NetworkSpec) -> dict[str, jax.ShapeDtypeStruct]:
-    """In the order of their names."""
+    """Returns the weights' shapes, in the order of their names."""
     _, variables = _skeleton(spec, Runtime())
     shapes = {_name(path): jax.ShapeDtypeStruct(x.shape, x.dtype) for path, x in variables}
     return dict(sorted(shapes.items()))
 
 
 def bind(spec: NetworkSpec, runtime: Runtime, params: Params) -> Decoder:
-    """The network with these weights."""
+    """Returns the network with these weights."""
     graph, variables = _skeleton(spec, runtime)
     filled = {path: variable.replace(params[_name(path)]) for path, variable in variables}
     return nnx.merge(graph, nnx.from_flat_state(filled))
@@ -67,7 +67,7 @@ def bind(spec: NetworkSpec, runtime: Runtime, params: Params) -> Decoder:
 
 @functools.lru_cache(maxsize=32)
 def weight_roles(spec: NetworkSpec) -> WeightRoles:
-    """From the kinds of the network's modules and what its spec declares, never from a pattern."""
+    """Returns the roles by the kinds of the modules and by the spec, and never by a pattern."""
     network = bind(spec, Runtime(), param_shapes(spec))  # type: ignore[arg-type]
     tables = [path for path, module in nnx.iter_modules(network) if isinstance(module, nnx.Embed)]
     return WeightRoles(
@@ -79,7 +79,7 @@ def weight_roles(spec: NetworkSpec) -> WeightRoles:
 
 
 def without_adapters(spec: NetworkSpec) -> NetworkSpec:
-    """The spec of the weights that `lora.merge` gives."""
+    """Returns the spec of the weights that `lora.merge` gives."""
     return dataclasses.replace(spec, lora_rank=0)
 
 
@@ -104,7 +104,7 @@ class _SameKey(nnx.RngStream):
 
 @functools.lru_cache(maxsize=32)
 def _skeleton(spec: NetworkSpec, runtime: Runtime) -> tuple[Any, list[tuple[Any, Any]]]:
-    """The graph, and its variables without values. Tracing every initialiser is slow."""
+    """Returns the graph, and its variables without values. Tracing every initialiser is slow."""
 
     def build() -> Decoder:
         rngs: Any = nnx.Rngs()  # Its streams are attributes that its type does not list.
@@ -130,7 +130,7 @@ def _build(spec: NetworkSpec, runtime: Runtime, rngs: nnx.Rngs) -> Decoder:
 
 
 def _layer_linears(spec: NetworkSpec, network: Decoder) -> dict[str, Any]:
-    """The linear layers within `spec.layer_stacks`, by name."""
+    """Returns the linear layers within `spec.layer_stacks`, by name."""
     linears = {
         _name(path): module
         for path, module in nnx.iter_modules(network)

@@ -14,7 +14,7 @@ from jaxdiff.types import Params
 
 
 def trainable(spec: NetworkSpec, freeze_embeddings: bool, params: Params) -> Params:
-    """Adapters freeze the layers' matrices, and the embeddings too."""
+    """Returns the weights that train. Adapters freeze the layers' matrices and the embeddings."""
     roles = weight_roles(spec)
     frozen = roles.embeddings if freeze_embeddings else frozenset()
     if spec.lora_rank:
@@ -23,12 +23,12 @@ def trainable(spec: NetworkSpec, freeze_embeddings: bool, params: Params) -> Par
 
 
 def start(trained: Params) -> Params:
-    """The average of the `trainable` weights at one step alone."""
+    """Returns the average of the `trainable` weights at one step alone."""
     return lora.multiply_out(trained)
 
 
 def update(average: Params, trained: Params, decay: float, step: ArrayLike) -> Params:
-    """average ← d·average + (1 − d)·weights, where d = min(decay, k/(k + 9)) after k steps.
+    """Returns d·average + (1 − d)·weights, where d = min(decay, k/(k + 9)) after k steps.
 
     Without the shorter memory at first, the initial weights would linger. `step` counts from 0.
     """
@@ -37,6 +37,6 @@ def update(average: Params, trained: Params, decay: float, step: ArrayLike) -> P
 
 
 def averaged_weights(params: Params, average: Params) -> Params:
-    """The frozen weights of `params` with the average of the others, and no adapters."""
+    """Returns the frozen weights of `params` with the average of the others, and no adapters."""
     without_factors = {name: x for name, x in params.items() if not lora.is_factor(name)}
     return lora.merge(without_factors | average)

@@ -150,7 +150,7 @@ class Attention(nnx.Module):
         self.out_proj = linear(spec.width, spec.width, runtime, rngs, output_scale)
 
     def context(self, x: Hidden) -> KeysValues:
-        """The keys and values by which x is attended to."""
+        """Returns the keys and values by which x is attended to."""
         keys, values = apply_each(x, self.k_proj, self.v_proj)
         return KeysValues(split_heads(keys, self.heads), split_heads(values, self.heads))
 
@@ -188,7 +188,7 @@ class Layer(nnx.Module):
         past: KeysValues | None = None,
         slot: Int[Array, "#batch"] | int = 0,
     ) -> tuple[Hidden, KeysValues]:
-        """Also returns what x attended to: itself, written into any `past` at `slot`."""
+        """Returns the new states, and the keys and values, written into any `past` at `slot`."""
         context = self.self_attn.context(x)
         if past is not None:
             context = past.write(context, slot)
@@ -211,7 +211,7 @@ class Stack(nnx.Module):
 
 
 class Bart(Decoder):
-    """Its cache holds the keys and values of each decoder layer's self-attention."""
+    """Its KV cache holds the keys and values of each decoder layer's self-attention."""
 
     spec: BartSpec
 

@@ -124,18 +124,18 @@ class NetworkSpec(abc.ABC):
     @classmethod
     @abc.abstractmethod
     def from_scratch(cls, request: NetworkRequest) -> Self:
-        """With the sizes in the config."""
+        """Returns the spec of a new network, with the sizes in the config."""
 
     @abc.abstractmethod
     def build(self, runtime: Runtime, rngs: nnx.Rngs) -> "Decoder":
-        """The Flax module, with initial weights."""
+        """Returns the Flax module, with initial weights."""
 
     @abc.abstractmethod
     def forward_flops(self, source: float, target: float) -> float:
-        """Of the matmuls, for one example of these lengths."""
+        """Returns the FLOPs of the matmuls, for one example of these lengths."""
 
     def can_cache(self, has_source: bool) -> bool:
-        """Whether a target's tokens can be read apart, with a source that sees none of them."""
+        """Returns whether it can have a KV cache, which needs a source that sees no target."""
         return not self.is_masked_lm
 
     def cache_shape(self) -> tuple[int, int, int]:
@@ -143,15 +143,15 @@ class NetworkSpec(abc.ABC):
         raise NotImplementedError
 
     def attention_depth(self) -> int:
-        """The width of one attention head."""
+        """Returns the width of one attention head."""
         return self.width // self.heads
 
     def model_keys(self) -> dict[str, Any]:
-        """The values of the config's `model` keys that describe it."""
+        """Returns the values of the config's `model` keys that describe it."""
         return {"width": self.width, "heads": self.heads}
 
     def length_limits(self, data: DataSettings) -> dict[str, tuple[int, int]]:
-        """By the keys that set it: the longest sequence that a table gets, and the table's rows."""
+        """Returns each table's longest sequence and its rows, by the keys that set the former."""
         return {}
 
     def check_sizes(self, keys: Mapping[str, str]) -> None:
@@ -164,11 +164,11 @@ class NetworkSpec(abc.ABC):
 
     @classmethod
     def from_hugging_face(cls, config: Mapping[str, Any]) -> Self:
-        """From the config.json of a model of type `model_type`."""
+        """Returns the spec for the config.json of a model of type `model_type`."""
         raise UserError(f"The network {cls.kind} reads no Hugging Face models.")
 
     def read_hugging_face(self, tensors: Tensors) -> Tensors:
-        """A weights file's tensors, under the names of the module's weights and in their layout.
+        """Returns a file's tensors under the names of the module's weights, and in their layout.
 
         Here `.kernel`, `.scale` and `.embedding` all stay `.weight`.
         """
@@ -181,11 +181,11 @@ class NetworkSpec(abc.ABC):
         return params | {name: _with_new_rows(params[name], count) for name in names}
 
     def hugging_face_config(self, model: ModelSettings) -> dict[str, Any] | None:
-        """The config.json under which `transformers` runs these weights, or None if it cannot."""
+        """Returns the config.json by which `transformers` runs these weights, or None for none."""
         return None
 
     def write_hugging_face(self, tensors: Tensors) -> Tensors:
-        """The inverse of `read_hugging_face`."""
+        """Returns the tensors as a file holds them: the inverse of `read_hugging_face`."""
         return tensors
 
 
@@ -227,11 +227,11 @@ class Decoder(nnx.Module):
 
     @abc.abstractmethod
     def encode(self, source: Tokens, dropout: Keys | None = None) -> Memory:
-        """Whatever of the source can be computed once, for all passes."""
+        """Returns whatever of the source can be computed once, for all passes."""
 
     @abc.abstractmethod
     def head(self) -> Head:
-        """The projection from the states to logits."""
+        """Returns the projection from the states to logits."""
 
     def add_conditioning(self, runtime: Runtime, rngs: nnx.Rngs) -> None:
         """Adds the time's embedding and the further heads, where the spec asks for them."""
@@ -244,7 +244,7 @@ class Decoder(nnx.Module):
             self.scalar_head = ScalarHead(spec.width, runtime, rngs)
 
     def scalar(self, hidden: Hidden) -> Float[Array, "batch length"]:
-        """A number for each position, if the spec has a `scalar_head`."""
+        """Returns a number for each position, if the spec has a `scalar_head`."""
         require(
             hasattr(self, "scalar_head"),
             f"The network {self.spec.kind} has no scalar head, which insertion needs.",
@@ -262,11 +262,11 @@ class Decoder(nnx.Module):
         return self.markov_head(hidden, previous)
 
     def start_cache(self, memory: Memory, length: int) -> Cache:
-        """An empty cache with `length` slots."""
+        """Returns an empty KV cache with `length` slots."""
         raise UserError(f"The network {self.spec.kind} has no cache, which this sampler needs.")
 
     def cache_slots(self, memory: Memory, cache: Cache) -> int:
-        """The `length` that the cache was started with."""
+        """Returns the `length` that the cache was started with."""
         raise NotImplementedError
 
     def decode(
@@ -276,7 +276,7 @@ class Decoder(nnx.Module):
         time: Float[Array, "batch"] | None = None,
         dropout: Keys | None = None,
     ) -> Hidden:
-        """Whole rows, with no cache."""
+        """Returns the last layer's states for whole rows, with no cache."""
         positions = jnp.arange(tokens.ids.shape[1])[None]
         mask = Prefix(tokens.length, self.spec.causal)
         hidden, _ = self(memory, tokens.ids, positions, mask, time=time, dropout=dropout)

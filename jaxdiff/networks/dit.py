@@ -6,6 +6,7 @@ not told the noise level, so c is that of level 0 throughout.
 
 import functools
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
@@ -28,28 +29,15 @@ from jaxdiff.ops.dropout import Dropout
 from jaxdiff.types import Head, Hidden, Keys, Positions, Tokens
 
 _LEVEL_FEATURES = 256
-# The modulations stand apart from the blocks, since they read no token and take no adapter.
-_OUR_NAMES = {
-    r"^backbone\.": "",
-    r"^vocab_embed\.embedding$": "vocab_embed.weight",
-    r"^blocks\.(\d+)\.adaLN_modulation": r"modulations.\1",
-    r"^output_layer\.adaLN_modulation": "final_modulation",
-    r"^output_layer\.linear\.bias": "logits_bias",
-    r"^output_layer\.linear": "lm_head",
-    r"^output_layer\.norm_final": "norm_final",
-    r"mlp\.0": "up",
-    r"mlp\.2": "down",
-}
-_THEIR_NAMES = {
-    r"\.down\.": ".mlp.2.",
-    r"\.up\.": ".mlp.0.",
-    "^norm_final": "output_layer.norm_final",
-    "^lm_head": "output_layer.linear",
-    "^logits_bias": "output_layer.linear.bias",
-    "^final_modulation": "output_layer.adaLN_modulation",
-    r"^modulations\.(\d+)": r"blocks.\1.adaLN_modulation",
-    r"^vocab_embed\.weight": "vocab_embed.embedding",
-    "^": "backbone.",
+# Pieces of the files' names, with ours.
+_NAMES = {
+    "vocab_embed.embedding": "vocab_embed.weight",
+    "output_layer.adaLN_modulation": "final_modulation",
+    "output_layer.linear.bias": "logits_bias",
+    "output_layer.linear.weight": "lm_head.weight",
+    "output_layer.norm_final": "norm_final",
+    ".mlp.0.": ".up.",
+    ".mlp.2.": ".down.",
 }
 
 
@@ -100,15 +88,19 @@ class MdlmSpec(PublishedSpec, prefix_lm.PrefixLmSpec):
         return cls(**config_values.sizes(config, cls.size_keys), config=as_stored(config))
 
     def read_hugging_face(self, tensors: Tensors) -> Tensors:
-        unused = r"inv_freq$|^sampling_eps_"
-        return self._transposed(pretrained.renamed(tensors, _OUR_NAMES, unused))
+        # The modulations stand apart from the blocks: they read no token, and take no adapter.
+        names = {r"^backbone\.": "", r"^blocks\.(\d+)\.adaLN_modulation": r"modulations.\1"}
+        names |= {re.escape(theirs): ours for theirs, ours in _NAMES.items()}
+        return self._transposed(pretrained.renamed(tensors, names, r"inv_freq$|^sampling_eps_"))
 
     def write_hugging_face(self, tensors: Tensors) -> Tensors:
+        names = {re.escape(ours): theirs for theirs, ours in _NAMES.items()}
+        names |= {r"^modulations\.(\d+)": r"blocks.\1.adaLN_modulation", "^": "backbone."}
         frequencies = {"rotary_emb.inv_freq": rope.plain(self.attention_depth(), 10_000.0)}
-        return pretrained.renamed(self._transposed(tensors) | frequencies, _THEIR_NAMES)
+        return pretrained.renamed(self._transposed(tensors) | frequencies, names)
 
     def _transposed(self, tensors: Tensors) -> Tensors:
-        """PyTorch stores a matrix as [outputs, inputs]. The two tables stay as they are."""
+        """Returns the matrices transposed, to or from PyTorch's layout. The two tables stay."""
         tables = "vocab_embed.weight", "lm_head.weight"
         return {name: x if name in tables else x.T for name, x in tensors.items()}
 
@@ -155,7 +147,7 @@ class Block(nnx.Module):
         past: KeysValues | None,
         modulation: Float[Array, "6*width"],
     ) -> tuple[Hidden, KeysValues]:
-        """Also returns what x attended to: itself, written into `past` if that is given."""
+        """Returns the new states, and their keys and values, written into any KV cache `past`."""
         drop_weights, drop_states = prefix_lm.dropouts(drop, self.runtime, layout)
         shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = jnp.split(modulation, 6)
         projected = jnp.split(self.attn_qkv(self.norm1(x) * (1 + scale) + shift), 3, axis=2)

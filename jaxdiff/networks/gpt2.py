@@ -121,7 +121,7 @@ class Block(nnx.Module):
     def __call__(
         self, x: Hidden, layout: Layout, drop: Dropout, past: KeysValues | None = None
     ) -> tuple[Hidden, KeysValues]:
-        """Also returns what x attended to: itself, written into `past` if that is given."""
+        """Returns the new states, and their keys and values, written into any KV cache `past`."""
         parts = jnp.split(unfused(self.attn["c_attn"](self.ln_1(x))), 3, axis=-1)
         queries, keys, values = (split_heads(part, self.heads) for part in parts)
         if not self.scales_scores:  # `attend` always does.

@@ -51,7 +51,7 @@ class Runtime:
         return jax.checkpoint(run)() if self.rematerialize else run()
 
     def head(self, table: Table, bias: Array) -> Head:
-        """A vocabulary projection in this type, and with these kernels."""
+        """Returns a vocabulary projection in this type, and with these kernels."""
         if not isinstance(table, Packed):
             return Head(table, bias, self.dtype, self.head_kernel, rounded=self.rounded)
         # The compiler drops the unpacked table, unless a researcher's own code reads it.
@@ -129,7 +129,7 @@ def linear(
     scale: float = 1.0,
     bias: bool = True,
 ) -> Linear:
-    """A layer that can take an adapter. Its outputs start with `scale` times its inputs' spread."""
+    """Returns a layer that can take an adapter, and at first scales the spread by `scale`."""
     init = jax.nn.initializers.normal(scale * inputs**-0.5)
     dtype = jnp.dtype(runtime.dtype)
 
@@ -161,19 +161,19 @@ class _CpuRmsNorm(nnx.RMSNorm):
 def layer_norm(
     width: int, runtime: Runtime, rngs: nnx.Rngs, epsilon: float = 1e-5, bias: bool = True
 ) -> nnx.LayerNorm:
-    """As PyTorch computes it."""
+    """Returns a layer norm that computes as PyTorch's does."""
     kind = _CpuLayerNorm if runtime.cpu_kernels else nnx.LayerNorm
     return kind(width, epsilon=epsilon, use_bias=bias, use_fast_variance=False, rngs=rngs)
 
 
 def rms_norm(width: int, runtime: Runtime, rngs: nnx.Rngs, epsilon: float) -> nnx.RMSNorm:
-    """x/√(mean(x²) + ε), times a learned scale."""
+    """Returns x/√(mean(x²) + ε), times a learned scale."""
     kind = _CpuRmsNorm if runtime.cpu_kernels else nnx.RMSNorm
     return kind(width, epsilon=epsilon, rngs=rngs)
 
 
 def embedding(count: int, width: int, rngs: nnx.Rngs) -> Embedding:
-    """A table whose rows start at about unit length."""
+    """Returns a table whose rows start at about unit length."""
     return Embedding(
         count, width, embedding_init=jax.nn.initializers.normal(width**-0.5), rngs=rngs
     )
@@ -199,6 +199,6 @@ def apply_rope(
 
 
 def time_features(time: Float[Array, "batch"]) -> Float[Array, "batch features"]:
-    """Counts follow powers of t, so the features are of log t."""
+    """Returns sines and cosines of log t, since counts follow powers of t."""
     angles = jnp.log(time)[:, None] * jnp.geomspace(0.1, 8.0, TIME_FEATURES // 2)
     return jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=-1)

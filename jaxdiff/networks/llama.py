@@ -262,7 +262,7 @@ class Block(nnx.Module):
     def __call__(
         self, x: Hidden, layout: Layout, drop: Dropout, past: KeysValues | None = None
     ) -> tuple[Hidden, KeysValues]:
-        """Also returns what x attended to: itself, written into `past` if that is given."""
+        """Returns the new states, and their keys and values, written into any KV cache `past`."""
         _, drop_states = prefix_lm.dropouts(drop, self.runtime, layout)
         attended, context = self.self_attn(self.input_layernorm(x), layout, drop, past)
         x += drop_states(attended)

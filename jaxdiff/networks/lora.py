@@ -16,7 +16,7 @@ _UPDATE = ".adapter.update"
 
 
 def attach(layer: Linear, rank: int, rngs: nnx.Rngs) -> None:
-    """B starts at zero, so the layer is unchanged."""
+    """Gives the layer an adapter. B starts at zero, so the layer is unchanged."""
     init = jax.nn.initializers.normal(layer.in_features**-0.5)
     layer.adapter = nnx.LoRA(
         layer.in_features,
@@ -29,7 +29,7 @@ def attach(layer: Linear, rank: int, rngs: nnx.Rngs) -> None:
 
 
 def is_factor(name: str) -> bool:
-    """Whether the weight is an A or a B."""
+    """Returns whether the weight is an A or a B."""
     return name.endswith((_A, _B))
 
 
@@ -39,7 +39,7 @@ def gated(params: Params, where: Bool[Array, "batch length"]) -> dict[str, Any]:
 
 
 def multiply_out(params: Params) -> Params:
-    """With each pair of factors replaced by its update to W, the product AB."""
+    """Returns the weights with each pair of factors replaced by its update, the product AB."""
     result = {name: array for name, array in params.items() if not is_factor(name)}
     for layer in (name.removesuffix(_A) for name in params if name.endswith(_A)):
         update = jnp.matmul(params[layer + _A], params[layer + _B], precision="highest")
@@ -48,7 +48,7 @@ def multiply_out(params: Params) -> Params:
 
 
 def merge(params: Params) -> Params:
-    """The weights of the same network without adapters, from factors or from their products."""
+    """Returns the network's weights without adapters, from factors or from their products."""
     merged = multiply_out(params)
     for name in [name for name in merged if name.endswith(_UPDATE)]:
         kernel = name.removesuffix(_UPDATE) + ".kernel"

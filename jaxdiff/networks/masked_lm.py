@@ -81,11 +81,11 @@ class MaskedLm(Decoder):
 
     @abc.abstractmethod
     def embed(self, ids: Ids, positions: Positions, source_width: int) -> Hidden:
-        """The first layer's input, for the source and then the target."""
+        """Returns the first layer's input, for the source and then the target."""
 
     @abc.abstractmethod
     def finish(self, x: Hidden) -> Hidden:
-        """From the last layer's states to those that the vocabulary projection reads."""
+        """Returns the states that the vocabulary projection reads, given the last layer's."""
 
     def encode(self, source: Tokens, dropout: Keys | None = None) -> Tokens:
         return source

@@ -166,7 +166,7 @@ class Layer(nnx.Module):
 
 
 def _nearby(layout: Layout, reach: int) -> Visible:
-    """What is visible within `reach`. Padding sees itself, so that no softmax is over nothing."""
+    """Returns what is visible within `reach`. Padding sees itself, so no softmax is empty."""
     positions = layout.positions
     length = positions.shape[1]
     is_near = jnp.abs(positions[:, :, None] - positions[:, None, :]) <= reach

@@ -40,7 +40,7 @@ def pack(spec: NetworkSpec, runtime: Runtime, weights: Mapping[str, Array], int8
     packed: dict[str, Any] = {}
     for name in sorted(weights, key=lambda name: name not in head):  # the largest first
         x = weights[name]
-        if x.shape != shapes[name].shape:  # A stock model's added tokens are never used.
+        if x.shape != shapes[name].shape:  # A pretrained model never uses its added tokens.
             x = _repeat_last(x, shapes[name].shape[0])
         if name not in kernels | head:
             packed[name] = x.astype(jnp.float32)

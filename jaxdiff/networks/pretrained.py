@@ -28,7 +28,7 @@ _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
 def model_type(folder: Path) -> str | None:
-    """As the folder's config.json gives it. A DFlash drafter's gives that of its target."""
+    """Returns the type in the folder's config.json. A DFlash drafter's names its target there."""
     config = model_files.read_object(folder / "config.json")
     if config.get("architectures") == ["DFlashDraftModel"]:
         return DFLASH_TYPE
@@ -38,7 +38,7 @@ def model_type(folder: Path) -> str | None:
 
 
 def read_spec(folder: Path) -> NetworkSpec:
-    """The spec of a model that `transformers` saved, from the network that reads its type."""
+    """Returns the spec of a model that `transformers` saved, by the network of its type."""
     base, adapter = _parts(folder)
     if adapter:
         return peft.adapted_spec(read_spec(base), adapter)
@@ -75,12 +75,12 @@ def check_depth(folder: Path, spec: NetworkSpec) -> None:
 
 
 def read_params(folder: Path, spec: NetworkSpec) -> dict[str, Any]:
-    """`mapped_params`, all in memory and in float32."""
+    """Returns `mapped_params`, all in memory and in float32."""
     return {name: np.array(x, np.float32) for name, x in mapped_params(folder, spec).items()}
 
 
 def mapped_params(folder: Path, spec: NetworkSpec, adds_tokens: bool = True) -> dict[str, Any]:
-    """The folder's weights, and if it `adds_tokens` rows for those that `spec` has beyond them.
+    """Returns the folder's weights, and if it `adds_tokens` rows for the further ones of `spec`.
 
     They are views of the files, in the files' types, and take no memory until they are copied.
     Only the matrices that a PEFT adapter changes are in memory, and in float32.
@@ -113,7 +113,7 @@ def mapped_params(folder: Path, spec: NetworkSpec, adds_tokens: bool = True) -> 
 
 
 def with_hugging_face_names(params: Mapping[str, Any]) -> Tensors:
-    """PyTorch calls a matrix, a norm's scale and a table all `weight`."""
+    """Returns the weights with a matrix, a norm's scale and a table all called `weight`."""
     return {_hugging_face_name(name): array for name, array in params.items()}
 
 
@@ -149,7 +149,7 @@ def renamed(tensors: Tensors, names: Mapping[str, str], unused: str | None = Non
 
 
 def transposed(spec: NetworkSpec, tensors: Tensors) -> Tensors:
-    """PyTorch stores a layer's matrix as [outputs, inputs]."""
+    """Returns the layers' matrices transposed, since PyTorch has them as [outputs, inputs]."""
     matrices = set(map(_hugging_face_name, weight_roles(spec).layer_matrices))
     return {name: x.T if name in matrices else x for name, x in tensors.items()}
 
@@ -198,7 +198,7 @@ def _check_depth(spec: NetworkSpec, names: Iterable[str], keys: Mapping[str, str
 
 
 def _check_same_sizes(spec: NetworkSpec, stored: NetworkSpec) -> None:
-    """An export describes its network twice, and only config.json is matched with the tensors."""
+    """Refuses an export whose spec differs from its config.json, which the tensors match."""
     for field in sorted(NETWORK_SIZES.keys() - {"vocabulary", "lora_rank"}):
         wanted, found = getattr(spec, field, None), getattr(stored, field, None)
         require(wanted == found, f"the network has {field}={wanted}, but config.json has {found}.")
@@ -221,7 +221,7 @@ def _read_markov_head(folder: Path, spec: NetworkSpec) -> Tensors:
 
 
 def _match(folder: Path, tensors: Tensors, spec: NetworkSpec) -> Tensors:
-    """Every weight must find exactly one tensor of its shape, and every tensor a weight."""
+    """Returns the one tensor of its shape that each weight must have. None may be left over."""
     shapes = param_shapes(spec)
     wanted = set(map(_hugging_face_name, shapes))
     faults = {"lacks": wanted - tensors.keys(), "has unexpected": tensors.keys() - wanted}

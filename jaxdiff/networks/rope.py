@@ -26,7 +26,7 @@ _REQUIRED = {
 
 
 def parameters_of(config: Mapping[str, Any]) -> dict[str, Any]:
-    """From a config.json, where `transformers` 4 had `rope_theta` and `rope_scaling` apart."""
+    """Returns the settings in a config.json, which in `transformers` 4 had them in two keys."""
     given = config_values.section(config, "rope_scaling")
     given = given or config_values.section(config, "rope_parameters")
     # A spec is hashed, and only the types that are refused read a list.
@@ -64,13 +64,13 @@ def check(pairs: Any) -> None:
 
 
 def plain(depth: int, base: float) -> Frequencies:
-    """Rounded as PyTorch's are. The last bit of one can move ModernBERT's logits by 1e-3."""
+    """Returns ω, rounded as in PyTorch: a last bit can move ModernBERT's logits by 1e-3."""
     half = depth // 2
     return 1 / np.float32(base) ** (np.arange(half, dtype=np.float32) / half)
 
 
 def frequencies(depth: int, rope: Mapping[str, Any]) -> Frequencies:
-    """(1 − s_i)·ω_i + s_i·ω_i/factor, where the scaling gives each pair's share s_i."""
+    """Returns (1 − s_i)·ω_i + s_i·ω_i/factor, where the scaling gives each pair's share s_i."""
     unscaled = plain(depth, rope["rope_theta"])
     match rope["rope_type"]:
         case "linear":
@@ -85,7 +85,7 @@ def frequencies(depth: int, rope: Mapping[str, Any]) -> Frequencies:
 
 
 def amplitude(rope: Mapping[str, Any]) -> float:
-    """YaRN lengthens queries and keys by 1 + 0.1·ln(factor), to keep attention as sharp."""
+    """Returns by how much YaRN lengthens queries and keys, to keep attention as sharp."""
     if rope["rope_type"] != "yarn":
         return 1.0
     return rope.get("attention_factor", 1 + 0.1 * math.log(max(rope["factor"], 1)))

@@ -177,7 +177,7 @@ class Block(nnx.Module):
         drop: Dropout,
         past: KeysValues | None = None,
     ) -> tuple[Hidden, KeysValues]:
-        """Also returns what x attended to: itself, written into `past` if that is given.
+        """Returns the new states, and their keys and values, written into any KV cache `past`.
 
         Without `past`, x may begin with states that `layout` does not ask for. Those are only
         attended to.
@@ -319,7 +319,7 @@ class Rotary(Decoder):
     def _with_source(
         self, source: Hidden, target: Hidden, layout: Layout, condition: Condition, drop: Dropout
     ) -> Hidden:
-        """The target's last states, when the source sees the target too."""
+        """Returns the target's last states, when the source sees the target too."""
         whole = prefix_lm.whole_layout(layout, source.shape[1])
         x = jnp.concatenate([source, target], axis=1)
         *inner, last = self.layers
@@ -336,7 +336,7 @@ class Rotary(Decoder):
         mask: Visible,
         look_right: bool,
     ) -> Hidden:
-        """`ids` lie in `row` from the slot `start` on."""
+        """Returns the embeddings of `ids`, which lie in `row` from the slot `start` on."""
         x = self.tokens(ids)
         if self.spec.neighbours and ids.shape[1]:
             slots = start + jnp.arange(ids.shape[1])[None]
@@ -347,7 +347,7 @@ class Rotary(Decoder):
         return x * self.spec.width**0.5
 
     def _seen_at(self, slots: Positions, row: Int[Array, "batch slots"], mask: Visible) -> Ids:
-        """For each token, the one in its entry of `slots`, or the id for none if it sees none."""
+        """Returns the token in each entry of `slots`, or the id for none where that is not seen."""
         is_that_slot = jnp.arange(row.shape[1]) == slots[..., None]
         is_seen = (as_mask(mask, row.shape[1]) & is_that_slot).any(axis=2)
         there = jnp.take_along_axis(row, slots, axis=1, mode="clip")

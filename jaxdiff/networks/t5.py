@@ -177,7 +177,7 @@ class Mt5Spec(T5Spec):
 
 
 def distance_buckets(buckets: int, max_distance: int) -> Int[np.ndarray, "max_distance+1"]:
-    """Half of the buckets hold one distance each, and the rest grow geometrically."""
+    """Returns each distance's bucket. Half hold one distance, and the rest grow geometrically."""
     exact = buckets // 2
     distance = np.arange(max_distance + 1)
     growth = np.log(np.maximum(distance, 1).astype(np.float32) / exact)
@@ -199,7 +199,7 @@ class Attention(nnx.Module):
         self.o = linear(inner, spec.width, runtime, rngs, bias=False)
 
     def context(self, x: Hidden) -> KeysValues:
-        """The keys and values by which x is attended to."""
+        """Returns the keys and values by which x is attended to."""
         heads = self.spec.heads
         keys, values = apply_each(x, self.k, self.v)
         return KeysValues(split_heads(keys, heads), split_heads(values, heads))
@@ -260,7 +260,7 @@ class Block(nnx.Module):
         past: KeysValues | None = None,
         slot: Int[Array, "#batch"] | int = 0,
     ) -> tuple[Hidden, KeysValues]:
-        """Also returns what x attended to: itself, written into any `past` at `slot`."""
+        """Returns the new states, and the keys and values, written into any `past` at `slot`."""
         own, *cross, last = self.layer
         normed = own["layer_norm"](x)
         context = own["SelfAttention"].context(normed)
@@ -285,7 +285,7 @@ class Stack(nnx.Module):
         first.relative_attention_bias = embedding(spec.buckets, spec.heads, rngs)
 
     def bias(self, queries: Positions, keys: Positions) -> Bias:
-        """A learned number for each head, by how far back the key stands.
+        """Returns a learned number for each head, by how far back the key stands.
 
         The encoder gives half of its buckets to the keys ahead. The decoder has none for them:
         where it is not causal, they share the buckets of the keys as far behind.
@@ -302,7 +302,7 @@ class Stack(nnx.Module):
 
 
 class T5(Decoder):
-    """Its cache holds the keys and values of each decoder layer's self-attention."""
+    """Its KV cache holds the keys and values of each decoder layer's self-attention."""
 
     spec: T5Spec
 

@@ -54,7 +54,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def read(path: Path) -> dict[str, np.ndarray]:
-    """The tensors by name, from either of PyTorch's forms of file."""
+    """Returns the tensors by name, from either of PyTorch's forms of file."""
     with path.open("rb") as file:
         is_archive = file.read(2) == b"PK"
         file.seek(0)
@@ -63,7 +63,7 @@ def read(path: Path) -> dict[str, np.ndarray]:
 
 
 def _read_archive(file: IO[bytes]) -> tuple[dict[str, _View], dict[str, np.ndarray]]:
-    """The form since PyTorch 1.6: a zip file with a member for each storage."""
+    """Reads the form since PyTorch 1.6: a zip file with a member for each storage."""
     with zipfile.ZipFile(file) as archive:
         root = archive.namelist()[0].partition("/")[0]
         unpickler = _Unpickler(archive.open(f"{root}/data.pkl"))
@@ -76,7 +76,7 @@ def _read_archive(file: IO[bytes]) -> tuple[dict[str, _View], dict[str, np.ndarr
 
 
 def _read_stream(file: IO[bytes]) -> tuple[dict[str, _View], dict[str, np.ndarray]]:
-    """The older form: five pickles, and then each storage after its length."""
+    """Reads the older form: five pickles, and then each storage after its length."""
     for _ in ("magic number", "protocol", "system"):
         _Unpickler(file).load()
     unpickler = _Unpickler(file)
@@ -90,7 +90,7 @@ def _read_stream(file: IO[bytes]) -> tuple[dict[str, _View], dict[str, np.ndarra
 
 
 def _tensor(view: _View, storage: np.ndarray) -> np.ndarray:
-    """NumPy refuses a view that reaches past its storage."""
+    """Returns the view as an array. NumPy refuses one that reaches past its storage."""
     strides = [stride * storage.itemsize for stride in view.strides]
     return np.ndarray(
         view.shape,

@@ -60,7 +60,7 @@ def require_finite(folder: Path, tensors: Mapping[str, Any]) -> None:
 
 
 def is_mapped(tensor: Any) -> bool:
-    """Whether it is a view of a file."""
+    """Returns whether it is a view of a file."""
     return _file_of(tensor) is not None
 
 
@@ -104,7 +104,7 @@ def _read_file(path: Path) -> Tensors:
 
 
 def _mapped(path: Path) -> Iterable[tuple[str, np.ndarray]]:
-    """`safetensors` checks the file, but would copy each tensor that it gave."""
+    """Yields views of the file's tensors. `safetensors` checks it, but would copy each."""
     with safe_open(path, framework="numpy") as file:
         names = file.keys()
     content = np.asarray(np.memmap(path, np.uint8, "r"))

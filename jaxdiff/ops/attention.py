@@ -102,7 +102,7 @@ def attend(
     kernel: Kernel = "plain",
     bias: Bias | None = None,
 ) -> Float[Array, "batch queries width"]:
-    """softmax(QKᵀ/√depth + bias)·V over the visible keys.
+    """Returns softmax(QKᵀ/√depth + bias)·V over the visible keys.
 
     With fewer heads in `context`, consecutive heads of `queries` share one (Ainslie et al., 2023).
     `drop` is applied to the weights. The other kernels have no dropout, and only `cpu` a bias.
@@ -144,7 +144,7 @@ def attend(
 
 
 def as_mask(visible: Visible, keys: int) -> Mask:
-    """Either kind of mask as an array."""
+    """Returns either kind of mask as an array."""
     if not isinstance(visible, Prefix):
         return visible
     in_use = (jnp.arange(keys) < visible.length[:, None])[:, None]
@@ -154,7 +154,7 @@ def as_mask(visible: Visible, keys: int) -> Mask:
 def _attend_to_shared(
     queries: Heads, context: KeysValues, visible: Visible, kernel: Kernel
 ) -> Float[Array, "batch queries width"]:
-    """Consecutive rows that share an `Encoded` source become further queries of one row."""
+    """Returns `attend` for rows that share an `Encoded` source, as further queries of one row."""
     assert isinstance(visible, Prefix)
     batch, heads, length, depth = queries.shape
     sources = len(context.keys)
@@ -176,7 +176,7 @@ def _fused(
     queries: Heads, context: KeysValues, visible: Visible
 ) -> Float[Array, "batch queries width"]:
     def even(x: Heads) -> Float[Array, "batch length heads depth"]:
-        """cuDNN has no gradient at odd lengths."""
+        """Returns x padded to an even length, since cuDNN has no gradient at odd ones."""
         return jnp.pad(x.swapaxes(1, 2), ((0, 0), (0, x.shape[2] % 2), (0, 0), (0, 0)))
 
     batch, _, asking, _ = queries.shape

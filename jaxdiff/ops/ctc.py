@@ -13,7 +13,7 @@ from jaxdiff.utils import token_rows
 def ctc_loss(
     hidden: Hidden, head: Head, labels: Tokens, blank: int
 ) -> tuple[Float[Array, "batch"], Bool[Array, "batch"]]:
-    """Each row's negative log-likelihood, and whether its labels fit the frames.
+    """Returns each row's negative log-likelihood, and whether its labels fit the frames.
 
     The loss is −log Σ_a Π_t p(a_t), over the alignments a that collapse to the labels (Graves et
     al., 2006). It is 0 where they do not fit.

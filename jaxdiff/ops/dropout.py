@@ -14,7 +14,7 @@ from jaxdiff.types import Keys
 
 
 def _mix(bits: UInt32[Array, "..."]) -> UInt32[Array, "..."]:
-    """MurmurHash3's finaliser."""
+    """Returns the bits after MurmurHash3's finaliser."""
     bits = (bits ^ (bits >> 16)) * jnp.uint32(0x85EBCA6B)
     bits = (bits ^ (bits >> 13)) * jnp.uint32(0xC2B2AE35)
     return bits ^ (bits >> 16)
@@ -36,7 +36,7 @@ class Dropout:
         rate: float,
         places: Mapping[int, Int[Array, "batch _"]] | None = None,
     ) -> Float[Array, "batch ..."]:
-        """`places` stands in for the indices along an axis that has padding in its middle."""
+        """Returns x after dropout. `places` index an axis that has padding in its middle."""
         if self._seeds is None or rate == 0:
             return x
         self._calls += 1

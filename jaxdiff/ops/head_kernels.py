@@ -32,13 +32,13 @@ NEEDS_TRITON = "The head's kernels need Pallas's Triton backend, which jax 0.12.
 
 
 def log_normalizer(hidden: Hidden, head: Head) -> Float[Array, "batch length"]:
-    """log Σ_v exp(logit_v), put together from each share of the vocabulary. It has no gradient."""
+    """Returns log Σ_v exp(logit_v), from each share of the vocabulary. It has no gradient."""
     tops, masses = _reduce(_add_mass, jnp.float32, hidden, head)
     return jax.nn.logsumexp(tops + jnp.log(masses), axis=-1)
 
 
 def argmax(hidden: Hidden, head: Head) -> Int[Array, "batch length"]:
-    """The likeliest token at each position, and the first of them in a tie."""
+    """Returns the likeliest token at each position, and the first of them in a tie."""
     tops, tokens = _reduce(_keep_best, jnp.int32, hidden, head)
     return jnp.take_along_axis(tokens, tops.argmax(axis=-1, keepdims=True), axis=-1)[..., 0]
 
@@ -49,7 +49,7 @@ def scaled_softmax(
     normalizer: Float[Array, "batch length"],
     scale: Float[Array, "batch length"],
 ) -> Float[Array, "batch length vocabulary"]:
-    """exp(logits - normalizer)·scale, in the matmuls' type.
+    """Returns exp(logits - normalizer)·scale, in the matmuls' type.
 
     This is the gradient at the logits, for a slice of the table.
     """
@@ -121,7 +121,7 @@ def _reduce_kernel(
 
 
 def _reduce(visit: Callable, dtype: Any, hidden: Hidden, head: Head) -> list[Array]:
-    """The largest logit and what `visit` keeps beside it, by position and vocabulary share."""
+    """Returns the largest logit and what `visit` keeps, by position and vocabulary share."""
     states, table, bias = _operands(hidden, head, max(head.bias.size, TOKENS))
     row_blocks = len(states) // ROWS
     token_blocks = pl.cdiv(len(bias), TOKENS)

@@ -29,7 +29,7 @@ class Use(NamedTuple):
 
 @functools.cache
 def choose(setting: str, use: Use, on_gpu: bool, check: bool) -> tuple[str, ...]:
-    """The names of the kernels to use.
+    """Returns the names of the kernels to use.
 
     Under `auto` a kernel that cannot be used is left out; one that `setting` names raises instead.
     With `check`, each kernel first runs against its plain version on this process's device.
@@ -56,7 +56,7 @@ def choose(setting: str, use: Use, on_gpu: bool, check: bool) -> tuple[str, ...]
 
 
 def _obstacle(name: str, use: Use, by_name: bool) -> str:
-    """Why the kernel does not apply, if it does not."""
+    """Returns why the kernel does not apply, if it does not."""
     if use.dtype != "bfloat16" and not (name == "head" and by_name):
         return "the kernel is for model.dtype=bfloat16."
     if name == "head":
@@ -72,7 +72,7 @@ def _obstacle(name: str, use: Use, by_name: bool) -> str:
 
 
 def _fault_on_any_host(name: str, use: Use) -> str:
-    """All hosts must compile the same step, so one's fault is everyone's."""
+    """Returns the fault that any host met, since all must compile the same step."""
     fault = _fault(name, use.dtype, use.width, use.heads, use.depth)
     if not hosts.anyone(bool(fault)):
         return ""

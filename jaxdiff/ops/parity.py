@@ -23,11 +23,11 @@ class Case(NamedTuple):
     arrays: list[Array]
 
     def run(self, kernel: bool) -> list[Array]:
-        """Its values and gradients, once the device has finished them."""
+        """Returns its values and gradients, once the device has finished them."""
         return jax.block_until_ready(jax.tree.leaves(_call(self.function, kernel, *self.arrays)))
 
     def error(self) -> float:
-        """max|fused − plain| / max|plain|, for the value or the gradient where that is largest."""
+        """Returns the largest max|fused − plain| / max|plain| among the values and gradients."""
         errors = []
         for fused, plain in zip(self.run(kernel=True), self.run(kernel=False), strict=True):
             fused_values = np.asarray(fused, np.float32)
@@ -39,7 +39,7 @@ class Case(NamedTuple):
 def head_cases(
     rows: int, length: int, width: int, vocabulary: int, dtype: str = "bfloat16"
 ) -> dict[str, Case]:
-    """A case for the head's argmax, and one for its log-sum-exp with the gradient."""
+    """Returns a case for the head's argmax, and one for its log-sum-exp with the gradient."""
     hidden, table, bias = _normal((rows, length, width), (vocabulary, width), (vocabulary,))
     arrays = [hidden, table * width**-0.5, bias]
     return {
@@ -49,7 +49,7 @@ def head_cases(
 
 
 def attention_cases(rows: int, heads: int, depth: int, target: int, source: int) -> dict[str, Case]:
-    """A case for each kind of mask. `target` and `source` are lengths."""
+    """Returns a case for each kind of mask. `target` and `source` are lengths."""
 
     def case(masking: str, keys: int) -> Case:
         arrays = _normal(*((rows, heads, length, depth) for length in (target, keys, keys)))

@@ -43,7 +43,7 @@ def quantize_table(table: Float[Array, "vocabulary width"], in_panels: bool) -> 
 
 
 def quantize(weights: Float[Array, "outputs inputs"]) -> Matrix:
-    """q = round(w/s), with s = max |w| / 127 over a group, rounded up to bfloat16."""
+    """Returns q = round(w/s), with s = max |w| / 127 over a group, rounded up to bfloat16."""
     outputs, inputs = weights.shape
     padded = jnp.pad(weights, ((0, 0), (0, round_up(inputs, GROUP) - inputs)))
     groups = padded.reshape(outputs, -1, GROUP).astype(jnp.float32)
@@ -62,7 +62,7 @@ def dequantize(matrix: Matrix) -> Float[Array, "*outputs inputs"]:
 
 
 def rows(table: Table, ids: Int[Array, "*ids"]) -> Float[Array, "*ids width"]:
-    """table[ids], in whatever form the table is."""
+    """Returns table[ids], in whatever form the table is."""
     if isinstance(table, Standardized):
         return table.mean + table.spread * rows(table.matrix, ids)
     if isinstance(table, Frozen):
@@ -80,7 +80,7 @@ def project(
     biases: Sequence[Array | None],
     dtype: str = "float32",
 ) -> list[Float[Array, "*rows outputs"]]:
-    """Wx + b for each matrix, in float32 whatever the `dtype` of the products."""
+    """Returns Wx + b for each matrix, in float32 whatever the `dtype` of the products."""
     if isinstance(matrices[0], Panels):
         return panels.project(inputs, matrices, biases)  # type: ignore[arg-type]
     products = (_product(inputs, matrix, dtype) for matrix in matrices)  # type: ignore[arg-type]
@@ -90,7 +90,7 @@ def project(
 def project_table(
     hidden: Float[Array, "*rows width"], table: Packed, bias: Array, dtype: str
 ) -> Float[Array, "*rows vocabulary"]:
-    """hidden·tableᵀ + bias."""
+    """Returns hidden·tableᵀ + bias."""
     if not isinstance(table, Standardized):
         return project(hidden, [table], [bias], dtype)[0]
     shared = (hidden * table.mean).sum(axis=-1, keepdims=True)

@@ -66,7 +66,7 @@ def _forward(
 def _backward(
     dtype: str, transposed: bool, operands: tuple[Operand, Operand], cotangent: Operand
 ) -> tuple[Operand, Operand]:
-    """For C = A·B, ∂A = ∂C·Bᵀ and ∂B = Aᵀ·∂C."""
+    """Returns ∂A = ∂C·Bᵀ and ∂B = Aᵀ·∂C, for C = A·B."""
     left, right = operands
     of_left = _product(cotangent, right, dtype, not transposed)
     first, second = (cotangent, left) if transposed else (left, cotangent)
@@ -83,7 +83,7 @@ _product.defvjp(_forward, _backward)
 
 
 def _in_bfloat16(left: Operand, right: Operand) -> Operand:
-    """XLA uses AMX only where both operands lie row by row, and the result is float32."""
+    """Returns left·right. XLA uses AMX only for operands by rows, and a result in float32."""
     left = _laid_out(left.astype(jnp.bfloat16))
     right = _laid_out(right.astype(jnp.bfloat16))
     return jnp.matmul(left, right, preferred_element_type=jnp.float32)

@@ -26,12 +26,12 @@ _LARGE_VOCABULARY = 1024  # below it, the projection is not worth more than one 
 
 
 def can_skip() -> bool:
-    """Whether the devices that are being compiled for can branch cheaply."""
+    """Returns whether the devices that are being compiled for can branch cheaply."""
     return not sharding.on_gpu()
 
 
 def only_if(needed: Bool[Array, ""], compute: Callable[[], T]) -> T:
-    """`compute()`. Unless it is `needed`, the result may be zeros."""
+    """Returns `compute()`. Unless it is `needed`, the result may be zeros."""
     if not can_skip():
         return compute()
     traced = jax.jit(compute, inline=True)  # so that asking for its shapes traces it once
@@ -46,7 +46,7 @@ def decode_rows(
     time: Float[Array, "batch"] | None = None,
     dropout: Keys | None = None,
 ) -> Hidden:
-    """`net.decode`, a few rows at a time until the wanted ones are done.
+    """Returns `net.decode`, a few rows at a time until the wanted ones are done.
 
     The result means nothing in the other rows. It has a gradient only if `wanted` is None, for all.
     """
@@ -59,7 +59,7 @@ def decode_rows(
 def read_rows(
     wanted: Bool[Array, "batch"], read: Callable[..., Hidden], inputs: tuple[Any, ...], length: int
 ) -> Hidden:
-    """`read(*inputs)` in the wanted rows, of `length` positions each, without a gradient."""
+    """Returns `read(*inputs)` in the wanted rows of `length` positions, without a gradient."""
     if not can_skip():
         return jax.lax.stop_gradient(read(*inputs))
 
@@ -110,14 +110,14 @@ def copy_rows(tree: T, source: Int[Array, "batch"]) -> T:
 
 
 def argmax_where(wanted: Wanted, hidden: Hidden, head: Head) -> Ids:
-    """The likeliest token at the wanted positions. Elsewhere the result means nothing."""
+    """Returns the likeliest token at the wanted positions. Elsewhere the result means nothing."""
     return project_where(vocabulary_head.argmax, wanted, hidden, head)
 
 
 def project_where(
     project: Callable[[Hidden, Head], T], wanted: Wanted, hidden: Hidden, head: Head
 ) -> T:
-    """`project`, at the smallest of a few compiled sizes that takes in the wanted positions.
+    """Runs `project` at the smallest of a few compiled sizes that holds the wanted positions.
 
     It must give a number, or a tree of numbers, for each position. Elsewhere they mean nothing.
     """
@@ -201,7 +201,7 @@ def choose_while_equal(
     choose: Callable[[Int[Array, ""]], tuple[Int[Array, "batch"], Float[Array, "batch"]]],
     drafts: Ids,
 ) -> tuple[Ids, Float[Array, "batch length"]]:
-    """The tokens and scores `choose(column)` from the left, until every row has left its draft.
+    """Returns the tokens and scores `choose(column)`, until every row has left its draft.
 
     After a row's first token that is not its draft, the result means nothing.
     """
@@ -223,12 +223,12 @@ def choose_while_equal(
 
 
 def _wanted_first(wanted: Bool[Array, "... items"]) -> Int[Array, "... items"]:
-    """The indices along the last axis, with those of the wanted items first."""
+    """Returns the indices along the last axis, with those of the wanted items first."""
     return jnp.argsort(~wanted, stable=True)
 
 
 def _projection_stride(positions: int, vocabulary: int) -> int:
-    """By how many positions one compiled size exceeds the one before."""
+    """Returns by how many positions one compiled size exceeds the one before."""
     if vocabulary < _LARGE_VOCABULARY:
         return positions
     return max(tuned.busy_positions() // 8, ceil_divide(positions, _MOST_SIZES))

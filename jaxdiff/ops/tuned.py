@@ -16,7 +16,7 @@ TINY_TABLE = 2**20  # weights of a vocabulary projection
 
 
 def exact_gelu(x: Float[Array, "..."]) -> Float[Array, "..."]:
-    """x·Φ(x). That of `jax.nn.gelu` goes through erfc, which is several times slower on a CPU."""
+    """Returns x·Φ(x). `jax.nn.gelu` goes through erfc, which is several times slower on a CPU."""
     return 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5))
 
 
@@ -30,7 +30,7 @@ def unfused(product: Array) -> Array:
 
 
 def by_columns(multiply: Callable[[Array], Array], tokens: Array) -> Array:
-    """multiply(tokensᵀ)ᵀ, for a product that has the weights on its left.
+    """Returns multiply(tokensᵀ)ᵀ, for a product that has the weights on its left.
 
     A CPU repacks a matmul's right operand each time, which for a few tokens costs more than the
     products. The barriers keep XLA from folding the transposes back in.
@@ -42,7 +42,7 @@ def by_columns(multiply: Callable[[Array], Array], tokens: Array) -> Array:
 
 
 def draft_window(rows: int, masks: int, skips: bool) -> int:
-    """The most drafts that a pass should verify, with `masks` masks after each token.
+    """Returns the most drafts that a pass should verify, with `masks` masks after each token.
 
     A network that `skips` pays only for the drafts that are worth reading, but XLA's small
     operations still take the whole window.
@@ -54,7 +54,7 @@ def draft_window(rows: int, masks: int, skips: bool) -> int:
 
 
 def affords_masks(rows: int) -> bool:
-    """Whether a network's own guesses save more than their masks cost. On a CPU they do not."""
+    """Returns whether a network's own guesses save more than their masks cost: never on a CPU."""
     return rows <= 16 and not sharding.on_cpu()
 
 
@@ -71,7 +71,7 @@ def lookahead(rows: int, most: int, weights: int) -> int:
 
 
 def busy_positions() -> int:
-    """About how many positions at a time keep one device's matmuls busy."""
+    """Returns about how many positions at a time keep one device's matmuls busy."""
     return 128 if sharding.on_cpu() else 1024
 
 

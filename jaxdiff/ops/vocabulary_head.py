@@ -24,7 +24,7 @@ _TOP_BLOCK = 128
 
 
 def logits(hidden: Float[Array, "*rows width"], head: Head) -> Float[Array, "*rows vocabulary"]:
-    """The plain projection, for a few positions."""
+    """Returns the plain projection, for a few positions."""
     if head.packed is not None:
         return projection.project_table(hidden, head.packed, head.bias, head.dtype)
     if head.rounded:
@@ -35,7 +35,7 @@ def logits(hidden: Float[Array, "*rows width"], head: Head) -> Float[Array, "*ro
 
 
 def forbid(head: Head, ids: Sequence[int]) -> Head:
-    """A head for sampling, which never gives these tokens.
+    """Returns a head for sampling, which never gives these tokens.
 
     Its table is converted once, outside the loop.
     """
@@ -45,21 +45,21 @@ def forbid(head: Head, ids: Sequence[int]) -> Head:
 
 
 def rows(head: Head, ids: Int[Array, "*ids"]) -> Float[Array, "*ids width"]:
-    """table[ids]."""
+    """Returns table[ids]."""
     return projection.rows(head.table if head.packed is None else head.packed, ids)
 
 
 def logits_at(
     hidden: Hidden, head: Head, ids: Int[Array, "batch length"]
 ) -> Float[Array, "batch length"]:
-    """Each position's logit for its own token."""
+    """Returns each position's logit for its own token."""
     return _matmul("bld,bld->bl", hidden, rows(head, ids), head) + head.bias[ids]
 
 
 def logits_among(
     hidden: Hidden, head: Head, ids: Int[Array, "batch labels"]
 ) -> Float[Array, "batch length labels"]:
-    """Every position's logits for the row's tokens."""
+    """Returns every position's logits for the row's tokens."""
     return _matmul("bld,bkd->blk", hidden, rows(head, ids), head) + head.bias[ids][:, None]
 
 
@@ -69,7 +69,7 @@ def cross_entropy(
     ids: Int[Array, "batch length"],
     counted: Bool[Array, "batch length"] | None = None,
 ) -> Float[Array, "batch length"]:
-    """−log softmax(logits)[id] = log Σ_v exp(logit_v) − logit_id, or 0 where not `counted`."""
+    """Returns −log softmax(logits)[id] for each position, or 0 where it is not `counted`."""
     if counted is None:
         return log_normalizer(hidden, head) - logits_at(hidden, head, ids)
     hidden = jnp.where(counted[..., None], hidden, 0)  # The CPU kernels skip a state of zeros.
@@ -77,7 +77,7 @@ def cross_entropy(
 
 
 def log_normalizer(hidden: Hidden, head: Head) -> Float[Array, "batch length"]:
-    """The log-sum-exp of the logits."""
+    """Returns the log-sum-exp of the logits."""
     if isinstance(head.packed, Frozen) or (_is_small(hidden, head) and not head.kernel):
         return jax.nn.logsumexp(logits(hidden, head), axis=-1)
     if _is_whole(head):
@@ -86,12 +86,12 @@ def log_normalizer(hidden: Hidden, head: Head) -> Float[Array, "batch length"]:
 
 
 def argmax(hidden: Hidden, head: Head) -> Int[Array, "batch length"]:
-    """The likeliest token at each position."""
+    """Returns the likeliest token at each position."""
     return _peak(hidden, head, normalized=False)[0]
 
 
 def likeliest(scores: Float[Array, "*rows vocabulary"]) -> Int[Array, "*rows"]:
-    """The argmax, as two plain reductions, which a CPU runs faster than one that carries both."""
+    """Returns the argmax by two plain reductions, which a CPU runs faster than a joint one."""
     size = scores.shape[-1]
     is_best = scores == scores.max(axis=-1, keepdims=True)
     return jnp.where(is_best, jnp.arange(size), size - 1).min(axis=-1)
@@ -119,7 +119,7 @@ def top_k(
 def peak(
     hidden: Hidden, head: Head
 ) -> tuple[Int[Array, "batch length"], Float[Array, "batch length"]]:
-    """The likeliest token and the log-sum-exp, from one projection."""
+    """Returns the likeliest token and the log-sum-exp, from one projection."""
     return _peak(hidden, head, normalized=True)
 
 
@@ -163,7 +163,7 @@ def _peak_by_positions(hidden: Hidden, head: Head, normalized: bool) -> tuple[Ar
 
 
 def _is_whole(head: Head) -> bool:
-    """Whether its table cannot be cut into chunks of the vocabulary."""
+    """Returns whether its table cannot be cut into chunks of the vocabulary."""
     return not isinstance(head.packed, Matrix | None)
 
 
@@ -205,7 +205,7 @@ def _fold_chunks(visit: Callable[[Any, Array, Head], Any], carry: Any, head: Hea
 def _normalizer_and_gradient(
     hidden: Hidden, head: Head
 ) -> tuple[Float[Array, "batch length"], Hidden]:
-    """The log-sum-exp, and its gradient at the hidden states: softmax @ table.
+    """Returns the log-sum-exp, and its gradient at the hidden states: softmax @ table.
 
     The gradient comes with the forward pass, so that a frozen table needs no second one.
     """

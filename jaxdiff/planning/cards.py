@@ -61,7 +61,7 @@ CARDS = {
 
 
 def absent_devices(card: Card, count: int) -> list[Any]:
-    """`count` of these cards, eight to a host."""
+    """Returns `count` of these cards, eight to a host."""
     require(1 <= count <= MOST_DEVICES, f"--devices must be from 1 to {MOST_DEVICES}.")
     per_host = min(count, _DEVICES_A_HOST)
     require(
@@ -84,7 +84,7 @@ def absent_devices(card: Card, count: int) -> list[Any]:
 
 
 def _target(card: Card) -> str:
-    """XLA's GpuTargetConfigProto, as text."""
+    """Returns XLA's GpuTargetConfigProto, as text."""
     return f"""
         platform_name: "CUDA"
         device_description_str: "{card.name}"

@@ -42,7 +42,7 @@ _USABLE_MEMORY = 0.75  # the share of a card that JAX takes by default
 
 
 def plan(settings: Settings, accelerator: str, devices: int) -> Figures:
-    """The contents of plan.json."""
+    """Returns the contents of plan.json."""
     require_choice("--accelerator", accelerator, CARDS)
     card = CARDS[accelerator]
     mesh = training_mesh(
@@ -87,7 +87,7 @@ def plan(settings: Settings, accelerator: str, devices: int) -> Figures:
 
 
 def _fitted(compile_for: Callable[[int], Figures], rows: int, limit: int) -> Figures:
-    """The figures at `rows` a device.
+    """Returns the figures at `rows` a device.
 
     If those do not fit, they name a smaller number that was compiled and does.
     """
@@ -194,7 +194,7 @@ def _measure(compiled: jax.stages.Compiled) -> Figures:
 
 
 def _matrix_bytes(model_spec: ModelSpec, encoder: bool = True) -> float:
-    """A token's pass makes two operations of each weight that it reads."""
+    """Returns the bytes of the weights that a pass reads. A token makes two FLOPs of each."""
     spec = model_spec.network_spec
     source_tokens = int(encoder and spec.has_encoder)
     weights = spec.forward_flops(source_tokens, 1) / 2

@@ -24,7 +24,7 @@ class Instruction(NamedTuple):
 
 
 def instructions(text: str) -> list[Instruction]:
-    """Those that the entry reaches. One in a loop is listed once."""
+    """Returns the instructions that the entry reaches. One in a loop is listed once."""
     found = _COMPUTATION.findall(text)
     bodies = {name: body for _, name, body in found}
 
@@ -41,7 +41,7 @@ def instructions(text: str) -> list[Instruction]:
 
 
 def kernels(program: list[Instruction]) -> list[str]:
-    """The fused kernels that the program calls, by their names in `model.kernels`."""
+    """Returns the fused kernels that the program calls, by their names in `model.kernels`."""
     calls = [
         instruction.details for instruction in program if instruction.operation == "custom-call"
     ]
@@ -49,7 +49,7 @@ def kernels(program: list[Instruction]) -> list[str]:
 
 
 def collectives(program: list[Instruction]) -> list[Instruction]:
-    """Exchanges between devices. Of an asynchronous one, the end has the result's shape."""
+    """Returns the exchanges between devices. An asynchronous one is counted at its end."""
     return [
         instruction
         for instruction in program
@@ -58,7 +58,7 @@ def collectives(program: list[Instruction]) -> list[Instruction]:
 
 
 def host_stops(program: list[Instruction]) -> int:
-    """How many branches and loops of unknown length lie within loops.
+    """Returns how many branches and loops of unknown length lie within loops.
 
     At each of them a GPU waits for the host.
     """

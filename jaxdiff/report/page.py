@@ -22,7 +22,7 @@ def render(path: Path, template: str, **values: Any) -> None:
 
 
 def embedded_replay(frames: Sequence[Any]) -> str:
-    """For a notebook. In a frame of its own, it leaves the notebook's styles alone."""
+    """Returns a replay for a notebook, in a frame that leaves the notebook's styles alone."""
     page = html.escape(_filled("replay.html", title="Replay", replays=[frames]))
     style = "width: 100%; height: 11rem; border: 0; background: white"
     return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{page}"></iframe>'
@@ -38,7 +38,7 @@ def write_report(
     settings: Mapping[str, Any],
     cuts: Mapping[str, Sequence[str]],
 ) -> None:
-    """`replays` belong to the first rows. `logs` are those of training and of validation.
+    """Writes the page. `replays` are of the first rows, and `logs` of training and validation.
 
     `cuts` has the remarks on lengths, by the rows that they are of.
     """

@@ -41,7 +41,7 @@ def show_settings(rows: Sequence[tuple[str, Any, str]]) -> None:
 
 
 def show_results(results: Mapping[str, Any], rows: Sequence[Mapping[str, Any]]) -> None:
-    """The first few examples, each score with its scorer, and any warnings."""
+    """Prints the first few examples, each score with its scorer, and any warnings."""
     for row in rows[:_EXAMPLES_SHOWN]:
         print()
         for name in ("source", "draft", "reference", "prediction"):
@@ -74,7 +74,7 @@ def show_replay(
     draft: str | Sequence[str] | None,
     frames: Sequence[tuple[int, Sequence[tuple[str, str]]]],
 ) -> None:
-    """A terminal gets an animation, and a file a line a frame."""
+    """Shows the frames: in a terminal as an animation, and in a file a line each."""
     console = Console()
     lines = [_frame_line(step, pieces) for step, pieces in frames]
     print(f"\n   source: {_shorten(source)}" if source else "")
@@ -90,7 +90,7 @@ def show_replay(
 
 
 def show_profile(results: Mapping[str, Any]) -> None:
-    """The figures of profile.json, for training and for sampling side by side."""
+    """Prints the figures of profile.json, for training and for sampling side by side."""
     print(f"\n{'':<26}{'training':>18}{'sampling':>18}")
     for name, value in results["training"].items():
         cells = [value, results["sampling"].get(name)]
@@ -104,7 +104,7 @@ def show_profile(results: Mapping[str, Any]) -> None:
 
 
 def show_plan(plan: Mapping[str, Any]) -> None:
-    """The figures of plan.json, whether the run fits, and what to change if it does not."""
+    """Prints the figures of plan.json, whether the run fits, and what to change if not."""
 
     def gigabytes(count: int) -> str:
         return f"{count / 1e9:.2f} GB"
@@ -154,7 +154,7 @@ def _frame_line(step: int, pieces: Sequence[tuple[str, str]]) -> Text:
 
 
 def _shorten(text: str | Sequence[str]) -> str:
-    """Keywords come as a list."""
+    """Returns the text, or a list of keywords, cut to a few lines."""
     text = text if isinstance(text, str) else " ".join(text)
     shown = Text(printable(text[: 2 * _COLUMNS_SHOWN]))
     shown.truncate(_COLUMNS_SHOWN, overflow="ellipsis")

@@ -132,7 +132,7 @@ class BlockSampler(CanvasSampler):
         """Returns the state after a step, in which a row whose block is finished has moved on."""
 
         def guided(canvas: Canvas, caches: Caches) -> tuple[Hidden, Caches]:
-            """Its logits are u + (1 + w)(l − u), where u has the prompt masked."""
+            """Returns states whose logits are u + (1 + w)(l − u), where u has the prompt masked."""
             pairs = zip(model.readers, caches, strict=True)
             reads = [read(reader, canvas, cache) for reader, cache in pairs]
             (hidden, *unprompted), caches = zip(*reads, strict=True)

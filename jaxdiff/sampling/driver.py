@@ -94,7 +94,7 @@ def advance(
         return (wanted & ~stopped).any() & ~must_be_read.any() & has_time
 
     def can_step(loop: Loop) -> Bool[Array, ""]:
-        """Whether any row that is still being written does not wait."""
+        """Returns whether any row that is still being written does not wait."""
         waiting = _waiting(sampler, loop)
         if waiting is None:
             return jnp.bool_(True)

@@ -134,7 +134,7 @@ def expected_tokens(task: Task, prompt: Prompt) -> Float[Array, "batch"]:
 
 
 def as_asked(prompt: Prompt, text: GrowingText, gaps: GapStates) -> GapStates:
-    """Where the user gave a number of tokens, scales the counts to sum to what is left of it."""
+    """Returns the counts, scaled to sum to what is left of any number that the user gave."""
     left = jnp.maximum(prompt.expected - (text.tokens.length - prompt.given.length), 0)
     scaled = log_shares(left, gaps.scalars, text.open_gaps)
     return gaps._replace(scalars=jnp.where(prompt.expected[:, None] > 0, scaled, gaps.scalars))
@@ -178,7 +178,7 @@ def insert(task: Task, state: GrowingText, insertions: Insertions) -> GrowingTex
     )
 
     def moved(flags: Gaps, after_new: Gaps) -> Gaps:
-        """A gap's flag stays with the token before it."""
+        """Returns the flags after the insertions. A gap's stays with the token before it."""
         after_each = token_rows.interleave(after_new, flags[:, 1:])
         after_each = token_rows.compact(after_each, keep, False).ids[:, :capacity]
         return jnp.concatenate([flags[:, :1], after_each], axis=1)

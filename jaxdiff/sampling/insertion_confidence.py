@@ -158,7 +158,7 @@ def surest(scores: PerGap, ids: Int[Array, "batch gaps"], eligible: Gaps, count:
 
 
 def share_of_noise_left(missing: PerRow, inserted: Int[Array, "batch"]) -> PerRow:
-    """Of Δ uniform times below t, the k-th largest has the mean t·(Δ + 1 − k)/(Δ + 1)."""
+    """Returns (Δ + 1 − k)/(Δ + 1), the mean of the k-th largest of Δ uniform times below 1."""
     return jnp.maximum(missing + 1 - inserted, 0.5) / (missing + 1)
 
 

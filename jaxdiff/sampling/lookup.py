@@ -11,7 +11,7 @@ LONGEST_MATCH = len(_CHANCES) - 1
 def propose(
     text: Int[Array, "batch length"], place: Int[Array, "batch"]
 ) -> tuple[Int[Array, "batch"], Float[Array, "batch"]]:
-    """A token for `place`, from the tokens before it, and its chance: 0 if nothing matches.
+    """Returns a token for `place`, from the tokens before it, and its chance: 0 if nothing matches.
 
     In `text`, a negative number stands for no token. Of equally long matches, the first counts.
     """

@@ -9,7 +9,7 @@ from jaxdiff.utils import token_rows
 
 
 def choose(outputs: Tokens, candidates: int) -> Int[Array, "batch"]:
-    """argmax_i Σ_j 2·LCS(y_i, y_j)/(|y_i| + |y_j|). A row's candidates lie together."""
+    """Returns argmax_i Σ_j 2·LCS(y_i, y_j)/(|y_i| + |y_j|). A row's candidates lie together."""
     groups = jax.tree.map(lambda x: x.reshape(-1, candidates, *x.shape[1:]), outputs)
     lengths = groups.length[:, :, None] + groups.length[:, None]
     agreement = 2 * jax.vmap(common_lengths)(groups) / jnp.maximum(lengths, 1)
@@ -18,7 +18,7 @@ def choose(outputs: Tokens, candidates: int) -> Int[Array, "batch"]:
 
 
 def common_lengths(rows: Tokens) -> Int[Array, "batch batch"]:
-    """Of the longest common subsequence (LCS), for each pair of rows."""
+    """Returns the length of the longest common subsequence (LCS) for each pair of rows."""
     used = token_rows.in_use(rows)
 
     def extend(table: Array, column: tuple[Array, Array]) -> tuple[Array, None]:

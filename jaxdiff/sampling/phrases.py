@@ -31,7 +31,7 @@ class Table(NamedTuple):
 
 
 def count(pairs: Iterable[tuple[Sequence[int], Sequence[int]]]) -> bytes:
-    """The phrases of these (source, text) pairs, commonest first. Equal texts count as one."""
+    """Returns the phrases of (source, text) pairs, commonest first. Equal texts count once."""
     shared = Counter[tuple[int, ...]]()
     totals = Counter[tuple[int, ...]]()
     for text, source in {tuple(text): source for source, text in pairs}.items():
@@ -52,18 +52,18 @@ def count(pairs: Iterable[tuple[Sequence[int], Sequence[int]]]) -> bytes:
 
 
 def pack(rows: Sequence[Sequence[int]]) -> bytes:
-    """As bytes, which can be part of a compiled function's key."""
+    """Returns the phrases as bytes, which can be part of a compiled function's key."""
     return np.array(rows, np.int32).reshape(len(rows), CONTEXT + 3).tobytes()
 
 
 def unpack(packed: bytes) -> Int[np.ndarray, "phrases 6"]:
-    """The inverse of `pack`."""
+    """Returns the rows that `pack` was given."""
     return np.frombuffer(packed, np.int32).reshape(-1, CONTEXT + 3)
 
 
 @functools.lru_cache(maxsize=4)
 def table(packed: bytes) -> Table:
-    """A chance is the share of the context's texts, counted as if it had two more without it."""
+    """Returns the table. A chance is a share of the context's texts, as if it had two more."""
     rows = unpack(packed)
     tokens, texts, totals = rows[:, CONTEXT:].T
     hashes = _hash(rows[:, :CONTEXT])
@@ -82,7 +82,7 @@ def table(packed: bytes) -> Table:
 def propose(
     table: Table, ids: Int[Array, "batch length"], place: Int[Array, "batch"]
 ) -> tuple[Int[Array, "batch"], Float[Array, "batch"]]:
-    """A token for `place`, by the longest known context before it, and its chance: 0 for none."""
+    """Returns a token for `place` by the longest known context, and its chance: 0 for none."""
     table = jax.tree.map(jnp.asarray, table)
     padded = jnp.pad(ids, ((0, 0), (CONTEXT, 0)), constant_values=-1)
     last_tokens = jnp.take_along_axis(padded, place[:, None] + jnp.arange(CONTEXT), axis=1)
@@ -96,5 +96,5 @@ def propose(
 
 
 def _hash(contexts: Any) -> Any:
-    """Of each row of tokens, alike in NumPy and in JAX."""
+    """Returns a hash of each row of tokens, alike in NumPy and in JAX."""
     return ((contexts + 2).astype(np.uint32) * _MULTIPLIERS).sum(axis=-1, dtype=np.uint32)

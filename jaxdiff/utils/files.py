@@ -21,7 +21,7 @@ _COMPRESSED = re.compile(r"\.(gz|bz2|xz|lzma|zst|zip)$")
 
 
 def local_path(path: str | os.PathLike[str], name: str) -> Path:
-    """`Path` would take gs://bucket/run for the folder gs:/bucket/run. `name` is for the error."""
+    """Returns the Path, and refuses under its `name` an address such as gs://bucket/run."""
     require(
         not _ADDRESS.match(os.fspath(path)),
         f"{name} must be on a file system, and {path} is not. Mount the bucket, with gcsfuse for "
@@ -31,7 +31,7 @@ def local_path(path: str | os.PathLike[str], name: str) -> Path:
 
 
 def cache_folder() -> Path:
-    """$JAXDIFF_CACHE, or else ~/.cache/jaxdiff."""
+    """Returns $JAXDIFF_CACHE, or else ~/.cache/jaxdiff."""
     chosen = os.environ.get("JAXDIFF_CACHE") or Path.home() / ".cache" / "jaxdiff"
     return local_path(chosen, "$JAXDIFF_CACHE")
 
@@ -49,18 +49,18 @@ def private_cache(name: str) -> Path:
 
 
 def format_of(name: str) -> str:
-    """`csv` for pairs.CSV.gz."""
+    """Returns the format that a file's name asks for: `csv` for pairs.CSV.gz."""
     return PurePath(_COMPRESSED.sub("", name.lower())).suffix.removeprefix(".")
 
 
 def is_stream(path: Path) -> bool:
-    """A pipe, a device or an open descriptor: it can be neither replaced nor read twice."""
+    """Returns whether it is a pipe, a device or a descriptor, which cannot be read twice."""
     is_special = path.exists() and not (path.is_file() or path.is_dir())
     return is_special or bool(_DESCRIPTOR.fullmatch(str(path)))
 
 
 def partial_name(path: Path) -> Path:
-    """Where `atomic` writes until it is done: beside the file that any link leads to."""
+    """Returns where `atomic` writes until it is done: beside the file that any link leads to."""
     return Path(os.path.realpath(path) + ".partial")
 
 
@@ -112,7 +112,7 @@ def read_json(path: Path) -> Any:
 
 
 def read_log(path: Path) -> list[dict[str, Any]]:
-    """A log's whole lines. A crash may have cut one short, or left zeros in place of some."""
+    """Returns a log's whole lines. A crash may have cut one short, or left zeros for some."""
     lines = []
     damaged = 0
     for text in path.read_bytes().splitlines() if path.exists() else ():
@@ -130,5 +130,5 @@ def read_log(path: Path) -> list[dict[str, Any]]:
 
 
 def json_line(value: Any) -> str:
-    """ASCII only: readers that split at U+2028 or U+0085 would otherwise cut a row in two."""
+    """Returns a line of JSON in ASCII, since some readers split lines at U+2028 or U+0085."""
     return json.dumps(value) + "\n"

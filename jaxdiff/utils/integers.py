@@ -8,10 +8,10 @@ Whole = TypeVar("Whole", int, Array)
 
 
 def ceil_divide(number: Whole, divisor: Whole | int) -> Whole:
-    """⌈number / divisor⌉, with no detour through floats."""
+    """Returns ⌈number / divisor⌉, with no detour through floats."""
     return (number + divisor - 1) // divisor
 
 
 def round_up(number: int, multiple: int) -> int:
-    """The least multiple that is no smaller."""
+    """Returns the least multiple that is no smaller than `number`."""
     return ceil_divide(number, multiple) * multiple

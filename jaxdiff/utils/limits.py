@@ -66,6 +66,6 @@ _LIMITS = {
 
 
 def check_limit(key: str, value: float, called: str = "") -> None:
-    """`called` is the name that the user gave, if that is not `key`."""
+    """Refuses a value above the key's limit. `called` is the user's name for it, if another."""
     limit = _LIMITS.get(key, _ANY_OTHER)
     require(value <= limit, f"{called or key} must be at most {limit:,}.")

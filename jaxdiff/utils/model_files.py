@@ -44,12 +44,12 @@ def find(folder: Path, names: Iterable[str] = WEIGHTS) -> Path | None:
 
 
 def is_adapter(folder: Path) -> bool:
-    """Whether the folder holds a PEFT adapter, and no whole model beside it."""
+    """Returns whether the folder holds a PEFT adapter, and no whole model beside it."""
     return (folder / ADAPTER_CONFIG).is_file() and not find(folder)
 
 
 def is_index(path: Path) -> bool:
-    """Whether the file lists shards."""
+    """Returns whether the file lists shards."""
     return path.name in WEIGHTS and path.suffix == ".json"
 
 

@@ -11,7 +11,7 @@ from tqdm import tqdm
 def progress_bar(
     name: str, total: int | None, initial: int = 0, shown: bool = True, leave: bool = True
 ) -> tqdm:
-    """Redrawn only rarely off a terminal, and hidden when jaxdiff logs nothing at INFO."""
+    """Returns a bar that off a terminal is seldom redrawn, and is hidden unless INFO is shown."""
     interval = 0.2 if sys.stderr.isatty() else 30
     quiet = not (shown and logging.getLogger("jaxdiff").isEnabledFor(logging.INFO))
     return tqdm(

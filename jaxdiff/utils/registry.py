@@ -24,7 +24,7 @@ class Registry(dict[str, T]):
         self.built_in: tuple[str, ...] = ()
 
     def add(self, name: str, entry: T) -> None:
-        """Names go into paths, flags and model cards, and so are plain words."""
+        """Adds an entry. Names go into paths, flags and model cards, and so are plain words."""
         require(
             re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) and name != "small",
             f"A {self.noun} cannot be called {name!r}. Use letters, digits and underscores.",
@@ -41,7 +41,7 @@ class Registry(dict[str, T]):
         self.built_in = tuple(self)
 
     def saved(self, name: str) -> T:
-        """The entry that a workdir or an export names. Opening one never runs code from it."""
+        """Returns the entry that a workdir or an export names. No code is ever run from those."""
         require(
             name in self,
             f"The {self.noun} {name!r} is not registered. Import the file that registers it "

@@ -12,12 +12,12 @@ T = TypeVar("T")
 
 
 def in_use(tokens: Tokens) -> Bool[Array, "batch length"]:
-    """The places before each row's length."""
+    """Returns the places before each row's length."""
     return jnp.arange(tokens.ids.shape[1]) < tokens.length[:, None]
 
 
 def whole(ids: Int[Array, "batch length"]) -> Tokens:
-    """A canvas on which pads count as tokens."""
+    """Returns a canvas on which pads count as tokens."""
     return Tokens(ids, jnp.full(ids.shape[0], ids.shape[1]))
 
 
@@ -41,7 +41,7 @@ def where_rows(rows: Bool[Array, "batch"], chosen: T, others: T) -> T:
 
 
 def prepend(token: int, tokens: Tokens) -> Tokens:
-    """`token` in front of every row, one column wider."""
+    """Returns the rows with `token` in front, one column wider."""
     return Tokens(jnp.pad(tokens.ids, ((0, 0), (1, 0)), constant_values=token), tokens.length + 1)
 
 
@@ -66,7 +66,7 @@ def concatenate(first: Tokens, second: Tokens) -> Tokens:
 
 
 def terminate(tokens: Tokens, vocabulary: Vocabulary) -> Tokens:
-    """`y </s> <pad>…`, one column wider."""
+    """Returns `y </s> <pad>…`, one column wider."""
     ids = jnp.pad(tokens.ids, ((0, 0), (0, 1)))
     position = jnp.arange(ids.shape[1])
     length = tokens.length[:, None]
@@ -75,12 +75,12 @@ def terminate(tokens: Tokens, vocabulary: Vocabulary) -> Tokens:
 
 
 def frame(tokens: Tokens, vocabulary: Vocabulary) -> Tokens:
-    """`<s> y </s> <pad>…`, two columns wider."""
+    """Returns `<s> y </s> <pad>…`, two columns wider."""
     return prepend(vocabulary.bos, terminate(tokens, vocabulary))
 
 
 def compact(ids: Int[Array, "batch length"], keep: Bool[Array, "batch length"], pad: int) -> Tokens:
-    """The kept tokens, moved to the left in their order."""
+    """Returns the kept tokens, moved to the left in their order."""
     rows, width = ids.shape
     place = jnp.where(keep, jnp.cumsum(keep, axis=1) - 1, width)
     packed = jnp.full_like(ids, pad).at[jnp.arange(rows)[:, None], place].set(ids, mode="drop")
@@ -88,39 +88,39 @@ def compact(ids: Int[Array, "batch length"], keep: Bool[Array, "batch length"], 
 
 
 def repeats(ids: Int[Array, "batch length"]) -> Bool[Array, "batch length"]:
-    """Where a token equals the one before it."""
+    """Returns where a token equals the one before it."""
     return jnp.pad(ids[:, 1:] == ids[:, :-1], ((0, 0), (1, 0)))
 
 
 def is_text(ids: Int[Array, "batch length"], vocabulary: Vocabulary) -> Bool[Array, "batch length"]:
-    """Where there is no control token."""
+    """Returns where there is no control token."""
     return ~jnp.isin(ids, jnp.array(vocabulary.control))
 
 
 def before_end(
     ids: Int[Array, "batch length"], vocabulary: Vocabulary
 ) -> Bool[Array, "batch length"]:
-    """The places before the first `</s>`, which is not among them."""
+    """Returns the places before the first `</s>`, which is not among them."""
     return jnp.cumsum(ids == vocabulary.eos, axis=1) == 0
 
 
 def has_end(ids: Int[Array, "batch length"], vocabulary: Vocabulary) -> Bool[Array, "batch"]:
-    """Whether each row holds a `</s>` or a `<pad>`."""
+    """Returns whether each row holds a `</s>` or a `<pad>`."""
     return ((ids == vocabulary.eos) | (ids == vocabulary.pad)).any(axis=1)
 
 
 def read_text(ids: Int[Array, "batch length"], vocabulary: Vocabulary) -> Tokens:
-    """The text tokens before the first `</s>`."""
+    """Returns the text tokens before the first `</s>`."""
     return compact(ids, before_end(ids, vocabulary) & is_text(ids, vocabulary), vocabulary.pad)
 
 
 def read_output(ids: Int[Array, "batch length"], vocabulary: Vocabulary) -> Output:
-    """The text of each row, which is unfinished if nothing ends it."""
+    """Returns the text of each row, which is unfinished if nothing ends it."""
     return Output(read_text(ids, vocabulary), unfinished=~has_end(ids, vocabulary))
 
 
 def blank_prompt(task: Task, source: Tokens) -> Prompt:
-    """A prompt with no given tokens."""
+    """Returns a prompt with no given tokens."""
     rows = len(source.ids)
     given = Tokens(jnp.full((rows, task.room), task.vocabulary.pad), jnp.zeros(rows, jnp.int32))
     open_gaps = jnp.tile(jnp.arange(task.room + 1) == 0, (rows, 1))
@@ -130,14 +130,14 @@ def blank_prompt(task: Task, source: Tokens) -> Prompt:
 def interleave(
     gaps: Shaped[Array, "batch length+1"], tokens: Shaped[Array, "batch length"]
 ) -> Shaped[Array, "batch 2*length+1"]:
-    """Gap 0, token 0, gap 1, … and the last gap."""
+    """Returns gap 0, token 0, gap 1, … and the last gap."""
     padded = jnp.pad(tokens, ((0, 0), (0, 1)))
     pairs = jnp.stack([gaps, padded], axis=2)
     return jax.lax.collapse(pairs, 1)[:, :-1]
 
 
 def fill_with_end(tokens: Tokens, vocabulary: Vocabulary) -> Tokens:
-    """`</s>` in place of the padding.
+    """Returns the rows with `</s>` in place of the padding.
 
     Unlike `<pad>`, a pretrained network has learned to predict it.
     """

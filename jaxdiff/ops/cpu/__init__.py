@@ -79,7 +79,7 @@ def _start(loaded: ctypes.CDLL, instruction_set: str) -> str | None:
 
 
 def _threads() -> int:
-    """One for each core that may be used. Waiting threads would use up a container's quota."""
+    """Returns the cores that may be used. More threads would spin away a container's quota."""
     asked = os.environ.get("OMP_NUM_THREADS", "")
     limits = [int(asked) if asked.isdigit() else _MOST_THREADS, sharding.cpu_cores()]
     return max(1, min(*limits, *cpu_quotas()))

@@ -17,7 +17,7 @@ def attend(
     bias: Float[Array, "#batch heads queries keys"] | None = None,
     slots: Int[Array, "batch keys"] | None = None,
 ) -> Float[Array, "batch queries heads depth"]:
-    """softmax(QKᵀ/√depth + bias)·V, reading only the keys that are visible. It has no gradient.
+    """Returns softmax(QKᵀ/√depth + bias)·V, reading only visible keys. It has no gradient.
 
     With `slots` there is one row of keys and values, in which key i of row b is at slots[b, i].
     """
@@ -30,7 +30,7 @@ def attend(
 def attend_in_training(
     queries: ByPosition, keys: ByPosition, values: ByPosition, mask: Mask
 ) -> ByPosition:
-    """`attend` with a gradient, which stores no weights. No cache needs its heads first."""
+    """Returns `attend` with a gradient, which stores no weights. Positions come before heads."""
     return _call(queries.shape, queries, keys, values, mask, None, None, heads_first=False)
 
 

@@ -54,7 +54,7 @@ def pack(matrix: Matrix) -> Panels:
 
 
 def rows(matrix: Panels, ids: Int[Array, "*ids"]) -> Matrix:
-    """The inverse of `pack`, for some outputs."""
+    """Returns the inverse of `pack`, for some outputs."""
     panel, output = jnp.divmod(ids, PANEL)
     in_order = matrix.values[:, panel, :, output].swapaxes(-3, -2)
     bits = jax.lax.collapse(in_order, -3)[..., : matrix.inputs]
@@ -67,7 +67,7 @@ def rows(matrix: Panels, ids: Int[Array, "*ids"]) -> Matrix:
 def project(
     inputs: Float[Array, "*rows inputs"], matrices: Sequence[Panels], biases: Sequence[Array | None]
 ) -> list[Float[Array, "*rows outputs"]]:
-    """Wx + b for each matrix. It has no gradient."""
+    """Returns Wx + b for each matrix. It has no gradient."""
     if {matrix.inputs for matrix in matrices} != {inputs.shape[-1]}:
         raise TypeError(f"Inputs of shape {inputs.shape} do not fit the weights.")
     wanted = matrices[0].wanted
@@ -118,5 +118,5 @@ def _inputs_together(dtype: str) -> int:
 
 
 def _bits(values: Array) -> Array:
-    """XLA would widen a whole array of 16-bit floats in order to move a part of it."""
+    """Returns the bits as integers. XLA would widen all 16-bit floats in order to move a few."""
     return jax.lax.bitcast_convert_type(values, f"uint{8 * values.dtype.itemsize}")

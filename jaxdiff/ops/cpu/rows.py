@@ -13,7 +13,7 @@ def normalize(
     epsilon: float,
     centres: bool,
 ) -> Float[Array, "*rows width"]:
-    """A layer norm if it `centres`, and otherwise an RMS norm. It has no gradient."""
+    """Returns a layer norm if it `centres`, and otherwise an RMS norm. It has no gradient."""
     rows = x.reshape(-1, x.shape[-1])
     result = jax.ShapeDtypeStruct(rows.shape, jnp.float32)
     call = jax.ffi.ffi_call("jaxdiff_normalize", result, vmap_method="sequential")
