@@ -80,7 +80,7 @@ def run(args: Namespace, overrides: Flags, options: Flags) -> None:
         else:
             modes: dict[str, Callable[[Namespace, Model, Flags], None]] = {
                 "generate": file_modes.generate,
-                "infill": file_modes.infill,
+                "infill": file_modes.generate,
                 "eval": functools.partial(_eval, overrides),
                 "score": file_modes.score,
                 "replay": file_modes.replay,

@@ -31,23 +31,41 @@ log = logging.getLogger(__name__)
 
 Flags = dict[str, str]
 CHAT_OPTIONS = {"chat", "chat_template_kwargs"}
-_DRAFT = "{draft}"
 
 
 def generate(args: Namespace, model: Model, options: Flags) -> None:
-    """Writes texts for each source."""
+    """Writes texts for each source, or under `--mode=infill` completes each draft."""
+    fills_gaps = args.mode == "infill"
+    reading = _reading(args, model, options, fills_gaps)
     settings = _settings_of(args, model, options)
-    job_of = _source_job(options.pop("prefix", ""))
-    _write_predictions(args, model, options, _reading(args, model), job_of, settings)
+    job_of = _job_maker(args, options, fills_gaps)
+    lines = _lines(args, model, reading)
+    asked: Any = options.pop("num_return_sequences", None)
+    config = model.engine.configure_afresh(args.seed, args.batch_size, options, asked, fills_gaps)
 
+    def work(done: np.ndarray) -> Iterator[tuple[int, Record]]:
+        is_done = np.all(done.reshape(-1, config.sequences), axis=1).__getitem__
+        seeded = config._replace(seed=job.seed(config.seed))
+        jobs = map(job_of, job.rows.examples())
+        for place, text in model.engine.generate_unordered(jobs, seeded, is_done):
+            yield place, {"prediction": str(text)} | {name: getattr(text, name) for name in facts}
 
-def infill(args: Namespace, model: Model, options: Flags) -> None:
-    """Completes each draft."""
-    if _has_plain_drafts(args, model):
-        options.setdefault("chat", "false")
-    settings = _settings_of(args, model, options)
-    job_of = functools.partial(_draft_job, args)
-    _write_predictions(args, model, options, _reading(args, model, _DRAFT), job_of, settings)
+    def with_drafts(results: Results) -> Results:
+        return ((row, result and result | {"draft": job_of(row).draft}) for row, result in results)
+
+    facts: dict[str, type] = {"unfinished": bool, "passes": int, "finish_reason": str}
+    facts |= {"edits": str} if edits_sources(model.engine.metadata) else {}
+    facts |= {"source_cut": bool} if reading.source and args.input else {}
+    columns: dict[str, type] = dict.fromkeys(["source", *["draft"] * fills_gaps, "prediction"], str)
+    columns |= {"unfinished": bool, **_place_columns(args), **facts}
+    with _opened(args, model, reading, lines, settings) as job:
+        job.write(columns, with_drafts(job.results("Generating", lambda _: config.sequences, work)))
+    rows = job.rows.lines - job.rows.blank_lines
+    if job.rows.blank_lines:
+        log.warning("%d blank lines were skipped.", job.rows.blank_lines)
+    if args.input and not rows:
+        log.warning("The input %s has no rows, so the output is empty.", args.input)
+    log.info("Wrote %d outputs to %s.", rows * config.sequences, job.output)
 
 
 def score(args: Namespace, model: Model, options: Flags) -> None:
@@ -98,54 +116,12 @@ def replay(args: Namespace, model: Model, options: Flags) -> None:
     """Shows each text's steps. An insertion model without a source can only be given drafts."""
     reads_drafts = model.settings.method.needs.infills and not model.settings.data.source
     fills_gaps = bool(args.keywords or args.tokens is not None or (args.input and reads_drafts))
-    job_of: Callable[[Row], Job] = functools.partial(_draft_job, args)
-    if not fills_gaps:
-        job_of = _source_job(options.pop("prefix", ""))
-    elif _has_plain_drafts(args, model):
-        options.setdefault("chat", "false")
-    rows = _lines(args, model, _reading(args, model, _DRAFT * fills_gaps))
+    job_of = _job_maker(args, options, fills_gaps)
+    rows = _lines(args, model, _reading(args, model, options, fills_gaps))
     config = model.engine.configure_afresh(args.seed, None, options, fills_gaps=fills_gaps)
     replayed, echoed = itertools.tee(job_of(row) for row in rows if not row.is_blank)
     for each, job in zip(model.engine.replays(replayed, config), echoed, strict=True):
         terminal.show_replay(job.source, job.draft, each.frames)
-
-
-def _write_predictions(
-    args: Namespace,
-    model: Model,
-    options: Flags,
-    reading: Reading,
-    job_of: Callable[[Row], Job],
-    settings: str,
-) -> None:
-    lines = _lines(args, model, reading)
-    asked: Any = options.pop("num_return_sequences", None)
-    fills_gaps = args.mode == "infill"
-    config = model.engine.configure_afresh(args.seed, args.batch_size, options, asked, fills_gaps)
-
-    def work(done: np.ndarray) -> Iterator[tuple[int, Record]]:
-        is_done = np.all(done.reshape(-1, config.sequences), axis=1).__getitem__
-        seeded = config._replace(seed=job.seed(config.seed))
-        jobs = map(job_of, job.rows.examples())
-        for place, text in model.engine.generate_unordered(jobs, seeded, is_done):
-            yield place, {"prediction": str(text)} | {name: getattr(text, name) for name in facts}
-
-    def with_drafts(results: Results) -> Results:
-        return ((row, result and result | {"draft": job_of(row).draft}) for row, result in results)
-
-    facts: dict[str, type] = {"unfinished": bool, "passes": int, "finish_reason": str}
-    facts |= {"edits": str} if edits_sources(model.engine.metadata) else {}
-    facts |= {"source_cut": bool} if reading.source and args.input else {}
-    columns: dict[str, type] = dict.fromkeys(["source", *["draft"] * fills_gaps, "prediction"], str)
-    columns |= {"unfinished": bool, **_place_columns(args), **facts}
-    with _opened(args, model, reading, lines, settings) as job:
-        job.write(columns, with_drafts(job.results("Generating", lambda _: config.sequences, work)))
-    rows = job.rows.lines - job.rows.blank_lines
-    if job.rows.blank_lines:
-        log.warning("%d blank lines were skipped.", job.rows.blank_lines)
-    if args.input and not rows:
-        log.warning("The input %s has no rows, so the output is empty.", args.input)
-    log.info("Wrote %d outputs to %s.", rows * config.sequences, job.output)
 
 
 def _opened(
@@ -170,9 +146,14 @@ def _place_columns(args: Namespace) -> dict[str, type]:
     return {"line": int, "file": str} if locations.may_be_several(args.input) else {"line": int}
 
 
-def _reading(args: Namespace, model: Model, target: str = "") -> Reading:
-    reading = Reading.of(model.settings.data)._replace(target=target)
-    return reading._replace(source="") if target and _has_plain_drafts(args, model) else reading
+def _reading(args: Namespace, model: Model, options: Flags, fills_gaps: bool) -> Reading:
+    """Returns how to read the input. Plain texts with gaps have no source, and turn `chat` off."""
+    reading = Reading.of(model.settings.data)
+    may_be_plain = fills_gaps and model.engine.fills_plain_text and args.input
+    if may_be_plain and is_plain_text(args.input, reading):
+        options.setdefault("chat", "false")
+        reading = reading._replace(source="")
+    return reading._replace(target="{draft}" if fills_gaps else "")
 
 
 def _lines(args: Namespace, model: Model, reading: Reading) -> Iterator[Row]:
@@ -190,15 +171,11 @@ def _lines(args: Namespace, model: Model, reading: Reading) -> Iterator[Row]:
     return read_lines(args.input, reading)
 
 
-def _has_plain_drafts(args: Namespace, model: Model) -> bool:
-    """Returns whether the input has whole texts with gaps, for a model that also takes prompts."""
-    may_have = model.engine.fills_plain_text and args.input
-    return bool(may_have) and is_plain_text(args.input, Reading.of(model.settings.data))
-
-
-def _source_job(prefix: str) -> Callable[[Row], Job]:
-    """Returns the function that makes a row's job."""
-    [prefix] = in_memory.each(prefix, "Prefix", in_memory.text_of)
+def _job_maker(args: Namespace, options: Flags, fills_gaps: bool) -> Callable[[Row], Job]:
+    """Returns the function that makes a row's job. It takes any prefix out of the options."""
+    if fills_gaps:
+        return functools.partial(_draft_job, args)
+    [prefix] = in_memory.each(options.pop("prefix", ""), "Prefix", in_memory.text_of)
     return lambda row: Job(row.source, prefix=prefix)
 
 
