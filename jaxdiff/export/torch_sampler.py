@@ -127,6 +127,8 @@ def _check(options: dict[str, Any]) -> None:
     lengths = options["min_length"] or options["max_length"]
     rules = {
         "steps must be at least 1, and at most 100,000.": 1 <= options["steps"] <= 100_000,
+        "temperature and top_p must be above 0.": min(options["temperature"], options["top_p"]) > 0,
+        "top_k must not be negative.": options["top_k"] >= 0,
         "candidates must be at most 256.": candidates <= 256,
         "candidates must be 1, or 3 or more.": candidates == 1 or candidates >= 3,
         "tolerance must not be negative.": tolerance >= 0,

@@ -1,4 +1,4 @@
-"""An export's sampler has its own copy of the rules for options, which must stay equal to ours."""
+"""An export's sampler has its own code to resolve options, which must stay equal to ours."""
 
 import itertools
 
@@ -13,6 +13,7 @@ CHOICES = [
     [{}, {"temperature": 0}, {"temperature": 0.5}, {"top_k": 3}, {"min_p": 0.1}, {"greedy": True}],
     [{}, {"steps": 3}, {"threshold": 0.9}, {"threshold": 1}, {"tolerance": 1}, {"candidates": 3}],
 ]
+NOT_IN_PYTORCH = {"quantize", "window", "drafts"}
 SAVED = [
     {"sampler": "paper"},
     {"sampler": "confidence", "threshold": 0.5, "greedy": False, "temperature": 0.7},
@@ -40,5 +41,14 @@ def test_an_export_resolves_options_as_jaxdiff_does(saved):
         except ValueError:
             theirs = None
         assert bool(ours) == bool(theirs), given
-        for key in ["sampler", *sampler.defaults()] if ours else ():
+        for key in ["sampler", *sampler.defaults().keys() - NOT_IN_PYTORCH] if ours else ():
             assert ours[key] == theirs[key], (given, key)
+
+
+@pytest.mark.parametrize(
+    "given", [{"temperature": -1.0}, {"top_p": 0.0}, {"top_k": -1}, {"sampler": "jacobi"}]
+)
+def test_an_export_refuses_by_name_an_option_that_mdm_cannot_run(given):
+    exported = hugging_face.sampling_options(configs.freeze(configs.defaults("mdm")))
+    with pytest.raises(ValueError, match=next(iter(given))):
+        torch_sampler._check(torch_sampler._resolved(exported, given))
