@@ -5,7 +5,6 @@ import errno
 import io
 import logging
 import os
-import re
 import sys
 import traceback
 from collections.abc import Sequence
@@ -18,14 +17,15 @@ from jaxdiff.utils.limits import check_limit
 
 # For each mode, the flags that it needs and those that it also takes.
 _HOSTS = ["coordinator", "num_processes", "process_id"]
-_SAMPLING = ["checkpoint", "seed", "batch_size", "drafter", *_HOSTS]
+_SCORING = ["checkpoint", "seed", "batch_size", "drafter", *_HOSTS]
+_SAMPLING = [*_SCORING, "max_memory"]
 _LIVE = ["checkpoint", "drafter", "max_prompt_tokens", "max_output_tokens", "max_memory"]
 _FLAGS = {
     "train": (["config"], ["workdir", *_HOSTS]),
     "generate": (["model", "output"], ["input", "num_samples", *_SAMPLING]),
     "infill": (["model", "input", "output"], ["tokens", "keywords", *_SAMPLING]),
     "eval": (["model"], ["input", "output", *_SAMPLING]),
-    "score": (["model", "input"], ["output", "draws", *_SAMPLING]),
+    "score": (["model", "input"], ["output", "draws", *_SCORING]),
     "replay": (
         ["model"],
         ["input", "num_samples", "checkpoint", "drafter", "seed", "tokens", "keywords"],
@@ -66,15 +66,6 @@ def whole_numbers(text: str) -> int | list[int]:
     return [int(word) for word in text.split(",")] if "," in text else int(text)
 
 
-def memory_size(text: str) -> int:
-    """Returns the bytes of a size such as `500MB` or `2GiB`."""
-    found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMGT])(I?))?B?", text.upper())
-    if not found:
-        raise ValueError(text)
-    number, prefix, is_binary = found.groups()
-    return int(float(number) * (1024 if is_binary else 1000) ** " KMGT".index(prefix or " "))
-
-
 # Each flag's placeholder and help. An N is a whole number.
 _HELP = {
     "config": (
@@ -107,7 +98,7 @@ _HELP = {
     "max_output_tokens": ("N", "serve, chat: the longest answer (default: 1024)"),
     "max_queue": ("N", "serve: requests that may wait (default: 64)"),
     "cached_prompts": ("N", "serve: conversations whose cache is kept (default: 8)"),
-    "max_memory": ("SIZE", "serve, chat: of a decoder's KV cache, as 500MB or 8GB"),
+    "max_memory": ("SIZE", "of the KV cache on each device, as 500MB or 8GB"),
     "system": ("TEXT", "chat: the system prompt"),
     "push_to_hub": ("USER/NAME", "export: also upload to this repository"),
     "runs": ("DIR", "compare: folders that hold results"),
@@ -122,7 +113,6 @@ _PARSING: dict[str, dict[str, Any]] = {
     "tokens": {"type": whole_numbers},
     "keywords": {"action": "store_const", "const": True},
     "allow_origin": {"action": "append"},
-    "max_memory": {"type": memory_size},
     "runs": {"nargs": "+"},
 }
 

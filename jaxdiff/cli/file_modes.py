@@ -21,7 +21,7 @@ from jaxdiff.errors import UserError, require
 from jaxdiff.evaluation import perplexity
 from jaxdiff.inference import likelihood
 from jaxdiff.inference.likelihood import DRAWS, Likelihood
-from jaxdiff.inference.requests import Job, edits_sources
+from jaxdiff.inference.requests import Job
 from jaxdiff.model import Model, sources_of
 from jaxdiff.report import terminal
 from jaxdiff.storage.lengths import widest_task
@@ -54,7 +54,7 @@ def generate(args: Namespace, model: Model, options: Flags) -> None:
         return ((row, result and result | {"draft": job_of(row).draft}) for row, result in results)
 
     facts: dict[str, type] = {"unfinished": bool, "passes": int, "finish_reason": str}
-    facts |= {"edits": str} if edits_sources(model.engine.metadata) else {}
+    facts |= {"edits": str} if model.engine.prompt_format.edits else {}
     facts |= {"source_cut": bool} if reading.source and args.input else {}
     columns: dict[str, type] = dict.fromkeys(["source", *["draft"] * fills_gaps, "prediction"], str)
     columns |= {"unfinished": bool, **_place_columns(args), **facts}
@@ -149,7 +149,7 @@ def _place_columns(args: Namespace) -> dict[str, type]:
 def _reading(args: Namespace, model: Model, options: Flags, fills_gaps: bool) -> Reading:
     """Returns how to read the input. Plain texts with gaps have no source, and turn `chat` off."""
     reading = Reading.of(model.settings.data)
-    may_be_plain = fills_gaps and model.engine.fills_plain_text and args.input
+    may_be_plain = fills_gaps and model.engine.prompt_format.fills_plain_text and args.input
     if may_be_plain and is_plain_text(args.input, reading):
         options.setdefault("chat", "false")
         reading = reading._replace(source="")
@@ -158,7 +158,8 @@ def _reading(args: Namespace, model: Model, options: Flags, fills_gaps: bool) ->
 
 def _lines(args: Namespace, model: Model, reading: Reading) -> Iterator[Row]:
     """Returns the input's rows and blank lines, or without a source an empty row a sample."""
-    is_unprompted = args.num_samples and not args.input and model.engine.needs_no_prompt
+    needs_source = model.engine.prompt_format.needs_source
+    is_unprompted = args.num_samples and not args.input and not needs_source
     if not reading.target and (is_unprompted or not reading.source):
         require(
             not args.input, "This model takes no source: give it --num_samples, and no --input."
