@@ -72,14 +72,15 @@ def run(args: Namespace, overrides: Flags, options: Flags) -> None:
     hardware.check_not_on_cpu_by_mistake()
     log.info("Devices: %s.", sharding.describe())
     try:
-        if args.mode in ("train", "profile"):
-            command = _train if args.mode == "train" else _profile
+        if args.mode == "train":
             settings, folder = settle(args.config, args.workdir, overrides)
-            command(args, settings, folder)
+            _show(train_and_score(settings, folder)[1], folder)
+        elif args.mode == "profile":
+            _profile(args, *settle(args.config, args.workdir, overrides))
         else:
             modes: dict[str, Callable[[Namespace, Model, Flags], None]] = {
                 "generate": file_modes.generate,
-                "infill": file_modes.infill,
+                "infill": file_modes.generate,
                 "eval": functools.partial(_eval, overrides),
                 "score": file_modes.score,
                 "replay": file_modes.replay,
@@ -112,10 +113,6 @@ def _mentions(error: Exception, *signs: str) -> bool:
     return any(sign in str(error) for sign in signs)
 
 
-def _train(args: Namespace, settings: Settings, folder: Path) -> None:
-    _show(train_and_score(settings, folder)[1], folder)
-
-
 def _profile(args: Namespace, settings: Settings, folder: Path) -> None:
     repeats = 5 if args.repeats is None else args.repeats
     require(repeats >= 1, "--repeats must be at least 1.")
@@ -137,7 +134,7 @@ def _plan(args: Namespace, overrides: Flags) -> None:
 
 
 def _check_input(location: str | None) -> None:
-    """A text in place of a file's name is a common mistake."""
+    """Refuses an --input that names no file. Giving a text in its place is a common mistake."""
     if not location or location == locations.STANDARD_INPUT or not locations.is_file(location):
         return
     try:
@@ -151,7 +148,7 @@ def _check_input(location: str | None) -> None:
 
 
 def _check_spelling(args: Namespace, model: Model, options: Flags) -> None:
-    """Whatever is near no flag is left for the sampler to refuse."""
+    """Refuses an option that is a typo of a flag. Any other is left for the sampler to refuse."""
     known = [*vars(args), "prefix", "num_return_sequences", *model.settings.sample.keys()]
     known += file_modes.CHAT_OPTIONS
     if options.get("sampler") in SAMPLERS:

@@ -81,7 +81,7 @@ def eval_set(
     location: str | None = None,
     trained: Path | None = None,
 ) -> EvalSet:
-    """The first `eval.max_examples` rows of `location`.
+    """Returns the first `eval.max_examples` rows of `location`.
 
     Without one, they are those of data.test, data.eval or the held-out rows. A run that is already
     `trained` keeps the held-out rows in its workdir, since its training file may have changed
@@ -118,7 +118,7 @@ def _set_of(name: str, rows: Iterable[Row], data: DataSettings, scoring: EvalSet
 
 
 def _grouped(rows: Iterable[Row], limit: int, ignore_case: bool) -> Iterable[Row]:
-    """The first `limit` sources, each with the references of all the rows that have it."""
+    """Returns the first `limit` sources, each with the references of all the rows that have it."""
     groups: dict[str, Row] = {}
     for row in rows:
         key = row.source.strip().lower() if ignore_case else row.source
@@ -131,10 +131,7 @@ def _grouped(rows: Iterable[Row], limit: int, ignore_case: bool) -> Iterable[Row
 
 
 def evaluate(
-    model: Engine,
-    data: EvalSet,
-    folder: Claimed,
-    config: GenerationConfig,
+    model: Engine, data: EvalSet, folder: Claimed, config: GenerationConfig
 ) -> Evaluation | None:
     """Generates for the rows, scores the texts, and writes the results in `folder`.
 
@@ -162,21 +159,13 @@ def evaluate(
     values = dict(flatten(model.settings.to_dict()))
     logs = read_log(run / METRICS), read_log(run / VALIDATION)
     cuts = {"In training": model.metadata.cuts, "In these rows": outputs.cuts}
-    write_report(
-        folder / "report.html",
-        run.absolute().name,
-        results,
-        records,
-        replays,
-        logs,
-        values,
-        cuts,
-    )
+    name = run.absolute().name
+    write_report(folder / "report.html", name, results, records, replays, logs, values, cuts)
     return Evaluation(results, records)
 
 
 def scores_of(model: Engine, rows: Any, config: GenerationConfig) -> dict[str, Any]:
-    """What results.json would hold, for all of some rows in memory or in a file."""
+    """Returns what results.json would hold, for all of some rows in memory or in a file."""
     settings = model.settings
     scoring = dataclasses.replace(settings.eval, max_examples=0)
     # The saved encoding and format are those of the run's own files.
@@ -192,11 +181,7 @@ def scores_of(model: Engine, rows: Any, config: GenerationConfig) -> dict[str, A
     return _results(model, data, _generate(model, data, config), config)
 
 
-def _generate(
-    model: Engine,
-    data: EvalSet,
-    config: GenerationConfig,
-) -> _Outputs:
+def _generate(model: Engine, data: EvalSet, config: GenerationConfig) -> _Outputs:
     counts = Counter[str]()
     questions = list(_questions(model, data.rows))
     jobs = [question.job for question in questions]
@@ -213,30 +198,20 @@ def _generate(
 def _results(
     model: Engine, data: EvalSet, outputs: _Outputs, config: GenerationConfig
 ) -> dict[str, Any]:
-    """Every host computes the likelihood. Only the first goes on, and the others get nothing."""
+    """Returns the contents of results.json. Other hosts only help with the likelihood."""
     settings = model.settings
-    likelihood = as_results(perplexity.score(model, data.rows, config))
+    likelihood = perplexity.score(model, data.rows, config)
     if not hosts.is_writer():
         return {}
     texts = outputs.predictions
     training = read_log(model.folder / METRICS) if model.folder else []
     so_far = [line for line in training if line["step"] <= model.step]
-    scores = _scores(model, data, outputs.questions, texts)
-    passes = [prediction.passes for prediction in outputs.predictions]
-    of_edits = {}
+    scores = _scores(model, data, outputs.questions, texts) | likelihood
     if settings.data.source and (settings.eval.edits or settings.method.needs.edits):
         sources = [row.source for row in data.rows]
-        of_edits = edit_scores.score(sources, texts, [row.references for row in data.rows])
-    of_the_sampler = as_results(
-        {
-            **of_edits,
-            "doubled_words": doubled_words(texts),
-            "passes": estimate("mean passes of the decoder for a text", passes),
-        }
-    )
-    merged = {
-        key: scores[key] | likelihood[key] | of_the_sampler[key] for key in ("scorers", "intervals")
-    }
+        scores |= edit_scores.score(sources, texts, [row.references for row in data.rows])
+    scores["doubled_words"] = doubled_words(texts)
+    scores["passes"] = estimate("mean passes of the decoder for a text", [x.passes for x in texts])
     facts = {
         "examples": len(data.rows),
         **_trained_on(model, data.rows),
@@ -252,7 +227,7 @@ def _results(
         "sampler": config.sampler.algorithm,
         "sample": config.options,
     }
-    return scores | likelihood | of_the_sampler | merged | facts
+    return as_results(scores) | facts
 
 
 def _trained_on(model: Engine, rows: Sequence[Row]) -> dict[str, int]:
@@ -270,7 +245,7 @@ def tokens_per_pass(predictions: Sequence[Result]) -> float:
 
 
 def has_diverged(lines: Sequence[Mapping[str, float]], vocabulary: int) -> bool:
-    """Whether the loss ended far above both where it began and that of guessing at random."""
+    """Returns whether the loss ended far above both its start and that of random guesses."""
     if not lines:
         return False
     initial = lines[0].get("initial_loss", lines[0]["loss"])
@@ -279,7 +254,7 @@ def has_diverged(lines: Sequence[Mapping[str, float]], vocabulary: int) -> bool:
 
 
 def _questions(model: Engine, rows: Sequence[Row]) -> Iterator[Question]:
-    """One for each row, and under `eval.infill` its two drafts before that."""
+    """Yields a question for each row, and under `eval.infill` its two drafts before that."""
     settings = model.settings
     infills = settings.eval.infill and settings.method.needs.infills and not settings.data.source
     for number, row in enumerate(rows):
@@ -321,7 +296,7 @@ def _write_predictions(folder: Claimed, records: Iterable[dict[str, Any]]) -> No
 
 def _scores(
     model: Engine, data: EvalSet, questions: Sequence[Question], texts: Sequence[str]
-) -> dict[str, Any]:
+) -> dict[str, Score]:
     scoring = model.settings.eval
     references = [row.references for row in data.rows]
     if not model.settings.data.source:
@@ -336,7 +311,7 @@ def _scores(
             scores |= infilling.score_keywords(exercises, by_task["keywords"], nll)
         elif scoring.infill:
             scores["gaps_nll"] = Score("not computed: no text has words to cut")
-        return as_results(scores)
+        return scores
     rouge_l = "coco" if scoring.glge else scoring.rouge_l
     return overlap.score(
         texts, references, rouge_l, scoring.meteor, scoring.language, treebank=scoring.glge
@@ -344,7 +319,7 @@ def _scores(
 
 
 def nll_under(judge: Judge | None, texts: Sequence[str]) -> Score:
-    """The texts' NLL, or why there is none."""
+    """Returns the texts' NLL, or why there is none."""
     if judge is None:
         return fluency.nll_score([], "", None)
     return fluency.nll_score(judge.tokenizer.encode(texts), judge.name, judge.nll)

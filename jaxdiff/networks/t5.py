@@ -70,6 +70,7 @@ class T5Spec(NetworkSpec):
         "buckets": "relative_attention_num_buckets",
         "max_distance": "relative_attention_max_distance",
     }
+    token_weights: ClassVar = ("shared.embedding", "lm_head.embedding")
     table_names: ClassVar = ("shared.weight", "lm_head.weight")
     has_torch_samplers: ClassVar = False
     architecture: ClassVar[str] = "T5ForConditionalGeneration"
@@ -146,25 +147,10 @@ class T5Spec(NetworkSpec):
             tensors.setdefault("lm_head.weight", tensors["shared.weight"])
         return pretrained.transposed(self, tensors)
 
-    def with_new_tokens(self, params: Tensors, count: int) -> Tensors:
-        tables = {"shared.embedding", "lm_head.embedding"} & params.keys()
-        return params | {name: pretrained.with_new_rows(params[name], count) for name in tables}
-
     def hugging_face_config(self, model: ModelSettings) -> dict[str, Any] | None:
         if self.timed or self.scalar_head or not self.causal:
             return None
-        return {
-            "model_type": self.model_type,
-            "architectures": [self.architecture],
-            "vocab_size": self.vocabulary,
-            "d_model": self.width,
-            "num_heads": self.heads,
-            "d_kv": self.head_dim,
-            "d_ff": self.hidden_width,
-            "num_layers": self.encoder_layers,
-            "num_decoder_layers": self.decoder_layers,
-            "relative_attention_num_buckets": self.buckets,
-            "relative_attention_max_distance": self.max_distance,
+        return pretrained.config_of(self, self.architecture) | {
             "layer_norm_epsilon": self.epsilon,
             "feed_forward_proj": "gated-gelu" if self.gated else "relu",
             "tie_word_embeddings": self.tied,
@@ -191,7 +177,7 @@ class Mt5Spec(T5Spec):
 
 
 def distance_buckets(buckets: int, max_distance: int) -> Int[np.ndarray, "max_distance+1"]:
-    """Half of the buckets hold one distance each, and the rest grow geometrically."""
+    """Returns each distance's bucket. Half hold one distance, and the rest grow geometrically."""
     exact = buckets // 2
     distance = np.arange(max_distance + 1)
     growth = np.log(np.maximum(distance, 1).astype(np.float32) / exact)
@@ -213,7 +199,7 @@ class Attention(nnx.Module):
         self.o = linear(inner, spec.width, runtime, rngs, bias=False)
 
     def context(self, x: Hidden) -> KeysValues:
-        """The keys and values by which x is attended to."""
+        """Returns the keys and values by which x is attended to."""
         heads = self.spec.heads
         keys, values = apply_each(x, self.k, self.v)
         return KeysValues(split_heads(keys, heads), split_heads(values, heads))
@@ -274,7 +260,7 @@ class Block(nnx.Module):
         past: KeysValues | None = None,
         slot: Int[Array, "#batch"] | int = 0,
     ) -> tuple[Hidden, KeysValues]:
-        """Also returns what x attended to: itself, written into any `past` at `slot`."""
+        """Returns the new states, and the keys and values, written into any `past` at `slot`."""
         own, *cross, last = self.layer
         normed = own["layer_norm"](x)
         context = own["SelfAttention"].context(normed)
@@ -299,7 +285,7 @@ class Stack(nnx.Module):
         first.relative_attention_bias = embedding(spec.buckets, spec.heads, rngs)
 
     def bias(self, queries: Positions, keys: Positions) -> Bias:
-        """A learned number for each head, by how far back the key stands.
+        """Returns a learned number for each head, by how far back the key stands.
 
         The encoder gives half of its buckets to the keys ahead. The decoder has none for them:
         where it is not causal, they share the buckets of the keys as far behind.
@@ -316,7 +302,7 @@ class Stack(nnx.Module):
 
 
 class T5(Decoder):
-    """Its cache holds the keys and values of each decoder layer's self-attention."""
+    """Its KV cache holds the keys and values of each decoder layer's self-attention."""
 
     spec: T5Spec
 
@@ -380,4 +366,4 @@ class T5(Decoder):
         return memory.empty_cache(length)
 
     def cache_slots(self, memory: Encoded, cache: list[KeysValues]) -> int:
-        return cache[0].keys.shape[2]
+        return cache[0].length
