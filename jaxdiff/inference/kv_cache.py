@@ -87,7 +87,9 @@ class KVCache:
         """Compiles the making of the program's pool, and returns its shapes."""
         shapes = executables.compile_ahead(programs.empty_pool, *_pool_of(program))
         layout = sharding.by_rows(program.mesh)
-        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout), shapes)
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout), shapes
+        )
 
     def with_room(self, devices: Sequence[int], prompt: Sequence[int], tokens: int) -> list[int]:
         """Returns the devices where a text can start, with any that caches its prompt first."""

@@ -37,7 +37,7 @@ class CausalLmSpec(prefix_lm.PrefixLmSpec):
     timed: bool = False
     scalar_head: bool = False
     lora_rank: int = 0
-    edit_head: bool = False
+    edit_head: int = 0
     markov_head: bool = False
 
     is_causal_lm: ClassVar = True

@@ -40,7 +40,7 @@ class MaskedLmSpec(prefix_lm.PrefixLmSpec):
     timed: bool = False
     scalar_head: bool = False
     lora_rank: int = 0
-    edit_head: bool = False
+    edit_head: int = 0
 
     layer_stacks: ClassVar = ("layers", "transform")
     head_weights: ClassVar = ("logits_bias",)

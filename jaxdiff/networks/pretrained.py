@@ -199,7 +199,7 @@ def _check_depth(spec: NetworkSpec, names: Iterable[str], keys: Mapping[str, str
 
 def _check_same_sizes(spec: NetworkSpec, stored: NetworkSpec) -> None:
     """Refuses an export whose spec differs from its config.json, which the tensors match."""
-    for field in sorted(NETWORK_SIZES.keys() - {"vocabulary", "lora_rank"}):
+    for field in sorted(NETWORK_SIZES.keys() - {"vocabulary", "lora_rank", "edit_head"}):
         wanted, found = getattr(spec, field, None), getattr(stored, field, None)
         require(wanted == found, f"the network has {field}={wanted}, but config.json has {found}.")
     require(
