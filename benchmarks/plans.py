@@ -106,6 +106,7 @@ def faults(case: Case, plan: dict[str, Any]) -> list[str]:
             train["collectives_in_loops"] or sample["collectives_in_loops"]
         ),
         "the sampler's loop stops for the host": not sample["host_stops_in_loops"],
+        "a pass copies the KV cache": not sample["cache_copies_in_loops"],
         "the step has too many temporaries": case.config != "xsum.py"
         or train["temporary_bytes"] <= MOST_XSUM_TEMPORARIES,
     }

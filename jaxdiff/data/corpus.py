@@ -137,12 +137,9 @@ def training_corpus(
         _write(folder, training_examples(read), Encoder(data, tokenizer, framing), data.train)
 
     reading = dataclasses.asdict(dataclasses.replace(data, eval="", test="", tokenizer=""))
-    encoding = tokenizer.to_json(), tokenizer.strips, dataclasses.asdict(framing)
+    encoding = tokenizer.to_json(), tokenizer.rules, dataclasses.asdict(framing)
     key = ["tokens", locations.version(read.train), reading, not read.eval, encoding]
-    key += [
-        tokenizer.legacy_text,
-        tokenizer.conventions and dataclasses.asdict(tokenizer.conventions),
-    ]
+    key.append(tokenizer.conventions and dataclasses.asdict(tokenizer.conventions))
     return Corpus(cached(key, build))
 
 

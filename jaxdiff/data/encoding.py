@@ -137,11 +137,10 @@ class Encoder:
             return [[] for _ in texts]
         if self._joins:
             return [self._joined(text, "")[0] for text in texts]
-        conventions = self.tokenizer.conventions
-        if prompt := conventions and conventions.fixed_prompt:
+        if prompt := self.tokenizer.fixed_prompt:
             parts = (chat_tokens.encode_in_fixed_prompt(self.tokenizer, prompt, x) for x in texts)
             return [self._framed(*each) for each in parts]
-        if self.tokenizer.strips or self._framing.strips_source:
+        if self.tokenizer.rules.strips or self._framing.strips_source:
             texts = [text.strip() for text in texts]
         rows = self.tokenizer.encode_sources(texts)
         self.count_unknown(rows)
@@ -185,7 +184,7 @@ class Encoder:
 
     def pairs(self, rows: Sequence[tuple[str, str]]) -> list[tuple[list[int], list[int]]]:
         """Returns a source with each piece of its target, and with each earlier turn of a chat."""
-        if not self.tokenizer.legacy_text:
+        if self.tokenizer.rules.splits_turns:
             rows = [turn for row in rows for turn in assistant_turns(*row)]
         self.counts["spaced_sources"] += sum(source != source.strip() for source, _ in rows)
         windows = self._in_windows([source for source, _ in rows])
@@ -293,14 +292,14 @@ class Encoder:
         )
         self.counts["truncated_sources"] += len(row) > room
         self.lengths["max_source_len"][len(before) + len(row) + len(after)] += 1
-        goes_on = self._framing.opening == () and not (self.tokenizer.legacy_text and after)
+        goes_on = self._framing.opening == () and not (self.tokenizer.fixed_prompt and after)
         if goes_on or not (before or after):
             return [*before, *row[-room:], *after]  # The text goes on from the source's end.
         return [*before, *next(self._pieces(row, room), []), *after]
 
     def whole(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text's tokens, however many."""
-        if self.tokenizer.strips:
+        if self.tokenizer.rules.strips:
             texts = [text.strip() for text in texts]
         rows = self.tokenizer.encode(texts)
         self.count_unknown(rows)

@@ -7,7 +7,7 @@ import itertools
 import json
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
@@ -32,6 +32,14 @@ _BYTE_LEVEL = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 
 
+class TextRules(NamedTuple):
+    """How a run reads its texts. It keeps the rules that it was trained under."""
+
+    strips: bool = False  # whether a text loses the white space at its ends, and is cut anywhere
+    reads_special: bool = True  # whether a pretrained model reads a special token's spelling as it
+    splits_turns: bool = True  # whether each answer of a conversation is a training row
+
+
 class Tokenizer:
     """A `tokenizers` backend, with the control tokens that a method needs."""
 
@@ -39,16 +47,13 @@ class Tokenizer:
         self,
         backend: tokenizers.Tokenizer,
         extra_tokens: Sequence[str] = (),
-        strips: bool = False,
         conventions: Conventions | None = None,
-        legacy_text: bool = False,
+        rules: TextRules | None = None,
     ) -> None:
         """Adds the control tokens that `backend` lacks, after its own.
 
         `conventions` are those of a pretrained model. They name the start and end tokens, which are
-        otherwise found by their usual spellings. Two flags keep a stored run as it was trained. One
-        that `strips` drops the white space at a text's ends, and cuts anywhere. With `legacy_text`,
-        a conversation is one text, and a special token's spelling is always text.
+        otherwise found by their usual spellings.
         """
         backend.no_padding()
         backend.no_truncation()
@@ -66,11 +71,11 @@ class Tokenizer:
         backend.encode_special_tokens = True
         self._backend = backend
         self.vocabulary = Vocabulary(size=max(backend.get_vocab().values()) + 1, **ids)
-        self.strips = strips
         self.conventions = conventions
-        self.legacy_text = legacy_text
+        self.rules = rules or TextRules()
         self.chat_template = conventions.chat_template if conventions else ""
-        self.reads_special = conventions is not None and not legacy_text  # in a source
+        self.fixed_prompt = conventions and conventions.fixed_prompt
+        self.reads_special = conventions is not None and self.rules.reads_special  # in a source
         self.is_stock = conventions is not None and conventions.is_stock
         unknown = getattr(backend.model, "unk_token", None)
         if isinstance(backend.model, models.Unigram) and self.reads_special:
@@ -165,7 +170,7 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         """The text, less any space that the tokenizer put before it. Control tokens are spelt."""
         text = self._spell(ids)
-        return text.strip() if self.strips else text.removeprefix(self._added_space)
+        return text.strip() if self.rules.strips else text.removeprefix(self._added_space)
 
     def decode_continuation(self, ids: Sequence[int]) -> str:
         """With any space that parts these tokens from a word before them."""
@@ -191,7 +196,7 @@ class Tokenizer:
     def cut(self, ids: Sequence[int], start: int, room: int) -> int:
         """Where a piece from `start` ends: within `room` tokens, and between two characters."""
         end = start + room
-        if end >= len(ids) or self.strips:
+        if end >= len(ids) or self.rules.strips:
             return min(end, len(ids))
         places = range(end, start, -1)
         return next((place for place in places if not self._splits_a_character(ids, place)), end)
@@ -264,7 +269,7 @@ class Tokenizer:
     @functools.cached_property
     def _with_sentinels(self) -> tokenizers.Tokenizer:
         """Sentinels are special tokens that have no name or role. A chat model has none."""
-        if not self.conventions or self.legacy_text or self.chat_template:
+        if not (self.conventions and self.reads_special) or self.chat_template:
             return self._backend
         named = map(self.id_of, (*self.conventions.named_tokens.values(), "<unk>", "<mask>"))
         sentinels = self.special - {*named, *self.vocabulary.control, self.unknown}

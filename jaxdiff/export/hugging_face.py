@@ -73,7 +73,7 @@ def write_tokenizer(folder: Path, metadata: ModelMetadata) -> None:
     """Writes a tokenizer that gives a source the tokens that it has here."""
     task = metadata.task
     backend = tokenizers.Tokenizer.from_str(metadata.tokenizer.to_json())
-    if not uses_chat(metadata) or metadata.tokenizer.legacy_text:
+    if not uses_chat(metadata) or metadata.tokenizer.fixed_prompt:
         before, after = _around_text(metadata)
         spelt = {token: str(backend.id_to_token(token)) for token in [*before, *after]}
         backend.post_processor = tokenizers.processors.TemplateProcessing(
@@ -119,7 +119,7 @@ def _named_tokens(metadata: ModelMetadata, backend: tokenizers.Tokenizer) -> dic
     unknown = [tokenizer.id_of(spelling) for spelling in ("<unk>", "[UNK]")]
     ids = {role: getattr(tokenizer.vocabulary, role) for role in ("pad", "bos", "eos", "mask")}
     ids["unk"] = next((token for token in unknown if token in tokenizer.special), None)
-    if uses_chat(metadata) and not tokenizer.legacy_text:
+    if uses_chat(metadata) and not tokenizer.fixed_prompt:
         del ids["bos"]
     ours = {f"{role}_token": backend.id_to_token(x) for role, x in ids.items() if x is not None}
     return ours | (tokenizer.conventions.named_tokens if tokenizer.conventions else {})

@@ -140,7 +140,7 @@ def encode_pair(task: Task, encoder: Encoder, where: str, source: str | None, ta
     """Refuses a target that does not fit, since a cut one would have another likelihood."""
     require(isinstance(target, str), f"{where} is not a string.")
     text = in_memory.text_of(target)
-    text = text.strip() if encoder.tokenizer.strips else text
+    text = text.strip() if encoder.tokenizer.rules.strips else text
     if source is not None:
         before, ids = encoder.with_continuation(source, text)
     else:

@@ -18,6 +18,7 @@ from jaxdiff.networks.composed import with_gated_adapters, with_skipping
 from jaxdiff.networks.layers import Runtime
 from jaxdiff.networks.paged import with_paged_cache
 from jaxdiff.ops import cpu, kernel_choice, tuned
+from jaxdiff.ops.attention import Kernel
 from jaxdiff.settings import ModelSettings
 from jaxdiff.types import Method, Network, Params, Task
 
@@ -63,7 +64,7 @@ class ModelSpec:
         if not (sharding.on_cpu(mesh) and self.runtime.dtype == "float32" and cpu.is_built()):
             return self
         return dataclasses.replace(
-            self, runtime=dataclasses.replace(self.runtime, cpu_kernels=True)
+            self, runtime=dataclasses.replace(self.runtime, cpu_kernels=True, attention="cpu")
         )
 
     def pack(self, weights: Mapping[str, Array], mesh: Mesh, int8: bool = False) -> Params:
@@ -105,13 +106,15 @@ def choose_runtime(
     fused = kernel_choice.choose(model.kernels, use, sharding.on_gpu(mesh), check_kernels)
     is_tuned = training and dtype == "float32" and tuned.is_wide_on_cpu(network_spec.width, mesh)
     has_kernels = is_tuned and model.kernels != "none" and cpu.is_built()
+    attention: Kernel = "cpu_training" if has_kernels and not attention_dropout else "plain"
+    if "attention" in fused:
+        attention = "cudnn_training" if training else "cudnn"
     return Runtime(
         dtype=dtype,
         dropout=model.dropout if training else 0.0,
         attention_dropout=attention_dropout,
         head_kernel="head" in fused,
-        cudnn="attention" in fused,
-        cpu_training=has_kernels and not attention_dropout,
+        attention=attention,
         rematerialize=rematerialize,
         rounded=tuned.rounded_type(has_kernels) if is_tuned and model.dtype == "auto" else "",
     )

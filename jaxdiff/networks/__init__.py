@@ -18,6 +18,7 @@ from jaxdiff.networks.base import NETWORKS, Decoder, NetworkSpec
 from jaxdiff.networks.conditioning import MarkovHead
 from jaxdiff.networks.layers import Linear, Runtime
 from jaxdiff.types import Params
+from jaxdiff.utils.memo import memoized
 
 
 class WeightRoles(NamedTuple):
@@ -53,9 +54,7 @@ def initial_params(spec: NetworkSpec, key: Key[Array, ""]) -> Params:
 
 def param_shapes(spec: NetworkSpec) -> dict[str, jax.ShapeDtypeStruct]:
     """Returns the weights' shapes, in the order of their names."""
-    _, variables = _skeleton(spec, Runtime())
-    shapes = {_name(path): jax.ShapeDtypeStruct(x.shape, x.dtype) for path, x in variables}
-    return dict(sorted(shapes.items()))
+    return {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape, dtype in _weights(spec)}
 
 
 def bind(spec: NetworkSpec, runtime: Runtime, params: Params) -> Decoder:
@@ -65,7 +64,7 @@ def bind(spec: NetworkSpec, runtime: Runtime, params: Params) -> Decoder:
     return nnx.merge(graph, nnx.from_flat_state(filled))
 
 
-@functools.lru_cache(maxsize=32)
+@memoized
 def weight_roles(spec: NetworkSpec) -> WeightRoles:
     """Returns the roles by the kinds of the modules and by the spec, and never by a pattern."""
     network = bind(spec, Runtime(), param_shapes(spec))  # type: ignore[arg-type]
@@ -113,6 +112,13 @@ def _skeleton(spec: NetworkSpec, runtime: Runtime) -> tuple[Any, list[tuple[Any,
 
     graph, state = nnx.split(nnx.eval_shape(build))
     return graph, list(nnx.to_flat_state(state))
+
+
+@memoized
+def _weights(spec: NetworkSpec) -> list[tuple[str, tuple[int, ...], Any]]:
+    """Returns each weight's name, shape and type."""
+    _, variables = _skeleton(spec, Runtime())
+    return sorted((_name(path), x.shape, x.dtype) for path, x in variables)
 
 
 def _build(spec: NetworkSpec, runtime: Runtime, rngs: nnx.Rngs) -> Decoder:

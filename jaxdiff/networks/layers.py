@@ -29,18 +29,10 @@ class Runtime:
     dropout: float = 0.0
     attention_dropout: float = 0.0
     head_kernel: bool = False
-    cudnn: bool = False
-    cpu_training: bool = False  # whether attention is the CPU kernel that has a gradient
+    attention: Kernel = "plain"
     rematerialize: bool = False
     rounded: str = ""  # the type, if a float32 network's large products go through `ops.rounded`
     cpu_kernels: bool = False  # those of `ops.cpu`, which have no gradient
-
-    @property
-    def attention(self) -> Kernel:
-        """The kernel for `ops.attention.attend`."""
-        if self.cpu_training:
-            return "cpu_training"
-        return "cpu" if self.cpu_kernels else "cudnn" if self.cudnn else "plain"
 
     def run_layer(self, layer: Callable[..., T], *arguments: Any, **options: Any) -> T:
         """Calls the layer, and under `rematerialize` calls it again in the backward pass."""

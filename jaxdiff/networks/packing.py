@@ -16,6 +16,7 @@ from jaxdiff.networks.layers import Embedding, Linear, Runtime
 from jaxdiff.ops import projection, rounded
 from jaxdiff.ops.cpu import panels
 from jaxdiff.types import Frozen, Panels, Params
+from jaxdiff.utils.memo import memoized
 
 PASS_COSTS = "pass costs"  # no module's weight has a space in its name
 
@@ -89,7 +90,7 @@ def _repeat_last(table: Array, rows: int) -> Array:
     return jnp.take(bits, jnp.arange(rows), axis=0, mode="clip").view(table.dtype)
 
 
-@functools.lru_cache(maxsize=32)
+@memoized
 def _packable(spec: NetworkSpec) -> _Packable:
     matrices = networks.weight_roles(spec).layer_matrices
     kernels, head = set(), set()

@@ -15,7 +15,7 @@ from jaxdiff.types import Mask, Prefix
 Heads = Float[Array, "batch heads length depth"]
 Bias = Float[Array, "#batch heads queries keys"]
 Visible = Mask | Prefix
-Kernel = Literal["plain", "cudnn", "cpu", "cpu_training"]
+Kernel = Literal["plain", "cudnn", "cudnn_training", "cpu", "cpu_training"]
 
 
 class KeysValues(NamedTuple):
@@ -122,8 +122,8 @@ def attend(
         by_position = (x.swapaxes(1, 2) for x in (queries, *context))
         mask = _for_cpu(visible, context.length)
         return jax.lax.collapse(cpu.attend_in_training(*by_position, mask), 2)
-    if kernel == "cudnn" and bias is None and queries.shape[2] > 1:
-        return _fused(queries, context, visible)
+    if kernel in ("cudnn", "cudnn_training") and bias is None and queries.shape[2] > 1:
+        return _fused(queries, context, visible, multiple=2 if kernel == "cudnn_training" else 1)
     batch, heads, length, depth = queries.shape
     _, shared_heads, keys, _ = context.keys.shape
     # A group's heads become further queries, so the keys and values are never copied.
@@ -173,11 +173,15 @@ def _for_cpu(visible: Visible, keys: int) -> Mask:
 
 
 def _fused(
-    queries: Heads, context: KeysValues, visible: Visible
+    queries: Heads, context: KeysValues, visible: Visible, multiple: int
 ) -> Float[Array, "batch queries width"]:
-    def even(x: Heads) -> Float[Array, "batch length heads depth"]:
-        """Returns x padded to an even length, since cuDNN has no gradient at odd ones."""
-        return jnp.pad(x.swapaxes(1, 2), ((0, 0), (0, x.shape[2] % 2), (0, 0), (0, 0)))
+    """Returns cuDNN's attention, over lengths that are padded to a `multiple`.
+
+    It has no gradient at odd lengths. In generation, padding would copy the KV cache at each pass.
+    """
+
+    def padded(x: Heads) -> Float[Array, "batch length heads depth"]:
+        return jnp.pad(x.swapaxes(1, 2), ((0, 0), (0, x.shape[2] % multiple), (0, 0), (0, 0)))
 
     batch, _, asking, _ = queries.shape
     keys = context.keys.shape[2]
@@ -191,10 +195,10 @@ def _fused(
         }
     else:  # cuDNN broadcasts a mask over the heads only.
         mask = jnp.broadcast_to(visible, (batch, asking, keys))
-        mask = jnp.pad(mask, ((0, 0), (0, 0), (0, keys % 2)))
-        mask = jnp.pad(mask, ((0, 0), (0, asking % 2), (0, 0)), mode="edge")
+        mask = jnp.pad(mask, ((0, 0), (0, 0), (0, keys % multiple)))
+        mask = jnp.pad(mask, ((0, 0), (0, asking % multiple), (0, 0)), mode="edge")
         masking = {"mask": mask[:, None]}
     mixed = jax.nn.dot_product_attention(
-        *map(even, (queries, *context)), **masking, implementation="cudnn"
+        *map(padded, (queries, *context)), **masking, implementation="cudnn"
     )
     return jax.lax.collapse(mixed[:, :asking], 2)

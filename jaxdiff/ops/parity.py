@@ -89,10 +89,12 @@ def _attention(masking: str, kernel: bool, queries: Array, keys: Array, values: 
     lengths = jnp.linspace(2, width, rows).astype(jnp.int32)
     padded_in_front = (jnp.arange(width) >= width - lengths[:, None])[:, None]
     visible = padded_in_front if masking == "mask" else Prefix(lengths, causal=masking == "causal")
-    attend_visible = functools.partial(
-        attend, visible=visible, kernel="cudnn" if kernel else "plain"
+    context = KeysValues(keys, values)
+    in_training = functools.partial(
+        attend, visible=visible, kernel="cudnn_training" if kernel else "plain"
     )
-    return _with_gradient(attend_visible, queries, KeysValues(keys, values))
+    in_generation = attend(queries, context, visible, kernel="cudnn" if kernel else "plain")
+    return _with_gradient(in_training, queries, context), in_generation
 
 
 def _with_gradient(function: Callable[..., Array], *arrays: Any) -> Any:

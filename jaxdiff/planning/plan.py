@@ -163,15 +163,21 @@ def _sample(
     weights = jax.tree.map(lambda x: x.update(sharding=sharding.replicated(mesh)), weights)
     compiled = jax.jit(sample).lower(weights, inputs).compile()
     # A second batch waits, encoded, for places in the first.
-    waiting = jax.tree.leaves(jax.eval_shape(begin, weights, inputs)[1])
-    held = sum(x.size * x.dtype.itemsize for x in waiting) // mesh.size
+    waiting = jax.eval_shape(begin, weights, inputs)[1]
+    held = sum(_sizes(waiting)) // mesh.size
+    cache = {size // mesh.size for size in _sizes(getattr(waiting[1].state, "cache", None))}
+    copies = programs.copies(programs.instructions(compiled.as_text() or ""), cache)
 
     flops = own_rows * costs.sampling_flops(model_spec, choice, source, room)
     passes = costs.sampling_passes(model_spec, choice, room)
     traffic = passes * _matrix_bytes(model_spec, encoder=False)
     seconds = max(flops / card.flops, traffic / card.bandwidth)
-    figures = _measure(compiled) | {"least_seconds": seconds}
+    figures = _measure(compiled) | {"cache_copies_in_loops": copies, "least_seconds": seconds}
     return figures | {name: figures[name] + held for name in ("memory_bytes", "temporary_bytes")}
+
+
+def _sizes(tree: Any) -> list[int]:
+    return [x.size * x.dtype.itemsize for x in jax.tree.leaves(tree)]
 
 
 def _memory(compiled: jax.stages.Compiled) -> Any:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 _KERNEL_CALLS = {"attention": "__cudnn$fmha", "head": "__gpu$xla.gpu.triton"}
@@ -11,6 +11,11 @@ _INSTRUCTION = re.compile(r"^\s*(?:ROOT )?%\S+ = (.+?) ([a-z][a-z-]*)\((.*)", re
 _CALLED = re.compile(r"(?:calls|body|condition|to_apply|\w+_computations?)=(\{[^}]*\}|%[\w.-]+)")
 _TRIPS = re.compile(r'"known_trip_count":\{"n":"(\d+)"')
 _ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
+_UPDATE = re.compile(r" (scatter|dynamic-update-slice)\(")
+_IN_PLACE = {
+    *("parameter", "tuple", "get-tuple-element", "bitcast", "call", "while", "conditional"),
+    *("opt-barrier", "scatter", "dynamic-update-slice"),
+}
 _COLLECTIVES = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "collective-permute")
 
 
@@ -21,6 +26,7 @@ class Instruction(NamedTuple):
     size: int  # of its result, in bytes
     details: str
     in_loop: bool
+    allocates: bool  # whether it writes its result to memory of its own
 
 
 def instructions(text: str) -> list[Instruction]:
@@ -28,13 +34,16 @@ def instructions(text: str) -> list[Instruction]:
     found = _COMPUTATION.findall(text)
     bodies = {name: body for _, name, body in found}
 
-    def visit(name: str, in_loop: bool) -> Iterator[Instruction]:
+    def visit(name: str, in_loop: bool, is_fused: bool = False) -> Iterator[Instruction]:
         for shape, operation, details in _INSTRUCTION.findall(bodies[name]):
-            yield Instruction(operation, _size(shape), details, in_loop)
+            called = re.findall(r"%([\w.-]+)", " ".join(_CALLED.findall(details)))
+            is_fusion = operation == "fusion"
+            is_update = is_fusion and _UPDATE.search(bodies[called[0]])
+            allocates = not (is_fused or is_update or operation in _IN_PLACE)
+            yield Instruction(operation, _size(shape), details, in_loop, allocates)
             # Updates and ends name the computation that their start calls.
-            if not operation.endswith(("-update", "-done")):
-                for called in re.findall(r"%([\w.-]+)", " ".join(_CALLED.findall(details))):
-                    yield from visit(called, in_loop or operation == "while")
+            for each in () if operation.endswith(("-update", "-done")) else called:
+                yield from visit(each, in_loop or operation == "while", is_fused or is_fusion)
 
     entry_name = next(name for entry, name, _ in found if entry)
     return list(visit(entry_name, in_loop=False))
@@ -68,6 +77,12 @@ def host_stops(program: list[Instruction]) -> int:
         for instruction in program
         if instruction.in_loop
     )
+
+
+def copies(program: list[Instruction], sizes: Collection[int]) -> int:
+    """Returns how many arrays a loop writes anew with one of these sizes, or up to 5% over it."""
+    written = (each.size for each in program if each.in_loop and each.allocates)
+    return sum(any(size <= found <= 1.05 * size for size in sizes) for found in written)
 
 
 def _size(shape: str) -> int:

@@ -21,9 +21,6 @@ from jaxdiff.storage.migrate import FORMAT_VERSION
 from jaxdiff.storage.ownership import Claimed
 from jaxdiff.utils.logs import root_logger_kept
 
-with root_logger_kept():  # It logs while it is imported.
-    import orbax.checkpoint as ocp
-
 log = logging.getLogger(__name__)
 
 _REMOVED = "removed-"
@@ -44,6 +41,13 @@ class _Saved(NamedTuple):
     step: int
     items: dict[str, Any]  # their shapes and shardings
     validation: Sequence[Mapping[str, float]]
+
+
+def _orbax() -> Any:
+    """Returns Orbax, which is slow to import, and which a model from the Hub never needs."""
+    with root_logger_kept():  # It logs while it is imported.
+        import orbax.checkpoint
+    return orbax.checkpoint
 
 
 def saved_steps(workdir: Path) -> list[int]:
@@ -80,6 +84,7 @@ def restore(workdir: Path, shapes: Shapes, only: int | None = None) -> Restored:
 @root_logger_kept()
 def _read(workdir: Path, step: int, shapes: Shapes) -> Restored:
     # Each host reads alone: one that met damage would leave the others waiting at Orbax's barrier.
+    ocp = _orbax()
     alone = ocp.options.MultiprocessingOptions(
         primary_host=None, active_processes={jax.process_index()}
     )
@@ -110,6 +115,7 @@ class Checkpoints:
         self._stack = contextlib.ExitStack()
         self._stack.enter_context(root_logger_kept())
         folder = self._stack.enter_context(_under_a_plain_name(workdir)) / "checkpoints"
+        ocp = _orbax()
         options = ocp.CheckpointManagerOptions(cleanup_tmp_directories=True)
         self._manager = ocp.CheckpointManager(folder, options=options)
 
@@ -132,6 +138,7 @@ class Checkpoints:
         validation: Sequence[Mapping] = (),
     ) -> None:
         """`validation` is the log so far, whose best step is kept beside the newest ones."""
+        ocp = _orbax()
         arrays = {name: ocp.args.StandardSave(_by_name(tree)) for name, tree in items.items()}
         # Orbax writes later, in a thread: by then the caller may have changed its lists.
         versioned = ocp.args.JsonSave({"format_version": FORMAT_VERSION, **copy.deepcopy(notes)})

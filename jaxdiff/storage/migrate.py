@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxdiff.errors import require
 
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 # Keys of model.json that later formats added, with what held before them.
 _BEFORE: dict[str, Any] = {
     "strips_text": True,
@@ -41,6 +41,8 @@ def migrate(model: Mapping[str, Any], settings: Mapping[str, Any]) -> tuple[dict
     model = _BEFORE | dict(model)
     if isinstance(flag := _network(model).get("edit_head"), bool):  # It had open tokens alone.
         model["network"] = _network(model) | {"edit_head": int(flag)}
+    if version < 7:
+        model["text_rules"] = _text_rules(model["strips_text"], model["legacy_text"])
     if version < 5 and model["conventions"]:
         model["conventions"] = _with_fixed_prompt(**model["conventions"])
     return model, {**settings, "sample": sample}
@@ -49,6 +51,12 @@ def migrate(model: Mapping[str, Any], settings: Mapping[str, Any]) -> tuple[dict
 def _network(model: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the stored spec, or nothing if it is malformed, which its reader will say."""
     return model["network"] if isinstance(model.get("network"), dict) else {}
+
+
+def _text_rules(strips: bool, began_before_version_5: bool) -> dict[str, bool]:
+    """Such a run read a conversation as one text, and a special token's spelling as text."""
+    is_recent = not began_before_version_5
+    return {"strips": strips, "reads_special": is_recent, "splits_turns": is_recent}
 
 
 def _with_fixed_prompt(bos: str, eos: str, chat: Mapping[str, Any] | None) -> dict[str, Any]:

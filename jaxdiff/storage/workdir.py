@@ -13,7 +13,7 @@ from jaxdiff.data import conventions
 from jaxdiff.data.conversations import as_json
 from jaxdiff.data.corpus import validation_rows
 from jaxdiff.data.lexicon import lexicon_of, table_of
-from jaxdiff.data.tokenizer import Tokenizer, read_backend
+from jaxdiff.data.tokenizer import TextRules, Tokenizer, read_backend
 from jaxdiff.distributed import hosts
 from jaxdiff.errors import UserError, first_line, require
 from jaxdiff.networks.published import PublishedSpec
@@ -75,9 +75,8 @@ def summary(metadata: ModelMetadata) -> dict[str, Any]:
         "targets": {"longest": metadata.task.longest_target, "mean": metadata.task.mean_target},
         "data_digest": metadata.data_digest,
         "cuts": metadata.cuts,
-        "strips_text": metadata.tokenizer.strips,
+        "text_rules": metadata.tokenizer.rules._asdict(),
         "strips_source": metadata.task.framing.strips_source,
-        "legacy_text": metadata.tokenizer.legacy_text,
         "conventions": named and dataclasses.asdict(named),
         "stock": stock and dataclasses.asdict(stock),
         "edit_table": table_of(metadata.task.lexicon),
@@ -122,7 +121,7 @@ def framing_of(
     if not (tokenizer and conventions):
         return Framing((), (), opening=()) if continues else spec.framing
     before: tuple[str | int, ...] = conventions.before
-    if tokenizer.legacy_text:
+    if not tokenizer.reads_special:  # Its start token is then the only one.
         before = ("bos",) if tokenizer.adds_start and not tokenizer.chat_template else ()
     if continues or tokenizer.chat_template:
         return Framing(before, conventions.after, "bos" if conventions.bos else "eos", opening=())
@@ -158,10 +157,10 @@ def describe(folder: Path, model: Mapping[str, Any], saved: Mapping[str, Any]) -
     """From a `summary`, the saved settings, and the tokenizer in `folder`."""
     settings = configs.freeze(configs.from_dict(saved))
     spec = networks.spec_from_json(model["network"])
-    strips = model["strips_text"]
+    rules = TextRules(**model["text_rules"])
     named = conventions.from_json(model["conventions"])
     extra_tokens = settings.method.needs.extra_tokens
-    tokenizer = Tokenizer(read_backend(folder), extra_tokens, strips, named, model["legacy_text"])
+    tokenizer = Tokenizer(read_backend(folder), extra_tokens, named, rules)
     stock = None
     if stored := model["stock"]:
         stock = Stock(

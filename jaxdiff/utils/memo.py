@@ -34,14 +34,14 @@ def is_on() -> bool:
 
 
 def described(value: Any) -> str | None:
-    """Returns a text that tells all of a value, or None if it may hold code that is not ours."""
+    """Returns a text that only equal values share, or None if it may hold code that is not ours."""
     if value is None or type(value) in (bool, int, float, str, bytes):
         return repr(value)
     kind = type(value)
     if kind is not tuple and not kind.__module__.startswith("jaxdiff."):
         return None
     if dataclasses.is_dataclass(value):
-        value = tuple(getattr(value, field.name) for field in dataclasses.fields(value))
+        value = tuple(getattr(value, x.name) for x in dataclasses.fields(value) if x.compare)
     parts: list[Any] = list(map(described, value)) if isinstance(value, tuple) else [None]
     return None if None in parts else f"{kind.__module__}.{kind.__qualname__}({', '.join(parts)})"
 

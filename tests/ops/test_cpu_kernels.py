@@ -16,7 +16,7 @@ from jaxdiff.ops.attention import KeysValues, Paged, attend
 from jaxdiff.ops.cpu import attention, int16, panels, rows
 
 pytestmark = pytest.mark.skipif(not cpu.is_built(), reason="There was no C++ compiler.")
-PLAIN, KERNELS = layers.Runtime(), layers.Runtime(cpu_kernels=True)
+PLAIN, KERNELS = layers.Runtime(), layers.Runtime(cpu_kernels=True, attention="cpu")
 
 
 def normal(*shape):

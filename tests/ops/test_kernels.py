@@ -96,11 +96,11 @@ def test_the_head_kernels_lower_for_cuda_at_barts_size():
 @pytest.fixture
 def xla_for_cudnn(monkeypatch):
     """XLA's version of the same call stands in for cuDNN's."""
-    fused = jax.nn.dot_product_attention
+    fused, lengths = jax.nn.dot_product_attention, []
 
     def stand_in(*arrays, implementation, **options):
         assert implementation == "cudnn"
-        assert not any(x.shape[1] % 2 for x in arrays)
+        lengths.append([x.shape[1] for x in arrays])
         if "mask" in options:
             assert options["mask"].shape == (
                 len(arrays[0]),
@@ -111,6 +111,7 @@ def xla_for_cudnn(monkeypatch):
         return fused(*arrays, **options)
 
     monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
+    return lengths
 
 
 @pytest.fixture(autouse=True)
@@ -136,12 +137,14 @@ def test_what_cudnn_is_asked_for_equals_plain_attention(visible, queries, keys, 
     query, *context = (
         jnp.asarray(rng.normal(size=(3, 2, length, 8))) for length in (queries, keys, keys)
     )
-    both = jax.jit(
-        lambda: [
-            attend(query, KeysValues(*context), visible, kernel=on) for on in ("cudnn", "plain")
-        ]
-    )
-    np.testing.assert_allclose(*both(), atol=1e-5)
+    kernels = "plain", "cudnn", "cudnn_training"
+    plain, *fused = jax.jit(
+        lambda: [attend(query, KeysValues(*context), visible, kernel=on) for on in kernels]
+    )()
+    np.testing.assert_allclose(fused, [plain, plain], atol=1e-5)
+    # Only a gradient needs even lengths.
+    as_given, even = [queries, keys, keys], [queries + queries % 2, keys + 1, keys + 1]
+    assert xla_for_cudnn == ([as_given, even] if keys else [])
 
 
 @pytest.mark.parametrize("kernel", ["plain", "cudnn"])

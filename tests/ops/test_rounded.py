@@ -20,7 +20,7 @@ from jaxdiff.training.loop import prepare
 from jaxdiff.types import Batch, Vocabulary
 
 needs_kernels = pytest.mark.skipif(not cpu.multiplies_int16(), reason="It needs the x86 kernels.")
-INT16 = Runtime(rounded="int16", cpu_training=True)
+INT16 = Runtime(rounded="int16", attention="cpu_training")
 
 
 def in_bfloat16(array):
@@ -105,4 +105,4 @@ def test_only_the_default_training_of_a_wide_network_rounds(
     settings = tiny_settings("arm", write_pairs(tmp_path / "pairs.jsonl"), **wide | changes)
     spec = new_network_spec(settings, Vocabulary(8, 0, 1, 2))
     runtime = choose_runtime(settings.model, spec, training=training)
-    assert (runtime.rounded, runtime.cpu_training) == (dtype, fuses_attention)
+    assert (runtime.rounded, runtime.attention == "cpu_training") == (dtype, fuses_attention)

@@ -54,6 +54,21 @@ def test_a_programs_kernels_and_exchanges_are_read():
     ]
 
 
+def test_a_copy_of_a_cache_in_a_loop_is_found_and_an_update_is_not():
+    def count(read):
+        def step(carry):
+            place, cache, total = carry
+            cache = jax.lax.dynamic_update_slice(cache, total[None], (place, 0))
+            return place + 1, cache, jnp.ones(len(read(cache))) @ read(cache)
+
+        loop = jax.jit(lambda *carry: jax.lax.while_loop(lambda x: x[0] < 9, step, carry))
+        compiled = loop.lower(0, jnp.ones((99, 64)), jnp.ones(64)).compile()
+        return programs.copies(programs.instructions(compiled.as_text()), [4 * 99 * 64])
+
+    assert count(lambda cache: cache) == 0
+    assert count(lambda x: jax.lax.optimization_barrier(jnp.pad(x, ((0, 1), (0, 0))))) == 1
+
+
 def test_host_stops_are_branches_and_loops_of_unknown_length_within_a_loop():
     def count(step):
         compiled = (

@@ -47,7 +47,7 @@ def test_a_workdir_resumes_with_the_losses_of_that_release(expected, version, na
     same = 40 if name == "drafts" else 42  # The loss of `draft_masks` has changed since.
     np.testing.assert_allclose(losses[:same], expected["losses"][:same], rtol=1e-4)
     np.testing.assert_allclose(losses[same:], expected["losses"][same:], rtol=0.6)
-    assert (model.step, model.tokenizer.strips) == (42, version == 1)
+    assert (model.step, model.tokenizer.rules.strips) == (42, version == 1)
 
     # The old checkpoint still opens beside the new one, and any average has gone on from it.
     jax.tree.map(np.testing.assert_array_equal, jaxdiff.load(name, 40).params, before)

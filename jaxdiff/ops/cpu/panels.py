@@ -5,6 +5,9 @@ int8 two inputs', since one instruction takes both. Step i is stored in stream i
 """
 
 import dataclasses
+import datetime
+import functools
+import platform
 import time
 from collections.abc import Sequence
 
@@ -13,7 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxdiff.distributed import sharding
 from jaxdiff.types import GROUP, TIMED_TOKENS, Matrix, Panels
+from jaxdiff.utils import memo
 from jaxdiff.utils.integers import round_up
 
 PANEL = 32
@@ -94,10 +99,19 @@ def pass_costs(matrices: Sequence[Panels]) -> Float[np.ndarray, "timed"]:
     if ends[-1] < _FEWEST_TIMED_BYTES:
         return np.ones(len(TIMED_TOKENS), np.float32)
     timed = local[: np.searchsorted(ends, _TIMED_BYTES) + 1]
+    if not memo.is_on():
+        return _timed(timed)
+    # It is kept for a day only, in case the machine was busy.
+    machine = platform.node(), sharding.cpu_cores(), datetime.date.today()
+    shapes = [(x.dtype, x.outputs, x.inputs) for x in timed]
+    return memo.kept(f"pass costs {machine} {shapes}", functools.partial(_timed, timed))
+
+
+def _timed(matrices: Sequence[Panels]) -> Float[np.ndarray, "timed"]:
     seconds = np.zeros((4, len(TIMED_TOKENS)), np.float32)
     for turn, which in np.ndindex(seconds.shape):
         began = time.perf_counter()
-        jax.block_until_ready(_one_after_another(timed, TIMED_TOKENS[which]))
+        jax.block_until_ready(_one_after_another(matrices, TIMED_TOKENS[which]))
         seconds[turn, which] = time.perf_counter() - began
     least = np.maximum.accumulate(seconds.min(axis=0))
     return least / least[0]
