@@ -44,7 +44,7 @@ class Work:
 
     def __init__(self, monkeypatch):
         self.rows, self.left = 0, None
-        for module, name, rows in (runner, "answer_of", 1), (likelihood, "score_batch", BATCH):
+        for module, name, rows in (runner, "_answer_of", 1), (likelihood, "score_batch", BATCH):
             monkeypatch.setattr(module, name, self._counted(getattr(module, name), rows))
 
     def _counted(self, function, rows):
