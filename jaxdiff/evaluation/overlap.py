@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxdiff.evaluation import words
-from jaxdiff.evaluation.bootstrap import Score, as_results, estimate
+from jaxdiff.evaluation.bootstrap import Score, estimate
 
 _COCO_BETA = 1.2
 
@@ -22,7 +22,7 @@ class Row(NamedTuple):
     tokenizer: str
 
     def split_by(self, split: Callable[[str, str], str]) -> "Row":
-        """The row with `split(text, tokenizer)` in place of each text."""
+        """Returns the row with `split(text, tokenizer)` in place of each text."""
         references = [split(text, self.tokenizer) for text in self.references]
         return Row(split(self.prediction, self.tokenizer), references, self.tokenizer)
 
@@ -34,8 +34,8 @@ def score(
     meteor: bool,
     language: str = "auto",
     treebank: bool = False,
-) -> dict[str, Any]:
-    """The scores, and under `scorers` what made each. A row may have several references."""
+) -> dict[str, Score]:
+    """Returns the scores by name. A row may have several references."""
     groups = [[texts] if isinstance(texts, str) else texts for texts in references]
     tokenizers = words.choose_tokenizers([" ".join(group) for group in groups], language)
     rows = [Row(*fields) for fields in zip(predictions, groups, tokenizers, strict=True)]
@@ -51,11 +51,11 @@ def score(
     remark = _other_tokenizers(rows) + (", on Treebank tokens as GLGE's" if treebank else "")
     for name, result in on_tokens.items():
         scores[name] = result._replace(scorer=result.scorer + remark)
-    return as_results(scores | {"chrf": _chrf(rows), "exact_match": _exact_match(rows)})
+    return scores | {"chrf": _chrf(rows), "exact_match": _exact_match(rows)}
 
 
 def _other_tokenizers(rows: Sequence[Row]) -> str:
-    """For a scorer's name: what split the rows that are not English."""
+    """Returns a remark for a scorer's name, on what split the rows that are not English."""
     names = sorted({row.tokenizer for row in rows} - {words.ENGLISH})
     count = sum(row.tokenizer != words.ENGLISH for row in rows)
     some = f" for {count} rows that are not English" if count < len(rows) else ""
@@ -63,7 +63,7 @@ def _other_tokenizers(rows: Sequence[Row]) -> str:
 
 
 def _rouge(rows: Sequence[Row]) -> dict[str, Score]:
-    """Each kind takes a row's best reference. rougeLsum takes each line for a sentence."""
+    """Returns each ROUGE, by a row's best reference. For rougeLsum a line is a sentence."""
     from rouge_score.rouge_scorer import RougeScorer
 
     names = ["rouge1", "rouge2", "rougeL", "rougeLsum"]
@@ -80,7 +80,7 @@ def _rouge(rows: Sequence[Row]) -> dict[str, Score]:
 
 
 def _coco_rouge_l(rows: Sequence[Row]) -> Score:
-    """F = (1 + β²)·P·R / (R + β²·P), where P and R are each the best over the references."""
+    """Returns F = (1 + β²)·P·R / (R + β²·P), with the best P and R over the references."""
     from rouge_score.rouge_scorer import RougeScorer
 
     scorer = RougeScorer(["rougeL"], tokenizer=SimpleNamespace(tokenize=str.split))
@@ -128,7 +128,7 @@ def _exact_match(rows: Sequence[Row]) -> Score:
 
 
 def _meteor(rows: Sequence[Row]) -> Score:
-    """It has no interval: the scorer gives no counts to resample."""
+    """Returns METEOR without an interval, since its scorer gives no counts to resample."""
     try:
         from pycocoevalcap.meteor.meteor import Meteor
     except ImportError:

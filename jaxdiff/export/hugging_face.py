@@ -1,4 +1,4 @@
-"""The files that stock `transformers` reads."""
+"""The files that `transformers` reads."""
 
 import importlib.resources
 import json
@@ -12,7 +12,9 @@ from jaxdiff.data.conventions import CHAT_TEMPLATE
 from jaxdiff.networks.published import PublishedSpec
 from jaxdiff.sampling.base import cap
 from jaxdiff.sampling.confidence import Confidence
+from jaxdiff.sampling.options import default_options
 from jaxdiff.sampling.unmask import Unmask
+from jaxdiff.settings import Settings
 from jaxdiff.storage import hub, lengths
 from jaxdiff.storage.workdir import ModelMetadata
 from jaxdiff.utils.files import write_json, write_text
@@ -22,19 +24,19 @@ _OF_SPEED_ALONE = ("window", "drafts", "quantize")  # PyTorch has none of them
 
 
 def can_run(metadata: ModelMetadata) -> bool:
-    """Whether `transformers` has the network, and it or torch_sampler.py the method's sampler."""
+    """Returns whether `transformers` has the network, and it or torch_sampler.py a sampler."""
     settings = metadata.settings
     spec = metadata.network_spec
     has_sampler = settings.method_name == "arm"
     if settings.method_name in ("two_step", "mdm") and spec.has_torch_samplers:
-        in_blocks = getattr(settings.method, "block_size", 0) or settings.sample.sampler == "unmask"
+        in_blocks = settings.method.needs.reads_blocks or settings.sample.sampler == "unmask"
         has_sampler = not in_blocks
     can_be_read_back = spec.model_type is not None
     return has_sampler and can_be_read_back and spec.hugging_face_config(settings.model) is not None
 
 
 def is_published(metadata: ModelMetadata) -> bool:
-    """Whether it is written in the format of the published diffusion model that it came from."""
+    """Returns whether it is written in the format of the published model that it came from."""
     return isinstance(metadata.network_spec, PublishedSpec)
 
 
@@ -53,17 +55,17 @@ def published_config(metadata: ModelMetadata) -> dict[str, Any]:
 
 
 def is_left_to_right(metadata: ModelMetadata) -> bool:
-    """Whether the method writes a token at a time, as stock `generate` does."""
+    """Returns whether the method writes a token at a time, as `transformers` does."""
     return metadata.settings.method.needs.causal is True
 
 
 def is_causal_lm(metadata: ModelMetadata) -> bool:
-    """Whether `transformers` runs it as one text, which goes on from the tokens it is given."""
+    """Returns whether `transformers` runs it as one text, which goes on from its prompt."""
     return can_run(metadata) and metadata.network_spec.is_causal_lm
 
 
 def uses_chat(metadata: ModelMetadata) -> bool:
-    """Whether a source goes through a chat template."""
+    """Returns whether a source goes through a chat template."""
     return bool(metadata.tokenizer.chat_template and metadata.settings.data.source)
 
 
@@ -71,7 +73,7 @@ def write_tokenizer(folder: Path, metadata: ModelMetadata) -> None:
     """Writes a tokenizer that gives a source the tokens that it has here."""
     task = metadata.task
     backend = tokenizers.Tokenizer.from_str(metadata.tokenizer.to_json())
-    if not uses_chat(metadata) or metadata.tokenizer.legacy_text:
+    if not uses_chat(metadata) or metadata.tokenizer.fixed_prompt:
         before, after = _around_text(metadata)
         spelt = {token: str(backend.id_to_token(token)) for token in [*before, *after]}
         backend.post_processor = tokenizers.processors.TemplateProcessing(
@@ -104,7 +106,7 @@ def write_tokenizer(folder: Path, metadata: ModelMetadata) -> None:
 
 
 def _is_qwens(backend: tokenizers.Tokenizer) -> bool:
-    """Whether it splits and normalises a text as `Qwen2Tokenizer` does."""
+    """Returns whether it splits and normalises a text as `Qwen2Tokenizer` does."""
     from transformers import Qwen2Tokenizer  # slow to import
 
     own, qwens = (json.loads(x.to_str()) for x in (backend, Qwen2Tokenizer().backend_tokenizer))
@@ -112,19 +114,19 @@ def _is_qwens(backend: tokenizers.Tokenizer) -> bool:
 
 
 def _named_tokens(metadata: ModelMetadata, backend: tokenizers.Tokenizer) -> dict[str, Any]:
-    """Those of the model that it began from, which a chat template may write, and then ours."""
+    """Returns the tokens by role. A chat template may write the base model's, so those win."""
     tokenizer = metadata.tokenizer
     unknown = [tokenizer.id_of(spelling) for spelling in ("<unk>", "[UNK]")]
     ids = {role: getattr(tokenizer.vocabulary, role) for role in ("pad", "bos", "eos", "mask")}
     ids["unk"] = next((token for token in unknown if token in tokenizer.special), None)
-    if uses_chat(metadata) and not tokenizer.legacy_text:
+    if uses_chat(metadata) and not tokenizer.fixed_prompt:
         del ids["bos"]
     ours = {f"{role}_token": backend.id_to_token(x) for role, x in ids.items() if x is not None}
     return ours | (tokenizer.conventions.named_tokens if tokenizer.conventions else {})
 
 
 def _around_text(metadata: ModelMetadata) -> tuple[list[int], list[int]]:
-    """A causal model is also given its opening: after the source, or with none before the text."""
+    """Returns the tokens before and after a text. A causal model's include its opening."""
     task = metadata.task
     before, after = task.framing.around_source(task.vocabulary)
     if not is_causal_lm(metadata):
@@ -135,7 +137,7 @@ def _around_text(metadata: ModelMetadata) -> tuple[list[int], list[int]]:
 
 
 def write_configs(folder: Path, metadata: ModelMetadata) -> None:
-    """config.json, generation_config.json and any sampler, for a model that `can_run`."""
+    """Writes config.json, generation_config.json and any sampler, for a model that `can_run`."""
     settings = metadata.settings
     vocabulary = metadata.task.vocabulary
     tokens = {"pad_token_id": vocabulary.pad, "eos_token_id": vocabulary.eos}
@@ -147,17 +149,11 @@ def write_configs(folder: Path, metadata: ModelMetadata) -> None:
     if is_left_to_right(metadata):
         write_json(folder / "generation_config.json", tokens | _left_to_right(metadata))
     else:
-        # With no token to start from, stock `generate` raises an error where it would write
-        # nonsense.
+        # With no token to start from, `transformers` fails where it would write nonsense.
         write_json(folder / "generation_config.json", tokens)
         sampler = importlib.resources.files(__package__).joinpath("torch_sampler.py")
         write_text(folder / SAMPLER, sampler.read_text("utf-8"))
-        sample = settings.sample.to_dict()
-        absent = {*_OF_SPEED_ALONE, *Unmask.defaults().keys() - Confidence.defaults().keys()}
-        network["jaxdiff"] = {
-            "method": settings.to_dict()["method"],
-            "sample": {key: x for key, x in sample.items() if key not in absent},
-            "verifies": settings.verifies,
+        network["jaxdiff"] = sampling_options(settings) | {
             "markov_head": metadata.network_spec.markov_head,
             "seed": settings.seed,
             "room": metadata.task.room,
@@ -165,6 +161,23 @@ def write_configs(folder: Path, metadata: ModelMetadata) -> None:
             "blank_token_id": vocabulary.blank,
         }
     write_json(folder / "config.json", network | tokens)
+
+
+def sampling_options(settings: Settings) -> dict[str, Any]:
+    """Returns what torch_sampler.py needs to choose a sampler, so that it keeps no tables."""
+    method: Any = settings.method
+    absent = {*_OF_SPEED_ALONE, *Unmask.defaults().keys() - Confidence.defaults().keys()}
+    samplers = {
+        name: [key for key in sampler.defaults() if key not in absent]
+        for name, sampler in method.samplers.items()
+        if sampler is not Unmask and (settings.verifies or not sampler.left_to_right)
+    }
+    return {
+        "method": settings.to_dict()["method"],
+        "samplers": samplers,  # in the order in which one stands in for another
+        "sample": {key: x for key, x in settings.sample.to_dict().items() if key not in absent},
+        "defaults": {key: x for key, x in default_options(method).items() if key not in absent},
+    }
 
 
 def _left_to_right(metadata: ModelMetadata) -> dict[str, Any]:
@@ -198,7 +211,7 @@ def _left_to_right(metadata: ModelMetadata) -> dict[str, Any]:
 
 
 def _lengths(metadata: ModelMetadata) -> dict[str, Any]:
-    """The opening and the limits. For a causal model `transformers` would count the source."""
+    """Returns the opening and the limits, which for a causal model count only new tokens."""
     sample = metadata.settings.sample
     task = lengths.task_for(metadata, sampler_for(metadata.settings, {}).sampler)
     if task.continues_source:

@@ -5,19 +5,11 @@ from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
+from jaxdiff.diffusion import gaps as gap_reading
 from jaxdiff.diffusion import noising, schedules
-from jaxdiff.diffusion.gaps import (
-    GapStates,
-    around,
-    every_gap,
-    insertion_needs,
-    joint_cross_entropy,
-    log_shares,
-    pass_length,
-    read_gaps,
-)
+from jaxdiff.diffusion.gaps import GapStates, every_gap, joint_cross_entropy, read_gaps
 from jaxdiff.diffusion.schedules import Noise
 from jaxdiff.errors import require, require_choice
 from jaxdiff.methods.registry import register_method
@@ -46,7 +38,7 @@ from jaxdiff.utils.randomness import fold, uniform
 
 
 def noise_schedule(method: "DilmS", task: Task) -> Noise:
-    """σ̄(t), the mean number of deletions by time t."""
+    """Returns σ̄(t), the mean number of deletions by time t."""
     if method.schedule == "geometric":
         return schedules.GeometricNoise(method.sigma_min, method.sigma_max)
     final = method.total_noise or schedules.noise_to_empty(task.longest_target)
@@ -54,7 +46,7 @@ def noise_schedule(method: "DilmS", task: Task) -> Noise:
 
 
 def delete(method: "DilmS", task: Task, clean: Tokens, keys: Keys) -> Deletion:
-    """At a uniform time t, d = min(Poisson(σ̄(t)), n) of the n tokens are deleted."""
+    """Deletes d = min(Poisson(σ̄(t)), n) of the n tokens, at a uniform time t."""
     t = schedules.training_time(fold(keys, "time"))
     total_noise = noise_schedule(method, task).total(t)
     return noising.poisson_deletion(fold(keys, "delete"), clean, total_noise, task.vocabulary.pad)
@@ -70,18 +62,18 @@ def read(
     dropout: Keys | None = None,
     rows: Bool[Array, "batch"] | None = None,
 ) -> GapStates:
-    """A pass at time t. With slots, the head gives Δ̂ as a factor of min(σ̄, the mean length)."""
+    """Returns a pass at time t. With slots, Δ̂ is a factor of min(σ̄, the mean length)."""
     if not method.gap_slots:
         return read_gaps(task, net, memory, tokens, t, dropout, rows)
     gaps = read_gaps(task, net, memory, tokens, t, dropout, rows, every_gap(tokens))
     total_noise = noise_schedule(method, task).total(jnp.maximum(t, schedules.SMALLEST_TIME))
-    return around(gaps, jnp.minimum(total_noise, task.mean_target))
+    return gap_reading.around(gaps, jnp.minimum(total_noise, task.mean_target))
 
 
 def loss(
     method: "DilmS", task: Task, net: Network, batch: Batch, keys: Keys, progress: Float[Array, ""]
 ) -> Loss:
-    """σ/σ̄ · t/(t + ε) · [Δ̂ − f·d·log Δ̂ − f·Σ_deleted log p̂(gap, token)], where σ = dσ̄/dt.
+    """Returns σ/σ̄ · t/(t + ε) · [Δ̂ − f·d·log Δ̂ − f·Σ_deleted log p̂(gap, token)]; σ = dσ̄/dt.
 
     The network expects Δ̂ missing tokens, and ε is `weight_offset`. f is 1 unless nothing is left:
     the empty text also holds all the draws that would have deleted more tokens than there are.
@@ -106,10 +98,10 @@ def loss(
 
 
 def likelihood(method: "DilmS", task: Task, net: Network, batch: Batch) -> Estimate:
-    """∫ σ/σ̄ · [Δ̂ − f·d·(1 + log(Δ̂/f)) − f·Σ_deleted log p̂(gap, token)] dt, as in `loss`.
+    """Returns ∫ σ/σ̄ · [Δ̂ − f·d·(1 + log(Δ̂/f)) − f·Σ_deleted log p̂(gap, token)] dt.
 
-    The sampler starts from the empty text, so only deletions that end there are drawn. Below the
-    smallest time of training, the model's rate stays what it is there.
+    The symbols are those of `loss`. The sampler starts from the empty text, so only deletions that
+    end there are drawn. Below the smallest time of training, the rate stays what it is there.
     """
     clean = batch.target
     noise = noise_schedule(method, task)
@@ -193,7 +185,7 @@ def read_counts(
     missing = jnp.where(text.tokens.length == 0, total_noise, gaps.missing())
     wanted = text.open_gaps & rows[:, None]
     of_each_gap = project_where(log_normalizer, wanted, gaps.hidden, model.head.head)
-    return gaps._replace(scalars=log_shares(missing, of_each_gap, text.open_gaps))
+    return gaps._replace(scalars=gap_reading.log_shares(missing, of_each_gap, text.open_gaps))
 
 
 @register_method("dilm_s")
@@ -239,7 +231,7 @@ class DilmS(WithSamplers):
     @property
     def needs(self) -> Needs:
         """What it asks of the network and the batches."""
-        return insertion_needs(timed=True, gap_slots=self.gap_slots)
+        return gap_reading.insertion_needs(timed=True, gap_slots=self.gap_slots)
 
     def start_noise(self, model: Inserter) -> Float[Array, "batch"]:
         """Returns the σ̄ at which each row's reverse process begins."""
@@ -248,7 +240,3 @@ class DilmS(WithSamplers):
     def first_noise(self, model: Inserter) -> Float[Array, "batch"]:
         """Returns the σ̄ of each row's first insertion."""
         return jumps.median_start(model)
-
-    def read_length(self, text: GrowingText) -> Int[Array, "batch"]:
-        """Returns how many positions a pass over the text reads."""
-        return pass_length(text.tokens, every_gap(text.tokens) if self.gap_slots else None)

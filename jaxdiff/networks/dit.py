@@ -4,8 +4,10 @@ A condition c shifts, scales and gates each branch (Peebles and Xie, 2023). The 
 not told the noise level, so c is that of level 0 throughout.
 """
 
+import functools
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -13,41 +15,29 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from jaxdiff.errors import require
 from jaxdiff.networks import config_values, prefix_lm, pretrained, rope
-from jaxdiff.networks.base import Decoder, Tensors, register_network
+from jaxdiff.networks.base import Tensors, register_network
+from jaxdiff.networks.decoder_only import DecoderOnly, Ids, Layer
 from jaxdiff.networks.layers import Runtime, embedding, layer_norm, linear, rotate
-from jaxdiff.networks.prefix_lm import Layout
+from jaxdiff.networks.prefix_lm import EncodedSource, Layout
 from jaxdiff.networks.published import PublishedSpec, as_stored
-from jaxdiff.ops.attention import KeysValues, Visible, attend, split_heads
+from jaxdiff.ops.attention import KeysValues, attend, split_heads
 from jaxdiff.ops.dropout import Dropout
 from jaxdiff.types import Head, Hidden, Keys, Positions, Tokens
 
 _LEVEL_FEATURES = 256
-# The modulations stand apart from the blocks, since they read no token and take no adapter.
-_OUR_NAMES = {
-    r"^backbone\.": "",
-    r"^vocab_embed\.embedding$": "vocab_embed.weight",
-    r"^blocks\.(\d+)\.adaLN_modulation": r"modulations.\1",
-    r"^output_layer\.adaLN_modulation": "final_modulation",
-    r"^output_layer\.linear\.bias": "logits_bias",
-    r"^output_layer\.linear": "lm_head",
-    r"^output_layer\.norm_final": "norm_final",
-    r"mlp\.0": "up",
-    r"mlp\.2": "down",
-}
-_THEIR_NAMES = {
-    r"\.down\.": ".mlp.2.",
-    r"\.up\.": ".mlp.0.",
-    "^norm_final": "output_layer.norm_final",
-    "^lm_head": "output_layer.linear",
-    "^logits_bias": "output_layer.linear.bias",
-    "^final_modulation": "output_layer.adaLN_modulation",
-    r"^modulations\.(\d+)": r"blocks.\1.adaLN_modulation",
-    r"^vocab_embed\.weight": "vocab_embed.embedding",
-    "^": "backbone.",
+# Pieces of the files' names, with ours.
+_NAMES = {
+    "vocab_embed.embedding": "vocab_embed.weight",
+    "output_layer.adaLN_modulation": "final_modulation",
+    "output_layer.linear.bias": "logits_bias",
+    "output_layer.linear.weight": "lm_head.weight",
+    "output_layer.norm_final": "norm_final",
+    ".mlp.0.": ".up.",
+    ".mlp.2.": ".down.",
 }
 
 
@@ -98,15 +88,19 @@ class MdlmSpec(PublishedSpec, prefix_lm.PrefixLmSpec):
         return cls(**config_values.sizes(config, cls.size_keys), config=as_stored(config))
 
     def read_hugging_face(self, tensors: Tensors) -> Tensors:
-        unused = r"inv_freq$|^sampling_eps_"
-        return self._transposed(pretrained.renamed(tensors, _OUR_NAMES, unused))
+        # The modulations stand apart from the blocks: they read no token, and take no adapter.
+        names = {r"^backbone\.": "", r"^blocks\.(\d+)\.adaLN_modulation": r"modulations.\1"}
+        names |= {re.escape(theirs): ours for theirs, ours in _NAMES.items()}
+        return self._transposed(pretrained.renamed(tensors, names, r"inv_freq$|^sampling_eps_"))
 
     def write_hugging_face(self, tensors: Tensors) -> Tensors:
+        names = {re.escape(ours): theirs for theirs, ours in _NAMES.items()}
+        names |= {r"^modulations\.(\d+)": r"blocks.\1.adaLN_modulation", "^": "backbone."}
         frequencies = {"rotary_emb.inv_freq": rope.plain(self.attention_depth(), 10_000.0)}
-        return pretrained.renamed(self._transposed(tensors) | frequencies, _THEIR_NAMES)
+        return pretrained.renamed(self._transposed(tensors) | frequencies, names)
 
     def _transposed(self, tensors: Tensors) -> Tensors:
-        """PyTorch stores a matrix as [outputs, inputs]. The two tables stay as they are."""
+        """Returns the matrices transposed, to or from PyTorch's layout. The two tables stay."""
         tables = "vocab_embed.weight", "lm_head.weight"
         return {name: x if name in tables else x.T for name, x in tensors.items()}
 
@@ -148,12 +142,12 @@ class Block(nnx.Module):
     def __call__(
         self,
         x: Hidden,
-        modulation: Float[Array, "6*width"],
         layout: Layout,
         drop: Dropout,
         past: KeysValues | None,
+        modulation: Float[Array, "6*width"],
     ) -> tuple[Hidden, KeysValues]:
-        """Also returns what x attended to: itself, written into `past` if that is given."""
+        """Returns the new states, and their keys and values, written into any KV cache `past`."""
         drop_weights, drop_states = prefix_lm.dropouts(drop, self.runtime, layout)
         shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = jnp.split(modulation, 6)
         projected = jnp.split(self.attn_qkv(self.norm1(x) * (1 + scale) + shift), 3, axis=2)
@@ -168,7 +162,7 @@ class Block(nnx.Module):
         return x + mlp_gate * drop_states(self.down(inner)), context
 
 
-class Dit(Decoder):
+class Dit(DecoderOnly):
     """It has no source of its own: a prompt is part of its one sequence."""
 
     spec: MdlmSpec
@@ -191,43 +185,27 @@ class Dit(Decoder):
         self.lm_head = embedding(spec.vocabulary, spec.width, rngs)
         self.logits_bias = nnx.Param(jnp.zeros(spec.vocabulary))
 
-    def encode(self, source: Tokens, dropout: Keys | None = None) -> Tokens:
+    def encode(self, source: Tokens, dropout: Keys | None = None) -> EncodedSource:
         require(not source.ids.shape[1], f"The network {self.spec.kind} encodes no source.")
-        return source
+        shape = len(source.ids), self.spec.heads, 0, self.spec.attention_depth()
+        empty = jnp.zeros(shape, self.runtime.dtype)
+        return EncodedSource(source, [KeysValues(empty, empty) for _ in self.blocks])
 
-    def __call__(
-        self,
-        memory: Tokens,
-        ids: Int[Array, "batch length"],
-        positions: Positions,
-        mask: Visible,
-        cache: list[KeysValues] | None = None,
-        *,
-        time: Float[Array, "batch"] | None = None,
-        dropout: Keys | None = None,
-    ) -> tuple[Hidden, list[KeysValues] | None]:
-        drop = Dropout(dropout)
-        slots = None if cache is None else self.cache_slots(memory, cache)
-        layout = prefix_lm.target_layout(memory, positions, mask, slots)
-        level = jnp.repeat(jnp.array([1.0, 0.0]), _LEVEL_FEATURES // 2)  # cos 0, and then sin 0
-        condition = jax.nn.silu(self.sigma_map["down"](jax.nn.silu(self.sigma_map["up"](level))))
-        x = self.vocab_embed(ids)
-        contexts = []
-        for number, block in enumerate(self.blocks):
-            modulation = self.modulations[number](condition)
-            past = None if cache is None else cache[number]
-            x, context = self.runtime.run_layer(block, x, modulation, layout, drop, past)
-            contexts.append(context)
-        shift, scale = jnp.split(self.final_modulation(condition), 2)
-        return self.norm_final(x) * (1 + scale) + shift, None if cache is None else contexts
+    def embed(self, ids: Ids, positions: Positions) -> Hidden:
+        return self.vocab_embed(ids)
+
+    def stack(self) -> Sequence[Layer]:
+        condition = self._condition()
+        pairs = zip(self.blocks, self.modulations, strict=True)
+        return [functools.partial(block, modulation=layer(condition)) for block, layer in pairs]
+
+    def finish(self, x: Hidden) -> Hidden:
+        shift, scale = jnp.split(self.final_modulation(self._condition()), 2)
+        return self.norm_final(x) * (1 + scale) + shift
 
     def head(self) -> Head:
         return self.runtime.head(self.lm_head.table, self.logits_bias[...])
 
-    def start_cache(self, memory: Tokens, length: int) -> list[KeysValues]:
-        shape = len(memory.ids), self.spec.heads, length, self.spec.attention_depth()
-        empty = jnp.zeros(shape, self.runtime.dtype)
-        return [KeysValues(empty, empty) for _ in self.blocks]
-
-    def cache_slots(self, memory: Tokens, cache: list[KeysValues]) -> int:
-        return prefix_lm.target_slots(memory, cache)
+    def _condition(self) -> Float[Array, "condition"]:
+        level = jnp.repeat(jnp.array([1.0, 0.0]), _LEVEL_FEATURES // 2)  # cos 0, and then sin 0
+        return jax.nn.silu(self.sigma_map["down"](jax.nn.silu(self.sigma_map["up"](level))))

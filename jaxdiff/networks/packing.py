@@ -16,6 +16,7 @@ from jaxdiff.networks.layers import Embedding, Linear, Runtime
 from jaxdiff.ops import projection, rounded
 from jaxdiff.ops.cpu import panels
 from jaxdiff.types import Frozen, Panels, Params
+from jaxdiff.utils.memo import memoized
 
 PASS_COSTS = "pass costs"  # no module's weight has a space in its name
 
@@ -40,7 +41,7 @@ def pack(spec: NetworkSpec, runtime: Runtime, weights: Mapping[str, Array], int8
     packed: dict[str, Any] = {}
     for name in sorted(weights, key=lambda name: name not in head):  # the largest first
         x = weights[name]
-        if x.shape != shapes[name].shape:  # A stock model's added tokens are never used.
+        if x.shape != shapes[name].shape:  # A pretrained model never uses its added tokens.
             x = _repeat_last(x, shapes[name].shape[0])
         if name not in kernels | head:
             packed[name] = x.astype(jnp.float32)
@@ -89,7 +90,7 @@ def _repeat_last(table: Array, rows: int) -> Array:
     return jnp.take(bits, jnp.arange(rows), axis=0, mode="clip").view(table.dtype)
 
 
-@functools.lru_cache(maxsize=32)
+@memoized
 def _packable(spec: NetworkSpec) -> _Packable:
     matrices = networks.weight_roles(spec).layer_matrices
     kernels, head = set(), set()

@@ -28,7 +28,7 @@ _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
 def model_type(folder: Path) -> str | None:
-    """As the folder's config.json gives it. A DFlash drafter's gives that of its target."""
+    """Returns the type in the folder's config.json. A DFlash drafter's names its target there."""
     config = model_files.read_object(folder / "config.json")
     if config.get("architectures") == ["DFlashDraftModel"]:
         return DFLASH_TYPE
@@ -38,7 +38,7 @@ def model_type(folder: Path) -> str | None:
 
 
 def read_spec(folder: Path) -> NetworkSpec:
-    """The spec of a model that `transformers` saved, from the network that reads its type."""
+    """Returns the spec of a model that `transformers` saved, by the network of its type."""
     base, adapter = _parts(folder)
     if adapter:
         return peft.adapted_spec(read_spec(base), adapter)
@@ -75,12 +75,12 @@ def check_depth(folder: Path, spec: NetworkSpec) -> None:
 
 
 def read_params(folder: Path, spec: NetworkSpec) -> dict[str, Any]:
-    """`mapped_params`, all in memory and in float32."""
+    """Returns `mapped_params`, all in memory and in float32."""
     return {name: np.array(x, np.float32) for name, x in mapped_params(folder, spec).items()}
 
 
 def mapped_params(folder: Path, spec: NetworkSpec, adds_tokens: bool = True) -> dict[str, Any]:
-    """The folder's weights, and if it `adds_tokens` rows for those that `spec` has beyond them.
+    """Returns the folder's weights, and if it `adds_tokens` rows for the further ones of `spec`.
 
     They are views of the files, in the files' types, and take no memory until they are copied.
     Only the matrices that a PEFT adapter changes are in memory, and in float32.
@@ -113,13 +113,19 @@ def mapped_params(folder: Path, spec: NetworkSpec, adds_tokens: bool = True) -> 
 
 
 def with_hugging_face_names(params: Mapping[str, Any]) -> Tensors:
-    """PyTorch calls a matrix, a norm's scale and a table all `weight`."""
+    """Returns the weights with a matrix, a norm's scale and a table all called `weight`."""
     return {_hugging_face_name(name): array for name, array in params.items()}
 
 
 def of_markov_head(params: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the weights that an export keeps in a file of their own."""
     return {name: x for name, x in params.items() if name.startswith("markov_head.")}
+
+
+def config_of(spec: NetworkSpec, architecture: str) -> dict[str, Any]:
+    """Returns the part of a config.json that names the network and gives its sizes."""
+    sizes = {key: getattr(spec, field) for field, key in spec.size_keys.items()}
+    return {"model_type": spec.model_type, "architectures": [architecture], **sizes}
 
 
 def require_supported(config: Mapping[str, Any], **supported: Any) -> None:
@@ -142,13 +148,8 @@ def renamed(tensors: Tensors, names: Mapping[str, str], unused: str | None = Non
     return {rename(name): tensors[name] for name in kept}
 
 
-def respelt(tensors: Tensors, names: Mapping[str, str]) -> Tensors:
-    """As `renamed`, for plain pieces of names in place of patterns."""
-    return renamed(tensors, {re.escape(old): new for old, new in names.items()})
-
-
 def transposed(spec: NetworkSpec, tensors: Tensors) -> Tensors:
-    """PyTorch stores a layer's matrix as [outputs, inputs]."""
+    """Returns the layers' matrices transposed, since PyTorch has them as [outputs, inputs]."""
     matrices = set(map(_hugging_face_name, weight_roles(spec).layer_matrices))
     return {name: x.T if name in matrices else x for name, x in tensors.items()}
 
@@ -162,23 +163,6 @@ def drop_tied_copies(tensors: Tensors, original: str, copies: Iterable[str]) -> 
             # The slower comparison leaves a NaN to be reported as one.
             is_same = np.array_equal(copy, kept) or np.array_equal(copy, kept, equal_nan=True)
             require(is_same, f"{name} differs from the embedding that it is tied to.")
-
-
-def with_new_rows(table: np.ndarray, count: int) -> np.ndarray:
-    """New rows have the mean and covariance of the others, and so logits like theirs.
-
-    At the mean itself a token could never have the largest logit while the table is frozen.
-    """
-    table = np.asarray(table, np.float32)
-    mean = table.mean(axis=0)
-    some = table[:: -(-len(table) // 4096)]
-    mixture = np.random.RandomState(0).normal(0, len(some) ** -0.5, (count, len(some)))
-    return np.concatenate([table, mean + mixture @ (some - mean)], dtype=np.float32)
-
-
-def with_new_biases(biases: np.ndarray, count: int) -> np.ndarray:
-    """The logits' biases, with their mean for each new token."""
-    return np.pad(np.asarray(biases, np.float32), (0, count), mode="mean")
 
 
 def _hugging_face_name(name: str) -> str:
@@ -214,7 +198,7 @@ def _check_depth(spec: NetworkSpec, names: Iterable[str], keys: Mapping[str, str
 
 
 def _check_same_sizes(spec: NetworkSpec, stored: NetworkSpec) -> None:
-    """An export describes its network twice, and only config.json is matched with the tensors."""
+    """Refuses an export whose spec differs from its config.json, which the tensors match."""
     for field in sorted(NETWORK_SIZES.keys() - {"vocabulary", "lora_rank", "edit_head"}):
         wanted, found = getattr(spec, field, None), getattr(stored, field, None)
         require(wanted == found, f"the network has {field}={wanted}, but config.json has {found}.")
@@ -237,7 +221,7 @@ def _read_markov_head(folder: Path, spec: NetworkSpec) -> Tensors:
 
 
 def _match(folder: Path, tensors: Tensors, spec: NetworkSpec) -> Tensors:
-    """Every weight must find exactly one tensor of its shape, and every tensor a weight."""
+    """Returns the one tensor of its shape that each weight must have. None may be left over."""
     shapes = param_shapes(spec)
     wanted = set(map(_hugging_face_name, shapes))
     faults = {"lacks": wanted - tensors.keys(), "has unexpected": tensors.keys() - wanted}

@@ -43,7 +43,7 @@ _USABLE_MEMORY = 0.75  # the share of a card that JAX takes by default
 
 
 def plan(settings: Settings, accelerator: str, devices: int) -> Figures:
-    """The contents of plan.json."""
+    """Returns the contents of plan.json."""
     require_choice("--accelerator", accelerator, CARDS)
     card = CARDS[accelerator]
     mesh = training_mesh(
@@ -89,7 +89,7 @@ def plan(settings: Settings, accelerator: str, devices: int) -> Figures:
 
 
 def _fitted(compile_for: Callable[[int], Figures], rows: int, limit: int) -> Figures:
-    """The figures at `rows` a device.
+    """Returns the figures at `rows` a device.
 
     If those do not fit, they name a smaller number that was compiled and does.
     """
@@ -163,15 +163,21 @@ def _sample(
     weights = jax.tree.map(lambda x: x.update(sharding=sharding.replicated(mesh)), weights)
     compiled = jax.jit(sample).lower(weights, inputs).compile()
     # A second batch waits, encoded, for places in the first.
-    waiting = jax.tree.leaves(jax.eval_shape(begin, weights, inputs)[1])
-    held = sum(x.size * x.dtype.itemsize for x in waiting) // mesh.size
+    waiting = jax.eval_shape(begin, weights, inputs)[1]
+    held = sum(_sizes(waiting)) // mesh.size
+    cache = {size // mesh.size for size in _sizes(getattr(waiting[1].state, "cache", None))}
+    copies = programs.copies(programs.instructions(compiled.as_text() or ""), cache)
 
     flops = own_rows * costs.sampling_flops(model_spec, choice, source, room)
     passes = costs.sampling_passes(model_spec, choice, room)
     traffic = passes * _matrix_bytes(model_spec, encoder=False)
     seconds = max(flops / card.flops, traffic / card.bandwidth)
-    figures = _measure(compiled) | {"least_seconds": seconds}
+    figures = _measure(compiled) | {"cache_copies_in_loops": copies, "least_seconds": seconds}
     return figures | {name: figures[name] + held for name in ("memory_bytes", "temporary_bytes")}
+
+
+def _sizes(tree: Any) -> list[int]:
+    return [x.size * x.dtype.itemsize for x in jax.tree.leaves(tree)]
 
 
 def _memory(compiled: jax.stages.Compiled) -> Any:
@@ -196,7 +202,7 @@ def _measure(compiled: jax.stages.Compiled) -> Figures:
 
 
 def _matrix_bytes(model_spec: ModelSpec, encoder: bool = True) -> float:
-    """A token's pass makes two operations of each weight that it reads."""
+    """Returns the bytes of the weights that a pass reads. A token makes two FLOPs of each."""
     spec = model_spec.network_spec
     source_tokens = int(encoder and spec.has_encoder)
     weights = spec.forward_flops(source_tokens, 1) / 2

@@ -32,6 +32,7 @@ _HANDLERS = (
     "rotate",
     "interrupts",
 )
+TARGETS = tuple(f"jaxdiff_{handler}" for handler in _HANDLERS)  # as XLA calls them
 _MOST_THREADS = 32
 
 
@@ -67,7 +68,7 @@ def library() -> ctypes.CDLL | None:
         )
         return None
     _start(loaded, "")
-    for name in (f"jaxdiff_{handler}" for handler in _HANDLERS):
+    for name in TARGETS:
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(loaded, name)), platform="cpu")
     return loaded
 
@@ -79,7 +80,7 @@ def _start(loaded: ctypes.CDLL, instruction_set: str) -> str | None:
 
 
 def _threads() -> int:
-    """One for each core that may be used. Waiting threads would use up a container's quota."""
+    """Returns the cores that may be used. More threads would spin away a container's quota."""
     asked = os.environ.get("OMP_NUM_THREADS", "")
     limits = [int(asked) if asked.isdigit() else _MOST_THREADS, sharding.cpu_cores()]
     return max(1, min(*limits, *cpu_quotas()))

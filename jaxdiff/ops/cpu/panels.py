@@ -5,6 +5,9 @@ int8 two inputs', since one instruction takes both. Step i is stored in stream i
 """
 
 import dataclasses
+import datetime
+import functools
+import platform
 import time
 from collections.abc import Sequence
 
@@ -13,7 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxdiff.distributed import sharding
 from jaxdiff.types import GROUP, TIMED_TOKENS, Matrix, Panels
+from jaxdiff.utils import memo
 from jaxdiff.utils.integers import round_up
 
 PANEL = 32
@@ -54,7 +59,7 @@ def pack(matrix: Matrix) -> Panels:
 
 
 def rows(matrix: Panels, ids: Int[Array, "*ids"]) -> Matrix:
-    """The inverse of `pack`, for some outputs."""
+    """Returns the inverse of `pack`, for some outputs."""
     panel, output = jnp.divmod(ids, PANEL)
     in_order = matrix.values[:, panel, :, output].swapaxes(-3, -2)
     bits = jax.lax.collapse(in_order, -3)[..., : matrix.inputs]
@@ -67,7 +72,7 @@ def rows(matrix: Panels, ids: Int[Array, "*ids"]) -> Matrix:
 def project(
     inputs: Float[Array, "*rows inputs"], matrices: Sequence[Panels], biases: Sequence[Array | None]
 ) -> list[Float[Array, "*rows outputs"]]:
-    """Wx + b for each matrix. It has no gradient."""
+    """Returns Wx + b for each matrix. It has no gradient."""
     if {matrix.inputs for matrix in matrices} != {inputs.shape[-1]}:
         raise TypeError(f"Inputs of shape {inputs.shape} do not fit the weights.")
     wanted = matrices[0].wanted
@@ -94,10 +99,19 @@ def pass_costs(matrices: Sequence[Panels]) -> Float[np.ndarray, "timed"]:
     if ends[-1] < _FEWEST_TIMED_BYTES:
         return np.ones(len(TIMED_TOKENS), np.float32)
     timed = local[: np.searchsorted(ends, _TIMED_BYTES) + 1]
+    if not memo.is_on():
+        return _timed(timed)
+    # It is kept for a day only, in case the machine was busy.
+    machine = platform.node(), sharding.cpu_cores(), datetime.date.today()
+    shapes = [(x.dtype, x.outputs, x.inputs) for x in timed]
+    return memo.kept(f"pass costs {machine} {shapes}", functools.partial(_timed, timed))
+
+
+def _timed(matrices: Sequence[Panels]) -> Float[np.ndarray, "timed"]:
     seconds = np.zeros((4, len(TIMED_TOKENS)), np.float32)
     for turn, which in np.ndindex(seconds.shape):
         began = time.perf_counter()
-        jax.block_until_ready(_one_after_another(timed, TIMED_TOKENS[which]))
+        jax.block_until_ready(_one_after_another(matrices, TIMED_TOKENS[which]))
         seconds[turn, which] = time.perf_counter() - began
     least = np.maximum.accumulate(seconds.min(axis=0))
     return least / least[0]
@@ -118,5 +132,5 @@ def _inputs_together(dtype: str) -> int:
 
 
 def _bits(values: Array) -> Array:
-    """XLA would widen a whole array of 16-bit floats in order to move a part of it."""
+    """Returns the bits as integers. XLA would widen all 16-bit floats in order to move a few."""
     return jax.lax.bitcast_convert_type(values, f"uint{8 * values.dtype.itemsize}")
