@@ -10,6 +10,7 @@ import numpy as np
 from jaxdiff.data.tokenizer import Tokenizer
 from jaxdiff.errors import require
 from jaxdiff.types import Lexicon
+from jaxdiff.utils import memo
 
 Word = tuple[int, ...]
 
@@ -82,7 +83,13 @@ def learned_table(
 
 @functools.lru_cache(maxsize=4)
 def _of_tokens(tokenizer: Tokenizer) -> tuple[np.ndarray, ...]:
-    """Returns the arrays of a Lexicon that depend on the tokenizer alone."""
+    """Returns the arrays of a Lexicon that depend on the tokenizer alone, which take seconds."""
+    key = f"lexicon {tokenizer.vocabulary} {tokenizer.to_json()}"
+    compute = functools.partial(_described_tokens, tokenizer)
+    return memo.kept(key, compute) if memo.is_on() else compute()
+
+
+def _described_tokens(tokenizer: Tokenizer) -> tuple[np.ndarray, ...]:
     texts = tokenizer.continuations()
     # A part of a character, or a long token, gets bytes that no text has.
     letters = [

@@ -5,7 +5,6 @@ import itertools
 import logging
 import math
 import statistics
-from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
@@ -55,17 +54,18 @@ def fitted(settings: Settings, keys: Collection[str]) -> Settings:
         data = dataclasses.replace(data, **lengths)
     chosen = [f"data.{key}={length}" for key, length in lengths.items()]
     train = settings.train
-    if "batch_size" in keys and (of_targets := encoder.lengths["max_target_len"]):
-        train = dataclasses.replace(train, batch_size=_batch_size(of_targets))
+    means = [statistics.mean(each.elements()) for each in encoder.lengths.values() if each]
+    if "batch_size" in keys and means:
+        train = dataclasses.replace(train, batch_size=_batch_size(max(means)))
         chosen.append(f"train.batch_size={train.batch_size}")
     if chosen:
         log.info("From the training rows: %s.", " and ".join(chosen))
     return dataclasses.replace(settings, data=data, train=train)
 
 
-def _batch_size(lengths: Counter[int]) -> int:
-    """Returns the rows that hold a batch's tokens, as a power of two that the devices divide."""
-    rows = max(_TOKENS_A_BATCH / statistics.mean(lengths.elements()), 1)
+def _batch_size(length: float) -> int:
+    """Returns how many such rows fill a batch: a power of two, raised to suit the devices."""
+    rows = max(_TOKENS_A_BATCH / length, 1)
     return round_up(2 ** int(math.log2(rows)), jax.device_count())
 
 

@@ -14,6 +14,7 @@ from jaxdiff.inference import edited
 from jaxdiff.main import main
 from jaxdiff.training.loop import prepare
 from jaxdiff.training.step import TrainStep
+from jaxdiff.utils.files import read_json, write_json
 
 PARTS = ["the", "Cat", "naïve", "Привет", "日本語", "مرحبا", "🙂", "e\u0301", ",", "<s>", "12"]
 SPACES = [" ", " ", " ", "", "  ", "\t", "\n", "\r\n", "\u00a0", "\u3000"]
@@ -139,3 +140,14 @@ def test_a_run_edits_a_long_document_and_shows_its_edits(tmp_path, capsys):
     assert read_lines(tmp_path / "out.jsonl")[0]["edits"] == [[4, 8, "grey"]]
     assert main(["--mode=replay", *flags]) == 0
     assert "red [-gray-]{+grey+} blue" in capsys.readouterr().out
+
+    # Earlier releases stored a switch for the head, and knew of no table.
+    for name, forget in [
+        ("config.json", lambda stored: stored["method"].pop("table_size")),
+        ("model.json", lambda stored: stored.pop("edit_table")),
+        ("model.json", lambda stored: stored["network"].update(edit_head=True)),
+    ]:
+        stored = read_json(tmp_path / "run" / name)
+        forget(stored)
+        write_json(tmp_path / "run" / name, stored)
+    assert jaxdiff.load(tmp_path / "run").generate(document) == result

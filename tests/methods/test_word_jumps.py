@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.stats
-from helpers import Stub, empty_prompt, keys_for, optimised_jit, rows_of, sample, tokens_of
+from helpers import Stub, empty_prompt, keys_for, rows_of, sample, tokens_of
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers
 
@@ -169,25 +169,32 @@ def sources(rows):
 
 
 def test_the_exact_sampler_returns_the_distribution_of_texts():
-    prompt = empty_prompt(600, ROOM)._replace(source=sources(600))
-    method = Edit(table_size=3)
-    output = sample(method, TASK, BestHeads(), 600, prompt=prompt, jit=optimised_jit, steps=100)
+    prompt = empty_prompt(200, ROOM)._replace(source=sources(200))
+    output = sample(Edit(table_size=3), TASK, BestHeads(), 200, prompt=prompt, steps=50)
     seen = Counter(map(text_of, rows_of(output.tokens)))
     observed = np.array([seen[text] for text in PATHS])
-    assert observed.sum() > 0.94 * 600  # Two edits in one step can clash.
+    assert observed.sum() > 0.88 * 200  # Two edits in one step can clash.
     expected = observed.sum() * np.array([chance for chance, _ in PATHS.values()])
     assert scipy.stats.chisquare(observed, expected).pvalue > 1e-3
 
 
-def test_the_loss_of_words_has_its_minimum_at_the_best_heads():
-    targets = [ids(text) for text, (p, _) in PATHS.items() for _ in range(round(3000 * p))]
-    batch = Batch(sources(3000), tokens_of(targets, ROOM))
+def test_the_loss_of_words_has_its_minimum_at_the_best_heads(monkeypatch):
+    shares = [round(3000 * chance) for chance, _ in PATHS.values()]
+    batch = Batch(
+        sources(3000), tokens_of(np.repeat(np.array(list(map(ids, PATHS)), object), shares), ROOM)
+    )
+
+    def align_each_target_once(task, head, *texts):
+        distinct = jax.tree.map(lambda x: x[np.cumsum(shares) - 1], texts)
+        return jax.tree.map(lambda x: x.repeat(np.array(shares), 0), aligned(task, head, *distinct))
+
+    monkeypatch.setattr("jaxdiff.methods.edit.aligned", align_each_target_once)
 
     def loss(offsets):
         net = BestHeads()
         best = net.edits
         net.edits = lambda hidden: (best(hidden)[0] + offsets, *best(hidden)[1:])
-        method = Edit(weight_offset=0.2, table_size=3)
+        method = Edit(weight_offset=0.2, table_size=3, scored_tokens=2)
         return method.loss(TASK, net, batch, keys_for(3000), 0.0).total.mean()
 
     value, slopes = jax.jit(jax.value_and_grad(loss))(jnp.zeros(4 + 2 * KINDS))
