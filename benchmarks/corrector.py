@@ -104,7 +104,7 @@ def score(args: argparse.Namespace) -> None:
     }
     for path, texts in zip((args.sentences, *args.clean), (own, *others), strict=True):
         tests[f"clean {path.name}"] = [(text, text) for text in texts[: args.rows]]
-    correctors = {
+    correctors: dict[str, Callable[..., Sequence[str]]] = {
         "edit": jaxdiff.load(args.model).generate,
         "dictionary": functools.partial(by_dictionary, trusts_capitals=False),
         "dictionary that trusts capitals": functools.partial(by_dictionary, trusts_capitals=True),

@@ -69,6 +69,8 @@ REPEATS = {
     "a_bound_depends_on_the_seed_and_not_on_the_batch": "dilm_.",
     "at_the_exact_heads_the_bound_is_the_true_nll_within_its_standard_error": "dilm_s with slots",
     "the_sampler_returns_the_distribution": ".* with slots",
+    "the_exact_sampler_returns_the_distribution": "True",
+    "from_a_source_the_loss_has_its_minimum_at_the_best_heads": "",
     "the_loss_has_its_minimum_at_the_exact_heads": "dilm_s with slots",
     "star_graphs_are_stars_and_the_test_graphs_are_new": "star_easy|star_medium|star_hard",
     "it_is_fine_tuned_and_exported_in_its_own_format": "a2d-qwen3|mdlm|dream|sdar",

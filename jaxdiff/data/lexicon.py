@@ -48,8 +48,9 @@ def planned_lexicon(vocabulary: int, size: int) -> Lexicon | None:
 
 def table_of(lexicon: Lexicon | None) -> list[list[int]]:
     """Returns the tokens of each entry, as workdirs and exports store them."""
-    rows = lexicon.table if lexicon else []
-    return [row[row != _BLANK].tolist() for row in rows if row[0] != _BLANK]
+    if not lexicon:
+        return []
+    return [row[row != _BLANK].tolist() for row in lexicon.table if row[0] != _BLANK]
 
 
 def learned_table(

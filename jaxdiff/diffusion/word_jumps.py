@@ -135,7 +135,7 @@ def are_near(
             return jnp.where(pair[0] == pair[1], count + 1, 0), None
 
         zeros = jnp.zeros((*words.shape[:-1], len(tokens)), jnp.uint8)
-        pairs = jnp.moveaxis(first[..., :width], -1, 0), second.T
+        pairs = jnp.moveaxis(first[..., :width], -1, 0), jnp.asarray(second.T)
         return jax.lax.scan(extend, zeros, pairs, reverse=True)[0]
 
     def checksum(text: Any) -> Any:

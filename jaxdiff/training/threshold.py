@@ -28,7 +28,7 @@ def with_best_threshold(model: Engine) -> Settings:
     def f05(threshold: float) -> float:
         config = model.configure(options={"threshold": threshold})
         texts = list(model.generate(map(Job, sources), config))
-        return edit_scores.score(sources, texts, references)["edit_f05"].value
+        return edit_scores.score(sources, texts, references)["edit_f05"].value or 0.0
 
     scores = {threshold: f05(threshold) for threshold in _THRESHOLDS}
     best = max(scores, key=scores.__getitem__)
