@@ -78,7 +78,7 @@ def jaxdiff_engines(work: Work, name: str, variants: Sequence[str]) -> dict[str,
         result = timed(work, {label: write})[label]
         last_round = predictions[-len(result.texts) :]
         results[label] = result._replace(tokens_per_pass=tokens_per_pass(last_round))
-    return results | timed(work, {ENCODER: _encoder_alone(model.engine)})
+    return results | timed(work, {ENCODER: _encoder_alone(model.loaded)})
 
 
 def _encoder_alone(engine: Any) -> Callable[[list[str]], list[str]]:
@@ -163,16 +163,16 @@ def prepare(args: argparse.Namespace, folder: str) -> Work:
     from jaxdiff.data.examples import Reading, read_rows
 
     model = _load(args.model, args.max_source_len)
-    data, task = model.settings.data, model.engine.metadata.task
+    data, task = model.settings.data, model.loaded.metadata.task
     reading = Reading.of(data)._replace(source=args.source or data.source, target="")
     rows = itertools.islice(read_rows(args.data, reading), args.skip, args.skip + args.rows)
     sources = [row.source for row in rows]
-    if window := model.engine.encoder().window:  # The peers know of none.
+    if window := model.loaded.encoder().window:  # The peers know of none.
         sources = [window.cut(source) or source for source in sources]
     batches = list(chunks(sources, args.batch_size))
 
     def shape(batch: list[str]) -> tuple[int, int]:
-        longest = max(map(len, model.engine.encoder().sources(batch)))
+        longest = max(map(len, model.loaded.encoder().sources(batch)))
         return len(batch), padded_width(longest, data.max_source_len)
 
     opening = task.opening
@@ -198,8 +198,8 @@ def _write_for_peers(model: Any, folder: Path, start: int, converts: bool) -> No
     from jaxdiff.storage import stock
 
     exported = folder / "export"
-    if stock.is_stock(model.engine.folder):
-        exported = model.engine.folder
+    if stock.is_stock(model.loaded.folder):
+        exported = model.loaded.folder
     else:
         model.export(exported)
     for path in exported.iterdir():
@@ -226,7 +226,7 @@ def _load(name: str, max_source_len: int | None) -> Any:
     if max_source_len:
         data = dataclasses.replace(model.settings.data, max_source_len=max_source_len)
         return jaxdiff.Model(
-            model.engine.with_settings(dataclasses.replace(model.settings, data=data))
+            model.loaded.with_settings(dataclasses.replace(model.settings, data=data))
         )
     return model
 

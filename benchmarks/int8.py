@@ -42,10 +42,10 @@ def compare(name: str, text: str, chunks: int) -> tuple[float, float]:
     """Returns the share of equal top tokens, and the mean of KL(float32 ‖ int8)."""
     model = jaxdiff.load(name)
     ids = np.reshape(model.tokenizer.encode([text])[0][: chunks * CHUNK], (chunks, CHUNK))
-    forms = [model.engine.packed(quantize) for quantize in ("none", "int8")]
+    forms = [model.loaded.packed(quantize) for quantize in ("none", "int8")]
     same, divergence = [], []
     for chunk in ids:
-        exact, rounded = (predictions(model.engine.sampling_spec, x, chunk) for x in forms)
+        exact, rounded = (predictions(model.loaded.sampling_spec, x, chunk) for x in forms)
         same.append(exact.argmax(axis=1) == rounded.argmax(axis=1))
         divergence.append(jnp.nansum(jnp.exp(exact) * (exact - rounded), axis=1))
     return float(np.mean(same)), float(np.mean(divergence))

@@ -52,10 +52,10 @@ def parity(args: argparse.Namespace) -> None:
     from jaxdiff.ops.vocabulary_head import logits
 
     model = jaxdiff.load(args.model)
-    has_encoder = model.engine.metadata.network_spec.has_encoder
+    has_encoder = model.loaded.metadata.network_spec.has_encoder
     auto = transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
-    peer = auto.from_pretrained(model.engine.folder, dtype=torch.float32)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(str(model.engine.folder))
+    peer = auto.from_pretrained(model.loaded.folder, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(str(model.loaded.folder))
     tasks = prompts(args.squad, args.skip, 10)
     sources = tasks["copy"] + tasks["open"]
     texts = model.generate(sources, greedy=True, max_new_tokens=40, batch_size=10)
@@ -63,7 +63,7 @@ def parity(args: argparse.Namespace) -> None:
 
     @jax.jit
     def our_logits(params: Any, source: Any, target: Any) -> Any:
-        net = model.engine.model_spec.network(params)
+        net = model.loaded.model_spec.network(params)
         return logits(net.decode(net.encode(source), target), net.head())[0]
 
     same = 0
@@ -78,7 +78,7 @@ def parity(args: argparse.Namespace) -> None:
         labels = [*model.tokenizer.encode([text])[0], tokenizer.eos_token_id]
         with torch.no_grad():
             if has_encoder:
-                read = [*model.engine.metadata.task.opening, *labels[:-1]]
+                read = [*model.loaded.metadata.task.opening, *labels[:-1]]
                 output = peer(torch.tensor([prompt]), decoder_input_ids=torch.tensor([read]))
             else:
                 prompt, read = prompt[:-1], [prompt[-1], *labels[:-1]]
@@ -125,12 +125,12 @@ def _passes_at(model: Any, token: int) -> Callable[[], Any]:
     task = Task(vocabulary, token + 3, token, token)
     method = Mdm(shifted=True, block_size=4)
     options = method.options(greedy=True)
-    params = model.engine.packed()
+    params = model.loaded.packed()
 
     @jax.jit
     def run(params: Any, block: Any) -> Any:
         prompt = blank_prompt(task, Tokens(jnp.zeros((1, 0), int), jnp.zeros(1, int)))
-        sampler = method.sampler(task, model.engine.sampling_spec.network(params), prompt, options)
+        sampler = method.sampler(task, model.loaded.sampling_spec.network(params), prompt, options)
         first = sampler.init()._replace(block=block)
         keys = jax.random.split(jax.random.key(0), 1)
 

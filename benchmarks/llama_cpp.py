@@ -167,13 +167,13 @@ def main(argv: Sequence[str] | None = None) -> None:
                 for source in sources:
                     next(model.stream(source, max_new_tokens=NEW_TOKENS[task], **options))
             weight_bytes[name] = sum(
-                x.nbytes for x in jax.tree.leaves(model.engine.packed(quantize))
+                x.nbytes for x in jax.tree.leaves(model.loaded.packed(quantize))
             )
 
     with contextlib.ExitStack() as stack:
         folder = args.gguf or Path(stack.enter_context(tempfile.TemporaryDirectory()))
         for kind in args.types:
-            weights = convert(args.llama_cpp, Path(str(model.engine.folder)), kind, folder)
+            weights = convert(args.llama_cpp, Path(str(model.loaded.folder)), kind, folder)
             for name, flags in ((f"llama.cpp {kind}", ""), (f"llama.cpp {kind}, look-up", LOOK_UP)):
                 engines[name] = stack.enter_context(server(args.llama_cpp, weights, flags))
                 engines[name]("Hello.", 8)

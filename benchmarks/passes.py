@@ -21,7 +21,7 @@ PLOTS = {"passes.svg": "passes", "seconds.svg": "seconds_per_text"}
 
 def measure(args: argparse.Namespace, label: str, workdir: str, *settings: str) -> Iterator[Entry]:
     """Yields an evaluation for each combination of the values that `settings` list."""
-    model = jaxdiff.load(workdir).engine
+    model = jaxdiff.load(workdir).loaded
     scoring = dataclasses.replace(
         model.settings.eval, max_examples=args.examples, replays=0, meteor=False
     )

@@ -148,7 +148,7 @@ def for_all_engines(name: str, folder: Path) -> None:
     import jaxdiff
 
     folder.mkdir()
-    for path in Path(str(jaxdiff.load(name).engine.folder)).iterdir():
+    for path in Path(str(jaxdiff.load(name).loaded.folder)).iterdir():
         (folder / path.name).symlink_to(path.resolve())
     ctranslate2.converters.TransformersConverter(str(folder)).convert(f"{folder}/ctranslate2")
 

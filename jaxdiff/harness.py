@@ -12,6 +12,7 @@ from jaxdiff.data import chat_templates
 from jaxdiff.data.encoding import Cut
 from jaxdiff.errors import UserError, require
 from jaxdiff.evaluation import continuations
+from jaxdiff.inference import generation
 from jaxdiff.inference.likelihood import DRAWS, Pair, scorer
 from jaxdiff.inference.requests import Job, Request
 from jaxdiff.inference.results import Result
@@ -56,27 +57,27 @@ class JaxdiffLM(TemplateLM):
         if not isinstance(pretrained, Model):
             pretrained = load(pretrained, checkpoint, dtype=dtype)
         self.model: Any = pretrained
-        self._engine = engine = self.model.engine
+        self._loaded = loaded = self.model.loaded
         is_chosen = batch_size is not None and not str(batch_size).startswith("auto")
         # A wrong option is refused before any task is run.
-        config = engine.configure(seed, int(batch_size or 0) if is_chosen else None, options)
+        config = loaded.configure(seed, int(batch_size or 0) if is_chosen else None, options)
         self._run: dict[str, Any] = {"seed": config.seed, "batch_size": config.batch_size}
         self._draws = draws
         self._options = options
-        self._most_new_tokens = engine.most_new_tokens(config.sampler)
+        self._most_new_tokens = loaded.most_new_tokens(config.sampler)
 
-        task, data = engine.metadata.task, engine.settings.data
-        is_arm = bool(engine.settings.method.needs.causal)
-        self._is_joint = getattr(engine.settings.method, "joint", False)
+        task, data = loaded.metadata.task, loaded.settings.data
+        is_arm = bool(loaded.settings.method.needs.causal)
+        self._is_joint = getattr(loaded.settings.method, "joint", False)
         self._goes_on = self._is_joint or (is_arm and bool(data.source) and not task.opening)
         self._is_plain_arm = is_arm and not data.source
         self._by_token = self._goes_on or self._is_plain_arm or task.stock is not None
         self.backend = "causal" if self._goes_on or self._is_plain_arm else "seq2seq"
-        self.max_length = positions_of(engine.metadata.network_spec, data)
+        self.max_length = positions_of(loaded.metadata.network_spec, data)
         if self._is_joint:  # It also reads the last token.
             self.max_length -= 1
         if self._is_plain_arm:
-            self.max_length = widest_task(engine.metadata).room + len(self._opening)
+            self.max_length = widest_task(loaded.metadata).room + len(self._opening)
 
     @property
     def eot_token_id(self) -> int:
@@ -92,7 +93,7 @@ class JaxdiffLM(TemplateLM):
     @property
     def tokenizer_name(self) -> str:
         """By this the harness keeps the prompts that it has made."""
-        return self._engine.fingerprint
+        return self._loaded.fingerprint
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
         return self.model.tokenizer.chat_template if chat_template else None
@@ -119,7 +120,7 @@ class JaxdiffLM(TemplateLM):
         if self._is_plain_arm:
             return [*self._opening, *tokenizer.encode([string])[0]]
         ids = [token for token, *_ in tokenizer.with_spans(string)]
-        before, after = self._engine.metadata.task.framing.around_source(tokenizer.vocabulary)
+        before, after = self._loaded.metadata.task.framing.around_source(tokenizer.vocabulary)
         if add_special_tokens is False or ids[:1] == [self.prefix_token_id]:
             return ids
         return [*before, *ids, *after]
@@ -154,8 +155,8 @@ class JaxdiffLM(TemplateLM):
             not self.model.settings.data.source,
             "This model answers sources, and has no likelihood for a text alone.",
         )
-        score = scorer(self._engine, **self._run, draws=self._draws)
-        pieces = list(map(self._engine.encoder().pieces, texts))
+        score = scorer(self._loaded, **self._run, draws=self._draws)
+        pieces = list(map(self._loaded.encoder().pieces, texts))
         bounds = score(([], piece) for of_a_text in pieces for piece in of_a_text)
         return [-sum(next(bounds).nll for _ in of_a_text) for of_a_text in pieces]
 
@@ -173,14 +174,14 @@ class JaxdiffLM(TemplateLM):
             contexts = {number: requests[number].args[0] for number in numbers}
             options = self._options_for(requests[numbers[0]].args[1])
             # An edit is of a whole source, and so can be cut only once it is made.
-            stops = options.pop("stop") if self._engine.prompt_format.edits else []
+            stops = options.pop("stop") if self._loaded.prompt_format.edits else []
             answers = (_before(stops, str(x)) for x in self._answers(contexts, options))
             texts |= zip(numbers, answers, strict=True)
         return [texts[number] for number in range(len(requests))]
 
     @property
     def _opening(self) -> list[int]:
-        task = self._engine.metadata.task
+        task = self._loaded.metadata.task
         return list(task.opening or [task.decoder_start])
 
     def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
@@ -200,16 +201,16 @@ class JaxdiffLM(TemplateLM):
         if self._is_joint:
             return self._bounds(pairs)
         batch_size = self._run["batch_size"]
-        return continuations.log_likelihoods(self._engine, pairs, self.max_length, batch_size)
+        return continuations.log_likelihoods(self._loaded, pairs, self.max_length, batch_size)
 
     def _bounds(self, pairs: Sequence[Pair]) -> list[tuple[float, bool]]:
         """Returns lower bounds with no end token. A context that does not fit loses its start."""
         fitting = []
         for context, ids in pairs:
-            room = min(self.max_length + 1 - len(ids), self._engine.longest_source)
+            room = min(self.max_length + 1 - len(ids), self._loaded.longest_source)
             require(room > 0, f"A continuation may have {self.max_length:,} tokens at most.")
             fitting.append((context[-room:], Cut(ids)))
-        score = scorer(self._engine, **self._run, draws=self._draws)
+        score = scorer(self._loaded, **self._run, draws=self._draws)
         return [(-bound.nll, False) for bound in score(fitting)]
 
     def _windows(self, text: str) -> list[Pair]:
@@ -239,7 +240,7 @@ class JaxdiffLM(TemplateLM):
         if takes_limit and "max_length" not in asked | self._options:
             asked["max_new_tokens"] = min(limit, self._most_new_tokens)
         if draws:
-            is_stock = self._engine.metadata.task.stock and not self._is_joint
+            is_stock = self._loaded.metadata.task.stock and not self._is_joint
             top_k = {"top_k": own.top_k or _TOP_K} if is_stock else {}
             return {"greedy": False} | top_k | asked | self._options
         shaping = {"temperature", "top_k", "top_p"}
@@ -250,21 +251,21 @@ class JaxdiffLM(TemplateLM):
 
     def _answers(self, contexts: Mapping[int, str], options: Mapping[str, Any]) -> list[Result]:
         """A context that does not fit loses its beginning. Each number has its own draws."""
-        config = self._engine.configure(**self._run, options=options)
+        config = self._loaded.configure(**self._run, options=options)
         if not self._by_token:
-            return list(self._engine.generate(map(Job, contexts.values()), config))
+            return list(generation.generate(self._loaded, map(Job, contexts.values()), config))
         room = self.max_length - config.new_tokens * self._goes_on
         require(
             room > 0, f"The task asks for more new tokens than the {self.max_length:,} positions."
         )
-        room = min(room, self._engine.longest_source)
+        room = min(room, self._loaded.longest_source)
         requests = (
             Request(
                 self.tok_encode(text)[-room:], config.sampler, config.seed, number, stop=config.stop
             )
             for number, text in contexts.items()
         )
-        answers = self._engine.answers(requests, config)
+        answers = generation.answers(self._loaded, requests, config)
         return [Result.of(self.model.tokenizer, answer) for answer in answers]
 
 

@@ -23,9 +23,9 @@ from jaxdiff.data.infilling import Draft
 from jaxdiff.data.tokenizer import Tokenizer
 from jaxdiff.distributed import hardware, hosts, sharding
 from jaxdiff.errors import UserError, require, require_choice
-from jaxdiff.inference import likelihood, logits
-from jaxdiff.inference.engine import Engine
+from jaxdiff.inference import generation, likelihood, logits
 from jaxdiff.inference.likelihood import DRAWS
+from jaxdiff.inference.loaded_model import LoadedModel
 from jaxdiff.inference.replays import Replay
 from jaxdiff.inference.requests import Job
 from jaxdiff.inference.results import Result
@@ -56,25 +56,25 @@ class Model:
     `enable_thinking`. With no `seed`, tokens are drawn afresh in each call; scores use the run's.
     """
 
-    def __init__(self, engine: Engine, results: dict[str, Any] | None = None) -> None:
-        self.engine = engine
+    def __init__(self, loaded: LoadedModel, results: dict[str, Any] | None = None) -> None:
+        self.loaded = loaded
         self.results = results
 
     @property
     def settings(self) -> Settings:
-        return self.engine.settings
+        return self.loaded.settings
 
     @property
     def params(self) -> Params:
-        return self.engine.params
+        return self.loaded.params
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return self.engine.tokenizer
+        return self.loaded.tokenizer
 
     @property
     def step(self) -> int:
-        return self.engine.step
+        return self.loaded.step
 
     def generate(
         self,
@@ -96,10 +96,10 @@ class Model:
         `num_return_sequences`, each source gets a list of so many drawn texts. With `lazy=True` the
         result is an iterator, which reads and answers `batch_size` sources at a time.
         """
-        config = self.engine.configure_afresh(seed, batch_size, options, num_return_sequences)
+        config = self.loaded.configure_afresh(seed, batch_size, options, num_return_sequences)
         lazy = convert("lazy", lazy, bool)
-        jobs = _with_prefixes(sources_of(self.engine, texts, num_samples), prefix)
-        results = self.engine.generate(jobs, config, lazy=lazy, strict=True)
+        jobs = _with_prefixes(sources_of(self.loaded, texts, num_samples), prefix)
+        results = generation.generate(self.loaded, jobs, config, lazy=lazy, strict=True)
         grouped = results if num_return_sequences is None else chunks(results, config.sequences)
         return grouped if lazy else _one_or_all(texts, grouped)
 
@@ -124,20 +124,20 @@ class Model:
         """
         rows = list(in_memory.each(drafts, "Draft", lambda record: record))
         are_texts = sources is None and all(isinstance(row, str) for row in rows)
-        if are_texts and self.engine.prompt_format.fills_plain_text:
+        if are_texts and self.loaded.prompt_format.fills_plain_text:
             sources = [""] * len(rows)
             options = {"chat": False} | options
         sequences = num_return_sequences
-        config = self.engine.configure_afresh(seed, batch_size, options, sequences, fills_gaps=True)
+        config = self.loaded.configure_afresh(seed, batch_size, options, sequences, fills_gaps=True)
         are_pairs = bool(self.settings.data.source) and sources is None
         if are_pairs:
             require(not any(isinstance(row, str) for row in rows), "This model needs sources.")
         num_samples = None if self.settings.data.source else len(rows)
-        texts = list(sources_of(self.engine, rows if are_pairs else sources, num_samples))
+        texts = list(sources_of(self.loaded, rows if are_pairs else sources, num_samples))
         require(len(texts) == len(rows), f"There are {len(rows)} drafts but {len(texts)} sources.")
         found = in_memory.each(rows, "Draft", functools.partial(_draft_of, are_pairs))
         jobs = (Job(text, draft, tokens) for text, draft in zip(texts, found, strict=True))
-        results = self.engine.generate(jobs, config, strict=True)
+        results = generation.generate(self.loaded, jobs, config, strict=True)
         grouped = results if sequences is None else chunks(results, config.sequences)
         return _one_or_all(drafts, grouped)
 
@@ -153,8 +153,10 @@ class Model:
 
         Each is a `Result`, whose `settled` grows. Leaving the loop stops the work.
         """
-        return self.engine.stream(
-            self._one_job(source, prefix), self.engine.configure_afresh(seed, 1, options)
+        return generation.stream(
+            self.loaded,
+            self._one_job(source, prefix),
+            self.loaded.configure_afresh(seed, 1, options),
         )
 
     def replay(
@@ -166,8 +168,8 @@ class Model:
         **options: Any,
     ) -> Replay:
         """Returns how one text comes about, with the result as `text`. A notebook shows it."""
-        config = self.engine.configure_afresh(seed, 1, options)
-        [replay] = self.engine.replays([self._one_job(source, prefix)], config)
+        config = self.loaded.configure_afresh(seed, 1, options)
+        [replay] = generation.replays(self.loaded, [self._one_job(source, prefix)], config)
         return replay
 
     def score(
@@ -188,19 +190,19 @@ class Model:
         each row is a pair, has the columns that training read, or is a list of messages, whose last
         is then scored.
         """
-        scorer = likelihood.scorer(self.engine, seed, batch_size, draws)
+        scorer = likelihood.scorer(self.loaded, seed, batch_size, draws)
         read = functools.partial(self._to_score, sources is None)
         rows = list(in_memory.each(targets, "Target", read))
         if sources is not None:
             require(self.settings.data.source, "This model takes no sources.")
-            texts = list(sources_of(self.engine, sources, None))
+            texts = list(sources_of(self.loaded, sources, None))
             require(
                 len(texts) == len(rows), f"There are {len(rows)} targets but {len(texts)} sources."
             )
             rows = [(text, target) for text, (_, target) in zip(texts, rows, strict=True)]
         options = {"chat": chat, "chat_template_kwargs": chat_template_kwargs}
-        encoder = self.engine.encoder(self.engine.configure(options=options))
-        task = widest_task(self.engine.metadata)
+        encoder = self.loaded.encoder(self.loaded.configure(options=options))
+        task = widest_task(self.loaded.metadata)
         pairs = [
             likelihood.encode_pair(task, encoder, f"Target {number}", source, target)
             for number, (source, target) in enumerate(rows, 1)
@@ -215,14 +217,16 @@ class Model:
         Nothing is added, shifted or suppressed. Attention is the model's own, or with a
         `block_size` causal over such blocks from the first id on. A size of 0 is full attention.
         """
-        return logits.logits_of(self.engine, ids, block_size)
+        return logits.logits_of(self.loaded, ids, block_size)
 
     def generate_ids(
         self, prompt_ids: Sequence[int], *, seed: int | None = None, **options: Any
     ) -> list[int]:
         """Returns the ids that follow a prompt, up to any end token. No template is applied."""
-        config = self.engine.configure_afresh(seed, 1, options)
-        return self.engine.generate_ids(logits.checked_ids(self.engine, prompt_ids), config)
+        config = self.loaded.configure_afresh(seed, 1, options)
+        return generation.generate_ids(
+            self.loaded, logits.checked_ids(self.loaded, prompt_ids), config
+        )
 
     def evaluate(
         self, data: Data, *, seed: int | None = None, batch_size: int | None = None, **options: Any
@@ -233,7 +237,7 @@ class Model:
         """
         from jaxdiff.evaluation import loop  # The scorers are slow to import.
 
-        return loop.scores_of(self.engine, data, self.engine.configure(seed, batch_size, options))
+        return loop.scores_of(self.loaded, data, self.loaded.configure(seed, batch_size, options))
 
     def warm_up(
         self, batch_size: int = 1, *, longest: int = 1024, stream: bool = False, **options: Any
@@ -247,7 +251,7 @@ class Model:
         `stream`.
         """
         sequences = options.pop("num_return_sequences", None)
-        configure = functools.partial(self.engine.configure, None, batch_size, sequences=sequences)
+        configure = functools.partial(self.loaded.configure, None, batch_size, sequences=sequences)
         configs = {configure(options).sampler: configure(options)}
         # A temperature turns `greedy` off, and a number of steps may choose another sampler.
         numbers: Any = {
@@ -259,7 +263,9 @@ class Model:
             with contextlib.suppress(UserError):  # No call could have these together either.
                 config = configure({key: numbers[key] for key in keys} | options)
                 configs[config.sampler] = config
-        self.engine.warm_up(list(configs.values()), convert("longest", longest, int), stream)
+        generation.warm_up(
+            self.loaded, list(configs.values()), convert("longest", longest, int), stream
+        )
 
     def export(self, folder: str | os.PathLike[str], *, push_to_hub: str | None = None) -> None:
         """Writes a Hugging Face folder, and uploads it if `push_to_hub` is a USER/NAME."""
@@ -273,8 +279,8 @@ class Model:
                 export.renew(path)
                 log.info("%s is this export already.", path)
             else:
-                claimed = Owner.of(self.settings, self.engine.folder).export(path)
-                metadata, source = self.engine.metadata, self.engine.folder
+                claimed = Owner.of(self.settings, self.loaded.folder).export(path)
+                metadata, source = self.loaded.metadata, self.loaded.folder
                 export.write(claimed, metadata, self.params, self.step, self.results, source)
                 log.info("Wrote %s.", path)
             if push_to_hub:
@@ -282,7 +288,7 @@ class Model:
 
     def _is_the_export_in(self, folder: Path) -> bool:
         """As when a push is tried again. Writing would put the only copy of the weights at risk."""
-        own = self.engine.folder
+        own = self.loaded.folder
         if not (own and hub.is_export(folder) and own.samefile(folder)):
             return False
         return export.read_metadata(folder).settings.sample == self.settings.sample
@@ -292,10 +298,10 @@ class Model:
             source is None or is_one(source),
             "Give one source: a string, a list of messages, or a mapping.",
         )
-        prompt_format = self.engine.prompt_format
+        prompt_format = self.loaded.prompt_format
         require(source is not None or not prompt_format.needs_source, "This model needs a source.")
         require(source is None or prompt_format.takes_source, "This model takes no source.")
-        sources = sources_of(self.engine, source, 1 if source is None else None)
+        sources = sources_of(self.loaded, source, 1 if source is None else None)
         [job] = _with_prefixes(sources, prefix)
         return job
 
@@ -311,7 +317,7 @@ class Model:
             f"beside sources, a target is a string or a mapping, not a {type(record).__name__}.",
         )
         if not holds_source or (
-            self.engine.metadata.task.continues_source and isinstance(record, str)
+            self.loaded.metadata.task.continues_source and isinstance(record, str)
         ):
             reading = reading._replace(source="")
         require(not (reading.source and isinstance(record, str)), "This model needs sources.")
@@ -320,9 +326,9 @@ class Model:
         return row.source if reading.source else None, row.references[0]
 
 
-def sources_of(engine: Engine, texts: Data | None, num_samples: int | None) -> Iterable[str]:
+def sources_of(loaded: LoadedModel, texts: Data | None, num_samples: int | None) -> Iterable[str]:
     """Returns the source of each text to write. A model that takes none gets empty strings."""
-    settings, prompt_format = engine.settings, engine.prompt_format
+    settings, prompt_format = loaded.settings, loaded.prompt_format
     is_unprompted = texts is None and num_samples and not prompt_format.needs_source
     if prompt_format.takes_source and not is_unprompted:
         require(
@@ -416,24 +422,24 @@ def load(
         here = dataclasses.replace(here, kernels="auto")
     here = dataclasses.replace(here, dtype=dtype or here.dtype)
     metadata = metadata._replace(settings=dataclasses.replace(metadata.settings, model=here))
-    engine = Engine.of(metadata, params, step, folder, weights.fingerprint(params))
-    engine = dataclasses.replace(engine, max_memory=budget)
+    loaded = LoadedModel.of(metadata, params, step, folder, weights.fingerprint(params))
+    loaded = dataclasses.replace(loaded, max_memory=budget)
     if drafter is not None:
         require(metadata.settings.method_name == "arm", "Only an arm model takes a drafter.")
         own = hub.fetch(os.fspath(drafter), hub.CONFIG_FILES)
         if is_workdir(own) or hub.is_export(own):
-            return _with_trained_drafter(engine, os.fspath(drafter), dtype)
-        opened = stock.read_drafter(os.fspath(drafter), engine.metadata.network_spec)
+            return _with_trained_drafter(loaded, os.fspath(drafter), dtype)
+        opened = stock.read_drafter(os.fspath(drafter), loaded.metadata.network_spec)
         # DFlash's drafters were trained on answers without thinking.
-        tokenizer = engine.tokenizer.with_template_variables({"enable_thinking": False})
-        metadata = engine.metadata._replace(tokenizer=tokenizer)
-        engine = dataclasses.replace(engine, metadata=metadata, drafter=opened)
+        tokenizer = loaded.tokenizer.with_template_variables({"enable_thinking": False})
+        metadata = loaded.metadata._replace(tokenizer=tokenizer)
+        loaded = dataclasses.replace(loaded, metadata=metadata, drafter=opened)
     if isinstance(results, dict) and not hub.is_export(folder):  # An export's are part of it.
-        results = results if are_of_these_weights(results, step, engine.fingerprint) else None
-    return Model(engine, results if isinstance(results, dict) else None)
+        results = results if are_of_these_weights(results, step, loaded.fingerprint) else None
+    return Model(loaded, results if isinstance(results, dict) else None)
 
 
-def _with_trained_drafter(base: Engine, name: str, dtype: str | None) -> Model:
+def _with_trained_drafter(base: LoadedModel, name: str, dtype: str | None) -> Model:
     """Returns the `drafter` run `name`, which holds the weights of `base` beside its adapters."""
     model = load(name, dtype=dtype, max_memory=base.max_memory or None)
     method = model.settings.method_name
@@ -441,7 +447,7 @@ def _with_trained_drafter(base: Engine, name: str, dtype: str | None) -> Model:
     matrices = networks.weight_roles(base.metadata.network_spec).layer_matrices
     ours, theirs = (
         weights.fingerprint({key: x.weights[key] for key in matrices if key in x.weights})
-        for x in (base, model.engine)
+        for x in (base, model.loaded)
     )
     require(ours == theirs, f"{name} drafts for another model: {model.settings.model.pretrained}.")
     return model

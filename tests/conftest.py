@@ -137,4 +137,4 @@ def no_kept_programs():
 @pytest.fixture(autouse=True)
 def no_fresh_seeds(monkeypatch):
     """Or a test that draws with no seed would pass by chance."""
-    monkeypatch.setattr("jaxdiff.inference.engine.fresh_seed", lambda: 0)
+    monkeypatch.setattr("jaxdiff.inference.loaded_model.fresh_seed", lambda: 0)

@@ -14,7 +14,7 @@ import openai
 from helpers import random_params, tiny_settings, write_pairs
 
 import jaxdiff
-from jaxdiff.inference.engine import Engine
+from jaxdiff.inference.loaded_model import LoadedModel
 from jaxdiff.serving.limits import Limits
 from jaxdiff.serving.server import Server, bind
 from jaxdiff.serving.service import Service
@@ -51,10 +51,10 @@ class Running:
 
 @contextlib.contextmanager
 def serving(model, origins=(), max_memory=0, **limits):
-    engine = (
-        dataclasses.replace(model.engine, max_memory=max_memory) if max_memory else model.engine
+    loaded = (
+        dataclasses.replace(model.loaded, max_memory=max_memory) if max_memory else model.loaded
     )
-    with contextlib.closing(Service(engine, Limits(**{"batch_size": 3} | limits))) as service:
+    with contextlib.closing(Service(loaded, Limits(**{"batch_size": 3} | limits))) as service:
         server = Server(service, ["tiny"], bind("127.0.0.1", 0), origins)
         thread = threading.Thread(target=server.run)
         thread.start()
@@ -76,7 +76,7 @@ def until(condition, seconds=60):
 
 @contextlib.contextmanager
 def held_after(steps):
-    """Lets the scheduler take so many steps, and then one for each `release` of the semaphore."""
+    """Lets the engine take so many steps, and then one for each `release` of the semaphore."""
     from jaxdiff.inference.runner import Runner
 
     allowed, step = threading.Semaphore(steps), Runner.step
@@ -101,4 +101,4 @@ def untrained(folder, method, **changes):
     [bias] = [x for x in params.values() if x.shape == (metadata.task.vocabulary.size,)]
     bias[[metadata.tokenizer.unknown, metadata.task.vocabulary.pad]] = -99
     bias[metadata.task.vocabulary.eos] -= 3
-    return jaxdiff.Model(Engine.of(metadata, jax.device_put(params)))
+    return jaxdiff.Model(LoadedModel.of(metadata, jax.device_put(params)))

@@ -82,7 +82,7 @@ def own_sampler(model, _):
 
 def int8(model, _):
     assert written(model, quantize="int8").finish_reason
-    packed = jax.tree.leaves(model.engine.packed("int8"), is_leaf=lambda x: hasattr(x, "dtype"))
+    packed = jax.tree.leaves(model.loaded.packed("int8"), is_leaf=lambda x: hasattr(x, "dtype"))
     assert any(x.dtype == "int8" for x in packed)
 
 
@@ -96,7 +96,7 @@ def tune(model, folder):
     method = model.settings.to_dict()["method"]
     changes = {f"method.{key}": x for key, x in method.items() if key != "name"}
     changes |= {"sample.sampler": model.settings.sample.sampler, "data.max_source_len": 32}
-    tuned = trained(model.engine.folder, folder / "tuned", method["name"], changes)
+    tuned = trained(model.loaded.folder, folder / "tuned", method["name"], changes)
     moved = [abs(tuned.params[name] - x).max() for name, x in model.params.items()]
     assert 0 < max(moved) < 0.01  # It began from these weights, and took a step.
 

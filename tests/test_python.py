@@ -57,7 +57,7 @@ def files_in(folder):
 def test_any_table_is_the_same_rows(kind, model):
     table = TABLES[kind]
     settings, _ = settle(
-        config(), model.engine.folder, {}, splits={"train": table(), "eval": table()}
+        config(), model.loaded.folder, {}, splits={"train": table(), "eval": table()}
     )
     assert settings == model.settings
     assert model.generate(table()) == model.generate(SOURCES)
@@ -65,7 +65,7 @@ def test_any_table_is_the_same_rows(kind, model):
 
 
 def test_the_same_rows_resume_and_others_are_refused(model, tmp_path):
-    folder = shutil.copytree(model.engine.folder, tmp_path / "run")
+    folder = shutil.copytree(model.loaded.folder, tmp_path / "run")
     before = files_in(folder / "checkpoints/8")
     again = jaxdiff.fit(config(), folder, train=TABLES["polars"](), eval=PAIRS)
     assert (again.results, files_in(folder / "checkpoints/8")) == (model.results, before)
@@ -79,7 +79,7 @@ def test_one_string_gives_one_result(model):
 
 
 def test_evaluate_gives_the_scores_of_a_run_and_writes_nothing(model):
-    folders = model.engine.folder, Path(model.settings.data.train).parent
+    folders = model.loaded.folder, Path(model.settings.data.train).parent
     before = list(map(files_in, folders))
     assert model.evaluate(TABLES["pandas"]()) == model.results | {"data": "data"}
     assert model.evaluate(model.settings.data.eval) == model.results
@@ -147,16 +147,16 @@ def test_a_resumed_run_keeps_its_lengths(model, tmp_path):
     open_ended = config()
     open_ended.data.update(max_source_len=0, max_target_len=0)
     splits = {"train": PAIRS, "eval": PAIRS}
-    assert settle(open_ended, model.engine.folder, {}, splits=splits)[0] == model.settings
+    assert settle(open_ended, model.loaded.folder, {}, splits=splits)[0] == model.settings
     assert settle(open_ended, tmp_path, {}, splits=splits)[0].data.max_source_len == 8
 
 
 def test_loading_reads_no_state_of_the_optimiser(model, tmp_path):
-    folder = shutil.copytree(model.engine.folder, tmp_path / "run")
+    folder = shutil.copytree(model.loaded.folder, tmp_path / "run")
     for path in (folder / "checkpoints/8/optimizer").rglob("*"):
         if path.is_file():
             path.write_bytes(b"")
-    assert jaxdiff.load(folder).engine.fingerprint == model.engine.fingerprint
+    assert jaxdiff.load(folder).loaded.fingerprint == model.loaded.fingerprint
 
 
 def test_a_compilation_cache_is_given_only_to_those_without_one(monkeypatch, tmp_path):
@@ -189,7 +189,7 @@ def test_the_command_line_steers_as_python_does(model, tmp_path):
         f"--input={write_pairs(tmp_path / 'in.jsonl', PAIRS[:2])}",
         f"--output={tmp_path}/out.jsonl",
     )
-    assert main(["--mode=generate", f"--model={model.engine.folder}", *files, *flags]) == 0
+    assert main(["--mode=generate", f"--model={model.loaded.folder}", *files, *flags]) == 0
     records = [(row["line"], row["prediction"]) for row in read_lines(tmp_path / "out.jsonl")]
     texts = model.generate(PAIRS[:2], **steering)
     assert records == [(line, text) for line, own in enumerate(texts, 1) for text in own]

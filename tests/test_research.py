@@ -66,10 +66,10 @@ def test_a_method_of_ones_own_reopens_once_its_file_is_named(monkeypatch, capsys
 def test_a_network_of_ones_own_trains_exports_and_takes_adapters(monkeypatch):
     model = jaxdiff.fit(f"{OWN_NETWORK}:mdm", "first", brief_run() | {"sample.steps": 2})
     vocabulary = model.tokenizer.vocabulary
-    assert model.engine.encoder().sources(["red"]) == [
+    assert model.loaded.encoder().sources(["red"]) == [
         [*model.tokenizer.encode(["red"])[0], vocabulary.eos]
     ]
-    assert model.engine.metadata.task.decoder_start == vocabulary.pad
+    assert model.loaded.metadata.task.decoder_start == vocabulary.pad
     model.export("export")
     processor = json.loads(Path("export/tokenizer.json").read_text())["post_processor"]
     assert [next(iter(piece)) for piece in processor["single"]] == ["Sequence", "SpecialToken"]

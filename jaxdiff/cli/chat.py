@@ -67,7 +67,7 @@ class Chat:
 
     def _answer(self, line: str) -> None:
         service = self._service
-        tokenizer = service.engine.tokenizer
+        tokenizer = service.loaded.tokenizer
         asked = [*self._messages, {"role": "user", "content": line}]
         takes_drafts = service.fills_gaps and (
             service.format.fills_plain_text or not service.format.takes_source
@@ -93,7 +93,7 @@ class Chat:
                         live.update(styled(pieces))
                         before = answer
         finally:
-            service.scheduler.abort(call)
+            service.engine.abort(call)
 
         result = Result.of(tokenizer, call.finished[0])
         shown = pieces if result.edits else [Piece(result, "old")]

@@ -22,7 +22,7 @@ from jaxdiff.data.chat_templates import checked_variables
 from jaxdiff.distributed import hardware, hosts, sharding
 from jaxdiff.errors import UserError, first_line, require, require_no_typo
 from jaxdiff.evaluation.loop import Evaluation, eval_set, evaluate
-from jaxdiff.inference.engine import Engine
+from jaxdiff.inference.loaded_model import LoadedModel
 from jaxdiff.methods import METHODS
 from jaxdiff.model import Model, load
 from jaxdiff.networks import NETWORKS
@@ -169,7 +169,7 @@ def _load(args: Namespace, overrides: Flags) -> Model:
     model = load(args.model, args.checkpoint, drafter=args.drafter, max_memory=args.max_memory)
     is_built_in = (
         model.settings.method_name in METHODS.built_in
-        and model.engine.metadata.network_spec.kind in NETWORKS.built_in
+        and model.loaded.metadata.network_spec.kind in NETWORKS.built_in
     )
     require(
         not (args.config and is_built_in and samplers == SAMPLERS),
@@ -179,19 +179,19 @@ def _load(args: Namespace, overrides: Flags) -> Model:
     # The saved encoding and format are those of the run's own files.
     of_the_input = {"data.encoding": "utf-8", "data.format": ""} if args.input else {}
     source = overrides.get("data.source", model.settings.data.source)
-    may_lose_it = args.mode == "score" and model.engine.metadata.task.continues_source
+    may_lose_it = args.mode == "score" and model.loaded.metadata.task.continues_source
     require(
         may_lose_it or bool(source) == bool(model.settings.data.source),
         "A trained model cannot gain or lose its data.source.",
     )
-    longest = longest_source(model.engine.metadata)
+    longest = longest_source(model.loaded.metadata)
     cuts = {"data.cut_sources": True} if "data.max_source_len" in overrides else {}
     settings = resolution.changed(model.settings, of_the_input | cuts | overrides)
     require(
         settings.data.max_source_len <= longest,
         f"This model reads {longest} tokens, so data.max_source_len cannot be raised above that.",
     )
-    return Model(model.engine.with_settings(settings), model.results)
+    return Model(model.loaded.with_settings(settings), model.results)
 
 
 def _export(args: Namespace, model: Model, options: Flags) -> None:
@@ -210,19 +210,19 @@ def _chat(args: Namespace, model: Model, options: Flags) -> None:
     serve.chat(args, _with_defaults(model, options))
 
 
-def _with_defaults(model: Model, options: Flags, is_stored: bool = False) -> Engine:
-    """Returns the model's engine, with these options as its own. What `is_stored` holds no code."""
-    config = model.engine.configure(options=options)  # It refuses a wrong flag by its own name.
+def _with_defaults(model: Model, options: Flags, is_stored: bool = False) -> LoadedModel:
+    """Returns the model with these options as its own. What `is_stored` holds no code."""
+    config = model.loaded.configure(options=options)  # It refuses a wrong flag by its own name.
     variables = checked_variables(options.pop("chat_template_kwargs", ""))
     tokenizer = model.tokenizer.with_template_variables(variables)
-    engine = dataclasses.replace(
-        model.engine, metadata=model.engine.metadata._replace(tokenizer=tokenizer)
+    loaded = dataclasses.replace(
+        model.loaded, metadata=model.loaded.metadata._replace(tokenizer=tokenizer)
     )
     if options.get("sampler") in SAMPLERS and not is_stored:
         require("stop" not in options and "chat" not in options, "Send stop and chat in a request.")
-        return dataclasses.replace(engine, own_sampler=config.sampler)
+        return dataclasses.replace(loaded, own_sampler=config.sampler)
     changes = {f"sample.{key}": value for key, value in options.items()}
-    return engine.with_settings(resolution.changed(model.settings, changes))
+    return loaded.with_settings(resolution.changed(model.settings, changes))
 
 
 def _eval(overrides: Flags, args: Namespace, model: Model, options: Flags) -> None:
@@ -230,13 +230,13 @@ def _eval(overrides: Flags, args: Namespace, model: Model, options: Flags) -> No
         args.output != STANDARD_OUTPUT,
         "--mode=eval writes several files, so --output must be a folder.",
     )
-    config = model.engine.configure(args.seed, args.batch_size, options)
+    config = model.loaded.configure(args.seed, args.batch_size, options)
     data = eval_set(
-        model.settings.data, model.settings.eval, args.input, trained=model.engine.folder
+        model.settings.data, model.settings.eval, args.input, trained=model.loaded.folder
     )
-    owner = Owner.of(model.settings, model.engine.folder, [args.input])
-    folder = owner.results(results_folder(args, overrides | options, model.engine, data))
-    _show(evaluate(model.engine, data, folder, config), folder)
+    owner = Owner.of(model.settings, model.loaded.folder, [args.input])
+    folder = owner.results(results_folder(args, overrides | options, model.loaded, data))
+    _show(evaluate(model.loaded, data, folder, config), folder)
 
 
 def _show(evaluation: Evaluation | None, folder: Path) -> None:

@@ -19,7 +19,7 @@ from jaxdiff.data.examples import Reading, Row, is_plain_text, read_lines
 from jaxdiff.distributed import hosts
 from jaxdiff.errors import UserError, require
 from jaxdiff.evaluation import perplexity
-from jaxdiff.inference import likelihood
+from jaxdiff.inference import generation, likelihood
 from jaxdiff.inference.likelihood import DRAWS, Likelihood
 from jaxdiff.inference.requests import Job
 from jaxdiff.model import Model, sources_of
@@ -41,20 +41,20 @@ def generate(args: Namespace, model: Model, options: Flags) -> None:
     job_of = _job_maker(args, options, fills_gaps)
     lines = _lines(args, model, reading)
     asked: Any = options.pop("num_return_sequences", None)
-    config = model.engine.configure_afresh(args.seed, args.batch_size, options, asked, fills_gaps)
+    config = model.loaded.configure_afresh(args.seed, args.batch_size, options, asked, fills_gaps)
 
     def work(done: np.ndarray) -> Iterator[tuple[int, Record]]:
         is_done = np.all(done.reshape(-1, config.sequences), axis=1).__getitem__
         seeded = config._replace(seed=job.seed(config.seed))
         jobs = map(job_of, job.rows.examples())
-        for place, text in model.engine.generate_unordered(jobs, seeded, is_done):
+        for place, text in generation.generate_unordered(model.loaded, jobs, seeded, is_done):
             yield place, {"prediction": str(text)} | {name: getattr(text, name) for name in facts}
 
     def with_drafts(results: Results) -> Results:
         return ((row, result and result | {"draft": job_of(row).draft}) for row, result in results)
 
     facts: dict[str, type] = {"unfinished": bool, "passes": int, "finish_reason": str}
-    facts |= {"edits": str} if model.engine.prompt_format.edits else {}
+    facts |= {"edits": str} if model.loaded.prompt_format.edits else {}
     facts |= {"source_cut": bool} if reading.source and args.input else {}
     columns: dict[str, type] = dict.fromkeys(["source", *["draft"] * fills_gaps, "prediction"], str)
     columns |= {"unfinished": bool, **_place_columns(args), **facts}
@@ -72,17 +72,17 @@ def score(args: Namespace, model: Model, options: Flags) -> None:
     """Scores each reference of each row. The summary goes to the log, and the rows to --output."""
     settings = _settings_of(args, model, options)
     of_a_chat = {key: options.pop(key) for key in options.keys() & CHAT_OPTIONS}
-    config = model.engine.configure(options=of_a_chat)
+    config = model.loaded.configure(options=of_a_chat)
     for name in options:
         raise UserError(f"--{name} is an option of a sampler, and --mode=score uses none.")
     draws = DRAWS if args.draws is None else args.draws
-    scorer = likelihood.unordered_scorer(model.engine, args.seed, args.batch_size, draws)
-    task = widest_task(model.engine.metadata)
+    scorer = likelihood.unordered_scorer(model.loaded, args.seed, args.batch_size, draws)
+    task = widest_task(model.loaded.metadata)
     reading = Reading.of(model.settings.data)
     may_be_plain = task.continues_source and not locations.is_pipe(args.input)
     if may_be_plain and is_plain_text(args.input, reading):
         reading = reading._replace(source="")
-    encoder = model.engine.encoder(config)
+    encoder = model.loaded.encoder(config)
     scores: list[Likelihood] = []
 
     def pair(row: Row, target: str) -> likelihood.Pair:
@@ -118,9 +118,9 @@ def replay(args: Namespace, model: Model, options: Flags) -> None:
     fills_gaps = bool(args.keywords or args.tokens is not None or (args.input and reads_drafts))
     job_of = _job_maker(args, options, fills_gaps)
     rows = _lines(args, model, _reading(args, model, options, fills_gaps))
-    config = model.engine.configure_afresh(args.seed, None, options, fills_gaps=fills_gaps)
+    config = model.loaded.configure_afresh(args.seed, None, options, fills_gaps=fills_gaps)
     replayed, echoed = itertools.tee(job_of(row) for row in rows if not row.is_blank)
-    for each, job in zip(model.engine.replays(replayed, config), echoed, strict=True):
+    for each, job in zip(generation.replays(model.loaded, replayed, config), echoed, strict=True):
         terminal.show_replay(job.source, job.draft, each.frames)
 
 
@@ -129,7 +129,7 @@ def _opened(
 ) -> contextlib.AbstractContextManager[BatchJob]:
     output = args.output and Claimed(Path(args.output))
     if args.output and args.output != STANDARD_OUTPUT:
-        output = Owner.of(model.settings, model.engine.folder, [args.input]).file(output)
+        output = Owner.of(model.settings, model.loaded.folder, [args.input]).file(output)
     return batch_jobs.opened(lines, reading.columns(), output, settings)
 
 
@@ -137,7 +137,7 @@ def _settings_of(args: Namespace, model: Model, options: Flags) -> str:
     """Returns all that decides a row's result. A job may resume with another batch size."""
     flags = args.mode, args.seed, args.tokens, args.keywords, args.draws, args.drafter
     own = model.settings.to_dict() | {"eval": None}
-    return repr((flags, sorted(options.items()), own, model.engine.fingerprint))
+    return repr((flags, sorted(options.items()), own, model.loaded.fingerprint))
 
 
 def _place_columns(args: Namespace) -> dict[str, type]:
@@ -149,7 +149,7 @@ def _place_columns(args: Namespace) -> dict[str, type]:
 def _reading(args: Namespace, model: Model, options: Flags, fills_gaps: bool) -> Reading:
     """Returns how to read the input. Plain texts with gaps have no source, and turn `chat` off."""
     reading = Reading.of(model.settings.data)
-    may_be_plain = fills_gaps and model.engine.prompt_format.fills_plain_text and args.input
+    may_be_plain = fills_gaps and model.loaded.prompt_format.fills_plain_text and args.input
     if may_be_plain and is_plain_text(args.input, reading):
         options.setdefault("chat", "false")
         reading = reading._replace(source="")
@@ -158,13 +158,13 @@ def _reading(args: Namespace, model: Model, options: Flags, fills_gaps: bool) ->
 
 def _lines(args: Namespace, model: Model, reading: Reading) -> Iterator[Row]:
     """Returns the input's rows and blank lines, or without a source an empty row a sample."""
-    needs_source = model.engine.prompt_format.needs_source
+    needs_source = model.loaded.prompt_format.needs_source
     is_unprompted = args.num_samples and not args.input and not needs_source
     if not reading.target and (is_unprompted or not reading.source):
         require(
             not args.input, "This model takes no source: give it --num_samples, and no --input."
         )
-        return (Row(text, ("",)) for text in sources_of(model.engine, None, args.num_samples))
+        return (Row(text, ("",)) for text in sources_of(model.loaded, None, args.num_samples))
     require(
         args.input and args.num_samples is None,
         "This model needs sources: give it --input=FILE, and no --num_samples.",

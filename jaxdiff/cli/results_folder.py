@@ -7,14 +7,16 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from jaxdiff.evaluation.loop import EvalSet
-from jaxdiff.inference.engine import Engine
+from jaxdiff.inference.loaded_model import LoadedModel
 from jaxdiff.storage.ownership import is_workdir
 
 _WITHOUT_EFFECT = ("eval.batch_size", "eval.replays", "model.kernels")
 _LONGEST_NAME = 80
 
 
-def results_folder(args: Namespace, flags: Mapping[str, str], model: Engine, data: EvalSet) -> Path:
+def results_folder(
+    args: Namespace, flags: Mapping[str, str], model: LoadedModel, data: EvalSet
+) -> Path:
     """Returns any other `--output`, or the workdir for the run's own evaluation, or a named folder.
 
     That lies in the workdir, or for any other model in runs/. Its name lists what the `flags` and

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from jaxdiff.cli.chat import Chat
 from jaxdiff.errors import UserError, require
-from jaxdiff.inference.engine import Engine
+from jaxdiff.inference.loaded_model import LoadedModel
 from jaxdiff.serving.limits import Limits
 from jaxdiff.serving.service import Service
 
@@ -26,20 +26,20 @@ def listen(args: Namespace) -> socket.socket:
     return server.bind(args.host or "127.0.0.1", _PORT if args.port is None else args.port)
 
 
-def serve(args: Namespace, engine: Engine, listener: socket.socket) -> None:
+def serve(args: Namespace, loaded: LoadedModel, listener: socket.socket) -> None:
     """Runs the server. Clients see a folder's name, and not its path."""
     from jaxdiff.serving.server import Server
 
     folder = Path(args.model)
     name = folder.resolve().name if folder.exists() else args.model
-    with contextlib.closing(Service(engine, _limits(args))) as service:
+    with contextlib.closing(Service(loaded, _limits(args))) as service:
         Server(service, [name, args.model], listener, args.allow_origin or ()).run()
 
 
-def chat(args: Namespace, engine: Engine) -> None:
+def chat(args: Namespace, loaded: LoadedModel) -> None:
     """Runs the chat, until its input ends."""
     limits = dataclasses.replace(_limits(args), batch_size=1, cached_prompts=1)
-    with contextlib.closing(Service(engine, limits)) as service:
+    with contextlib.closing(Service(loaded, limits)) as service:
         require(
             service.chats or args.system is None, "--system needs a model with a chat template."
         )

@@ -11,8 +11,8 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxdiff.data.encoding import pad_rows, padded_width
 from jaxdiff.distributed import sharding
 from jaxdiff.errors import require
-from jaxdiff.inference.engine import Engine
 from jaxdiff.inference.likelihood import Pair, in_batches, in_order
+from jaxdiff.inference.loaded_model import LoadedModel
 from jaxdiff.inference.model_spec import ModelSpec
 from jaxdiff.ops import vocabulary_head
 from jaxdiff.types import Batch, Params, Tokens
@@ -20,7 +20,7 @@ from jaxdiff.utils import token_rows
 
 
 def log_likelihoods(
-    model: Engine, pairs: Sequence[Pair], positions: int, batch_size: int
+    model: LoadedModel, pairs: Sequence[Pair], positions: int, batch_size: int
 ) -> list[tuple[float, bool]]:
     """Returns log p(continuation | context), and whether each of its tokens is the likeliest.
 

@@ -23,7 +23,8 @@ from jaxdiff.evaluation import edit_scores, fluency, infilling, overlap, perplex
 from jaxdiff.evaluation.bootstrap import Score, as_results, estimate
 from jaxdiff.evaluation.judge import Judge
 from jaxdiff.evaluation.repetition import doubled_words
-from jaxdiff.inference.engine import Engine, GenerationConfig
+from jaxdiff.inference import generation
+from jaxdiff.inference.loaded_model import GenerationConfig, LoadedModel
 from jaxdiff.inference.requests import Job, Refusal
 from jaxdiff.inference.results import Result
 from jaxdiff.report.page import write_report
@@ -131,7 +132,7 @@ def _grouped(rows: Iterable[Row], limit: int, ignore_case: bool) -> Iterable[Row
 
 
 def evaluate(
-    model: Engine, data: EvalSet, folder: Claimed, config: GenerationConfig
+    model: LoadedModel, data: EvalSet, folder: Claimed, config: GenerationConfig
 ) -> Evaluation | None:
     """Generates for the rows, scores the texts, and writes the results in `folder`.
 
@@ -147,7 +148,7 @@ def evaluate(
     )
     shown = min(model.settings.eval.replays, len(list(answered)))
     jobs = [question.job for question in outputs.questions[:shown]]
-    replays = [replay.frames for replay in model.replays(jobs, config)]
+    replays = [replay.frames for replay in generation.replays(model, jobs, config)]
     run = model.folder or folder
     results = _results(model, data, outputs, config)
     if not hosts.is_writer():
@@ -164,7 +165,7 @@ def evaluate(
     return Evaluation(results, records)
 
 
-def scores_of(model: Engine, rows: Any, config: GenerationConfig) -> dict[str, Any]:
+def scores_of(model: LoadedModel, rows: Any, config: GenerationConfig) -> dict[str, Any]:
     """Returns what results.json would hold, for all of some rows in memory or in a file."""
     settings = model.settings
     scoring = dataclasses.replace(settings.eval, max_examples=0)
@@ -181,12 +182,12 @@ def scores_of(model: Engine, rows: Any, config: GenerationConfig) -> dict[str, A
     return _results(model, data, _generate(model, data, config), config)
 
 
-def _generate(model: Engine, data: EvalSet, config: GenerationConfig) -> _Outputs:
+def _generate(model: LoadedModel, data: EvalSet, config: GenerationConfig) -> _Outputs:
     counts = Counter[str]()
     questions = list(_questions(model, data.rows))
     jobs = [question.job for question in questions]
-    written = model.generate(
-        jobs, config, counts=counts, timed=True, show_progress=True, total=len(jobs)
+    written = generation.generate(
+        model, jobs, config, counts=counts, timed=True, show_progress=True, total=len(jobs)
     )
     predictions = list(written)
     encoder = model.encoder(config)
@@ -196,7 +197,7 @@ def _generate(model: Engine, data: EvalSet, config: GenerationConfig) -> _Output
 
 
 def _results(
-    model: Engine, data: EvalSet, outputs: _Outputs, config: GenerationConfig
+    model: LoadedModel, data: EvalSet, outputs: _Outputs, config: GenerationConfig
 ) -> dict[str, Any]:
     """Returns the contents of results.json. Other hosts only help with the likelihood."""
     settings = model.settings
@@ -230,7 +231,7 @@ def _results(
     return as_results(scores) | facts
 
 
-def _trained_on(model: Engine, rows: Sequence[Row]) -> dict[str, int]:
+def _trained_on(model: LoadedModel, rows: Sequence[Row]) -> dict[str, int]:
     """Counts the rows that are in the training data too. Only a workdir knows that data."""
     if not (model.folder and (model.folder / TRAINED_ROWS).exists()):
         return {}
@@ -253,7 +254,7 @@ def has_diverged(lines: Sequence[Mapping[str, float]], vocabulary: int) -> bool:
     return final > 3 * max(initial, math.log(vocabulary))
 
 
-def _questions(model: Engine, rows: Sequence[Row]) -> Iterator[Question]:
+def _questions(model: LoadedModel, rows: Sequence[Row]) -> Iterator[Question]:
     """Yields a question for each row, and under `eval.infill` its two drafts before that."""
     settings = model.settings
     infills = settings.eval.infill and settings.method.needs.infills and not settings.data.source
@@ -295,7 +296,7 @@ def _write_predictions(folder: Claimed, records: Iterable[dict[str, Any]]) -> No
 
 
 def _scores(
-    model: Engine, data: EvalSet, questions: Sequence[Question], texts: Sequence[str]
+    model: LoadedModel, data: EvalSet, questions: Sequence[Question], texts: Sequence[str]
 ) -> dict[str, Score]:
     scoring = model.settings.eval
     references = [row.references for row in data.rows]
@@ -326,7 +327,7 @@ def nll_under(judge: Judge | None, texts: Sequence[str]) -> Score:
 
 
 def _fluency(
-    model: Engine, judge: Judge | None, samples: Sequence[str], real: Sequence[str]
+    model: LoadedModel, judge: Judge | None, samples: Sequence[str], real: Sequence[str]
 ) -> dict[str, Score]:
     # Real text as the model would have to write it: within its maximum length, and lower-cased if
     # its tokenizer does that.

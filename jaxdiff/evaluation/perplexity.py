@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from jaxdiff.data.encoding import Cut
 from jaxdiff.data.examples import Row
 from jaxdiff.evaluation.bootstrap import Score, estimate
-from jaxdiff.inference.engine import Engine, GenerationConfig
 from jaxdiff.inference.likelihood import Likelihood, perplexity, perplexity_name, scorer
+from jaxdiff.inference.loaded_model import GenerationConfig, LoadedModel
 from jaxdiff.types import HasLikelihood
 
 _DRAWS = 2  # The interval over the rows covers their noise too.
 
 
 def score(
-    model: Engine, rows: Sequence[Row], config: GenerationConfig | None = None
+    model: LoadedModel, rows: Sequence[Row], config: GenerationConfig | None = None
 ) -> dict[str, Score]:
     """Returns the first references' perplexity, cut as in training, if the method has one."""
     method = model.settings.method

@@ -1,4 +1,4 @@
-"""The texts that one caller asked for, as the scheduler hands their answers back."""
+"""The texts that one caller asked for, as the engine hands their answers back."""
 
 import threading
 from collections import deque
@@ -15,7 +15,7 @@ _MOST_UNREAD = 256  # passes of a text. A reader who falls further behind misses
 
 
 class Call:
-    """Holds answers until they are taken, which another thread than the scheduler's may do."""
+    """Holds answers until they are taken, which another thread than the engine's may do."""
 
     def __init__(
         self,

@@ -17,7 +17,7 @@ from jaxdiff.data import in_memory
 from jaxdiff.data.encoding import Encoder, chunks, pad_pairs, padded_width, scored_tokens
 from jaxdiff.distributed import sharding
 from jaxdiff.errors import require
-from jaxdiff.inference.engine import Engine
+from jaxdiff.inference.loaded_model import LoadedModel
 from jaxdiff.inference.model_spec import ModelSpec
 from jaxdiff.storage.lengths import widest_task
 from jaxdiff.types import Batch, Estimate, HasLikelihood, Keys, Params, Task
@@ -92,42 +92,42 @@ def score_batch(
 
 
 def scorer(
-    engine: Engine,
+    loaded: LoadedModel,
     seed: int | None,
     batch_size: int | None,
     draws: int = DRAWS,
 ) -> Callable[[Iterable[Pair]], Iterator[Likelihood]]:
     """Checks the arguments, and returns a function that yields each pair's likelihood in turn."""
-    score = unordered_scorer(engine, seed, batch_size, draws)
+    score = unordered_scorer(loaded, seed, batch_size, draws)
     return lambda pairs: in_order(score(pairs))
 
 
 def unordered_scorer(
-    engine: Engine,
+    loaded: LoadedModel,
     seed: int | None,
     batch_size: int | None,
     draws: int = DRAWS,
 ) -> Callable[..., Iterator[tuple[int, Likelihood]]]:
     """Checks the arguments, and returns `in_batches` for the likelihoods of pairs."""
-    spec = dataclasses.replace(engine.sampling_spec, task=widest_task(engine.metadata))
-    mesh = engine.mesh
+    spec = dataclasses.replace(loaded.sampling_spec, task=widest_task(loaded.metadata))
+    mesh = loaded.mesh
     method: Any = spec.method
     require(
         isinstance(method, HasLikelihood),
-        f"{engine.settings.method_name} has no likelihood, and no bound on one. "
+        f"{loaded.settings.method_name} has no likelihood, and no bound on one. "
         "arm, mdm, dilm_s and dilm_m can score texts.",
     )
     draws = convert("draws", draws, int)
     require(draws >= 2 and draws % 2 == 0, "draws must be an even number, at least 2.")
     check_limit("draws", draws)
-    config = engine.configure(engine.settings.seed if seed is None else seed, batch_size)
+    config = loaded.configure(loaded.settings.seed if seed is None else seed, batch_size)
     key = root_key(config.seed, "score")
 
     def score(pairs: Sequence[Pair]) -> list[Likelihood]:
-        batch = padded(spec, pairs, engine.longest_source)
+        batch = padded(spec, pairs, loaded.longest_source)
         hashes = np.array([zlib.crc32(repr(pair).encode()) for pair in pairs], np.uint32)
         batch, hashes = sharding.place((batch, hashes), sharding.by_rows(mesh))
-        scores = score_batch(spec, mesh, draws, engine.packed(), batch, key, hashes)
+        scores = score_batch(spec, mesh, draws, loaded.packed(), batch, key, hashes)
         return [
             Likelihood(float(nll), scored_tokens(target), float(error), method.is_exact)
             for nll, error, (_, target) in zip(*sharding.to_host(scores), pairs, strict=True)

@@ -12,13 +12,13 @@ from jaxdiff.data.encoding import chunks, padded_width
 from jaxdiff.inference import memory_budget
 from jaxdiff.inference.call import Call, Updates
 from jaxdiff.inference.editing import Windows
+from jaxdiff.inference.engine import Engine, Group
 from jaxdiff.inference.kv_cache import CHUNK, KVCache
 from jaxdiff.inference.model_spec import ModelSpec
 from jaxdiff.inference.programs import Program, Shared
 from jaxdiff.inference.requests import Request, cache_room
 from jaxdiff.inference.results import Answer
 from jaxdiff.inference.runner import Batching, Runner
-from jaxdiff.inference.scheduler import Group, Scheduler
 from jaxdiff.sampling.base import untraced
 from jaxdiff.sampling.insertion import InsertionSampler
 from jaxdiff.types import Params
@@ -59,11 +59,11 @@ class OfflineInference:
         call = Call(requests, updates, windows, self.at_stop)
         for runner, groups in self._by_runner(windows.requests if windows else requests, cache):
             rows = round_up(runner.batching.batch_size, self.mesh.size) * self.sequences
-            scheduler = Scheduler(self.mesh, cache, rows, rows_a_call=rows)
-            scheduler.add(call, (Group(runner, group) for group in groups))
-            while scheduler.has_work:
+            engine = Engine(self.mesh, cache, rows, rows_a_call=rows)
+            engine.add(call, (Group(runner, group) for group in groups))
+            while engine.has_work:
                 try:
-                    scheduler.step()
+                    engine.step()
                 finally:  # Ctrl-C loses no text that has ended.
                     yield from (x for x in call.take() if x.finish_reason or every_pass)
 

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxdiff.data.encoding import pad_rows, padded_width
-from jaxdiff.inference.engine import Engine
+from jaxdiff.inference.loaded_model import LoadedModel
 from jaxdiff.inference.model_spec import ModelSpec
 from jaxdiff.ops import vocabulary_head
 from jaxdiff.storage.lengths import positions_of
@@ -31,20 +31,20 @@ class TokenScores(NamedTuple):
     top_log_probabilities: Float[np.ndarray, "length alternatives"]
 
 
-def can_score(engine: Engine) -> bool:
+def can_score(loaded: LoadedModel) -> bool:
     """Returns whether the model reads its source and its output as one text, from left to right."""
-    return bool(engine.settings.method.needs.causal) and engine.metadata.task.continues_source
+    return bool(loaded.settings.method.needs.causal) and loaded.metadata.task.continues_source
 
 
-def token_scores(engine: Engine, ids: Sequence[int]) -> TokenScores:
+def token_scores(loaded: LoadedModel, ids: Sequence[int]) -> TokenScores:
     """Returns the scores of `ids[1:]`, from one pass."""
-    positions = positions_of(engine.metadata.network_spec, engine.settings.data)
+    positions = positions_of(loaded.metadata.network_spec, loaded.settings.data)
     width = padded_width(max(len(ids) - 1, 1), positions)
-    pad = engine.tokenizer.vocabulary.pad
+    pad = loaded.tokenizer.vocabulary.pad
     read, labels = (pad_rows([row], width, pad) for row in (ids[:-1], ids[1:]))
-    params = engine.packed(engine.configure().sampler.quantize)
+    params = loaded.packed(loaded.configure().sampler.quantize)
     with _ONE_AT_A_TIME:
-        scores = jax.device_get(_scores(engine.sampling_spec, params, read, labels.ids[0]))
+        scores = jax.device_get(_scores(loaded.sampling_spec, params, read, labels.ids[0]))
     return TokenScores(*(each[: len(ids) - 1] for each in scores))
 
 

@@ -40,7 +40,7 @@ def make_app(
     is_ready: Callable[[], bool],
 ) -> ASGIApp:
     """Returns the application. `names` are the model's, and `guard.Guard` explains the rest."""
-    metrics = Metrics(service.scheduler)
+    metrics = Metrics(service.engine)
     routes = Routes(service, metrics, names)
     card = _card(service, names[0])
 

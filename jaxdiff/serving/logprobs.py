@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from jaxdiff.data.tokenizer import Tokenizer
 from jaxdiff.inference import detokenizer
 from jaxdiff.inference.detokenizer import Spelling
-from jaxdiff.inference.engine import Engine
+from jaxdiff.inference.loaded_model import LoadedModel
 from jaxdiff.inference.results import Answer
 from jaxdiff.inference.token_scores import token_scores
 
@@ -30,14 +30,14 @@ def of_output(tokenizer: Tokenizer, answer: Answer, count: int, text: str) -> li
     return [Entry(x, max(score, _LEAST)) for x, score in zip(spellings, scores, strict=True)]
 
 
-def rescored(engine: Engine, answer: Answer, text: str, top: int, echo: bool) -> list[Entry]:
+def rescored(loaded: LoadedModel, answer: Answer, text: str, top: int, echo: bool) -> list[Entry]:
     """Returns a finished answer's tokens with `top` alternatives, and under `echo` its prompt's."""
-    tokenizer, request = engine.tokenizer, answer.request
-    ids = [*(request.source or [engine.metadata.task.decoder_start]), *answer.ids]
+    tokenizer, request = loaded.tokenizer, answer.request
+    ids = [*(request.source or [loaded.metadata.task.decoder_start]), *answer.ids]
     first = 0 if echo else len(ids) - len(answer.ids) + len(request.given)
     if echo and answer.finish_reason == "end":  # Clients that score drop the last token.
         ids.append(tokenizer.vocabulary.eos)
-    scores = token_scores(engine, ids)
+    scores = token_scores(loaded, ids)
 
     def alone(token: int) -> Spelling:
         utf8 = tokenizer.bytes_of(token)

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from jaxdiff.inference.scheduler import Scheduler
+from jaxdiff.inference.engine import Engine
 
 _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
 
@@ -14,7 +14,7 @@ _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
 class Metrics:
     """Those of one server, in a `registry` of their own."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, engine: Engine) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self.requests = Counter(
@@ -32,9 +32,9 @@ class Metrics:
         )
         self.passes = Counter("jaxdiff_passes", "Passes that those took", registry=registry)
         running = Gauge("jaxdiff_running_texts", "Texts being written", registry=registry)
-        running.set_function(lambda: scheduler.running)
+        running.set_function(lambda: engine.running)
         waiting = Gauge("jaxdiff_waiting_texts", "Texts in the queue", registry=registry)
-        waiting.set_function(lambda: scheduler.waiting)
+        waiting.set_function(lambda: engine.waiting)
 
 
 class Measured:

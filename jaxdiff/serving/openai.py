@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from jaxdiff.data.infilling import OneGap
 from jaxdiff.data.tokenizer import Tokenizer
-from jaxdiff.inference.engine import Engine
+from jaxdiff.inference.loaded_model import LoadedModel
 from jaxdiff.inference.results import Answer, Result
 from jaxdiff.serving import logprobs, thinking
 
@@ -35,9 +35,9 @@ class Choice(NamedTuple):
 class Reply:
     """The reply to one request. It remembers how much of each choice it has sent."""
 
-    def __init__(self, engine: Engine, model: str, asked: Asked) -> None:
-        self._engine = engine
-        self._tokenizer = engine.tokenizer
+    def __init__(self, loaded: LoadedModel, model: str, asked: Asked) -> None:
+        self._loaded = loaded
+        self._tokenizer = loaded.tokenizer
         self._asked = asked
         self._sent: dict[int, Choice] = {}
         name = f"{'chatcmpl' if asked.is_chat else 'cmpl'}-{uuid.uuid4().hex}"
@@ -133,7 +133,7 @@ class Reply:
             return None
         text = self._echoed(answer) + choice.text
         if top or echo:
-            entries = logprobs.rescored(self._engine, answer, text, top, echo)
+            entries = logprobs.rescored(self._loaded, answer, text, top, echo)
         else:
             entries = logprobs.of_output(self._tokenizer, answer, choice.tokens, text)
         if self._asked.is_chat:

@@ -51,22 +51,22 @@ class Routes:
     async def completions(self, request: Request) -> Response:
         """POST /v1/completions. A prompt is plain text, and a suffix leaves a gap after it."""
         body = self._body(request, bodies.CompletionBody)
-        engine = self.service.engine
-        options = {"chat": not engine.tokenizer.is_stock} | body.options()
+        loaded = self.service.loaded
+        options = {"chat": not loaded.tokenizer.is_stock} | body.options()
         if body.suffix:
             require(body.logprobs is None, "logprobs does not go with a suffix.")
             require(
                 all(isinstance(x, str) for x in body.prompts), "A suffix needs a text before it."
             )
             tokens = body.most_tokens or _GAP_TOKENS
-            if tokens >= engine.metadata.task.room:  # That is a limit, and no length.
-                tokens = min(_GAP_TOKENS, engine.metadata.task.room // 2)
+            if tokens >= loaded.metadata.task.room:  # That is a limit, and no length.
+                tokens = min(_GAP_TOKENS, loaded.metadata.task.room // 2)
             length = None if self.service.chooses_gap_lengths else tokens
             jobs = [self._draft(OneGap.between(x, body.suffix), None, length) for x in body.prompts]
         else:
             jobs = [self.service.job_for(prompt) for prompt in body.prompts]
         top = body.logprobs
-        if top == 1 and (body.stream or not can_score(engine)):  # It gets the chosen token alone.
+        if top == 1 and (body.stream or not can_score(loaded)):  # It gets the chosen token alone.
             top = 0
         return await self._as_openai(request, body, jobs, options, top, body.echo)
 
@@ -134,19 +134,19 @@ class Routes:
         echo: bool = False,
     ) -> Response:
         """`top` is how many alternatives each token's logprob comes with, or None for none."""
-        engine = self.service.engine
+        loaded = self.service.loaded
         require(
             not (top or echo) or not (body.stream or jobs[0].draft),
             "echo and the likeliest tokens' logprobs go with neither a stream nor a suffix.",
         )
         require(
-            top is None or not (top or echo) or can_score(engine),
+            top is None or not (top or echo) or can_score(loaded),
             "Only a decoder that reads from left to right gives other logprobs than its output's.",
         )
-        engine.configure(options={"stop": body.stops})  # to refuse too many or too long
+        loaded.configure(options={"stop": body.stops})  # to refuse too many or too long
         if not (self.service.format.edits or jobs[0].draft):  # The reply cuts those itself.
             options = options | {"stop": body.stops}
-        if body.n > 1 and "greedy" not in options and engine.configure().options.get("greedy"):
+        if body.n > 1 and "greedy" not in options and loaded.configure().options.get("greedy"):
             options = {"temperature": 1.0} | options  # Several texts are draws, as in Python.
         copies = [job for job in jobs for _ in range(body.n)]
         call, answers = await self._start(
@@ -154,7 +154,7 @@ class Routes:
         )
         is_chat = isinstance(body, bodies.ChatBody)
         asked = openai.Asked(is_chat, body.stops, body.most_tokens, top, echo)
-        reply = openai.Reply(engine, self.names[0], asked)
+        reply = openai.Reply(loaded, self.names[0], asked)
 
         async def chunks() -> AsyncIterator[Json]:
             async for answer in answers:
@@ -178,7 +178,7 @@ class Routes:
         max_tokens: int | None = None,
     ) -> Response:
         began = time.perf_counter()
-        tokenizer = self.service.engine.tokenizer
+        tokenizer = self.service.loaded.tokenizer
         require(
             not (max_tokens and self.service.format.edits),
             "An edited text is never cut to max_tokens.",
@@ -222,7 +222,7 @@ class Routes:
         loop, has_news = asyncio.get_running_loop(), asyncio.Event()
 
         def wake() -> None:
-            with contextlib.suppress(RuntimeError):  # The loop closes before the scheduler does.
+            with contextlib.suppress(RuntimeError):  # The loop closes before the engine does.
                 loop.call_soon_threadsafe(has_news.set)
 
         seed = None if body.seed is None else body.seed % 2**32
@@ -231,7 +231,7 @@ class Routes:
         async def leave_with_the_client() -> None:
             # The body has been read, so the next message is of the connection's or the reply's end.
             await request.receive()
-            self.service.scheduler.abort(call)
+            self.service.engine.abort(call)
             has_news.set()
 
         request.state.watcher = asyncio.create_task(leave_with_the_client())
@@ -247,14 +247,14 @@ class Routes:
                     if request.state.watcher.done():
                         raise ClientDisconnect
             finally:  # A stream that nobody reads is dropped.
-                self.service.scheduler.abort(call)
+                self.service.engine.abort(call)
 
         return call, answers()
 
     def _count(self, answer: Answer) -> None:
         if answer.finish_reason:
             tokens = self.metrics.tokens
-            tokens.labels("prompt").inc(openai.prompt_tokens(self.service.engine.tokenizer, answer))
+            tokens.labels("prompt").inc(openai.prompt_tokens(self.service.loaded.tokenizer, answer))
             tokens.labels("cached").inc(answer.cached_tokens)
             tokens.labels("output").inc(len(answer.ids))
             self.metrics.passes.inc(answer.passes)

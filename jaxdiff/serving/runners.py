@@ -11,12 +11,12 @@ from jaxdiff.data.infilling import token_kinds
 from jaxdiff.distributed import sharding
 from jaxdiff.errors import require
 from jaxdiff.inference import memory_budget
-from jaxdiff.inference.engine import Engine
+from jaxdiff.inference.engine import Group
 from jaxdiff.inference.kv_cache import KVCache
+from jaxdiff.inference.loaded_model import LoadedModel
 from jaxdiff.inference.programs import Program, Shared
 from jaxdiff.inference.requests import Request, cache_room
 from jaxdiff.inference.runner import Batching, Runner
-from jaxdiff.inference.scheduler import Group
 from jaxdiff.sampling.base import SamplerSpec, untraced
 from jaxdiff.sampling.block_sampler import BlockSampler
 from jaxdiff.sampling.insertion import InsertionSampler
@@ -37,11 +37,11 @@ def as_served(sampler: SamplerSpec) -> SamplerSpec:
 class Runners:
     """A model's runners, for sources of up to `width` tokens."""
 
-    def __init__(self, engine: Engine, limits: Limits, width: int, cache: KVCache) -> None:
-        self._engine = engine
+    def __init__(self, loaded: LoadedModel, limits: Limits, width: int, cache: KVCache) -> None:
+        self._loaded = loaded
         self._limits = limits
         self._width = width
-        self.mesh = engine.mesh
+        self.mesh = loaded.mesh
         self._cache = cache
         self._runners: dict[SamplerSpec, Sequence[Runner]] = {}  # the shortest first
         self._others = 0
@@ -49,8 +49,8 @@ class Runners:
 
     def room(self, sampler: SamplerSpec) -> int:
         """Returns the most tokens of a text, with any prefix."""
-        task = self._engine.metadata.task
-        widest = lengths.widest_task(self._engine.metadata, sampler)
+        task = self._loaded.metadata.task
+        widest = lengths.widest_task(self._loaded.metadata, sampler)
         room = min(widest.room, self._limits.max_output_tokens)
         return room if task.stock else max(room, task.room)
 
@@ -69,7 +69,7 @@ class Runners:
                 "most. Start the server with these options as flags.",
             )
             example = Request(
-                [self._engine.metadata.task.vocabulary.pad] * min(self._width, 2), sampler
+                [self._loaded.metadata.task.vocabulary.pad] * min(self._width, 2), sampler
             )
             runners = [self._runner(program, example) for program in self._programs(sampler)]
             for runner in runners:
@@ -82,7 +82,7 @@ class Runners:
 
         A request that sets no limit gets the model's own, where the runner has more room.
         """
-        model, sampler = self._engine.metadata, request.sampler
+        model, sampler = self._loaded.metadata, request.sampler
         *shorter, longest = self._runners[as_served(sampler)]
         room = cache_room(request, min(lengths.task_for(model, sampler).room, self.room(sampler)))
 
@@ -98,9 +98,9 @@ class Runners:
 
     def _programs(self, sampler: SamplerSpec) -> list[Program]:
         """Returns the one for the longest requests, after any for the short ones."""
-        model = self._engine.metadata
+        model = self._loaded.metadata
         task = lengths.widest_task(model, sampler)
-        spec = self._engine.spec_for(sampler)
+        spec = self._loaded.spec_for(sampler)
         has_words = isinstance(sampler, InsertionSampler)
 
         def sized(width: int, room: int) -> Program:
@@ -117,9 +117,9 @@ class Runners:
 
     def _runner(self, program: Program, example: Request) -> Runner:
         """Returns a runner that starts each request by itself, as soon as it comes."""
-        kinds = functools.partial(token_kinds, self._engine.tokenizer)
+        kinds = functools.partial(token_kinds, self._loaded.tokenizer)
         shared = Shared.of(program, self._params, kinds)
-        size, max_memory = self._limits.batch_size, self._engine.max_memory
+        size, max_memory = self._limits.batch_size, self._loaded.max_memory
         if program.can_page:
             program = program.paged(self._cache_slots(program))
         else:
@@ -134,12 +134,12 @@ class Runners:
         rows = ceil_divide(self._limits.batch_size, self.mesh.size)
         longest_answer = program.model_spec.task.room + 1
         slots = rows * longest_answer + 2 * self._width
-        if self._engine.max_memory:
-            slots = memory_budget.most_slots(self._engine.max_memory, program)
+        if self._loaded.max_memory:
+            slots = memory_budget.most_slots(self._loaded.max_memory, program)
         # No more could ever be filled.
         return min(slots, (rows + self._limits.cached_prompts) * program.row_slots)
 
     @functools.cached_property
     def _params(self) -> dict:
-        packed = self._engine.packed(self._engine.configure().sampler.quantize)
+        packed = self._loaded.packed(self._loaded.configure().sampler.quantize)
         return jax.device_put(packed, sharding.replicated(self.mesh))

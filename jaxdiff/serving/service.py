@@ -1,4 +1,4 @@
-"""Checks what callers ask of a model, and steps the scheduler in a thread. It knows no HTTP."""
+"""Checks what callers ask of a model, and steps the engine in a thread. It knows no HTTP."""
 
 import contextlib
 import functools
@@ -9,12 +9,12 @@ from typing import Any
 from jaxdiff.data.encoding import TooLong
 from jaxdiff.errors import UserError, require
 from jaxdiff.inference.call import Call, Updates
-from jaxdiff.inference.engine import Engine, GenerationConfig
+from jaxdiff.inference.engine import Engine
 from jaxdiff.inference.kv_cache import KVCache
+from jaxdiff.inference.loaded_model import GenerationConfig, LoadedModel
 from jaxdiff.inference.logits import checked_ids
 from jaxdiff.inference.requests import Job, Request, Tokenized
 from jaxdiff.inference.results import Answer, at_limit, at_stop
-from jaxdiff.inference.scheduler import Scheduler
 from jaxdiff.ops.cpu import interrupts
 from jaxdiff.sampling.base import SamplerSpec
 from jaxdiff.serving.limits import MAX_CHARACTERS_A_TOKEN, MAX_CHOICES, Limits
@@ -28,20 +28,20 @@ Options = Mapping[str, Any]
 class Service:
     """A model that answers any number of threads at once. It must be closed."""
 
-    def __init__(self, engine: Engine, limits: Limits) -> None:
-        self.engine = engine
+    def __init__(self, loaded: LoadedModel, limits: Limits) -> None:
+        self.loaded = loaded
         self.limits = limits
-        self.format = engine.prompt_format
+        self.format = loaded.prompt_format
         self.max_prompt_tokens, width = self.format.prompt_limits(limits.max_prompt_tokens)
-        self._own = engine.configure()
+        self._own = loaded.configure()
         cache = KVCache(limits.cached_prompts)
-        self._runners = Runners(engine, limits, width, cache)
+        self._runners = Runners(loaded, limits, width, cache)
         rows_a_call = max(limits.batch_size - 1, 1)  # One is always left for another caller.
-        has_budget = engine.max_memory > 0
-        self.scheduler = Scheduler(engine.mesh, cache, limits.batch_size, rows_a_call, has_budget)
+        has_budget = loaded.max_memory > 0
+        self.engine = Engine(loaded.mesh, cache, limits.batch_size, rows_a_call, has_budget)
         self._changed = threading.Condition()
         self._is_closed = False
-        self._thread = threading.Thread(target=self._run, name="scheduler", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
@@ -56,8 +56,8 @@ class Service:
         """Whether the model takes drafts."""
         job = Job(draft="___", tokens=None if self.chooses_gap_lengths else 1)
         try:
-            config = self.engine.configure(fills_gaps=True)
-            encoder = self.engine.encoder(config._replace(use_template=False))
+            config = self.loaded.configure(fills_gaps=True)
+            encoder = self.loaded.encoder(config._replace(use_template=False))
             self.format.encode(encoder, Request([], config.sampler, job=job))
         except UserError:
             return False
@@ -66,12 +66,12 @@ class Service:
     @property
     def chooses_gap_lengths(self) -> bool:
         """Whether a draft needs no number of `tokens`."""
-        return self.engine.settings.method.needs.infills
+        return self.loaded.settings.method.needs.infills
 
     @property
     def chats(self) -> bool:
         """Whether the model has a chat template."""
-        return self.format.takes_source and bool(self.engine.tokenizer.chat_template)
+        return self.format.takes_source and bool(self.loaded.tokenizer.chat_template)
 
     def job_for(self, prompt: str | list[int], prefix: str = "") -> Job:
         """Returns the job for a prompt: its source, or for a model without one its prefix."""
@@ -81,8 +81,8 @@ class Service:
             self.format.takes_source and not self.format.edits,
             "This model takes a text, and no token ids.",
         )
-        ids = checked_ids(self.engine, prompt)
-        source = Tokenized(self.engine.tokenizer.text(ids))
+        ids = checked_ids(self.loaded, prompt)
+        source = Tokenized(self.loaded.tokenizer.text(ids))
         source.ids = ids
         return Job(source)
 
@@ -90,7 +90,7 @@ class Service:
         """Compiles every sampler to which a request's numbers can lead, while that `is_wanted`."""
         # A first use builds the tokenizer's tables and tries its template.
         if self.format.takes_source:
-            self.engine.encoder().sources(["a"])
+            self.loaded.encoder().sources(["a"])
         for sampler in self._reachable({}):
             if is_wanted():
                 self._runners.compile(sampler, is_own=True)
@@ -125,31 +125,31 @@ class Service:
         end_early = functools.partial(self._ended_early, max_tokens)
         call = Call(requests, updates, windows, end_early, wake)
         with self._changed:
-            self.scheduler.add(call, groups)
+            self.engine.add(call, groups)
             self._changed.notify()
-        interrupts.interrupt(self.scheduler.mesh)
+        interrupts.interrupt(self.engine.mesh)
         return call
 
     def _run(self) -> None:
-        """Steps the scheduler whenever it has work, until the service is closed."""
+        """Steps the engine whenever it has work, until the service is closed."""
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._is_closed or self.scheduler.has_work)
+                self._changed.wait_for(lambda: self._is_closed or self.engine.has_work)
             if self._is_closed:
                 return
-            self.scheduler.step()
+            self.engine.step()
 
     def _ended_early(self, max_tokens: int | None, answer: Answer) -> Answer:
         if max_tokens is not None:
             answer = at_limit(max_tokens, answer)
-        return at_stop(self.engine.tokenizer, answer) if answer.request.stop else answer
+        return at_stop(self.loaded.tokenizer, answer) if answer.request.stop else answer
 
     def _in_our_words(self, options: Options) -> Options:
         """Returns the options with `ignore_eos` as a `min_length`, and without an idle penalty."""
         options = dict(options)
         if convert("ignore_eos", options.pop("ignore_eos", False), bool):
             named = {key: x for key, x in options.items() if key == "sampler"}
-            task = widest_task(self.engine.metadata, self.engine.configure(options=named).sampler)
+            task = widest_task(self.loaded.metadata, self.loaded.configure(options=named).sampler)
             options["min_length"] = task.stock.positions if task.stock else task.room + 2
         if options.get("repetition_penalty") == 1 and "repetition_penalty" not in self._own.options:
             del options["repetition_penalty"]
@@ -162,7 +162,7 @@ class Service:
 
         A length past the server's limit or the model's positions is clamped, and not refused.
         """
-        configure = functools.partial(self.engine.configure_afresh, seed, 1, fills_gaps=fills_gaps)
+        configure = functools.partial(self.loaded.configure_afresh, seed, 1, fills_gaps=fills_gaps)
         own_limit = convert("max_new_tokens", options.get("max_new_tokens", 0), int)
         config = configure({**options, "max_new_tokens": 1} if own_limit > 0 else options)
         most = self.limits.max_output_tokens
@@ -175,16 +175,16 @@ class Service:
             return config
         asked = own_limit or max_tokens or config.options["max_new_tokens"]
         if asked:
-            most = min(most, self.engine.most_new_tokens(config.sampler))
+            most = min(most, self.loaded.most_new_tokens(config.sampler))
             config = configure({**options, "max_new_tokens": min(asked, most)})
         return config._replace(new_tokens=0)
 
     def _encoded(self, config: GenerationConfig, number: int, job: Job) -> Request:
         """Refuses a source that is too long, where `generate` would cut it."""
-        prompt_format = self.engine.format_for(config.sampler)
+        prompt_format = self.loaded.format_for(config.sampler)
         task = prompt_format.model.task
         room = min(task.room, self._runners.room(config.sampler))
-        encoder = self.engine.encoder(config)
+        encoder = self.loaded.encoder(config)
         request = Request([], config.sampler, config.seed, number, job, stop=config.stop)
         characters = len(job.source) * (not encoder.window) + len(job.prefix)
         if characters > MAX_CHARACTERS_A_TOKEN * (self.max_prompt_tokens + room):
@@ -237,4 +237,4 @@ class Service:
                 for temperature in ({}, {"temperature": 0}, {"temperature": 1}):
                     with contextlib.suppress(UserError):  # No request could have these either.
                         options = {**words, **numbers, **temperature}
-                        yield self.engine.configure(options=options, fills_gaps=for_draft).sampler
+                        yield self.loaded.configure(options=options, fills_gaps=for_draft).sampler

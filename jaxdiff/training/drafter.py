@@ -17,7 +17,7 @@ from jaxdiff.data import examples
 from jaxdiff.data.tokenizer import Tokenizer
 from jaxdiff.distributed import hosts
 from jaxdiff.errors import UserError, require
-from jaxdiff.inference.engine import Engine
+from jaxdiff.inference.loaded_model import LoadedModel
 from jaxdiff.methods.drafter import Drafter
 from jaxdiff.model import describe, load
 from jaxdiff.networks import NetworkSpec
@@ -69,7 +69,7 @@ class DraftedModel(Origin):
     def base_task(self) -> Task:
         return self.base.task
 
-    def as_scored(self, model: Engine) -> Engine:
+    def as_scored(self, model: LoadedModel) -> LoadedModel:
         return _within_the_run(model, self.settings)
 
     def refuse_overruled_keys(self, keys: Collection[str], saved: Settings | None) -> None:
@@ -109,7 +109,7 @@ def inherit(config: ConfigDict, name: str) -> None:
     configs.override(config, changes)
 
 
-def _within_the_run(model: Engine, run: Settings) -> Engine:
+def _within_the_run(model: LoadedModel, run: Settings) -> LoadedModel:
     """Returns the model, reading and writing no more than the run's lengths."""
     data = dataclasses.replace(run.data, cut_sources=True)
     sample = run.sample
@@ -139,7 +139,7 @@ def _own_outputs(settings: Settings) -> DataSettings:
         held_out, sources = sources[:count], sources[count:]
     require(sources and held_out, f"{data.train} has too few sources to train on and to score.")
 
-    base = _within_the_run(load(settings.model.pretrained).engine, settings)
+    base = _within_the_run(load(settings.model.pretrained).loaded, settings)
     return DataSettings(
         train=str(teacher.outputs_file(base, sources[:wanted], _GREEDY)),
         eval=str(teacher.outputs_file(base, held_out, _GREEDY)),

@@ -23,7 +23,7 @@ from jaxdiff.data.lexicon import learned_table, lexicon_of
 from jaxdiff.data.tokenizer import Tokenizer
 from jaxdiff.distributed import hosts, sharding
 from jaxdiff.errors import Stopped, printable, require
-from jaxdiff.inference.engine import Engine
+from jaxdiff.inference.loaded_model import LoadedModel
 from jaxdiff.inference.requests import Job
 from jaxdiff.networks import averaging
 from jaxdiff.ops import tuned
@@ -331,7 +331,7 @@ def save(run: Run, number: int, state: State, validates: bool) -> None:
     run.writer.validated(number, run.validator(params))
     run.checkpoints.save(number, state, notes, run.writer.validation)
 
-    model = Engine.of(run.metadata, params, number)
+    model = LoadedModel.of(run.metadata, params, number)
     shown = run.validator.examples[: model.settings.eval.replays]
     shown = [row for row in shown if model.encoder().pairs([row])]  # less chats that are too long
     replays = model.replays([Job(source) for source, _ in shown], model.configure())

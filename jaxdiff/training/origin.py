@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from jaxdiff.data.tokenizer import Tokenizer
-from jaxdiff.inference.engine import Engine
+from jaxdiff.inference.loaded_model import LoadedModel
 from jaxdiff.networks import NetworkSpec
 from jaxdiff.networks.published import PublishedSpec
 from jaxdiff.settings import DataSettings, Settings
@@ -51,7 +51,7 @@ class Origin:
         base = self.base_task()
         return base.stock if base else None
 
-    def as_scored(self, model: Engine) -> Engine:
+    def as_scored(self, model: LoadedModel) -> LoadedModel:
         """Returns the trained model as it writes for the run's closing scores."""
         return model
 

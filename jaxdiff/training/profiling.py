@@ -14,8 +14,8 @@ import numpy as np
 from jaxdiff.config import sampler_for
 from jaxdiff.data.batches import Batcher
 from jaxdiff.distributed import hardware, sharding
-from jaxdiff.inference import costs
-from jaxdiff.inference.engine import Engine
+from jaxdiff.inference import costs, generation
+from jaxdiff.inference.loaded_model import LoadedModel
 from jaxdiff.inference.requests import Request
 from jaxdiff.settings import Settings
 from jaxdiff.storage.checkpoint import saved_steps
@@ -57,7 +57,7 @@ def profile(settings: Settings, folder: Path, output: Claimed, repeats: int) -> 
     results["training"] = _training(
         step, batcher, step.start(step.place(weights())), output / "training", repeats
     )
-    model = Engine.of(metadata, sharding.place(weights(), sharding.replicated(mesh)))
+    model = LoadedModel.of(metadata, sharding.place(weights(), sharding.replicated(mesh)))
     sources = [corpus.source[row % len(corpus)].tolist() for row in range(settings.eval.batch_size)]
     results["sampling"] = _sampling(model, sources, output / "sampling", repeats)
     for figures in (results["training"], results["sampling"]):
@@ -127,13 +127,13 @@ def work(step: TrainStep, batcher: Batcher, index: int) -> tuple[float, float]:
     return tokens, flops
 
 
-def _sampling(model: Engine, sources: list[list[int]], trace: Path, repeats: int) -> Figures:
+def _sampling(model: LoadedModel, sources: list[list[int]], trace: Path, repeats: int) -> Figures:
     config = model.configure()
     choice = sampler_for(model.settings, {})
     requests = [Request(ids, config.sampler, config.seed, row) for row, ids in enumerate(sources)]
 
     def run() -> list[int]:
-        return [len(answer.ids) for answer in model.answers(requests, config)]
+        return [len(answer.ids) for answer in generation.answers(model, requests, config)]
 
     lengths, first = _timed(run)
     seconds = statistics.median(_timed(run)[1] for _ in range(repeats))

@@ -62,14 +62,14 @@ def train_and_score(settings: Settings, workdir: Path) -> tuple[Model, Evaluatio
     with exclusive(folder):
         train(settings, folder)
         _record_trained_rows(settings, rows, folder)
-        engine = load(folder).engine
+        loaded = load(folder).loaded
         if settings.eval.tune_threshold and "eval.tune_threshold" not in idle_keys(settings):
-            engine = engine.with_settings(with_best_threshold(engine))
+            loaded = loaded.with_settings(with_best_threshold(loaded))
             if hosts.is_writer():
-                write_json(folder / "config.json", engine.settings.to_dict())
-        scored = origin_of(settings).as_scored(engine)
+                write_json(folder / "config.json", loaded.settings.to_dict())
+        scored = origin_of(settings).as_scored(loaded)
         evaluation = evaluate(scored, data, folder, scored.configure())
-        return Model(engine, evaluation.results if evaluation else None), evaluation
+        return Model(loaded, evaluation.results if evaluation else None), evaluation
 
 
 def _record_trained_rows(settings: Settings, rows: DataSettings, folder: Claimed) -> None:

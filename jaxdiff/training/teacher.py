@@ -17,7 +17,8 @@ from jaxdiff.data.encoding import chunks
 from jaxdiff.data.examples import Reading, Row
 from jaxdiff.distributed import hosts
 from jaxdiff.errors import require
-from jaxdiff.inference.engine import Engine
+from jaxdiff.inference import generation
+from jaxdiff.inference.loaded_model import LoadedModel
 from jaxdiff.inference.requests import Job
 from jaxdiff.model import load
 from jaxdiff.settings import DataSettings, Settings
@@ -45,7 +46,7 @@ def training_rows(settings: Settings, resumed: Path | None = None) -> DataSettin
         "data.teacher writes its outputs in one process. Start the run there, and once it has a "
         "checkpoint, resume it on several.",
     )
-    teacher = load(settings.data.teacher).engine
+    teacher = load(settings.data.teacher).loaded
     require(
         teacher.settings.data.source,
         f"data.teacher must write from a source, and {settings.data.teacher} takes none.",
@@ -64,7 +65,7 @@ def keep(rows: DataSettings, folder: Claimed) -> None:
             shutil.copyfileobj(cached, file)
 
 
-def outputs_file(model: Engine, sources: Sequence[str], options: dict[str, Any]) -> Path:
+def outputs_file(model: LoadedModel, sources: Sequence[str], options: dict[str, Any]) -> Path:
     """Returns a JSON Lines file in the cache, of each source with the model's output for it."""
     data = model.settings.data
     reading = data.source, model.longest_source, data.max_target_len, data.window
@@ -74,7 +75,9 @@ def outputs_file(model: Engine, sources: Sequence[str], options: dict[str, Any])
 
     def outputs(some: list[str]) -> list[str]:
         def write(folder: Path) -> None:
-            write_json(folder / "outputs.json", list(model.generate(map(Job, some), config)))
+            write_json(
+                folder / "outputs.json", list(generation.generate(model, map(Job, some), config))
+            )
 
         return read_json(cached(["outputs", identity, some], write) / "outputs.json")
 
@@ -95,7 +98,7 @@ def sources_of(location: str, data: DataSettings) -> Iterator[Row]:
     return (row for row in rows if row.source.strip())
 
 
-def _options(teacher: Engine, data: DataSettings) -> dict[str, Any]:
+def _options(teacher: LoadedModel, data: DataSettings) -> dict[str, Any]:
     """The teacher's own sampler, with no draws, and with room for a whole target."""
     own = teacher.settings.sample
     options: dict[str, Any] = {"greedy": True} if hasattr(own, "greedy") else {}

@@ -7,7 +7,8 @@ from jaxdiff.config import resolution
 from jaxdiff.data import corpus
 from jaxdiff.data.examples import examples_of
 from jaxdiff.evaluation import edit_scores
-from jaxdiff.inference.engine import Engine
+from jaxdiff.inference import generation
+from jaxdiff.inference.loaded_model import LoadedModel
 from jaxdiff.inference.requests import Job
 from jaxdiff.settings import Settings
 
@@ -18,7 +19,7 @@ _MOST_ROWS = 200
 _MOST_CHARACTERS = 60_000  # Long rows hold many edits each, so fewer of them are enough.
 
 
-def with_best_threshold(model: Engine) -> Settings:
+def with_best_threshold(model: LoadedModel) -> Settings:
     """Returns the model's settings, with the `sample.threshold` whose edits have the best F0.5."""
     first = itertools.islice(examples_of(corpus.validation_rows(model.settings.data)), _MOST_ROWS)
     rows = next(corpus.sized_chunks(first, _MOST_CHARACTERS))
@@ -27,7 +28,7 @@ def with_best_threshold(model: Engine) -> Settings:
 
     def f05(threshold: float) -> float:
         config = model.configure(options={"threshold": threshold})
-        texts = list(model.generate(map(Job, sources), config))
+        texts = list(generation.generate(model, map(Job, sources), config))
         return edit_scores.score(sources, texts, references)["edit_f05"].value
 
     scores = {threshold: f05(threshold) for threshold in _THRESHOLDS}

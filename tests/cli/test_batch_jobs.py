@@ -83,7 +83,7 @@ def test_a_job_that_is_stopped_ends_with_the_same_bytes_and_repeats_no_row(job, 
 
 
 def test_a_job_resumes_with_the_seed_that_it_drew(job, work, monkeypatch):
-    monkeypatch.setattr("jaxdiff.inference.engine.fresh_seed", itertools.count(41).__next__)
+    monkeypatch.setattr("jaxdiff.inference.loaded_model.fresh_seed", itertools.count(41).__next__)
     work.left = 50
     assert job("--temperature=2") == 130
     work.left = None

@@ -26,7 +26,7 @@ from jaxdiff.config import resolution
 from jaxdiff.config.files import load_file
 from jaxdiff.configs import NAMES
 from jaxdiff.distributed import sharding
-from jaxdiff.inference import programs
+from jaxdiff.inference import generation, programs
 from jaxdiff.inference.requests import Request
 from jaxdiff.main import main
 from jaxdiff.methods import METHODS
@@ -92,10 +92,10 @@ def test_generate_gives_a_line_for_each_row_like_the_python_call(run, count):
 
 def test_progress_is_told_as_each_text_ends_and_before_the_answers(run, capsys):
     events, model = [], jaxdiff.load(run)
-    config = model.engine.configure(batch_size=16)
+    config = model.loaded.configure(batch_size=16)
     requests = [Request([5, 6], config.sampler, number=number) for number in range(40)]
     bar = types.SimpleNamespace(update=lambda: events.append("ended"))
-    for _ in model.engine.answers(requests, config, bar=bar):
+    for _ in generation.answers(model.loaded, requests, config, bar=bar):
         events.append("answer")
     assert events == ["ended"] * 40 + ["answer"] * 40
     assert main(["--mode=eval", f"--model={run}", "--output=scored"]) == 0

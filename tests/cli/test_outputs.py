@@ -169,7 +169,7 @@ def test_results_may_be_replaced_even_after_a_scorer_failed(monkeypatch):
 
 
 def test_scores_name_their_weights(data):
-    assert jaxdiff.load("run").results["weights"] == jaxdiff.load("run").engine.fingerprint
+    assert jaxdiff.load("run").results["weights"] == jaxdiff.load("run").loaded.fingerprint
     train(tiny_settings("arm", data, seed=1, **SETTINGS), Path("other"))
     shutil.copy("run/results.json", "other")
     jaxdiff.load("other").export("exported")
@@ -396,14 +396,14 @@ def test_only_a_runs_own_evaluation_goes_beside_its_weights(data, monkeypatch, f
 
 def test_an_export_holds_nothing_counted_from_the_training_text():
     model = jaxdiff.load("run")
-    metadata = model.engine.metadata
+    metadata = model.loaded.metadata
     assert metadata.task.phrases
     rows = "/cache/rows/train-" + "ab" * 12 + ".jsonl"
     changes = {"data.train": rows, "sample.sampler": "verified", "sample.drafts": "phrases"}
     settings = resolution.changed(model.settings, changes)
     metadata = metadata._replace(settings=settings, cuts=("3 targets were cut",))
     results = model.results | {"sample": settings.sample.to_dict()}
-    jaxdiff.Model(dataclasses.replace(model.engine, metadata=metadata), results).export("out")
+    jaxdiff.Model(dataclasses.replace(model.loaded, metadata=metadata), results).export("out")
     stored = json.loads(Path("out/jaxdiff.json").read_text())
     assert (stored["data_digest"], stored["cuts"]) == ("", [])
     assert stored["targets"] == {"longest": 6, "mean": 6}
@@ -417,16 +417,16 @@ def test_an_older_export_opens_and_loses_its_phrases_when_it_is_written_again():
     with tarfile.open(CASES.parent / "storage/old_formats/format_4.tar.xz") as archive:
         archive.extractall(filter="data")
     Path("bart-export/phrases.json").write_text("[[-1, -1, 1, 2, 3, 3]]")
-    assert jaxdiff.load("bart-export").engine.metadata.task.phrases
+    assert jaxdiff.load("bart-export").loaded.metadata.task.phrases
     shutil.copytree("bart-export", "again")
     Path("again/.partial-a1b2c3d4").mkdir()
-    later = jaxdiff.load("bart").engine
+    later = jaxdiff.load("bart").loaded
     later = dataclasses.replace(later, weights={k: x + 1 for k, x in later.params.items()}, step=41)
     jaxdiff.Model(later).export("again")
     jaxdiff.load("bart-export").export("bart-export")
     assert sorted(os.listdir("again")) == sorted(os.listdir("bart-export"))
     assert not Path("again/phrases.json").exists()
-    assert jaxdiff.load("bart-export").engine.metadata.data_digest == ""
+    assert jaxdiff.load("bart-export").loaded.metadata.data_digest == ""
     assert "41 steps" in Path("again/README.md").read_text()
 
 

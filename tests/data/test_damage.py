@@ -119,5 +119,5 @@ def test_clean_texts_train_a_corrector_on_new_faults_at_each_step(tmp_path, monk
     assert len({tuple(batcher.source(step, 0)) for step in range(30)}) > 1
     model.export(tmp_path / "export")
     exported = jaxdiff.load(tmp_path / "export")
-    assert exported.engine.settings.sample.threshold == model.results["sample"]["threshold"] > 0.5
+    assert exported.loaded.settings.sample.threshold == model.results["sample"]["threshold"] > 0.5
     assert exported.generate("blue red gray Red blue") == "blue Red gray! Red blue"

@@ -279,15 +279,15 @@ def exchanged_in_a_step(config):
 
 def plain_decoder(root):
     """Without the kernels, `generate` uses no pages."""
-    engine = jaxdiff.load(root / "gpt2").engine
-    return jaxdiff.Model(engine.with_settings(changed(engine.settings, {"model.kernels": "none"})))
+    loaded = jaxdiff.load(root / "gpt2").loaded
+    return jaxdiff.Model(loaded.with_settings(changed(loaded.settings, {"model.kernels": "none"})))
 
 
 def served_and_generated(root):
     """Six rows on four devices, and then a next turn for a prompt that was not on the first."""
     model = jaxdiff.load(root / "gpt2")
     options = {key: x for key, x in DRAWS.items() if key != "seed"}
-    with contextlib.closing(Service(model.engine, Limits(7, max_output_tokens=8))) as service:
+    with contextlib.closing(Service(model.loaded, Limits(7, max_output_tokens=8))) as service:
 
         def answers(prompts):
             jobs = list(map(service.job_for, prompts))
@@ -298,7 +298,7 @@ def served_and_generated(root):
             return [call.finished[number] for number in range(len(prompts))]
 
         served = answers(PROMPTS)
-        devices = sorted({each.device for each in service.scheduler.cache._conversations})
+        devices = sorted({each.device for each in service.engine.cache._conversations})
         [next_turn] = answers([[*served[3].request.source, *served[3].ids, 5]])
     return {
         "served": [Result.of(model.tokenizer, answer) for answer in served],

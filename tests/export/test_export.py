@@ -106,7 +106,7 @@ def test_pytorch_gives_the_same_logits_in_either_decoder_mode(root, name):
 
     @jax.jit
     def logits(params):
-        net = model.engine.model_spec.network(params)
+        net = model.loaded.model_spec.network(params)
         return vocabulary_head.logits(
             net.decode(net.encode(source), token_rows.whole(ids)), net.head()
         )
@@ -130,7 +130,7 @@ def shaken(model, scale):
         key: rng.normal(0, scale, x.shape).astype(np.float32) for key, x in model.params.items()
     }
     params = {key: x + noise[key] for key, x in model.params.items()}
-    return jaxdiff.Model(dataclasses.replace(model.engine, weights=params))
+    return jaxdiff.Model(dataclasses.replace(model.loaded, weights=params))
 
 
 @pytest.mark.parametrize("name", ["ctc", "bidirectional", "mdm"])
@@ -138,7 +138,7 @@ def test_a_diffusion_export_runs_its_own_sampler_or_none(root, name, tmp_path):
     # A trained model writes much the same under any masks, so the weights are shaken until they
     # matter.
     model = shaken(jaxdiff.load(root / name), 0.2)
-    weights = model.engine.weights
+    weights = model.loaded.weights
     weights["final_logits_bias"] = weights["final_logits_bias"].at[0].set(-1e4)  # the unknown word
     model.export(tmp_path)
     with pytest.raises(ValueError, match="decoder_start_token_id"):

@@ -11,7 +11,7 @@ from stock_models import SOURCES
 
 import jaxdiff
 from jaxdiff import UserError
-from jaxdiff.inference import engine
+from jaxdiff.inference import loaded
 from jaxdiff.main import main
 from jaxdiff.utils.randomness import fresh_seed
 
@@ -93,7 +93,7 @@ def test_what_does_not_fit_is_refused_with_the_figures_and_marked_in_a_file(stoc
     rows = [{"messages": CHAT}, {"source": "w1 " * 60}, {"source": "w2"}]
     (tmp_path / "in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     flags = [f"--input={tmp_path}/in.jsonl", f"--output={tmp_path}/out.jsonl", "--max_new_tokens=8"]
-    assert main(["--mode=generate", f"--model={model.engine.folder}", *flags]) == 0
+    assert main(["--mode=generate", f"--model={model.loaded.folder}", *flags]) == 0
     first, refused, last = read_lines(tmp_path / "out.jsonl")
     assert (refused["prediction"], refused["finish_reason"]) == ("", "too_long")
     assert [first["prediction"], last["prediction"]] == model.generate(
@@ -103,23 +103,23 @@ def test_what_does_not_fit_is_refused_with_the_figures_and_marked_in_a_file(stoc
 
 def test_an_evaluation_goes_on_past_a_chat_that_is_too_long(stock, tmp_path):
     rows = write_pairs(tmp_path / "rows.jsonl", [("w1 " * 60, "w2"), ("w2", "w3")])
-    flags = [f"--model={stock[0].engine.folder}", f"--input={rows}", "--max_new_tokens=8"]
+    flags = [f"--model={stock[0].loaded.folder}", f"--input={rows}", "--max_new_tokens=8"]
     assert main(["--mode=eval", *flags, f"--output={tmp_path}/out"]) == 0
     assert read_lines(tmp_path / "out/predictions.jsonl")[0]["finish_reason"] == "too_long"
     assert json.loads((tmp_path / "out/results.json").read_text())["examples"] == 2
 
 
 def test_draws_are_fresh_unless_a_seed_is_given_or_they_are_scored(stock, monkeypatch):
-    monkeypatch.setattr(engine, "fresh_seed", fresh_seed)
+    monkeypatch.setattr(loaded, "fresh_seed", fresh_seed)
     model, options = stock[0], {"temperature": 2.0, "max_new_tokens": 8}
     assert model.generate(SOURCES, **options) != model.generate(SOURCES, **options)
     assert model.generate(SOURCES, seed=1, **options) == model.generate(SOURCES, seed=1, **options)
-    assert model.engine.configure(options=options).seed == model.settings.seed
+    assert model.loaded.configure(options=options).seed == model.settings.seed
 
 
 def test_arguments_are_read_as_people_mean_them_or_plainly_refused(stock):
     model = stock[0]
-    assert model.engine.configure(options={"temperature": 0, "top_p": 0.9}).sampler.greedy
+    assert model.loaded.configure(options={"temperature": 0, "top_p": 0.9}).sampler.greedy
     for arguments, message in [
         ({"max_tokens": 3}, r"Did you mean max_new_tokens\?$"),
         ({"lazy": "no"}, "lazy must be true or false"),
@@ -135,6 +135,6 @@ def test_arguments_are_read_as_people_mean_them_or_plainly_refused(stock):
 
 def test_a_stock_model_keeps_its_files_type_on_an_accelerator_unless_asked(stock, monkeypatch):
     model = stock[0]
-    asked = jaxdiff.load(model.engine.folder, dtype="bfloat16")
+    asked = jaxdiff.load(model.loaded.folder, dtype="bfloat16")
     monkeypatch.setattr("jaxdiff.distributed.sharding.on_cpu", lambda mesh=None: False)
-    assert [x.engine.model_spec.runtime.dtype for x in (model, asked)] == ["float32", "bfloat16"]
+    assert [x.loaded.model_spec.runtime.dtype for x in (model, asked)] == ["float32", "bfloat16"]

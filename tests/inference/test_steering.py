@@ -27,7 +27,8 @@ from helpers import (
 import jaxdiff
 from jaxdiff import UserError, samplers
 from jaxdiff.config import resolution, sampler_for
-from jaxdiff.inference.engine import Engine
+from jaxdiff.inference import generation
+from jaxdiff.inference.loaded_model import LoadedModel
 from jaxdiff.inference.requests import Request
 from jaxdiff.inference.runner import Runner
 from jaxdiff.methods import METHODS
@@ -89,7 +90,7 @@ def model_for(tmp_path_factory):
         [bias] = [x for name, x in params.items() if x.shape == (metadata.task.vocabulary.size,)]
         bias[metadata.task.vocabulary.eos] += end_bias
         bias[metadata.tokenizer.unknown] = -99  # It is spelt with two words.
-        return jaxdiff.Model(Engine.of(metadata, jax.device_put(params)))
+        return jaxdiff.Model(LoadedModel.of(metadata, jax.device_put(params)))
 
     return build
 
@@ -135,11 +136,11 @@ def test_a_prefix_is_what_transformers_makes_of_a_decoders_prompt(kind, tmp_path
     model = jaxdiff.load(tmp_path)
     for source in stock_models.SOURCES[:4]:
         [ids], [prefix] = (
-            model.engine.encoder().sources([source]),
+            model.loaded.encoder().sources([source]),
             model.tokenizer.encode(["w3 w4"]),
         )
         if kind == "bart":
-            read = torch.tensor([[*model.engine.metadata.task.opening, *prefix]])
+            read = torch.tensor([[*model.loaded.metadata.task.opening, *prefix]])
             written = peer.generate(torch.tensor([ids]), decoder_input_ids=read, max_new_tokens=5)
         else:
             written = peer.generate(torch.tensor([ids + prefix]), max_new_tokens=5)[:, len(ids) :]
@@ -214,48 +215,48 @@ def test_a_samplers_name_and_its_object_write_the_same(model_for):
 
 @pytest.mark.parametrize("case", BUILT_IN)
 def test_a_row_that_takes_anothers_place_keeps_its_own_seed_temperature_and_limit(case, model_for):
-    engine = model_for(case, -1.0).engine
+    loaded = model_for(case, -1.0).loaded
     rng = np.random.default_rng(0)
 
     def request(number):
         options = {} if case == "arm beams" else {"temperature": rng.uniform(0.5, 2)}
-        if engine.settings.method.needs.infills:
+        if loaded.settings.method.needs.infills:
             options["steps"] = rng.integers(1, 12)
         else:
             options["max_length"] = rng.integers(3, 12)
-        [source] = engine.encoder().sources([rng.choice(SOURCES)])
-        return Request(source, engine.configure(options=options).sampler, rng.integers(99), number)
+        [source] = loaded.encoder().sources([rng.choice(SOURCES)])
+        return Request(source, loaded.configure(options=options).sampler, rng.integers(99), number)
 
     def outcome(answer):
         return tuple(answer.ids), answer.passes, answer.finish_reason
 
     requests = list(map(request, range(11)))
-    config = engine.configure(batch_size=3)
-    together = list(map(outcome, engine.answers(requests, config)))
+    config = loaded.configure(batch_size=3)
+    together = list(map(outcome, generation.answers(loaded, requests, config)))
     # Among its own copies a request starts with its batch, and sees no other options.
     for each, expected in zip(requests, together, strict=True):
-        [alone] = engine.answers([each] * 3, config)
+        [alone] = generation.answers(loaded, [each] * 3, config)
         assert outcome(alone) == expected
     assert len(set(together)) > 5
 
 
 def test_a_finished_rows_place_goes_to_the_next_request(model_for):
-    engine = model_for("arm plain", -99.0).engine
+    loaded = model_for("arm plain", -99.0).loaded
     limits = [10, *[2] * 5]
     requests = [
-        Request([9, 1, 10], engine.configure(options={"max_new_tokens": limit}).sampler, 0, number)
+        Request([9, 1, 10], loaded.configure(options={"max_new_tokens": limit}).sampler, 0, number)
         for number, limit in enumerate(limits)
     ]
-    offline = engine._offline(engine.configure(), 2)
+    offline = generation._offline(loaded, loaded.configure(), 2)
     # Whole batches would keep all but one of the short texts waiting for the long one.
     assert [answer.request.number for answer in offline.run(requests)][:4] == [1, 2, 3, 4]
 
 
 def test_no_row_is_idle_while_requests_wait_and_one_group_at_most_waits(model_for, monkeypatch):
-    engine = model_for("arm plain", -99.0).engine
+    loaded = model_for("arm plain", -99.0).loaded
     limits = [2, 3, 3, 3, 2, 2, 5, 3, 2, 2, 4, 4, 2, 3]
     requests = [
-        Request([9, 1, 10], engine.configure(options={"max_new_tokens": limit}).sampler, 0, number)
+        Request([9, 1, 10], loaded.configure(options={"max_new_tokens": limit}).sampler, 0, number)
         for number, limit in enumerate(limits)
     ]
     answers, advance = [], Runner._advance
@@ -266,7 +267,7 @@ def test_no_row_is_idle_while_requests_wait_and_one_group_at_most_waits(model_fo
         return advance(runner, batch, *limits)
 
     monkeypatch.setattr(Runner, "_advance", checked)
-    answers.extend(engine._offline(engine.configure(), 2).run(requests))
+    answers.extend(generation._offline(loaded, loaded.configure(), 2).run(requests))
     assert sorted(answer.request.number for answer in answers) == list(range(len(limits)))
 
 

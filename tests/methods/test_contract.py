@@ -165,12 +165,12 @@ def test_training_starts_from_an_export(name, run, model, tmp_path):
 
 def test_padding_changes_neither_the_hidden_states_nor_the_loss(model):
     method, task, runtime = (
-        model.engine.model_spec.method,
-        model.engine.model_spec.task,
-        model.engine.model_spec.runtime,
+        model.loaded.model_spec.method,
+        model.loaded.model_spec.task,
+        model.loaded.model_spec.runtime,
     )
     model_spec = dataclasses.replace(
-        model.engine.model_spec,
+        model.loaded.model_spec,
         runtime=dataclasses.replace(runtime, dropout=0.2, attention_dropout=0.2),
     )
 
@@ -200,8 +200,8 @@ def test_padding_changes_neither_the_hidden_states_nor_the_loss(model):
 def test_loss_and_gradient_are_finite_at_the_edges_in_bfloat16(model, monkeypatch):
     """Rows at the least and the most noise, with empty and full targets."""
     model_spec = dataclasses.replace(
-        model.engine.model_spec,
-        runtime=dataclasses.replace(model.engine.model_spec.runtime, dtype="bfloat16"),
+        model.loaded.model_spec,
+        runtime=dataclasses.replace(model.loaded.model_spec.runtime, dtype="bfloat16"),
     )
     quiet = jnp.array([True, True, False, False])
     times = jnp.where(quiet, schedules.SMALLEST_TIME, 1.0)
@@ -312,9 +312,9 @@ def test_a_result_names_its_algorithm_which_that_name_chooses_again(name, model)
     if name not in papers:
         assert model.generate(SOURCES)[0].sampler == {"arm": "plain", "mask_predict": "own"}[name]
         return
-    by_word = model.engine.configure(options={"sampler": "paper"}).sampler
+    by_word = model.loaded.configure(options={"sampler": "paper"}).sampler
     assert by_word.algorithm == papers[name]
-    assert model.engine.configure(options={"sampler": papers[name]}).sampler == by_word
+    assert model.loaded.configure(options={"sampler": papers[name]}).sampler == by_word
 
 
 def test_an_option_that_does_not_apply_is_refused(model):
@@ -328,7 +328,7 @@ def test_infilling_keeps_the_draft_or_is_refused(model):
         ["BLUE ___", "___ GREEN ___", ["BLUE", "RED"], "RED RED ___"],
         ["red green blue"] * 4,
     )
-    needs = model.engine.model_spec.method.needs
+    needs = model.loaded.model_spec.method.needs
     if needs.infills and not needs.edits:  # With pairs, `edit` starts from the source.
         texts = model.infill(drafts * 10, sources * 10)
         assert all(text.startswith("RED RED") for text in texts[3::4])

@@ -64,13 +64,13 @@ def test_llada_is_known_to_be_in_bfloat16_and_ends_a_chat_with_its_end_of_turn()
     model = opened("llada")
     assert model.settings.model.dtype == "auto"
     batch = Batch(tokens_of([[5, 295, 6], [5]], 3), tokens_of([[7], [7]], 2))
-    gold = joint.gold_canvas(model.engine.metadata.task, batch, 0)
+    gold = joint.gold_canvas(model.loaded.metadata.task, batch, 0)
     assert gold.tolist() == [[7, 295, 291], [7, 291, 291]]
 
 
 def test_one_call_of_training_reads_each_block_after_the_clean_ones():
     model = opened("sdar")
-    net = model.engine.model_spec.network(model.params)
+    net = model.loaded.model_spec.network(model.params)
     prompts = [[5, 6, 7, 8, 9, 10], [11, 12, 13, 14], [15]]
     clean = np.random.default_rng(0).integers(0, 290, (3, 7))
     noisy = np.where(np.arange(7) % 3 == 1, clean, model.tokenizer.vocabulary.mask)
@@ -100,7 +100,7 @@ def test_the_bound_is_the_mean_over_all_orders(family):
 
     orders = itertools.product(*map(itertools.permutations, blocks))
     exact = np.mean([nll(sum(order, ())) for order in orders])
-    [bound] = likelihood.scorer(model.engine, 0, 1, draws=600)([(prompt, text[:-1])])
+    [bound] = likelihood.scorer(model.loaded, 0, 1, draws=600)([(prompt, text[:-1])])
     assert abs(bound.nll - exact) < 4 * bound.standard_error + 1e-3
     assert bound.standard_error < 0.01 * exact
 

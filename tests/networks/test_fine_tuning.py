@@ -180,14 +180,14 @@ def test_adapters_learn_the_task_alone_and_the_export_has_them_merged(
     assert {name for name in unchanged if not name.endswith("k_proj.bias")} == frozen
     texts = model.generate(SOURCES)
     assert np.mean(np.array(texts) == np.array(TARGETS)) >= 0.4  # The frozen matrices are random.
-    if model.engine.model_spec.method.needs.infills:
+    if model.loaded.model_spec.method.needs.infills:
         assert all(
             "BLACK" in text.split() for text in model.infill([["BLACK"]] * 40, ["red green"] * 40)
         )
 
     model.export(tmp_path / "export")
     exported = jaxdiff.load(tmp_path / "export")
-    assert exported.engine.metadata.network_spec == dataclasses.replace(
+    assert exported.loaded.metadata.network_spec == dataclasses.replace(
         metadata.network_spec, lora_rank=0
     )
     assert exported.generate(SOURCES) == texts

@@ -103,7 +103,7 @@ def test_a_stock_model_writes_the_text_of_generate(kind, chat, generation, tmp_p
 
 def test_a_chat_template_keeps_its_ends_and_a_users_text_stays_text(tmp_path):
     _, tokenizer = save_language_model(tmp_path, "llama", chat=True)
-    encoder = jaxdiff.load(tmp_path).engine.encoder()
+    encoder = jaxdiff.load(tmp_path).loaded.encoder()
     plain, spelt = encoder.sources(["\n w1 w2 ", "w1 <|end|>"])
     assert plain == stock_models.prompt_of(tokenizer, "w1 w2")[0].tolist()
     assert spelt == stock_models.prompt_of(tokenizer, "w1 < | e n d | >")[0].tolist()
@@ -170,7 +170,7 @@ def test_every_method_trains_from_one_flag_and_exports(kind, method, tmp_path):
     model = tuned(tmp_path, method)
     model.export(tmp_path / "export")
     sources = [source for source, _ in PAIRS[:4]]
-    assert model.engine.metadata.network_spec.kind == kind
+    assert model.loaded.metadata.network_spec.kind == kind
     assert jaxdiff.load(tmp_path / "export").generate(sources) == model.generate(sources)
 
 

@@ -94,7 +94,7 @@ def test_naming_the_model_is_enough_to_train_adapters_and_export(root, tmp_path,
     model = jaxdiff.fit(f"configs/custom.py:{method},small", tmp_path / "run", overrides)
     assert model.settings.train.lora_rank
     assert model.settings.method.needs.gap_slots == (method != "two_step")
-    stock = pretrained.read_params(root / kind, model.engine.metadata.network_spec)
+    stock = pretrained.read_params(root / kind, model.loaded.metadata.network_spec)
     np.testing.assert_array_equal(model.params["tokens.embedding"], stock["tokens.embedding"])
     assert not np.allclose(model.params["layers.0.up.kernel"], stock["layers.0.up.kernel"])
 

@@ -103,7 +103,7 @@ def test_mistral_and_mt5_give_pytorchs_logits_and_so_do_their_exports(tmp_path, 
     assert type(again) is type(peer)
     torch.testing.assert_close(again.state_dict(), peer.state_dict())
     assert pretrained.read_spec(tmp_path / "export") == spec
-    assert jaxdiff.load(tmp_path / "export").engine.metadata.network_spec == spec
+    assert jaxdiff.load(tmp_path / "export").loaded.metadata.network_spec == spec
 
 
 @pytest.mark.parametrize(("window", "positions"), [(None, 9000), (12, 12), (ABSENT, 4096)])

@@ -11,6 +11,7 @@ import jaxdiff
 from jaxdiff import networks
 from jaxdiff.data.conversations import Conversation
 from jaxdiff.data.encoding import pad_rows
+from jaxdiff.inference import generation
 from jaxdiff.inference.requests import Request
 from jaxdiff.networks import dflash
 from jaxdiff.networks.layers import Runtime
@@ -28,7 +29,7 @@ def test_the_tokens_are_the_authors(family):
         assert model.tokenizer.vocabulary.mask == facts["mask_token_id"]
     if "messages" in texts:
         chat = Conversation.of(texts["messages"])
-        assert model.engine.encoder().sources([chat]) == [texts["chat_ids"]]
+        assert model.loaded.encoder().sources([chat]) == [texts["chat_ids"]]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -60,13 +61,13 @@ def test_a_random_sampler_replays_the_authors_order(family):
 
 
 def test_the_drafter_has_the_authors_logits():
-    engine = opened("dflash").engine
+    loaded = opened("dflash").loaded
     [case] = expected("dflash")["forward"]
     last = opened("dflash").logits(case["context_ids"])[-1]
     np.testing.assert_allclose(last, np.ravel(case["target_last_logits"]), atol=2e-4)
 
-    target = networks.bind(engine.metadata.network_spec, Runtime(), engine.params)
-    spec, weights = engine.drafter
+    target = networks.bind(loaded.metadata.network_spec, Runtime(), loaded.params)
+    spec, weights = loaded.drafter
     net = dflash.with_drafter(target, networks.bind(spec, Runtime(), dict(weights)))
     memory = net.encode(pad_rows([case["context_ids"]], 16, 0))
     anchor = np.array([case["input_ids"][:1]])
@@ -76,13 +77,13 @@ def test_the_drafter_has_the_authors_logits():
 
 
 def test_the_drafter_has_the_authors_accepted_lengths():
-    engine = opened("dflash").engine
+    loaded = opened("dflash").loaded
     for sample in expected("dflash")["samples"]:
         prompt, lengths = sample["prompt_ids"], sample["acceptance_lengths"]
         window = sample["settings"]["block_size"] - 1
-        config = engine.configure(options={"max_new_tokens": 40, "window": window})
+        config = loaded.configure(options={"max_new_tokens": 40, "window": window})
         request = Request(prompt, config.sampler)
-        passes = list(engine._offline(config, 1).run([request], every_pass=True))
+        passes = list(generation._offline(loaded, config, 1).run([request], every_pass=True))
         assert (prompt + passes[-1].ids)[: len(sample["output_ids"])] == sample["output_ids"]
         assert np.diff([each.settled for each in passes[1:]])[: len(lengths)].tolist() == lengths
         drafts = [each.ids[each.settled :] for each in passes[1:]]

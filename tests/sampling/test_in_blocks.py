@@ -15,6 +15,7 @@ from servers import serving, untrained
 
 import jaxdiff
 from jaxdiff import research
+from jaxdiff.inference import generation
 from jaxdiff.inference.requests import Request
 from jaxdiff.main import main
 from jaxdiff.samplers import Confidence
@@ -52,14 +53,14 @@ class FromTheLeft(research.CanvasSampler):
 
 
 def in_batches(model, **options):
-    config = model.engine.configure(1, 2, options)
+    config = model.loaded.configure(1, 2, options)
     requests = [Request(ids, config.sampler, 1, number) for number, ids in enumerate(PROMPTS)]
-    return [answer.ids for answer in model.engine.answers(requests, config)]
+    return [answer.ids for answer in generation.answers(model.loaded, requests, config)]
 
 
 def by_margin(model, prompt, new, size, steps):
     """The example's rule on raw logits, with no cache."""
-    task, method = model.engine.metadata.task, model.settings.method
+    task, method = model.loaded.metadata.task, model.settings.method
     mask = task.vocabulary.mask
     shared = len(prompt) % size if method.block_size else 0
     whole_blocks = new + (-(shared + new) % size if method.block_size else 0)
@@ -140,7 +141,7 @@ def test_the_command_line_and_the_server_run_it(tmp_path, monkeypatch):
     assert read_lines(Path("out.jsonl"))[0]["prediction"] == expected != ""
 
     served = []
-    monkeypatch.setattr("jaxdiff.cli.serve.chat", lambda args, engine: served.append(engine))
+    monkeypatch.setattr("jaxdiff.cli.serve.chat", lambda args, loaded: served.append(loaded))
     assert main(["--mode=chat", *flags]) == 0
     with serving(jaxdiff.Model(served[0]), max_prompt_tokens=64, max_output_tokens=16) as server:
         body = {"messages": [{"role": "user", "content": "why"}]}

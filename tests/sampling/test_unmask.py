@@ -13,6 +13,7 @@ from published_models import FOLDER, opened
 
 import jaxdiff
 from jaxdiff import networks
+from jaxdiff.inference import generation
 from jaxdiff.inference.requests import Request
 from jaxdiff.methods.mdm import Mdm
 from jaxdiff.networks.layers import Runtime
@@ -24,13 +25,13 @@ PROMPTS = [[5, 9, 200, 31, 7, 77, 120, 64, 18, 250, 3], [40, 41], [99, 12, 180, 
 
 
 def in_batches(model, prompts, batch_size, **options):
-    config = model.engine.configure(1, batch_size, options)
+    config = model.loaded.configure(1, batch_size, options)
     requests = [Request(ids, config.sampler, 1, number) for number, ids in enumerate(prompts)]
-    return list(model.engine.answers(requests, config))
+    return list(generation.answers(model.loaded, requests, config))
 
 
 def until_the_end(model, ids):
-    ends = model.engine.metadata.task.ends
+    ends = model.loaded.metadata.task.ends
     return ids[: next((place for place, token in enumerate(ids) if token in ends), len(ids))]
 
 
@@ -59,7 +60,7 @@ class PlainLlama:
     """The network in NumPy, which recomputes some places and keeps the others' keys and values."""
 
     def __init__(self, model):
-        self.spec = model.engine.metadata.network_spec
+        self.spec = model.loaded.metadata.network_spec
         self.weights = {name: np.array(x, float) for name, x in model.params.items()}
         self.kept = {}
 
@@ -130,7 +131,7 @@ def test_an_exact_cache_changes_no_text_in_a_padded_batch(family):
 
         def logits_of(ids, *_):
             logits = model.logits(ids).copy()
-            logits[:, list(model.engine.metadata.task.stock.unlearned)] = -np.inf
+            logits[:, list(model.loaded.metadata.task.stock.unlearned)] = -np.inf
             return logits
 
         first = len(prompt) // 4 * 4
@@ -170,7 +171,7 @@ def test_a_row_stops_at_an_end_of_turn_once_all_before_it_is_filled():
     weights = model.params | {
         name: x.at[swapped].set(x[swapped[::-1]]) for name, x in tables.items()
     }
-    ending = jaxdiff.Model(type(model.engine).of(model.engine.metadata, weights))
+    ending = jaxdiff.Model(type(model.loaded).of(model.loaded.metadata, weights))
     [ended] = in_batches(ending, PROMPTS[:1], 1, **options)
     assert ended.ids == whole.ids[: whole.ids.index(whole.ids[1])]
     assert (ended.finish_reason, whole.finish_reason) == ("end", "length")

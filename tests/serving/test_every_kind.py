@@ -213,9 +213,9 @@ def test_the_page_asks_for_a_key_stops_half_way_and_keeps_a_script_as_text(
             assert SCRIPT in page["output"].text
             page.press(Keys.ESCAPE)
             until(lambda: page["status"].text.endswith("stopped"))
-            until(lambda: server.service.scheduler._runners[0]._texts[0].call.is_aborted)
+            until(lambda: server.service.engine._runners[0]._texts[0].call.is_aborted)
             allowed.release()
-            until(lambda: not server.service.scheduler.running)
+            until(lambda: not server.service.engine.running)
         half = page["output"].text.strip()
         assert expected.strip().startswith(half) and half != expected.strip()
         page.send("user")

@@ -13,7 +13,7 @@ from servers import held_after, serving, until
 
 import jaxdiff
 from jaxdiff.config import resolution
-from jaxdiff.inference import programs
+from jaxdiff.inference import generation, programs
 from jaxdiff.inference.kv_cache import UNUSED, KVCache
 from jaxdiff.inference.memory_budget import bytes_a_token
 from jaxdiff.inference.requests import Job, Request
@@ -36,14 +36,14 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def model(folder):
     """A GPT-2 on the plain path, where `generate` pages nothing and is an independent reference."""
-    engine = jaxdiff.load(folder).engine
-    plain = resolution.changed(engine.settings, {"model.kernels": "none"})
-    return jaxdiff.Model(engine.with_settings(plain))
+    loaded = jaxdiff.load(folder).loaded
+    plain = resolution.changed(loaded.settings, {"model.kernels": "none"})
+    return jaxdiff.Model(loaded.with_settings(plain))
 
 
 @pytest.fixture(scope="module")
 def server(model):
-    least = 102 * bytes_a_token(model.engine.sampling_spec)
+    least = 102 * bytes_a_token(model.loaded.sampling_spec)
     with serving(model, max_memory=least, **LIMITS) as running:
         yield running
 
@@ -55,8 +55,8 @@ def text_of(server, body):
 @pytest.mark.parametrize("seed", range(5))
 def test_a_reused_slot_holds_its_prompts_token_and_no_text_writes_in_anothers(model, seed):
     rng = random.Random(seed)
-    engine, cache = model.engine, KVCache(conversations=3)
-    program = programs.Program(engine.sampling_spec, None, engine.mesh, 20).paged(40)
+    loaded, cache = model.loaded, KVCache(conversations=3)
+    program = programs.Program(loaded.sampling_spec, None, loaded.mesh, 20).paged(40)
     cache.resize(program)
 
     def slots_of(owner):
@@ -92,15 +92,15 @@ def test_when_it_is_full_requests_wait_and_each_gets_its_own_text(model, server)
     prompts = [" ".join(rng.choices(WORDS, k=rng.choice([3, 20, 70, 78]))) for _ in range(24)]
     bodies = [{"prompt": prompt, "max_tokens": 20, "min_length": 100} for prompt in prompts]
     expected = model.generate(prompts, max_new_tokens=20, min_length=100)
-    scheduler = server.service.scheduler
+    engine = server.service.engine
     with ThreadPoolExecutor(8) as pool:
         with held_after(0) as allowed:
             body = {"prompt": "w1 " * 70, "min_length": 100}
             long = [pool.submit(text_of, server, body) for _ in range(2)]
-            until(lambda: scheduler.running + scheduler.waiting == 2 and allowed._cond._waiters)
+            until(lambda: engine.running + engine.waiting == 2 and allowed._cond._waiters)
             allowed.release()
             until(lambda: not allowed._value and allowed._cond._waiters)
-            assert (scheduler.running, scheduler.waiting) == (1, 1)
+            assert (engine.running, engine.waiting) == (1, 1)
         assert list(pool.map(lambda body: text_of(server, body), bodies)) == expected
     assert long[0].result() == long[1].result()
     assert len(set(expected)) > 8
@@ -148,18 +148,18 @@ def test_generate_waits_for_slots_and_writes_what_it_does_without_pages(
     assert jaxdiff.load(folder).generate(prompts, **options) == expected
     assert max(most_at_once) == 4
     most_at_once.clear()
-    limited = jaxdiff.load(folder, max_memory=300 * bytes_a_token(model.engine.sampling_spec))
+    limited = jaxdiff.load(folder, max_memory=300 * bytes_a_token(model.loaded.sampling_spec))
     assert limited.generate(prompts, **options) == expected
     assert max(most_at_once) == 2
 
 
 def test_a_next_turn_in_python_reads_only_what_is_new(model, folder):
-    engine = jaxdiff.load(folder).engine
-    config = engine.configure(options={"max_new_tokens": 8, "min_length": 200, "greedy": True})
+    loaded = jaxdiff.load(folder).loaded
+    config = loaded.configure(options={"max_new_tokens": 8, "min_length": 200, "greedy": True})
 
     def answer(source):
-        [found] = engine.answers([Request(source, config.sampler)], config)
-        assert found.ids == model.engine.generate_ids(source, config)
+        [found] = generation.answers(loaded, [Request(source, config.sampler)], config)
+        assert found.ids == generation.generate_ids(model.loaded, source, config)
         return found
 
     first = list(range(5, 17))
@@ -175,24 +175,24 @@ def test_rows_with_caches_of_their_own_wait_too(most_at_once):
     expected = model.generate(prompts, **options)
     assert max(most_at_once) == 4
     with pytest.raises(jaxdiff.UserError, match="max_memory must be 1MB or more"):
-        jaxdiff.Model(dataclasses.replace(model.engine, max_memory=99)).generate("a", **options)
+        jaxdiff.Model(dataclasses.replace(model.loaded, max_memory=99)).generate("a", **options)
 
-    engine = model.engine
-    config = engine.configure(options={"max_new_tokens": 4})
-    request = next(engine._requests([Job("a")], config, engine.encoder(config)))
-    [(runner, _)] = engine._offline(config, 1)._by_runner([request], KVCache())
+    loaded = model.loaded
+    config = loaded.configure(options={"max_new_tokens": 4})
+    request = next(generation._requests(loaded, [Job("a")], config, loaded.encoder(config)))
+    [(runner, _)] = generation._offline(loaded, config, 1)._by_runner([request], KVCache())
     one_row = sum(x.nbytes for x in jax.tree.leaves(runner._encode([request], []).arrays))
-    limited = jaxdiff.Model(dataclasses.replace(engine, max_memory=5 * one_row))
+    limited = jaxdiff.Model(dataclasses.replace(loaded, max_memory=5 * one_row))
     most_at_once.clear()
     assert limited.generate(prompts, **options) == expected
     assert max(most_at_once) == 2
 
 
 def test_a_server_that_could_not_hold_its_longest_request_does_not_start(model):
-    too_little = 102 * bytes_a_token(model.engine.sampling_spec) - 1
-    engine = dataclasses.replace(model.engine, max_memory=too_little)
+    too_little = 102 * bytes_a_token(model.loaded.sampling_spec) - 1
+    loaded = dataclasses.replace(model.loaded, max_memory=too_little)
     with (
-        contextlib.closing(Service(engine, Limits(**LIMITS))) as service,
+        contextlib.closing(Service(loaded, Limits(**LIMITS))) as service,
         pytest.raises(jaxdiff.UserError, match="must be 1MB or more"),
     ):
         service.warm_up()

@@ -64,7 +64,7 @@ def chat(server, messages=CHAT, **fields):
 
 
 def is_idle(server):
-    return not (server.service.scheduler.running or server.service.scheduler.waiting)
+    return not (server.service.engine.running or server.service.engine.waiting)
 
 
 def test_a_conversation_gives_the_text_of_transformers_and_its_stream_the_same(server, stock):
@@ -181,7 +181,7 @@ def test_a_text_leaves_when_its_client_does(server, stream):
     with held_after(2) as allowed:
         connection = server.send("/v1/completions", LONG | {"stream": stream})
         until(lambda: allowed._cond._waiters and not allowed._value)
-        [runner] = server.service.scheduler._runners
+        [runner] = server.service.engine._runners
         call = runner._texts[0].call
         connection.close()
         until(lambda: call.is_aborted)
@@ -193,7 +193,7 @@ def test_a_full_queue_refuses_at_once_and_then_drains(server):
     with ThreadPoolExecutor(8) as pool:
         with held_after(0):
             replies = [pool.submit(server.ask, "/v1/completions", LONG) for _ in range(8)]
-            until(lambda: server.service.scheduler.running + server.service.scheduler.waiting == 8)
+            until(lambda: server.service.engine.running + server.service.engine.waiting == 8)
             with pytest.raises(openai.RateLimitError):
                 chat(server)
             assert server.ask("/health")[0] == 200

@@ -158,13 +158,13 @@ def test_a_stream_that_is_not_read_gives_up_its_place(monkeypatch):
 
 
 def test_one_request_takes_neither_all_places_nor_any_number_of_steps(server):
-    scheduler = server.service.scheduler
-    until(lambda: not scheduler.running)
+    engine = server.service.engine
+    until(lambda: not engine.running)
     with held_after(0) as allowed:
         call = server.service.start([server.service.job_for("a")] * 5, {}, lambda: None)
         until(lambda: allowed._cond._waiters)
-        assert (scheduler.running, scheduler.waiting) == (2, 3)
-        scheduler.abort(call)
+        assert (engine.running, engine.waiting) == (2, 3)
+        engine.abort(call)
     status, reply = server.ask("/v1/completions", {"prompt": "a", "steps": 100_000})
     assert (status, reply["error"]["message"]) == (400, "At most 48 steps may be asked for.")
 
@@ -178,7 +178,7 @@ def test_a_prompt_that_is_far_too_long_is_not_tokenized(server, monkeypatch):
 
 def test_a_fault_in_one_requests_callback_spares_its_neighbour(server):
     service = server.service
-    until(lambda: not service.scheduler.running)
+    until(lambda: not service.engine.running)
     with held_after(0):
         faulty, other = (service.start([service.job_for("a")], {}, lambda: None) for _ in range(2))
         faulty.receive = lambda answer: 1 / 0

@@ -72,11 +72,11 @@ def test_int8_is_near_float32_and_verified_keeps_its_text_at_any_batch_size(tmp_
 
 def test_16_bit_weights_are_packed_in_16_bits_though_a_token_is_added(tmp_path):
     stock_models.save(tmp_path, "gpt2").bfloat16().save_pretrained(tmp_path)
-    engine = jaxdiff.load(tmp_path).engine
-    packed = [x for x in engine.packed().values() if isinstance(x, Panels)]
-    assert engine.metadata.task.added_tokens
+    loaded = jaxdiff.load(tmp_path).loaded
+    packed = [x for x in loaded.packed().values() if isinstance(x, Panels)]
+    assert loaded.metadata.task.added_tokens
     assert {x.dtype for x in packed} == {"bfloat16"}
-    assert engine.packed()["wte.embedding"].outputs == len(engine.params["wte.embedding"])
+    assert loaded.packed()["wte.embedding"].outputs == len(loaded.params["wte.embedding"])
 
 
 def test_in_int8_distilgpt2_keeps_a_pattern():

@@ -51,11 +51,11 @@ def test_a_tuned_published_model_keeps_its_bases_limits(tmp_path):
     base = jaxdiff.load(FOLDER / "llada")
     assert model.settings.data.max_target_len < 32
     assert len(model.generate("3+4?", max_new_tokens=64, min_length=200, steps=2).tokens) == 64
-    assert model.engine.longest_source == base.engine.longest_source > 140
+    assert model.loaded.longest_source == base.loaded.longest_source > 140
     assert model.score("1" * 100, "1" * 100, draws=2).tokens == 101
     model.export(tmp_path / "export")
     exported = json.loads((tmp_path / "export/tokenizer_config.json").read_text())
-    assert exported["model_max_length"] == base.engine.metadata.task.stock.positions
+    assert exported["model_max_length"] == base.loaded.metadata.task.stock.positions
 
     harness = pytest.importorskip("jaxdiff.harness")
     context = list(range(10, 160))
@@ -100,7 +100,7 @@ def test_the_server_clamps_to_the_positions_and_keeps_the_default_length(llama):
 def test_t5_reads_a_source_whole_unless_it_is_asked_to_cut(tmp_path, capsys):
     stock_models.save_language_model(tmp_path / "base", "t5", [*WORDS, *UPPER])
     model = tuned(tmp_path, tmp_path / "base")
-    assert len(model.engine.encoder().sources([LONG])[0]) == 25
+    assert len(model.loaded.encoder().sources([LONG])[0]) == 25
     (tmp_path / "in.txt").write_text(LONG)
     flags = ["--mode=generate", f"--model={tmp_path}/run", f"--input={tmp_path}/in.txt"]
     for limit, is_cut in ((20, True), (25, False)):
@@ -128,7 +128,7 @@ def test_a_drafter_trained_on_short_rows_writes_its_bases_text(tmp_path):
 
 @pytest.mark.parametrize("method", ["arm", "mdm"])
 def test_a_run_starts_from_a_workdir(llama, tmp_path, method):
-    model = tuned(tmp_path, llama.engine.folder, method, train__learning_rate=1e-12)
+    model = tuned(tmp_path, llama.loaded.folder, method, train__learning_rate=1e-12)
     for name, before in llama.params.items():
         assert abs(model.params[name][: len(before)] - before).max() < 1e-6
 
@@ -160,7 +160,7 @@ DRAFTS = {"method__objective": "cross_entropy", "method__shifted": True, "method
 )
 def test_only_a_whole_target_raises_the_end_tokens_chance(tmp_path, method, changes):
     model = opened(method) if method in FAMILIES else untrained(tmp_path, method, **changes)
-    spec = model.engine.model_spec
+    spec = model.loaded.model_spec
     task = dataclasses.replace(spec.task, room=6)
     whole = Batch(tokens_of([[5, 6]] * 16, 2), tokens_of([[7, 8, 7]] * 16, 6))
 
@@ -196,5 +196,5 @@ def test_targets_that_the_tokenizer_cannot_spell_are_refused_by_name(kind, chat,
 def test_white_space_at_a_sources_ends_is_kept_if_training_had_any(tmp_path, source, is_stripped):
     data = write_pairs(tmp_path / "pairs.jsonl", [(source, "RED"), *PAIRS])
     config = tiny_config("arm", data, data__tokenizer="bpe", train__steps=1, eval__max_examples=1)
-    spaced, bare = jaxdiff.fit(config, tmp_path / "run").engine.encoder().sources([" red\n", "red"])
+    spaced, bare = jaxdiff.fit(config, tmp_path / "run").loaded.encoder().sources([" red\n", "red"])
     assert (spaced == bare) == is_stripped

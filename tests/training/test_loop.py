@@ -118,7 +118,7 @@ def test_zero_steps_save_the_initial_weights_and_frozen_embeddings_keep_them(dat
             tmp_path / str(steps),
         )
     start, trained = (jaxdiff.load(tmp_path / steps) for steps in "02")
-    initial = new_params(start.settings, start.engine.model_spec.network_spec)
+    initial = new_params(start.settings, start.loaded.model_spec.network_spec)
     jax.tree.map(np.testing.assert_array_equal, start.params, initial)
     unchanged = {name for name in initial if np.array_equal(initial[name], trained.params[name])}
     positions = {f"{side}.embed_positions.embedding" for side in ("encoder", "decoder")}
