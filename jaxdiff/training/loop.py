@@ -23,6 +23,7 @@ from jaxdiff.data.lexicon import learned_table, lexicon_of
 from jaxdiff.data.tokenizer import Tokenizer
 from jaxdiff.distributed import hosts, sharding
 from jaxdiff.errors import Stopped, printable, require
+from jaxdiff.inference import generation
 from jaxdiff.inference.loaded_model import LoadedModel
 from jaxdiff.inference.requests import Job
 from jaxdiff.networks import averaging
@@ -334,7 +335,7 @@ def save(run: Run, number: int, state: State, validates: bool) -> None:
     model = LoadedModel.of(run.metadata, params, number)
     shown = run.validator.examples[: model.settings.eval.replays]
     shown = [row for row in shown if model.encoder().pairs([row])]  # less chats that are too long
-    replays = model.replays([Job(source) for source, _ in shown], model.configure())
+    replays = generation.replays(model, [Job(source) for source, _ in shown], model.configure())
     samples = [
         {"source": source, "reference": source and target, "prediction": str(replay.text)}
         for (source, target), replay in zip(shown, replays, strict=True)

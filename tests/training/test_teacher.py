@@ -18,7 +18,7 @@ from helpers import (
 import jaxdiff
 from jaxdiff import UserError
 from jaxdiff.data.corpus import held_out_rows
-from jaxdiff.inference.loaded_model import LoadedModel
+from jaxdiff.inference import generation
 
 SOURCES = [source for source, _ in PAIRS]
 
@@ -59,13 +59,13 @@ def test_outputs_are_written_once_and_a_run_resumes_without_its_teacher(
     config = student(data, copy, train__checkpoint_every=5)
     jaxdiff.fit(config, tmp_path / "whole")
 
-    predict, callers = LoadedModel.generate, []
+    predict, callers = generation.generate, []
 
     def recorded(model, *arguments, **options):
         callers.append(model.settings.method_name)
         return predict(model, *arguments, **options)
 
-    monkeypatch.setattr(LoadedModel, "generate", recorded)
+    monkeypatch.setattr(generation, "generate", recorded)
     jaxdiff.fit(config, tmp_path / "parts")
     assert callers == ["mdm"]
 
