@@ -1,4 +1,4 @@
-"""Times a real server on 127.0.0.1, or with `soak` sends it a long mix of good and bad requests."""
+"""Measures a real server on 127.0.0.1: its `speed`, its `memory`, or a `soak` of bad requests."""
 
 import argparse
 import contextlib
@@ -15,6 +15,8 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Any
 
 CHAT = "/v1/chat/completions"
@@ -33,8 +35,13 @@ QUESTIONS = [
 class Client:
     """Opens a connection for each request."""
 
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, process_id: int) -> None:
         self.address = address
+        self._status = Path(f"/proc/{process_id}/status")
+
+    def peak_gigabytes(self) -> float:
+        [kilobytes] = re.findall(r"VmHWM:\s*(\d+)", self._status.read_text())
+        return int(kilobytes) * 1024 / 1e9
 
     @contextlib.contextmanager
     def sent(self, path: str, body: Any = None) -> Iterator[http.client.HTTPConnection]:
@@ -79,8 +86,10 @@ def server(model: str, *flags: str) -> Iterator[Client]:
             found = (re.search(r"Ready at http://(\S+)\.", line) for line in process.stderr)
             address = next(filter(None, found))[1]
             threading.Thread(target=sys.stderr.writelines, args=[process.stderr]).start()
-            print(f"Ready after {time.perf_counter() - began:.0f} s.", flush=True)
-            yield Client(address)
+            client = Client(address, process.pid)
+            client.answer(asking("Say hello."), 8)
+            print(f"The first reply came after {time.perf_counter() - began:.1f} s.", flush=True)
+            yield client
         finally:
             process.terminate()
             process.wait()
@@ -155,6 +164,43 @@ def passes_before_a_start(client: Client) -> list[int]:
     return waits
 
 
+def long_prompts(count: int) -> list[str]:
+    """Returns runs of 200 to 700 words of Python's reference manual."""
+    words = [word for word in " ".join(topics.values()).split() if word.isalpha()]
+    rng = random.Random(0)
+    starts = (rng.randrange(len(words) - 700) for _ in range(count))
+    return [" ".join(words[start : start + rng.randrange(200, 700)]) for start in starts]
+
+
+def mixed_clients(client: Client) -> None:
+    """Eight clients send long and short prompts, greedy and drawn, to two routes."""
+
+    def ask(number: int, prompt: str) -> None:
+        path = CHAT if number % 3 else "/v1/generate"
+        body = {"messages": asking(prompt), "max_tokens": 64, "temperature": number % 2}
+        assert list(client.events(path, body))
+
+    prompts = [each for pair in zip(QUESTIONS * 2, long_prompts(16), strict=True) for each in pair]
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(ask, range(len(prompts)), prompts))
+    print(f"With eight mixed clients the server peaked at {client.peak_gigabytes():.2f} GB.")
+
+
+def crowded(client: Client, name: str, count: int) -> None:
+    """Sixteen clients send long requests, whose texts are compared with those written alone."""
+    import jaxdiff
+
+    logging.disable(logging.WARNING)  # Each answer is cut short.
+    prompts = long_prompts(count)
+    with ThreadPoolExecutor(16) as pool:
+        texts = list(pool.map(lambda prompt: client.answer(asking(prompt), 16)[0], prompts))
+    peak = client.peak_gigabytes()
+    model = jaxdiff.load(name)
+    alone = [model.generate(prompt, max_new_tokens=16) for prompt in prompts]
+    same = sum(ours == theirs for ours, theirs in zip(texts, alone, strict=True))
+    print(f"{len(texts)} long requests finished, {same} as they do alone, within {peak:.2f} GB.")
+
+
 def mixed_request(client: Client, number: int) -> int | str:
     """Sends one of many kinds of request, and returns its status."""
     rng = random.Random(number)
@@ -207,12 +253,18 @@ def _timed(seconds: Any, name: str) -> Iterator[None]:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.serving", description=__doc__)
-    parser.add_argument("part", choices=["speed", "soak"])
+    parser.add_argument("part", choices=["speed", "memory", "soak"])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tokens", type=int, default=128, help="of an answer")
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--requests", type=int, default=2000)
+    parser.add_argument("--requests", type=int, default=2000, help="of the soak")
     args = parser.parse_args(argv)
+    if args.part == "memory":
+        with server(args.model) as client:
+            mixed_clients(client)
+        with server(args.model, "--max_memory=150MB") as client:
+            crowded(client, args.model, 200)
+        return
     if args.part == "speed":
         # With no cache, the server reads each prompt as `generate` does.
         with server(args.model, "--cached_prompts=0") as client:

@@ -15,7 +15,7 @@ from jaxdiff.training.loop import train
 from jaxdiff.training.run_settings import settle
 
 RUNS = [(1, "bart"), (1, "bart-lora-ema"), (1, "gpt2"), (1, "rotary"), (2, "bart-lora-ema")]
-RUNS += [(3, "gpt2"), (4, "bart"), (4, "chat"), (5, "drafts")]
+RUNS += [(3, "gpt2"), (4, "bart"), (4, "chat"), (5, "drafts"), (6, "edit")]
 pytestmark = pytest.mark.parametrize(("version", "name"), RUNS)
 
 

@@ -2,7 +2,8 @@
 
 format_1.tar.xz was made with jaxdiff at commit 86e1cc9, and format_2.tar.xz at 2f1a2d2, for the
 runs in the arguments that follow: bart bart-lora-ema. format_3.tar.xz is of 557d3fe, for gpt2,
-format_4.tar.xz of a54eeba, for bart chat, and format_5.tar.xz of 4bfea51, for drafts.
+format_4.tar.xz of a54eeba, for bart chat, format_5.tar.xz of 4bfea51, for drafts, and
+format_6.tar.xz of cd69c6e, for edit.
 expected.json has each workdir's text, and the losses with which that release went on for two more
 steps.
 """
@@ -33,6 +34,15 @@ RUNS = {
         "two_step",
         {"method.objective": "cross_entropy", "method.shifted": True, "method.draft_masks": 2}
         | {"sample.sampler": "jacobi", "sample.lookahead": 3, "sample.steps": 200},
+    ),
+    "edit": (
+        "edit",
+        {
+            "sample.sampler": "confidence",
+            "sample.greedy": True,
+            "sample.threshold": 0.15,
+            "model.network": "rotary",
+        },
     ),
     "gpt2": ("mdm", {"model.network": "gpt2", "train.ema_decay": 0.9}),
     "rotary": ("dilm_m", {"model.network": "rotary", "train.optimizer": "muon", "data.eval": ""}),
