@@ -97,7 +97,7 @@ _HELP = {
     "max_prompt_tokens": ("N", "serve, chat: the longest prompt (default: 2048)"),
     "max_output_tokens": ("N", "serve, chat: the longest answer (default: 1024)"),
     "max_queue": ("N", "serve: requests that may wait (default: 64)"),
-    "cached_prompts": ("N", "serve: conversations whose cache is kept (default: 8)"),
+    "cached_prompts": ("N", "serve: finished requests whose cache is kept (default: 8)"),
     "max_memory": ("SIZE", "of the KV cache on each device, as 500MB or 8GB"),
     "system": ("TEXT", "chat: the system prompt"),
     "push_to_hub": ("USER/NAME", "export: also upload to this repository"),

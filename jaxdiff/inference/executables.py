@@ -42,7 +42,13 @@ def call(function: Any, *arguments: Any) -> Any:
 def compile_ahead(function: Any, *arguments: Any) -> Any:
     """Compiles a call, whose arguments may be shapes, and returns the shapes of its results."""
     executable = _executable(function, *_split(arguments)) or function.lower(*arguments).compile()
-    return executable.out_info
+    # With their layouts in memory they would not be the shapes of real arrays to `jax.jit`.
+    return jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(
+            x.shape, x.dtype, sharding=x.sharding, weak_type=x.weak_type
+        ),
+        executable.out_info,
+    )
 
 
 def _split(arguments: Sequence[Any]) -> tuple[tuple[Any, ...], Sequence[Any]]:
@@ -54,18 +60,21 @@ def _executable(function: Any, static: tuple[Any, ...], traced: Sequence[Any]) -
     if jax.device_count() > 1 or not (memo.is_on() and sharding.on_cpu()):
         return None
     leaves, tree = jax.tree.flatten(traced)
-    return _compiled(function, static, tree, tuple((x.shape, x.dtype) for x in leaves))
+    shapes = tuple((x.shape, x.dtype) for x in leaves)
+    return _compiled(function, static, tree, shapes, flags=str(sorted(jax.config.values.items())))
 
 
 @functools.cache
-def _compiled(function: Any, static: tuple[Any, ...], tree: Any, shapes: tuple) -> Compiled | None:
+def _compiled(
+    function: Any, static: tuple[Any, ...], tree: Any, shapes: tuple, flags: str
+) -> Compiled | None:
     """Returns the executable for arguments of this structure, or None if it may not be kept."""
     description = memo.described((function.__name__, *map(_without_mesh, static)))
     if description is None:
         return None
     layout = sharding.replicated(sharding.make_mesh())
     traced = tree.unflatten(jax.ShapeDtypeStruct(*each, sharding=layout) for each in shapes)
-    key = f"{description} {tree} {shapes} {sorted(jax.config.values.items())}"
+    key = f"{description} {tree} {shapes} {flags}"
     lowered = memo.kept(key, functools.partial(_lower, function, static, traced))
     exported = jax.export.deserialize(lowered.serialized)
 

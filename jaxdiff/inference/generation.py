@@ -193,6 +193,7 @@ def _run(
         return
     [request] = requests
     length, cache = loaded.last_turn.pop(request.sampler.quantize, (0, None))
+    loaded.last_turn.clear()
     if cache is None or len(request.source) <= length:
         cache = KVCache(conversations=1)
     yield from offline.run(requests, every_pass, cache)

@@ -2,7 +2,8 @@
 
 A finished conversation keeps its slots until they are needed, and its next turn starts from them.
 They serve only a prompt that holds all of its last one. If a part were enough, the number of cached
-tokens, or the delay, would let one client spell out another's text a token at a time.
+tokens, or the delay, would let one client spell out another's text a token at a time. For that
+reason too, which conversations are dropped depends on their lengths and ages, and on no token.
 """
 
 import contextlib
@@ -75,9 +76,11 @@ class KVCache:
         kept = self._conversations if self._pool else []  # A call that failed took the pool along.
         self._conversations = [each for each in kept if each.slots.max() <= capacity]
         self.capacity = capacity
-        if self._conversations:
-            on_host = jax.tree.map(functools.partial(_with_slots, capacity + 1), self._pool)
-            self._pool = sharding.place(on_host, sharding.by_rows(program.mesh))
+        if self._pool and self._conversations:
+            with self.borrowed() as pool:  # A layer at a time, or both would be in memory.
+                for number, layer in enumerate(pool):
+                    on_host = jax.tree.map(functools.partial(_with_slots, capacity + 1), layer)
+                    pool[number] = sharding.place(on_host, sharding.by_rows(program.mesh))
             return
         self._pool = None  # Or both would be in memory.
         if capacity:
@@ -85,11 +88,7 @@ class KVCache:
 
     def compile(self, program: Program) -> Pool:
         """Compiles the making of the program's pool, and returns its shapes."""
-        shapes = executables.compile_ahead(programs.empty_pool, *_pool_of(program))
-        layout = sharding.by_rows(program.mesh)
-        return jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout), shapes
-        )
+        return executables.compile_ahead(programs.empty_pool, *_pool_of(program))
 
     def with_room(self, devices: Sequence[int], prompt: Sequence[int], tokens: int) -> list[int]:
         """Returns the devices where a text can start, with any that caches its prompt first."""
@@ -113,9 +112,10 @@ class KVCache:
         prefilled = max(len(prompt) - 1, 0)
         shared = self._reserved.get(twin)
         known = shared.slots[:prefilled] if shared else self._cached(device, prompt)
-        while len(free := self._free(device, known)) < tokens - len(known):
+        # Shared slots count once for each of their holders.
+        while sum(map(len, self._held(device) + self._kept(device))) + tokens > self.capacity:
             self._conversations.pop()
-        slots = np.concatenate([known, free[: tokens - len(known)]])
+        slots = np.concatenate([known, self._free(device, known)[: tokens - len(known)]])
         unread = range(len(known), prefilled)
         self._reserved[owner] = _Reservation(prompt, device, slots, len(known), unread)
 
@@ -125,9 +125,8 @@ class KVCache:
         if own is None or own.unread or not written:
             return
         tokens = [*own.prompt[:-1], *written]
-        others = [each for each in self._conversations if not _starts_with(tokens, each.tokens)]
         newest = _Conversation(own.prompt, tokens, own.device, own.slots[: len(tokens)])
-        self._conversations = [newest, *others][: self._most_conversations]
+        self._conversations = [newest, *self._conversations][: self._most_conversations]
 
     def holds(self, owner: Hashable) -> bool:
         """Returns whether `owner` has slots."""
@@ -180,12 +179,15 @@ class KVCache:
         yield pool
         self._pool = jax.block_until_ready(pool)
 
-    def _on(self, device: int) -> list[_Reservation]:
-        return [each for each in self._reserved.values() if each.device == device]
+    def _held(self, device: int) -> list[Slots]:
+        return [each.slots for each in self._reserved.values() if each.device == device]
+
+    def _kept(self, device: int) -> list[Slots]:
+        return [each.slots for each in self._conversations if each.device == device]
 
     def _has_room(self, device: int, tokens: int) -> bool:
         """No cached prompt changes the answer. A text always fits alone, once the pool is made."""
-        in_use = sum(len(each.slots) for each in self._on(device))
+        in_use = sum(map(len, self._held(device)))
         return not in_use or in_use + tokens <= self.capacity
 
     def _cached(self, device: int, prompt: Sequence[int]) -> Slots:
@@ -195,8 +197,7 @@ class KVCache:
 
     def _free(self, device: int, also_in_use: Slots) -> Slots:
         is_free = np.arange(self.capacity + 1) != UNUSED
-        kept = [each.slots for each in self._conversations if each.device == device]
-        for slots in (also_in_use, *(each.slots for each in self._on(device)), *kept):
+        for slots in (also_in_use, *self._held(device), *self._kept(device)):
             is_free[slots] = False
         return np.flatnonzero(is_free)
 

@@ -39,8 +39,8 @@ def most_requests(max_memory: int, program: Program, shared: Shared, example: Re
     rows = programs.as_rows(program, [example] * devices)
     arrays = jax.tree.leaves(programs.start.eval_shape(program, shared, rows))
     size = sum(x.size * x.dtype.itemsize for x in arrays) // devices
-    _require_one_request(max_memory, size)
-    # As many again may wait, encoded, for a row of the running batch.
+    # As many again may wait, encoded, for a row of the running batch, unless it has only one.
+    _require_one_request(max_memory, size if devices * program.sequences == 1 else 2 * size)
     return max(1, devices * (max_memory // (2 * size)))
 
 

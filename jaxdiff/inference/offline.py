@@ -59,7 +59,7 @@ class OfflineInference:
         call = Call(requests, updates, windows, self.at_stop)
         for runner, groups in self._by_runner(windows.requests if windows else requests, cache):
             rows = round_up(runner.batching.batch_size, self.mesh.size) * self.sequences
-            engine = Engine(self.mesh, cache, rows, rows_a_call=rows)
+            engine = Engine(self.mesh, cache, rows, rows_a_call=rows, has_budget=True)
             engine.add(call, (Group(runner, group) for group in groups))
             while engine.has_work:
                 try:

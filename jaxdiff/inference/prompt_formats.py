@@ -51,7 +51,10 @@ class PromptFormat:
         return Job(prompt, prefix=prefix)
 
     def encode(self, encoder: Encoder, request: Request) -> Request:
-        """Returns the request with the tokens of its job. Refuses what the sampler cannot do."""
+        """Returns the request with the tokens of its job. Refuses what the sampler cannot do.
+
+        The `encoder` puts a source within its chat template, or within its control tokens.
+        """
         job = _with_last_answer_as_prefix(request.job)
         request = request._replace(job=job)
         if job.prefix:

@@ -23,7 +23,7 @@ from jaxdiff.inference import executables, programs
 from jaxdiff.inference.call import Call
 from jaxdiff.inference.kv_cache import KVCache
 from jaxdiff.inference.model_spec import ModelSpec
-from jaxdiff.inference.programs import Arrays, Program, Shared
+from jaxdiff.inference.programs import Arrays, Program, Rows, Shared
 from jaxdiff.inference.requests import Request, cache_room
 from jaxdiff.inference.results import Answer, FinishReason
 from jaxdiff.ops.cpu import interrupts
@@ -48,6 +48,11 @@ class Batching(NamedTuple):
     batch_size: int  # requests that are written side by side
     group_size: int  # those that are encoded together: `batch_size`, or 1
     prefill_chunks: int = 1  # of `kv_cache.CHUNK` tokens, in one call on each device
+
+    @property
+    def is_one_by_one(self) -> bool:
+        """Whether each request starts by itself, as in a server, or in a call for one text."""
+        return self.group_size == 1
 
 
 @dataclass(eq=False)
@@ -100,7 +105,9 @@ class Runner:
         self._batch_rows = ceil_divide(batching.batch_size, program.mesh.size)
         self._group_rows = ceil_divide(batching.group_size, program.mesh.size)
         self._running: _Batch | None = None
-        self._groups: list[_Batch] = []  # encoded, and with texts that are not in that batch
+        self._encoded: list[
+            _Batch
+        ] = []  # a batch for each group whose texts are not yet in that one
         self._pass_seconds = _SECONDS_BETWEEN_ANSWERS  # as last measured
 
     @property
@@ -108,7 +115,7 @@ class Runner:
         """How many rows no other text can take. Rows that go in step are all freed together."""
         if self.program.sampler.by_row:
             return len(self._texts)
-        return sum(math.prod(group.shape) for group in self._groups)
+        return sum(math.prod(group.shape) for group in self._encoded)
 
     def held_by(self, call: Call) -> int:
         """Returns how many of its texts are this call's."""
@@ -116,19 +123,20 @@ class Runner:
 
     def has_room(self, requests: Sequence[Request]) -> bool:
         """Returns whether there is memory now for this group."""
-        if self.batching.group_size > 1:
-            return not self._groups  # A second one would take a full batch's memory.
-        may_wait = self._cache or len(self._groups) < self._batch_rows
+        if not self.batching.is_one_by_one:
+            return not self._encoded  # A second one would take a full batch's memory.
+        may_wait = self._cache or len(self._encoded) < self._batch_rows
         return bool(may_wait and self._devices_for(requests[0]))
 
     def add(self, call: Call, requests: Sequence[Request]) -> None:
         """Encodes a group of requests, for which there must be room."""
         texts = [_Text(call, x, each) for x in requests for each in range(self.program.sequences)]
-        group = self._encode(requests, texts)
-        if self.batching.group_size == 1:  # Every device has a copy of it.
+        arrays = self._run(texts, programs.start, self.program, self._shared, self._rows(requests))
+        places: list[Place] = list(np.ndindex(arrays[0].seeds.shape))
+        if self.batching.is_one_by_one:  # Every device has a copy of it.
             device = self._devices_for(requests[0])[0]
-            group.texts = {(device, row): text for row, text in enumerate(texts)}
-        self._groups.append(group)
+            places = [(device, row) for row in range(len(texts))]
+        self._encoded.append(_Batch(arrays, dict(zip(places, texts, strict=False))))
         self._reserve_slots()
 
     def step(self, seen: np.uint32 | None, is_alone: bool, others_wait: bool) -> None:
@@ -143,7 +151,7 @@ class Runner:
                     self._remove(batch, place)
         self._reserve_slots()
         self._prefill()
-        for group in self._groups:  # A replay starts with the state before any pass.
+        for group in self._encoded:  # A replay starts with the state before any pass.
             texts = group.texts.values()
             is_new = any(text.passes < 0 and text.call.updates == "every_pass" for text in texts)
             if is_new and self._ready(group):
@@ -152,41 +160,40 @@ class Runner:
         if others_wait and self._wants_next_group():
             return
         most = self._most_passes(may_be_many=is_alone and seen is not None)
-        until_any = others_wait or most != driver.NO_LIMIT or len(self._groups) > 0
+        until_any = others_wait or most != driver.NO_LIMIT or len(self._encoded) > 0
         for batch in batches:
             self._take_passes(batch, most, until_any and self.program.sampler.by_row, seen)
 
     def fail(self, error: Exception) -> None:
         """Drops every text, and the running batch, whose memory a failed call may have taken."""
         texts = self._texts
-        self._running, self._groups = None, []
+        self._running, self._encoded = None, []
         for text in texts:
             if self._cache:
                 self._cache.release(text)
             text.call.fail(error)
 
     def compile(self, example: Request) -> None:
-        """Compiles all that requests like this one will need, and leaves the KV cache alone."""
-        mesh = self.program.mesh
-        group = self._encode([example], [], ahead=True)
+        """Compiles all that requests like this one will need. It takes no memory for them."""
+        mesh, ahead = self.program.mesh, executables.compile_ahead
+        group = _Batch(ahead(programs.start, self.program, self._shared, self._rows([example])), {})
         self.has_logprobs = self._compile_advance(group).log_probabilities is not None
         if self._cache:
-            pool = self._cache.compile(self.program)
-            executables.compile_ahead(programs.prefill, *self._prefill_arguments([], pool))
+            ahead(programs.prefill, *self._prefill_arguments([], self._cache.compile(self.program)))
         rows = mesh.size * self._batch_rows * self.program.sequences
         if rows == 1 or not self.program.sampler.by_row:  # No row ever moves.
             return
-        running = group
-        if self._group_rows < self._batch_rows:
-            running = self._empty_batch(group)
+        copies = self._batch_rows // self._group_rows
+        running = _Batch(ahead(programs.repeated, mesh, copies, group.arrays), {})
+        if copies > 1:
             self._compile_advance(running)
-            executables.compile_ahead(programs.row_of, mesh, running.arrays, np.int32(0))
+            ahead(programs.row_of, mesh, running.arrays, np.int32(0))
         moves = np.zeros((mesh.size, 2), np.int32)
-        executables.compile_ahead(programs.replace_row, mesh, running.arrays, group.arrays, moves)
+        ahead(programs.replace_row, mesh, running.arrays, group.arrays, moves)
 
     @property
     def _batches(self) -> list[_Batch]:
-        return [self._running, *self._groups] if self._running else [*self._groups]
+        return [self._running, *self._encoded] if self._running else [*self._encoded]
 
     @property
     def _texts(self) -> list[_Text]:
@@ -202,15 +209,11 @@ class Runner:
             return devices
         return self._cache.with_room(devices, request.source, self._most_tokens(request))
 
-    def _encode(
-        self, requests: Sequence[Request], texts: Sequence[_Text], ahead: bool = False
-    ) -> _Batch:
-        """Returns the requests as a new batch. Copies of the last one fill it up."""
+    def _rows(self, requests: Sequence[Request]) -> Rows:
+        """Returns the requests on the devices, in a group that copies of the last one fill up."""
         spare = self._group_rows * self.program.mesh.size - len(requests)
         rows = programs.as_rows(self.program, [*requests, *[requests[-1]] * spare])
-        rows = sharding.place(rows, sharding.by_rows(self.program.mesh))
-        arrays = self._run(texts, programs.start, self.program, self._shared, rows, ahead=ahead)
-        return _Batch(arrays, dict(zip(np.ndindex(arrays[0].seeds.shape), texts, strict=False)))
+        return sharding.place(rows, sharding.by_rows(self.program.mesh))
 
     def _most_tokens(self, request: Request) -> int:
         """Returns how many slots of the KV cache a request can fill."""
@@ -220,7 +223,7 @@ class Runner:
         """Gives slots of the paged KV cache to each waiting text for which there is room."""
         if not self._cache:
             return
-        for group in self._groups:
+        for group in self._encoded:
             for (device, row), text in group.texts.items():
                 first = group.texts.get((device, row - text.sequence))  # of its request's texts
                 tokens = self._most_tokens(text.request)
@@ -228,13 +231,13 @@ class Runner:
 
     def _prefill(self) -> None:
         """Reads prompts into the paged KV cache. In a server, passes come between the chunks."""
-        for group in self._groups:
+        for group in self._encoded:
             texts = list(group.texts.values())
             while self._cache and self._cache.has_unread(texts):
                 with self._cache.borrowed() as pool:
                     arguments = self._prefill_arguments(texts, pool)
                     pool[:] = self._run(texts, programs.prefill, *arguments).pool
-                if self.batching.group_size == 1:
+                if self.batching.is_one_by_one:
                     break
 
     def _prefill_arguments(self, texts: Sequence[_Text], pool: Any) -> tuple[Any, ...]:
@@ -253,7 +256,7 @@ class Runner:
 
     def _batches_to_advance(self) -> list[_Batch]:
         """Moves texts into the running batch, and returns the batches that take the next passes."""
-        groups = [group for group in self._groups if self._ready(group)]
+        groups = [group for group in self._encoded if self._ready(group)]
         if not self.program.sampler.by_row:
             return groups
         running = self._running.texts if self._running else {}
@@ -261,12 +264,12 @@ class Runner:
             return groups or [self._alone_in_a_group()]  # It pays for no idle rows.
         for group in groups:
             self._move_into_running(group)
-        self._groups = [group for group in self._groups if group.texts]
+        self._encoded = [group for group in self._encoded if group.texts]
         return [self._running] if self._running and self._running.texts else []
 
     def _wants_next_group(self) -> bool:
         """Returns whether the running batch has free rows that only a new group can fill."""
-        if self.batching.group_size == 1 or self._groups or not self._running:
+        if self.batching.is_one_by_one or self._encoded or not self._running:
             return False
         return len(self._running.texts) < math.prod(self._running.shape)
 
@@ -304,8 +307,8 @@ class Runner:
             [], programs.row_of, self.program.mesh, self._running.arrays, np.int32(row)
         )
         self._running.texts = {}
-        self._groups.append(_Batch(arrays, {(device, 0): text}))
-        return self._groups[-1]
+        self._encoded.append(_Batch(arrays, {(device, 0): text}))
+        return self._encoded[-1]
 
     def _most_passes(self, may_be_many: bool) -> int:
         """Returns how many passes may be taken before some caller wants an answer."""
@@ -372,18 +375,13 @@ class Runner:
         if self._cache:
             keeps = self._cache.keeps_conversations
             self._cache.release(text, _tokens_read(batch, place) if keeps else [])
-        self._groups = [group for group in self._groups if group.texts]
+        self._encoded = [group for group in self._encoded if group.texts]
         if not self._texts:
             self._running = None
 
-    def _run(
-        self, texts: Collection[_Text], function: Any, *arguments: Any, ahead: bool = False
-    ) -> Any:
-        """Returns a compiled function's result, and shares its time out among the texts.
-
-        With `ahead` it is compiled first, while other threads still have the devices.
-        """
-        if ahead or self._timed:
+    def _run(self, texts: Collection[_Text], function: Any, *arguments: Any) -> Any:
+        """Returns a compiled function's result, and shares its time out among the texts."""
+        if self._timed:
             executables.compile_ahead(function, *arguments)
         with _ONE_AT_A_TIME:
             began = time.perf_counter()

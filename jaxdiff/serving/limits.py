@@ -29,7 +29,7 @@ class Limits:
     max_queue: int = 64  # requests that may wait for those
     max_prompt_tokens: int = 2_048
     max_output_tokens: int = 1_024
-    cached_prompts: int = 8  # conversations whose keys and values are kept
+    cached_prompts: int = 8  # finished requests whose keys and values are kept
 
     def __post_init__(self) -> None:
         for name, (least, most) in _RANGES.items():

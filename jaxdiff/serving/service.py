@@ -18,7 +18,7 @@ from jaxdiff.inference.results import Answer, at_limit, at_stop
 from jaxdiff.ops.cpu import interrupts
 from jaxdiff.sampling.base import SamplerSpec
 from jaxdiff.serving.limits import MAX_CHARACTERS_A_TOKEN, MAX_CHOICES, Limits
-from jaxdiff.serving.runners import Runners, as_served
+from jaxdiff.serving.placement import Placement, as_served
 from jaxdiff.storage.lengths import widest_task
 from jaxdiff.utils.values import convert
 
@@ -35,7 +35,7 @@ class Service:
         self.max_prompt_tokens, width = self.format.prompt_limits(limits.max_prompt_tokens)
         self._own = loaded.configure()
         cache = KVCache(limits.cached_prompts)
-        self._runners = Runners(loaded, limits, width, cache)
+        self._placement = Placement(loaded, limits, width, cache)
         rows_a_call = max(limits.batch_size - 1, 1)  # One is always left for another caller.
         has_budget = loaded.max_memory > 0
         self.engine = Engine(loaded.mesh, cache, limits.batch_size, rows_a_call, has_budget)
@@ -93,7 +93,7 @@ class Service:
             self.loaded.encoder().sources(["a"])
         for sampler in self._reachable({}):
             if is_wanted():
-                self._runners.compile(sampler, is_own=True)
+                self._placement.compile(sampler, is_own=True)
 
     def start(
         self,
@@ -116,7 +116,7 @@ class Service:
         requests = [self._encoded(config, number, job) for number, job in enumerate(jobs)]
         self._require_compiled(config, options)
         windows = self.format.windows(requests)
-        groups = list(map(self._runners.place, windows.requests if windows else requests))
+        groups = list(map(self._placement.place, windows.requests if windows else requests))
         require(
             not logprobs or all(group.runner.has_logprobs for group in groups),
             f"sampler={config.options.get('sampler')} gives no logprobs.",
@@ -164,6 +164,7 @@ class Service:
         """
         configure = functools.partial(self.loaded.configure_afresh, seed, 1, fills_gaps=fills_gaps)
         own_limit = convert("max_new_tokens", options.get("max_new_tokens", 0), int)
+        # This only finds the sampler, and a length that is yet to be clamped would be refused.
         config = configure({**options, "max_new_tokens": 1} if own_limit > 0 else options)
         most = self.limits.max_output_tokens
         most_steps = max(most, self._own.options.get("steps", 0))
@@ -177,13 +178,13 @@ class Service:
         if asked:
             most = min(most, self.loaded.most_new_tokens(config.sampler))
             config = configure({**options, "max_new_tokens": min(asked, most)})
-        return config._replace(new_tokens=0)
+        return config._replace(new_tokens=0)  # The prompt need not leave room for them all.
 
     def _encoded(self, config: GenerationConfig, number: int, job: Job) -> Request:
         """Refuses a source that is too long, where `generate` would cut it."""
         prompt_format = self.loaded.format_for(config.sampler)
         task = prompt_format.model.task
-        room = min(task.room, self._runners.room(config.sampler))
+        room = min(task.room, self._placement.room(config.sampler))
         encoder = self.loaded.encoder(config)
         request = Request([], config.sampler, config.seed, number, job, stop=config.stop)
         characters = len(job.source) * (not encoder.window) + len(job.prefix)
@@ -209,7 +210,7 @@ class Service:
     def _require_compiled(self, config: GenerationConfig, options: Options) -> None:
         """Compiles a sampler that named options choose. Refuses one that only a number would."""
         sampler = config.sampler
-        if self._runners.has(sampler):
+        if self._placement.has(sampler):
             return
         require(
             sampler.quantize == self._own.sampler.quantize,
@@ -227,7 +228,7 @@ class Service:
                 f"{' and '.join(names) or 'Such a number'} would compile another sampler, which "
                 "no request's numbers may do. Start the server with it as a flag."
             )
-        self._runners.compile(sampler, is_own=not words)
+        self._placement.compile(sampler, is_own=not words)
 
     def _reachable(self, words: Options) -> Iterator[SamplerSpec]:
         """Yields the samplers that these options give with any temperature, steps or draft."""

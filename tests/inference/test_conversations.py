@@ -11,7 +11,7 @@ from stock_models import SOURCES
 
 import jaxdiff
 from jaxdiff import UserError
-from jaxdiff.inference import loaded
+from jaxdiff.inference import loaded_model
 from jaxdiff.main import main
 from jaxdiff.utils.randomness import fresh_seed
 
@@ -110,7 +110,7 @@ def test_an_evaluation_goes_on_past_a_chat_that_is_too_long(stock, tmp_path):
 
 
 def test_draws_are_fresh_unless_a_seed_is_given_or_they_are_scored(stock, monkeypatch):
-    monkeypatch.setattr(loaded, "fresh_seed", fresh_seed)
+    monkeypatch.setattr(loaded_model, "fresh_seed", fresh_seed)
     model, options = stock[0], {"temperature": 2.0, "max_new_tokens": 8}
     assert model.generate(SOURCES, **options) != model.generate(SOURCES, **options)
     assert model.generate(SOURCES, seed=1, **options) == model.generate(SOURCES, seed=1, **options)

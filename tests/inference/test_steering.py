@@ -262,7 +262,7 @@ def test_no_row_is_idle_while_requests_wait_and_one_group_at_most_waits(model_fo
     answers, advance = [], Runner._advance
 
     def checked(runner, batch, *limits):
-        assert len(runner._groups) <= 1
+        assert len(runner._encoded) <= 1
         assert len(batch.texts) == min(2, len(requests) - len(answers))
         return advance(runner, batch, *limits)
 

@@ -87,6 +87,25 @@ def test_a_reused_slot_holds_its_prompts_token_and_no_text_writes_in_anothers(mo
     assert reused > 100 and UNUSED not in held
 
 
+@pytest.mark.parametrize("capacity", range(12, 30))
+def test_whether_a_guess_stays_cached_says_nothing_of_anothers_prompt(model, capacity):
+    program = programs.Program(model.loaded.sampling_spec, None, model.loaded.mesh, 20)
+
+    def cached_after_the_other(guess):
+        cache = KVCache(conversations=8)
+        cache.capacity = capacity
+        for owner, prompt in enumerate(
+            [[9, 9, 9, 9], guess, [4, 8, 2, 1, 7, 7], [9, 9, 9, 9], guess]
+        ):
+            cache.reserve(owner, 0, prompt, len(prompt) + 1)
+            cache.next_chunks([owner], [], program, 1)
+            if owner != 2:
+                yield cache.cached_tokens(owner)
+            cache.release(owner, prompt[-1:])
+
+    assert list(cached_after_the_other([4, 8, 2, 1])) == list(cached_after_the_other([4, 8, 3, 1]))
+
+
 def test_when_it_is_full_requests_wait_and_each_gets_its_own_text(model, server):
     rng = random.Random(0)
     prompts = [" ".join(rng.choices(WORDS, k=rng.choice([3, 20, 70, 78]))) for _ in range(24)]
@@ -181,7 +200,8 @@ def test_rows_with_caches_of_their_own_wait_too(most_at_once):
     config = loaded.configure(options={"max_new_tokens": 4})
     request = next(generation._requests(loaded, [Job("a")], config, loaded.encoder(config)))
     [(runner, _)] = generation._offline(loaded, config, 1)._by_runner([request], KVCache())
-    one_row = sum(x.nbytes for x in jax.tree.leaves(runner._encode([request], []).arrays))
+    arrays = programs.start(runner.program, runner._shared, runner._rows([request]))
+    one_row = sum(x.nbytes for x in jax.tree.leaves(arrays))
     limited = jaxdiff.Model(dataclasses.replace(loaded, max_memory=5 * one_row))
     most_at_once.clear()
     assert limited.generate(prompts, **options) == expected

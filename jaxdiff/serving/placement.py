@@ -34,7 +34,7 @@ def as_served(sampler: SamplerSpec) -> SamplerSpec:
     return dataclasses.replace(untraced(sampler), **dict.fromkeys(numbers))  # type: ignore[arg-type]
 
 
-class Runners:
+class Placement:
     """A model's runners, for sources of up to `width` tokens."""
 
     def __init__(self, loaded: LoadedModel, limits: Limits, width: int, cache: KVCache) -> None:
