@@ -170,7 +170,7 @@ def test_a_short_request_starts_within_three_steps_of_a_long_one(server):
         allowed.release(2)
         until(lambda: short.take() or short.is_finished)
         [after] = long.take()
-    long.abort()
+    server.service.engine.abort(long)
     assert not after.finish_reason
     assert after.passes - before.passes <= 3
 
