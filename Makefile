@@ -8,7 +8,7 @@ REHEARSE ?=
 CPP := $(wildcard $(addprefix jaxdiff/ops/cpu/*.,cc h inc))
 CPP_FLAGS = -std=c++20 -isystem $(shell $(BIN)/python -c "import jaxlib; print(*jaxlib.__path__)")/include
 
-.PHONY: install quickstart test test-fast lint sanitize benchmark plan-check gpu-wheels gpu-check
+.PHONY: install quickstart test test-fast lint docs sanitize benchmark plan-check gpu-wheels gpu-check
 
 install: $(BIN)/python
 	$(BIN)/python -m pip install -e ".$(if $(EXTRAS),[$(EXTRAS)])"
@@ -38,6 +38,9 @@ lint: .venv/test-installed node_modules
 	npx --no eslint jaxdiff/serving/page
 	$(BIN)/clang-format --dry-run --Werror $(CPP)
 	$(BIN)/clang-tidy --quiet $(filter %.cc,$(CPP)) -- $(CPP_FLAGS)
+
+docs: .venv/test-installed
+	$(BIN)/mkdocs build
 
 # The kernels' tests, under GCC's address and undefined-behaviour sanitizers.
 sanitize: .venv/test-installed

@@ -1,4 +1,4 @@
-"""Writes python.md from the tutorial, the docstrings and the samplers: python docs/reference.py"""
+"""Writes python.md from the docstrings and the samplers: python docs/reference.py"""
 
 import dataclasses
 import inspect
@@ -9,15 +9,11 @@ from jaxdiff import samplers
 from jaxdiff.research import TokenChoice
 
 PAGE = Path(__file__).with_name("python.md")
-TUTORIAL = Path(__file__).parents[1] / "examples/tutorial.py"
 OPENING = """\
-<!-- Made by docs/reference.py: edit that, the tutorial or the docstrings. -->
+<!-- Made by docs/reference.py: edit that, or the docstrings. -->
 # Python
 
-`examples/tutorial.py` learns titles from a table with the columns `text` and `title`:
-
-```python
-{tutorial}```
+This is the reference. [The tutorial](tutorial.md#all-in-python) shows these calls in use.
 """
 SAMPLERS = """\
 ## Sampler objects
@@ -70,8 +66,7 @@ def page():
     }
     public["jaxdiff.Result"] = jaxdiff.Result
     entries = [entry(name, thing) for name, thing in public.items()]
-    opening = OPENING.format(tutorial=TUTORIAL.read_text())
-    return "\n".join([opening, "## Functions\n", *entries, sampler_table()])
+    return "\n".join([OPENING, "## Functions\n", *entries, sampler_table()])
 
 
 if __name__ == "__main__":

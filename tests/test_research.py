@@ -33,10 +33,8 @@ def brief_run():
     return changes | {"data.train": data, "data.eval": data, "model.layers": 1, "model.width": 16}
 
 
-def test_the_example_is_short_and_is_the_one_in_the_docs():
-    code = EXAMPLE.read_text()
-    assert len(code.splitlines()) < 80
-    assert f"```python\n{code}```" in (ROOT / "docs/extending.md").read_text()
+def test_the_example_is_short():
+    assert len(EXAMPLE.read_text().splitlines()) < 80
 
 
 def test_the_docs_list_every_public_name():

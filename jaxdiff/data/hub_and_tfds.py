@@ -112,5 +112,5 @@ def _from_tfds(name: str, split: str) -> Iterable[Any]:
     try:
         import tensorflow_datasets
     except ImportError as error:
-        raise UserError("it needs jaxdiff's tfds extra (make install EXTRAS=tfds).") from error
+        raise UserError("it needs jaxdiff's tfds extra (pip install '.[tfds]').") from error
     return tensorflow_datasets.data_source(name, split=split)

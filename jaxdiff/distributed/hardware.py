@@ -68,7 +68,7 @@ def check_not_on_cpu_by_mistake() -> None:
     if has_gpu:
         log.warning(
             "Running on the CPU, since JAX for this machine's GPU is missing: "
-            "make install EXTRAS=cuda. %s",
+            "pip install '.[cuda]'. %s",
             advice,
         )
     elif has_plugin:

@@ -132,7 +132,7 @@ def _meteor(rows: Sequence[Row]) -> Score:
     try:
         from pycocoevalcap.meteor.meteor import Meteor
     except ImportError:
-        need = "jaxdiff's meteor extra (make install EXTRAS=meteor) and Java"
+        need = "jaxdiff's meteor extra (pip install '.[meteor]') and Java"
         return Score(f"not computed: it needs {need}")
     if not shutil.which("java"):
         return Score("not computed: METEOR 1.5 needs Java on the PATH")

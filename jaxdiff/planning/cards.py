@@ -70,7 +70,7 @@ def absent_devices(card: Card, count: int) -> list[Any]:
     require(
         hardware.has_cuda_plugin(),
         "--mode=plan needs XLA's compiler for NVIDIA cards, though no GPU. "
-        "It is in jaxdiff's cuda extra: make install EXTRAS=cuda.",
+        "It is in jaxdiff's cuda extra: pip install '.[cuda]'.",
     )
     try:
         topology = f"1x{count // per_host}x{per_host}"

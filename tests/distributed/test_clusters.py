@@ -89,7 +89,7 @@ def test_without_flock_a_live_holder_keeps_the_lock_and_a_killed_one_does_not(
     ("gpu", "plugin", "platforms", "message"),
     [
         (True, True, None, "Error: This machine has a GPU, but JAX could not start it"),
-        (True, False, None, "make install EXTRAS=cuda"),
+        (True, False, None, "pip install '.[cuda]'"),
         (False, True, None, "is installed, but found none"),
         (False, False, None, ""),
         (True, True, "cpu", ""),

@@ -88,7 +88,7 @@ def test_without_the_cuda_extra_it_says_so(monkeypatch, capsys):
     assert (
         main(["--mode=plan", "--config=configs/xsum.py", "--accelerator=h100", "--devices=8"]) == 1
     )
-    assert "make install EXTRAS=cuda" in capsys.readouterr().err
+    assert "pip install '.[cuda]'" in capsys.readouterr().err
 
 
 def test_a_run_that_does_not_fit_is_told_a_microbatch_that_does(tmp_path, monkeypatch, capsys):
