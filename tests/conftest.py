@@ -26,6 +26,7 @@ if importlib.metadata.version("jaxlib").startswith(
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _cache.name + "/compiled")
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
 os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
+gc.set_threshold(50_000, 20, 100)  # Tracing makes many objects that last.
 
 SLOWEST_FILES = [
     "contract",
