@@ -28,7 +28,9 @@ def pieces_of(tokenizer: Tokenizer, before: Answer | None, answer: Answer) -> li
         return list(itertools.starmap(Piece, diff))
     ids = _shown(answer)
     earlier = ids if before is None and not answer.passes else _shown(before) if before else []
-    pieces = (piece for piece in _by_token(tokenizer, earlier, ids) if piece.text)
+    # A first token loses its space, unless it is decoded after a word.
+    context = tokenizer.encode(["a"])[0] if answer.request.continues_source else []
+    pieces = (piece for piece in _by_token(tokenizer, context, earlier, ids) if piece.text)
     runs = itertools.groupby(pieces, key=lambda piece: piece.kind)
     return [Piece("".join(piece.text for piece in run), kind) for kind, run in runs]
 
@@ -74,9 +76,11 @@ def _shown(answer: Answer) -> list[int]:
     return answer.previews[0]
 
 
-def _by_token(tokenizer: Tokenizer, earlier: list[int], ids: list[int]) -> Iterator[Piece]:
+def _by_token(
+    tokenizer: Tokenizer, context: list[int], earlier: list[int], ids: list[int]
+) -> Iterator[Piece]:
     mask = tokenizer.vocabulary.mask
-    old_texts, texts = _texts(tokenizer, earlier), _texts(tokenizer, ids)
+    old_texts, texts = _texts(tokenizer, context, earlier), _texts(tokenizer, context, ids)
     for change, start, end, first, last in _changes(earlier, ids):
         if change != "equal":
             gone = (old_texts[place] for place in range(start, end) if earlier[place] != mask)
@@ -97,8 +101,9 @@ def _changes(earlier: list[int], ids: list[int]) -> list[tuple[str, int, int, in
     return [("equal", 0, same, 0, same), *moved]
 
 
-def _texts(tokenizer: Tokenizer, ids: list[int]) -> list[str]:
-    """Returns each token's text, which for a control token is empty."""
+def _texts(tokenizer: Tokenizer, context: list[int], ids: list[int]) -> list[str]:
+    """Returns each token's text after the `context`, which for a control token is empty."""
     hidden = {*tokenizer.vocabulary.control, *(tokenizer.special if tokenizer.is_stock else ())}
-    texts = iter(tokenizer.pieces([token for token in ids if token not in hidden]))
+    shown = [token for token in ids if token not in hidden]
+    texts = iter(tokenizer.pieces([*context, *shown])[len(context) :])
     return ["" if token in hidden else next(texts) for token in ids]
