@@ -177,7 +177,6 @@ class Routes:
         options: Json,
         max_tokens: int | None = None,
     ) -> Response:
-        began = time.perf_counter()
         tokenizer = self.service.loaded.tokenizer
         require(
             not (max_tokens and self.service.format.edits),
@@ -186,6 +185,7 @@ class Routes:
         call, answers = await self._start(
             request, body, [job], options, max_tokens=max_tokens, every_pass=body.stream
         )
+        began = time.perf_counter()  # after any compiling, so that two samplers can be compared
 
         def event(answer: Answer) -> Json:
             seconds = round(time.perf_counter() - began, 3)
