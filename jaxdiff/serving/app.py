@@ -1,8 +1,10 @@
 """The web application: its routes, its page, and the middleware around them."""
 
+import contextlib
 import time
 from collections.abc import Callable, Collection, Sequence
 from importlib import resources
+from pathlib import PurePath
 
 import prometheus_client
 from fastapi import FastAPI
@@ -12,17 +14,21 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
+from jaxdiff.errors import UserError
+from jaxdiff.inference.loaded_model import LoadedModel
 from jaxdiff.serving.guard import Guard
+from jaxdiff.serving.limits import MAX_BODY_BYTES
 from jaxdiff.serving.metrics import Measured, Metrics
 from jaxdiff.serving.openai import Json
 from jaxdiff.serving.refusals import UnknownModel, refusal, refusal_for
 from jaxdiff.serving.routes import Routes, answering, as_json
 from jaxdiff.serving.service import Service
 
+_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 _PAGE = {
-    "/": ("index.html", "text/html"),
-    "/page.css": ("page.css", "text/css"),
-    "/page.js": ("page.js", "text/javascript"),
+    "/" + file.name.removesuffix("index.html"): file
+    for file in resources.files("jaxdiff.serving").joinpath("page").iterdir()
+    if PurePath(file.name).suffix in _MEDIA_TYPES
 }
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
@@ -45,9 +51,9 @@ def make_app(
     card = _card(service, names[0])
 
     async def page(request: Request) -> Response:
-        name, kind = _PAGE[request.scope["path"]]
-        content = resources.files("jaxdiff.serving").joinpath("page", name).read_bytes()
-        return Response(content, media_type=kind, headers=_PAGE_HEADERS)
+        file = _PAGE[request.scope["path"]]
+        kind = _MEDIA_TYPES[PurePath(file.name).suffix]
+        return Response(file.read_bytes(), media_type=kind, headers=_PAGE_HEADERS)
 
     async def health(request: Request) -> Response:
         return (
@@ -109,6 +115,26 @@ def _card(service: Service, name: str) -> Json:
         "owned_by": "jaxdiff",
         "capabilities": [task for task in can if can[task]],
         "infill_needs": [field for field in needs if needs[field] and service.fills_gaps],
+        "takes_source": service.format.takes_source,
+        "samplers": _samplers(service.loaded),
+        "max_body_bytes": MAX_BODY_BYTES,
         "max_prompt_tokens": service.max_prompt_tokens,
         "max_output_tokens": service.limits.max_output_tokens,
     }
+
+
+def _samplers(loaded: LoadedModel) -> list[Json]:
+    """Returns the samplers that the model can run, its own first, with their options' defaults."""
+    names = getattr(loaded.settings.method, "samplers", ())
+    by_class: dict[type, Json] = {}  # Two names may mean one sampler.
+    for named in ({}, *({"sampler": name} for name in names)):
+        with contextlib.suppress(UserError):
+            sampler, options, *_ = loaded.configure(options=named)
+            taken = {key: options[key] for key in sampler.defaults() if key in options}
+            entry = {
+                "name": options.get("sampler", sampler.algorithm),
+                "left_to_right": sampler.left_to_right,
+                "options": {key: x for key, x in taken.items() if isinstance(x, str | int | float)},
+            }
+            by_class.setdefault(type(sampler), entry)
+    return list(by_class.values())

@@ -1,164 +1,155 @@
-// Sends a prompt, a draft or a text to edit, and shows each pass as it arrives.
-// A model's text goes in by textContent alone, and so stays text.
+// Joins the parts: it holds the model and the turns, and answers the buttons and the keys.
 
-const element = (id) => document.getElementById(id);
+import { Unreachable } from "./api.js";
+import { checkServer, watchServer } from "./connection.js";
+import { element } from "./dom.js";
+import { currentTask, requestsFor, requireText, showTasks, textField } from "./form.js";
+import { showSettings, suggestComparison } from "./settings.js";
+import { restore, save } from "./storage.js";
+import { Turn } from "./turn.js";
 
-const TASKS = {
-  generate: { field: "prompt", hint: "Prompt", verb: "Write" },
-  infill: { field: "draft", hint: "Draft, with ___ for each gap", verb: "Fill" },
-  edit: { field: "text", hint: "Text to edit", verb: "Edit" },
-};
-const ENDINGS = { length: "cut at the limit on its length", steps: "out of steps" };
+const NOT_KEPT = "The browser has no room to keep this text, so a reload would lose it.";
 
+// A chat has all of its turns, and any other task its latest.
+const turns = { chat: [], generate: [], infill: [], edit: [] };
 let model;
-let running; // the AbortController of the request under way
-let passes = [];
-
-function call(path, options = {}) {
-  const key = element("key").value;
-  const headers = { "Content-Type": "application/json" };
-  if (key) headers.Authorization = `Bearer ${key}`;
-  return fetch(path, { ...options, headers });
-}
+let running; // the AbortController of the turn under way
 
 function showError(message) {
   element("error").textContent = message;
   element("error").hidden = !message;
 }
 
-function currentTask() {
-  return element("form").elements.task.value;
+function keep() {
+  const begun = Object.entries(turns).map(([task, all]) => [task, all.filter((x) => x.hasBegun)]);
+  if (!save(Object.fromEntries(begun))) showError(NOT_KEPT);
 }
 
-function needs(field) {
-  return currentTask() === "infill" && model.infill_needs.includes(field);
+function showFields() {
+  showTasks(model);
+  showSettings(model, currentTask());
 }
 
-function showTask() {
-  const task = TASKS[currentTask()];
-  element("hint").textContent = task.hint;
-  element("run").textContent = task.verb;
-  element("source-field").hidden = !needs("source");
-  element("tokens-field").hidden = !needs("tokens");
-  element("temperature-field").hidden = currentTask() === "edit";
+function showTurns() {
+  const focused = document.activeElement;
+  const isChat = currentTask() === "chat";
+  const nodes = turns[currentTask()].map(({ node }) => node);
+  element("conversation").replaceChildren(...(isChat ? nodes : []));
+  element("result").replaceChildren(...(isChat ? [] : nodes));
+  const last = isChat && !running && turns.chat.at(-1);
+  element("run").ariaDisabled = String(Boolean(running));
+  element("stop").hidden = !running;
+  element("go-on").hidden = !last?.isUnfinished;
+  element("new").hidden = !last;
+  if (focused.hidden) textField().focus({ preventScroll: true });
 }
 
-async function openModel() {
-  const response = await call("v1/models");
-  const body = await response.json();
-  element("login").hidden = response.status !== 401;
-  if (!response.ok) {
-    const asksForKey = response.status === 401 && !element("key").value;
-    showError(asksForKey ? "" : body.error.message);
-    element("key").focus();
-    return;
-  }
-  showError("");
-  [model] = body.data;
+function useModel(entry) {
+  model = entry;
   element("model").textContent = model.id;
-  const choices = [...element("form").elements.task];
-  const offered = choices.filter((choice) => model.capabilities.includes(choice.value));
-  for (const choice of choices) choice.parentElement.hidden = !offered.includes(choice);
-  offered[0].checked = true;
-  element("tasks").hidden = offered.length === 1;
-  element("form").hidden = false;
-  showTask();
-  element("text").focus();
+  element("workspace").hidden = false;
+  showFields();
+  showTurns();
+  textField().focus();
 }
 
-function requestBody() {
-  const body = { [TASKS[currentTask()].field]: element("text").value, stream: true };
-  if (needs("source")) body.source = element("source").value;
-  if (needs("tokens")) body.tokens = element("tokens").valueAsNumber;
-  if (element("temperature").value) body.temperature = element("temperature").valueAsNumber;
-  return JSON.stringify(body);
+function messagesOf(chat) {
+  return chat.flatMap((turn) => [
+    { role: "user", content: turn.message },
+    { role: "assistant", content: turn.answer },
+  ]);
 }
 
-async function* eventsOf(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let unfinished = "";
-  for (let part = await reader.read(); !part.done; part = await reader.read()) {
-    const lines = (unfinished + part.value).split("\n\n");
-    unfinished = lines.pop();
-    for (const line of lines) {
-      if (line === "data: [DONE]") return;
-      yield JSON.parse(line.slice("data: ".length));
-    }
-  }
-  throw new Error("The connection ended before the text did.");
-}
-
-function showPass(pass, remark = ENDINGS[pass.finish_reason]) {
-  const isPlain = pass.finish_reason && !pass.edits;
-  const pieces = isPlain ? [{ text: pass.text, kind: "old" }] : pass.pieces;
-  const spans = pieces.map(({ text, kind }) => {
-    const tag = { rejected: "del", added: "ins" }[kind] ?? "span";
-    return Object.assign(document.createElement(tag), { textContent: text, className: kind });
+async function send() {
+  requireText(model);
+  if (currentTask() !== "chat") return write(requestsFor(model), []);
+  const field = textField();
+  const message = field.value;
+  const requests = requestsFor(model, [...messagesOf(turns.chat), { role: "user", content: message }]);
+  // The message stays in its field until the server has taken it.
+  return write(requests, turns.chat, message, () => {
+    if (field.value === message) field.value = "";
   });
-  element("output").replaceChildren(...spans);
-  element("result").hidden = false;
-  const count = `${pass.passes} ${pass.passes === 1 ? "pass" : "passes"}`;
-  const figures = [count, `${pass.seconds.toFixed(2)} s`, remark];
-  element("status").textContent = figures.filter(Boolean).join(" · ");
 }
 
-async function write(signal) {
-  const response = await call(`v1/${currentTask()}`, { method: "POST", body: requestBody(), signal });
-  if (!response.ok) throw new Error((await response.json()).error.message);
-  for await (const pass of eventsOf(response)) {
-    if (pass.error) throw new Error(pass.error.message);
-    const before = passes.at(-1)?.pieces ?? [];
-    const [head, tail] = pass.kept;
-    pass.pieces = [...before.slice(0, head), ...pass.pieces, ...before.slice(before.length - tail)];
-    passes.push(pass);
-    showPass(pass);
-  }
+/** The server continues an assistant's message that closes the conversation. */
+async function goOn() {
+  const requests = requestsFor(model, messagesOf(turns.chat));
+  return write(requests, turns.chat.slice(0, -1), turns.chat.at(-1).message);
 }
 
-function showRunning(isRunning) {
-  if (!isRunning && document.activeElement === element("stop")) element("text").focus();
-  element("stop").disabled = !isRunning;
-  // Or a screen reader would read out every pass.
-  element("status").ariaBusy = String(isRunning);
-  element("history-field").hidden = isRunning || passes.length < 2;
-  element("history").max = Math.max(passes.length - 1, 0);
-  element("history").value = element("history").max;
-}
-
-async function run(event) {
-  event.preventDefault();
-  if (running) return;
+/** Runs a turn after the `earlier` ones. If it never begins, the page is left as it was. */
+async function write(requests, earlier, message, onBegun) {
+  const task = currentTask();
+  const before = turns[task];
+  const turn = Turn.waitingFor(requests, message);
+  for (const each of earlier) each.dropReplay();
+  turns[task] = [...earlier, turn];
   running = new AbortController();
-  passes = [];
-  showError("");
-  showRunning(true);
-  element("result").hidden = true;
-  element("status").textContent = "Waiting";
+  showTurns();
+  (task === "chat" ? element("actions") : turn.node).scrollIntoView({ block: "nearest" });
   try {
-    await write(running.signal);
+    await turn.run(requests, running.signal, onBegun);
   } catch (error) {
-    const wasStopped = running.signal.aborted;
-    element("status").textContent = wasStopped ? "stopped" : "";
-    if (!wasStopped) showError(error.message);
-    else if (passes.length) showPass(passes.at(-1), "stopped");
+    if (!running.signal.aborted) throw error;
+  } finally {
+    if (!turn.hasBegun) turns[task] = before;
+    running = undefined;
+    showTurns();
+    keep();
   }
-  running = undefined;
-  showRunning(false);
 }
 
-function open(event) {
-  event?.preventDefault();
-  openModel().catch((error) => showError(error.message));
+async function attempt(action) {
+  if (running || !model) return;
+  showError("");
+  try {
+    await action();
+  } catch (error) {
+    // The notice tells of these, and goes away when they have passed.
+    if (error instanceof Unreachable || [401, 503].includes(error.status)) return checkServer();
+    showError(error.message);
+    (error.field ?? textField()).focus();
+  }
 }
 
-element("login").addEventListener("submit", open);
-element("form").addEventListener("submit", run);
-element("tasks").addEventListener("change", showTask);
-element("stop").addEventListener("click", () => running?.abort());
-element("history").addEventListener("input", (event) => showPass(passes[event.target.value]));
-document.addEventListener("keydown", (event) => {
+function startAfresh() {
+  turns.chat = [];
+  showError("");
+  showTurns();
+  keep();
+}
+
+function onKey(event) {
   if (event.key === "Escape") running?.abort();
-  const submits = event.key === "Enter" && (event.ctrlKey || event.metaKey);
-  if (submits && model) element("form").requestSubmit();
+  if (event.key !== "Enter" || event.isComposing) return;
+  const endsMessage = event.target.name === "message" && !event.shiftKey;
+  if (!(endsMessage || event.ctrlKey || event.metaKey)) return;
+  event.preventDefault();
+  attempt(send);
+}
+
+for (const form of [element("form"), element("settings")]) {
+  form.addEventListener("submit", (event) => {
+    event.preventDefault();
+    attempt(send);
+  });
+}
+element("stop").addEventListener("click", () => running?.abort());
+element("go-on").addEventListener("click", () => attempt(goOn));
+element("new").addEventListener("click", startAfresh);
+element("compare").addEventListener("change", suggestComparison);
+element("settings").addEventListener("change", showFields);
+element("tasks").addEventListener("change", () => {
+  showError("");
+  showFields();
+  showTurns();
 });
-open();
+element("workspace").addEventListener("change", keep);
+document.addEventListener("keydown", onKey);
+// A tab in the background may be discarded without a pagehide.
+document.addEventListener("visibilitychange", keep);
+addEventListener("pagehide", keep);
+
+for (const [task, saved] of Object.entries(restore())) turns[task] = saved.map((x) => new Turn(x));
+watchServer(useModel);
