@@ -12,6 +12,8 @@ export function fromTemplate(name) {
   return element(`${name}-template`).content.cloneNode(true);
 }
 
+export const labelOf = (field) => field.closest("label").textContent.trim();
+
 /** Shows or hides a field with its label. A hidden one is disabled, so it is never checked or sent. */
 export function offer(field, isOffered) {
   field.disabled = !isOffered;

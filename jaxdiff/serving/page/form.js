@@ -1,6 +1,6 @@
 // The tasks that the model can do, their fields, and the requests that those make.
 
-import { element, offer } from "./dom.js";
+import { element, labelOf, offer } from "./dom.js";
 import { chosenSettings } from "./settings.js";
 
 const TASKS = {
@@ -13,7 +13,7 @@ const TASKS = {
 const fields = element("form").elements;
 
 /** What was typed cannot be sent, and `field` is the one to mend. */
-export class BadInput extends Error {
+class BadInput extends Error {
   constructor(message, field) {
     super(message);
     this.field = field;
@@ -80,9 +80,7 @@ function typedInput() {
 
 function requireValidNumbers() {
   const field = element("workspace").querySelector("input:invalid");
-  if (!field) return;
-  const name = field.closest("label").textContent.trim();
-  throw new BadInput(`${name}: ${field.validationMessage}`, field);
+  if (field) throw new BadInput(`${labelOf(field)}: ${field.validationMessage}`, field);
 }
 
 /** The server may hang up on a larger body, and a browser then never sees its reason. */

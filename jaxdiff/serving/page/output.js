@@ -21,7 +21,7 @@ export class Output {
   /** Without a frame, it shows only the remark. */
   show(frame, remark = REMARKS[frame.ending]) {
     const pieces = document.createDocumentFragment();
-    for (const piece of frame?.pieces ?? []) pieces.append(nodeFor(piece));
+    for (const piece of frame?.pieces ?? []) pieces.append(...nodesFor(piece));
     this.text.replaceChildren(pieces);
     this.node.style.setProperty("--taken", frame?.passes ?? 0);
     if (!frame) {
@@ -34,15 +34,17 @@ export class Output {
   }
 }
 
-function nodeFor({ text, kind, pass }) {
+function nodesFor({ text, kind, pass }) {
   if (kind === "mask" || kind === "rejected") {
     // The style sheet draws these, so that neither a selection nor Copy takes them.
     const node = create(kind === "mask" ? "span" : "del", { className: kind });
     node.dataset.text = text;
-    return node;
+    return [node];
   }
-  if (!pass) return text;
-  const node = create("mark", { textContent: text, className: kind, title: `Pass ${pass}` });
+  const words = text.trimStart();
+  if (!pass || !words) return [text];
+  const node = create("mark", { textContent: words, className: kind, title: `Pass ${pass}` });
   node.style.setProperty("--pass", pass);
-  return node;
+  // A token's first space stays plain, and so parts one pass's words from another's.
+  return [text.slice(0, -words.length), node];
 }

@@ -8,8 +8,12 @@ export function attachPlayer(node, last, show) {
   const slider = node.querySelector("input");
   let timer;
 
-  function showPass() {
+  function showCount() {
     node.querySelector("output").textContent = `pass ${slider.value} of ${last}`;
+  }
+
+  function showPass() {
+    showCount();
     show(slider.valueAsNumber);
   }
 
@@ -42,5 +46,5 @@ export function attachPlayer(node, last, show) {
   slider.max = last;
   slider.value = last;
   node.hidden = false;
-  showPass();
+  showCount();
 }

@@ -1,11 +1,12 @@
 // The sampler and its options, once, or twice for a comparison. The model's entry says which exist.
 
-import { create, element, fromTemplate, offer } from "./dom.js";
+import { create, element, fromTemplate, labelOf, offer } from "./dom.js";
 
 const ABOUT = {
   confidence: "Each pass settles what the model is surest of, anywhere in the text.",
   paper: "The sampler of the method’s authors, over so many steps.",
   unmask: "Starts from masks, and reveals some of them in each pass.",
+  ddim: "Predicts the whole text in every pass, and masks less of it each time.",
   jacobi: "Guesses the next tokens in parallel, and keeps those that hold.",
   verified: "Speculative decoding: the left-to-right text, in fewer passes.",
   plain: "Left to right, with a pass for every token.",
@@ -17,11 +18,13 @@ const SAMPLER_OPTIONS = ["order", "drafts", "steps", "threshold", "tolerance", "
 class Setting {
   #samplers = []; // those that suit the task
   #own;
+  #wanted; // the name that was chosen, which comes back after a task that it does not suit
 
   constructor(fieldset) {
     fieldset.append(fromTemplate("setting"));
     this.fieldset = fieldset;
     this.fields = fieldset.elements;
+    this.fields.sampler.addEventListener("change", ({ target }) => (this.#wanted = target.value));
   }
 
   get sampler() {
@@ -63,7 +66,7 @@ class Setting {
   /** Returns a few words that tell it from the other setting. */
   describe() {
     const given = Object.entries(this.values()).filter(([name]) => name !== "sampler");
-    const options = given.map(([name, value]) => `${name} ${value}`.replaceAll("_", " "));
+    const options = given.map(([name]) => inWords(this.fields[name]).toLowerCase());
     return [this.sampler.name, ...options].join(", ");
   }
 
@@ -76,7 +79,7 @@ class Setting {
       this.#samplers.find(({ options }) => "drafts" in options || "order" in options) ??
       others[0] ??
       other.sampler;
-    this.fields.sampler.value = chosen.name;
+    this.#wanted = chosen.name;
     for (const name of ["temperature", "max_tokens", "seed"]) {
       this.fields[name].value = other.fields[name].value;
     }
@@ -87,11 +90,16 @@ class Setting {
   #listSamplers() {
     const select = this.fields.sampler;
     const names = this.#samplers.map(({ name }) => name);
-    const chosen = names.includes(select.value) ? select.value : names[0];
+    this.#wanted ??= select.value;
     select.replaceChildren(...names.map((name) => create("option", { textContent: name })));
-    select.value = chosen;
+    select.value = names.includes(this.#wanted) ? this.#wanted : names[0];
     offer(select, names.length > 1);
   }
+}
+
+function inWords(field) {
+  if (field.type === "number") return `${labelOf(field)} ${field.value}`;
+  return field.selectedOptions[0].textContent;
 }
 
 /** A number's default is its placeholder. A word's is chosen, until another has been. */

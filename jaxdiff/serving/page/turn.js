@@ -103,9 +103,16 @@ export class Turn {
     this.node.ariaBusy = "false";
     this.#show(Infinity);
     const last = this.#lastPass;
-    if (last) attachPlayer(this.#part("player"), last, (pass) => this.#show(pass));
+    if (last) attachPlayer(this.#part("player"), last, (pass) => this.#replay(pass));
     this.#part("code").append(...requests.flatMap(snippetsFor));
     this.#part("code").hidden = false;
+  }
+
+  #replay(pass) {
+    // A shorter text would move the slider from under the pointer.
+    const outputs = this.#part("outputs");
+    outputs.style.minHeight = `${outputs.offsetHeight}px`;
+    this.#show(pass);
   }
 
   /** Shows every result after the same pass, and on the same scale of colours. */
