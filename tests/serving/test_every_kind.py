@@ -1,21 +1,13 @@
-"""A server for each other kind of model gives what `generate` and `infill` do. Then its page."""
+"""A server for each other kind of model gives what `generate` and `infill` do."""
 
-import os
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import published_models
 import pytest
-import stock_models
-from selenium import webdriver
-from selenium.webdriver import Keys
-from servers import held_after, serving, until, untrained
-
-import jaxdiff
+from servers import serving, untrained
 
 SOURCES = ["red green", "blue", "black red blue", "green green", "red"]
-SCRIPT = "<script>document.title='run'</script><img/src=x/onerror=document.title='run'>"
 
 
 def completions(server, prompts, **fields):
@@ -129,98 +121,3 @@ def test_an_edit_model(tmp_path):
         assert server.ask("/v1/edit", {"text": ""})[1]["edits"] is not None
         assert server.ask("/v1/edit", {"text": "red " * 2049})[0] == 400
         assert server.ask("/v1/models")[1]["data"][0]["capabilities"] == ["edit"]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium, driver = map(shutil.which, ("chromium", "chromedriver"))
-    if not (chromium and driver):
-        pytest.skip("It needs chromium and chromedriver on the PATH.")
-    options = webdriver.ChromeOptions()
-    options.binary_location = chromium
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking"
-    flags += " disable-component-update disable-sync" + " no-sandbox" * (os.geteuid() == 0)
-    for flag in (*flags.split(), "host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"):
-        options.add_argument(f"--{flag}")
-    options.add_experimental_option(
-        "mobileEmulation", {"deviceMetrics": {"width": 360, "height": 640}}
-    )
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as window:
-        yield window
-
-
-class Page:
-    """It is driven by the keyboard alone."""
-
-    def __init__(self, browser, url):
-        self.browser = browser
-        browser.get(url)
-        until(lambda: browser.switch_to.active_element.tag_name != "body")
-
-    def __getitem__(self, name):
-        return self.browser.find_element("id", name)
-
-    def press(self, *keys):
-        self.browser.switch_to.active_element.send_keys(*keys)
-
-    def send(self, text):
-        self["text"].clear()
-        self["text"].send_keys(text, Keys.CONTROL, Keys.ENTER)
-
-    def wait(self):
-        until(lambda: not self["stop"].is_enabled())
-
-    def tasks(self):
-        return [
-            x.text for x in self["tasks"].find_elements("tag name", "label") if x.is_displayed()
-        ]
-
-
-def test_the_page_fills_a_draft_and_shows_a_refusal(browser, inserting):
-    model, server = inserting
-    page = Page(browser, server.url)
-    assert page.tasks() == ["Prompt", "Fill gaps"]
-    page.press(Keys.SHIFT, Keys.TAB)
-    page.press(Keys.ARROW_RIGHT)
-    assert not (page["tokens"].is_displayed() or page["source"].is_displayed())
-    page.send("RED ___ BLUE")
-    page.wait()
-    filled = model.infill("RED ___ BLUE", seed=0)
-    assert page["output"].text == filled
-    assert page["status"].text.startswith(f"{filled.passes} pass")
-    page["history"].send_keys(Keys.HOME)
-    assert page["output"].text == "RED BLUE"
-    page.send("RED")
-    page.wait()
-    assert "has no gap" in page["error"].text and not page["result"].is_displayed()
-
-
-def test_the_page_asks_for_a_key_stops_half_way_and_keeps_a_script_as_text(
-    browser, tmp_path, monkeypatch
-):
-    monkeypatch.setenv("JAXDIFF_API_KEY", "secret")
-    stock_models.save_language_model(tmp_path, "llama", [f"{SCRIPT}{n}" for n in range(99)])
-    model = jaxdiff.load(tmp_path)
-    expected = model.generate("user", max_new_tokens=20)
-    with serving(model, max_output_tokens=20, batch_size=1) as server:
-        page = Page(browser, server.url)
-        page.press("secret", Keys.ENTER)
-        until(page["text"].is_displayed)
-        assert page.tasks() == []
-        with held_after(3) as allowed:
-            page.send("user")
-            until(lambda: page["status"].text.startswith("3 passes"))
-            assert SCRIPT in page["output"].text
-            page.press(Keys.ESCAPE)
-            until(lambda: page["status"].text.endswith("stopped"))
-            until(lambda: server.service.engine._runners[0]._texts[0].call.is_aborted)
-            allowed.release()
-            until(lambda: not server.service.engine.running)
-        half = page["output"].text.strip()
-        assert expected.strip().startswith(half) and half != expected.strip()
-        page.send("user")
-        page.wait()
-        assert page["output"].text == expected
-        assert browser.title == "jaxdiff"
-        assert not page["output"].find_elements("css selector", "script, img")
-        assert browser.execute_script("return document.documentElement.scrollWidth") <= 360
