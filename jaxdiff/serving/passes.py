@@ -71,6 +71,8 @@ def _shared(first: list[Any], second: list[Any]) -> int:
 def _shown(answer: Answer) -> list[int]:
     if answer.finish_reason:
         return answer.ids
+    if answer.request.sampler.left_to_right and len(answer.ids) < len(answer.request.given):
+        return list(answer.request.given)  # It is still reading a prefix, which it did not write.
     if isinstance(answer.request.sampler, Verified):  # Its proposals would only flicker.
         return answer.ids[: answer.settled]
     return answer.previews[0]
