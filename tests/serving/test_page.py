@@ -1,6 +1,7 @@
 """The server's page in Chromium, at a phone's width and by the keyboard, on three tiny models."""
 
 import contextlib
+import itertools
 import json
 import os
 import shutil
@@ -19,6 +20,7 @@ from servers import Running, held_after, until, untrained
 import jaxdiff
 from jaxdiff.inference.requests import Request
 from jaxdiff.inference.results import Answer, Result
+from jaxdiff.sampling.left_to_right import LeftToRight
 from jaxdiff.serving.limits import Limits
 from jaxdiff.serving.passes import pieces_of
 from jaxdiff.serving.server import KEY_VARIABLE, Server, bind
@@ -195,6 +197,8 @@ def page(browser):
     page = Page(browser)
     page.resize(PHONE)
     yield page
+    # A later server may get the same port, and with it what the page kept.
+    page.run("sessionStorage.clear(); Storage.prototype.setItem = () => {}")
     assert browser.title == "jaxdiff"
     assert page.texts("#model") == [SCRIPT]
     assert page.run("return document.querySelectorAll('body :is(script, img)').length") == 0
@@ -447,7 +451,8 @@ def test_an_edit_is_copied_clean_and_sends_no_temperature(page, inserting, tmp_p
     changes = {"sample__sampler": "confidence", "sample__greedy": True, "sample__steps": 2}
     changes |= {"method__reads_source": False, "data__max_source_len": 8}
     model = untrained(tmp_path, "edit", sample__threshold=0.05, **changes)
-    text = "red green\nblue black"
+    # It is so long that an event holds only the pieces that changed.
+    text = "red green\nblue black " * 4 + "x" * 2000
     with page.of(inserting) as server:
         page.set(temperature=2)
     # The tab stays open, and another model takes the port.
@@ -480,3 +485,13 @@ def test_the_pieces_of_a_completion_have_its_first_space(inserter):
         answer = Answer(request, 0, ids, None, passes=1, previews=[ids])
         [piece] = pieces_of(tokenizer, None, answer)
         assert piece.text == Result.of(tokenizer, answer) == " " * continues + f"{SCRIPT}1"
+
+
+def test_a_prefix_is_old_while_a_decoder_reads_it(inserter):
+    tokenizer = inserter.loaded.tokenizer
+    prefix = f"{SCRIPT}1 {SCRIPT}2"
+    [ids] = tokenizer.encode([f"{prefix} {SCRIPT}3"])
+    request = Request([], LeftToRight(), given=ids[:2])
+    answers = [Answer(request, 0, ids[:n], None, n, n, previews=[ids[:n]]) for n in range(4)]
+    shown = [pieces_of(tokenizer, *pair) for pair in itertools.pairwise([None, *answers])]
+    assert shown == [[(prefix, "old")]] * 3 + [[(prefix, "old"), (f" {SCRIPT}3", "new")]]

@@ -21,7 +21,7 @@ export function useKey(typed) {
 export const hasKey = () => key !== "";
 
 function unreachable() {
-  throw new Unreachable();
+  throw new Unreachable("The connection to the server broke. Try again.");
 }
 
 async function call(path, options) {

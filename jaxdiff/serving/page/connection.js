@@ -8,7 +8,7 @@ const NOTICES = {
   ready: "",
   locked: "This server needs its API key, which is the value of JAXDIFF_API_KEY.",
   refused: "The server did not accept that API key.",
-  warming: "The server is warming up. This page will carry on when it is ready.",
+  warming: "The server is warming up. You can type now, and send once this notice has gone.",
   unreachable: "The server cannot be reached. This page will reconnect when it is back.",
 };
 
@@ -28,15 +28,16 @@ export function watchServer(callback) {
   checkServer();
 }
 
-/** Looks now, and again after a while. */
+/** Returns whether the server is ready now. It looks again after a while. */
 export async function checkServer() {
   clearTimeout(timer);
   const number = ++checks;
   const { state, model } = await ask();
-  if (number !== checks) return; // A later check has begun, perhaps with another key.
+  const isReady = state === "ready";
+  if (number !== checks) return isReady; // A later check has begun, perhaps with another key.
   show(state, model);
-  const wait = state === "ready" ? MILLISECONDS.whenWell : MILLISECONDS.whenUnwell;
-  timer = setTimeout(checkServer, wait);
+  timer = setTimeout(checkServer, isReady ? MILLISECONDS.whenWell : MILLISECONDS.whenUnwell);
+  return isReady;
 }
 
 async function ask() {

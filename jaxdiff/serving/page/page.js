@@ -106,8 +106,9 @@ async function attempt(action) {
   try {
     await action();
   } catch (error) {
-    // The notice tells of these, and goes away when they have passed.
-    if (error instanceof Unreachable || [401, 503].includes(error.status)) return checkServer();
+    // While one of these lasts, the connection's notice tells of it.
+    const mayPass = error instanceof Unreachable || [401, 503].includes(error.status);
+    if (mayPass && !(await checkServer())) return;
     showError(error.message);
     (error.field ?? textField()).focus();
   }

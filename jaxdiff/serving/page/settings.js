@@ -47,8 +47,9 @@ class Setting {
     if (options.greedy) this.fields.temperature.placeholder = 0;
     if (task === "edit") offer(this.fields.temperature, false);
     offer(this.fields.max_tokens, task === "chat" || task === "generate");
+    const length = Math.min(options.max_new_tokens ?? 0, model.max_output_tokens);
     this.fields.max_tokens.max = model.max_output_tokens;
-    this.fields.max_tokens.placeholder = options.max_new_tokens || "auto";
+    this.fields.max_tokens.placeholder = length || "auto";
   }
 
   /** Returns the request's fields: those that are visible, and not left to the model. */
