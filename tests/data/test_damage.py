@@ -119,9 +119,7 @@ def test_clean_texts_train_a_corrector_on_new_faults_at_each_step(tmp_path, monk
     assert len({tuple(batcher.source(step, 0)) for step in range(30)}) > 1
     model.export(tmp_path / "export")
     exported = jaxdiff.load(tmp_path / "export")
-    assert exported.engine.settings.sample.threshold == model.results["sample"]["threshold"] > 0.5
-    assert exported.engine.metadata.task.lexicon == model.engine.metadata.task.lexicon
-    assert (
-        json.loads((tmp_path / "export/jaxdiff.json").read_text())["edit_table"][0]
-        == (model.tokenizer.encode_continuations(["!"])[0])
-    )
+    assert exported.loaded.settings.sample.threshold == model.results["sample"]["threshold"] > 0.5
+    assert exported.loaded.metadata.task.lexicon == model.loaded.metadata.task.lexicon
+    table = json.loads((tmp_path / "export/jaxdiff.json").read_text())["edit_table"]
+    assert model.tokenizer.decode_continuation(table[0]) == "!"
