@@ -6,10 +6,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxdiff.diffusion import word_jumps
+from jaxdiff.diffusion.alignment import BLANK
 from jaxdiff.diffusion.edits import EditCounts, EditedText, Edits
 from jaxdiff.diffusion.gaps import Gaps
 from jaxdiff.diffusion.schedules import Time
-from jaxdiff.diffusion.word_jumps import Flags
+from jaxdiff.diffusion.word_jumps import Flags, Word
 from jaxdiff.errors import require
 from jaxdiff.sampling.editing import EditSampler, EditState, new_words
 from jaxdiff.sampling.insertion import GapHead, Inserter
@@ -19,6 +20,7 @@ from jaxdiff.utils import token_rows
 
 _EARLIEST_TIME = 0.1
 _DOUBT = 0.4  # the chance of an edit above which a word that is kept may be wrong
+_MOST_LETTERS_OF_A_SLIP = 2
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,8 @@ class LikelyEdits(EditSampler, algorithm="likely_edits"):
             lacks_a_word = ~inserts & (insert > _DOUBT)
             is_unsure = is_guess[:, 1::2] | in_doubt
             is_unsure |= substitutes & may_be_cut_short(lexicon, text, counts, lacks_a_word)
+            if lexicon:
+                is_unsure |= substitutes & is_a_stump(lexicon, text, words[:, 1::2])
             chosen = without_broken_words(
                 chosen._replace(inserts=inserts), is_unsure, head.joins[text.tokens.ids]
             )
@@ -115,6 +119,21 @@ def may_be_cut_short(
     sizes = word_jumps.size(words)
     is_open = counts.kinds[:, 1::2].argmax(axis=2) == word_jumps.OPEN
     return (sizes > 1) & is_open & token_rows.take(lacks_a_word, jnp.arange(sizes.shape[1]) + sizes)
+
+
+def is_a_stump(lexicon: Lexicon, text: EditedText, substitutes: Word) -> Flags:
+    """Returns the words of several tokens whose substitute is one token that only begins them.
+
+    That is so if it begins as they do, and is shorter than any slip would leave it.
+    """
+    letters = jnp.asarray(lexicon.letters)
+    words = word_jumps.words_at(text.tokens, text.continues, word_jumps.pieces_of(lexicon))
+    lengths = (letters[words] > 0).sum(axis=3) * (words != BLANK)
+    old, new = letters[words[..., 0]], letters[substitutes[..., 0]]
+    begins_alike = ((old == new) | (old == 0) | (new == 0)).all(axis=2)
+    is_shorter = lengths.sum(axis=2) - (new > 0).sum(axis=2) > _MOST_LETTERS_OF_A_SLIP
+    is_one_for_several = (word_jumps.size(words) > 1) & (word_jumps.size(substitutes) == 1)
+    return is_one_for_several & begins_alike & is_shorter
 
 
 def without_broken_words(edits: Edits, is_unsure: Flags, joins: Flags) -> Edits:

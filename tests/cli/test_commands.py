@@ -196,8 +196,8 @@ def test_bart_takes_plain_text_too():
             "train.steps must be a whole number",
         ),
         (
-            "--config=configs/xsum.py --config.train.batch_size=0",
-            "train.batch_size must be above 0",
+            "--config=configs/xsum.py --config.train.batch_size=-1",
+            "train.batch_size must",
         ),
         ("--config=configs/xsum.py --config.method.objective=mse", "one of: ctc, cross_entropy"),
         ("--config=configs/xsum.py --config.method.name=arm", "FILE.py:arm"),

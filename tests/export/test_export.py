@@ -312,6 +312,7 @@ def test_the_export_format_keeps_its_names(root):
         "targets",
         "data_digest",
         "text_rules",
+        "edit_table",
         "strips_source",
         "conventions",
         "cuts",

@@ -16,8 +16,10 @@ from tokenizers import decoders, models, pre_tokenizers
 from jaxdiff.data.lexicon import FEWEST_ROWS, learned_table, lexicon_of
 from jaxdiff.data.tokenizer import Tokenizer
 from jaxdiff.diffusion import word_jumps
+from jaxdiff.diffusion.edits import EditedText
 from jaxdiff.diffusion.word_jumps import FIRST_ENTRY, OPEN
 from jaxdiff.methods.edit import Edit, aligned
+from jaxdiff.sampling.likely_edits import is_a_stump
 from jaxdiff.types import Batch, Task
 
 MERGES = [
@@ -65,6 +67,15 @@ PATHS = {
     ),
     " aba c": (0.1, [(" aba", " ab|a", None), (" c", " c", None)]),
 }
+
+
+def test_a_token_that_only_begins_a_long_word_is_no_substitute_for_it():
+    cases = {(" abacba", " ab"): True, (" abacba", " abc"): False, (" abac", " ab"): False}
+    cases |= {(" abacba", " a"): True, (" abacba", " ba"): False, (" abc", " a"): False}
+    tokens = tokens_of([ids(old) for old, _ in cases], ROOM)
+    text = EditedText.free(tokens, word_jumps.continuations(LEXICON, tokens))
+    substitutes = jnp.repeat(as_words([new for _, new in cases])[:, None], ROOM, axis=1)
+    assert is_a_stump(LEXICON, text, substitutes)[:, 0].tolist() == list(cases.values())
 
 
 def test_a_change_respells_a_word_as_python_does():

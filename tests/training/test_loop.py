@@ -313,6 +313,7 @@ def test_the_format_keeps_its_names(finished):
         "targets",
         "data_digest",
         "text_rules",
+        "edit_table",
         "strips_source",
         "conventions",
         "cuts",
