@@ -186,18 +186,17 @@ def mixed_clients(client: Client) -> None:
     print(f"With eight mixed clients the server peaked at {client.peak_gigabytes():.2f} GB.")
 
 
-def crowded(client: Client, name: str, count: int) -> None:
-    """Sixteen clients send long requests, whose texts are compared with those written alone."""
-    import jaxdiff
-
-    logging.disable(logging.WARNING)  # Each answer is cut short.
-    prompts = long_prompts(count)
-    with ThreadPoolExecutor(16) as pool:
-        texts = list(pool.map(lambda prompt: client.answer(asking(prompt), 16)[0], prompts))
-    peak = client.peak_gigabytes()
-    model = jaxdiff.load(name)
-    alone = [model.generate(prompt, max_new_tokens=16) for prompt in prompts]
-    same = sum(ours == theirs for ours, theirs in zip(texts, alone, strict=True))
+def memory(model: str) -> None:
+    """Gives the peak under default limits, and then crowds a server that has a small KV cache."""
+    prompts = long_prompts(40)
+    with server(model) as client:
+        mixed_clients(client)
+        alone = [client.answer(asking(prompt), 16)[0] for prompt in prompts]
+    with server(model, "--max_memory=150MB", "--cached_prompts=0") as client:
+        with ThreadPoolExecutor(16) as pool:
+            texts = list(pool.map(lambda x: client.answer(asking(x), 16)[0], 5 * prompts))
+        same = sum(ours == theirs for ours, theirs in zip(texts, 5 * alone, strict=True))
+        peak = client.peak_gigabytes()
     print(f"{len(texts)} long requests finished, {same} as they do alone, within {peak:.2f} GB.")
 
 
@@ -260,10 +259,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--requests", type=int, default=2000, help="of the soak")
     args = parser.parse_args(argv)
     if args.part == "memory":
-        with server(args.model) as client:
-            mixed_clients(client)
-        with server(args.model, "--max_memory=150MB") as client:
-            crowded(client, args.model, 200)
+        memory(args.model)
         return
     if args.part == "speed":
         # With no cache, the server reads each prompt as `generate` does.
