@@ -42,4 +42,3 @@ nav:
       - features.md
       - results.md
       - benchmarks.md
-      - development.md
