@@ -33,7 +33,8 @@ def refusal(
 def refusal_for(error: Exception) -> Response:
     """Returns the response to an error. A fault of ours is logged, without any text of a user's."""
     if isinstance(error, HTTPException):
-        return refusal(error.status_code, error.detail)
+        hint = ". Send a text to /v1/generate, /v1/chat/completions or /v1/completions."
+        return refusal(error.status_code, error.detail + hint * (error.status_code == 404))
     if isinstance(error, UnknownModel):
         return refusal(404, str(error), "model_not_found", "model")
     if isinstance(error, ValidationError):

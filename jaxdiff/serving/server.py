@@ -72,6 +72,7 @@ class Server:
             # Uvicorn hands the signal on once the requests have finished, which would kill us.
             signal.signal(signal.SIGTERM, lambda *_: self.stop())
         log.info("Warming up at %s.", self.url)
+        log.info("The first start compiles, which takes a minute or two.")
         with ThreadPoolExecutor(1) as pool:
             warming = pool.submit(self._warm_up)
             try:

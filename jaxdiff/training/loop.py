@@ -277,6 +277,7 @@ def run_steps(run: Run, state: State, start: int) -> None:
     began = time.monotonic()
     times: deque[float] = deque(maxlen=len(_TIMED_STEPS) + 1)
     unread: Report | None = None
+    log.info("The first step compiles, so the bar's first estimates are too long.")
     with progress_bar("Training", train.steps, start) as bar, preemption.deferred() as signal:
         take_step = run.step.prepared(state, run.batcher, start)
         for number in range(start + 1, train.steps + 1):

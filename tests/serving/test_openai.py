@@ -259,7 +259,7 @@ def test_it_describes_itself_and_refuses_other_sites(server):
     [card] = server.client.models.list().data
     assert (card.id, card.capabilities) == ("tiny", ["generate", "chat"])
     assert server.client.models.retrieve("tiny") == card
-    assert server.ask("/nothing")[1]["error"]["message"] == "Not Found"
+    assert server.ask("/nothing")[1]["error"]["message"].startswith("Not Found. Send a text to")
     assert 'jaxdiff_requests_total{route="other",status="404"} 1.0' in server.ask("/metrics")[1]
     assert server.ask("/health", headers={"Origin": server.url})[0] == 200
     for header in ({"Host": "example.com"}, {"Origin": "http://localhost:1"}, {"Origin": "null"}):
