@@ -65,7 +65,7 @@ SLOWEST_FILES = [
 _SAME_SAMPLER = "mdm verified|two_step confidence|dilm_s jumps"
 # Slow cases that repeat a neighbour on another network or method. EVERY_CASE=1 runs them too.
 REPEATS = {
-    "every_method_trains_from_one_flag_and_exports": "qwen2-(two_step|ilm|dilm_.)|t5-(two_step|dilm_m)",
+    "every_method_trains_from_one_flag_and_exports": "qwen2-ilm|(qwen2|t5)-(two_step|dilm_.)",
     "adapters_learn_the_task_alone_and_the_export_has_them_merged": "dilm_.-.*",
     "an_arm_export_is_a_stock_transformers_model": "llama-.*-changes[12]|gpt2-.*",
     "naming_the_model_is_enough_to_train_adapters_and_export": "bert-two_step",
