@@ -70,7 +70,7 @@ PATHS = {
 
 
 def test_a_token_that_only_begins_a_long_word_is_no_substitute_for_it():
-    cases = {(" abacba", " ab"): True, (" abacba", " abc"): False, (" abac", " ab"): False}
+    cases = {(" abacba", " ab"): True, (" abacba", " c"): False, (" abac", " ab"): False}
     cases |= {(" abacba", " a"): True, (" abacba", " ba"): False, (" abc", " a"): False}
     tokens = tokens_of([ids(old) for old, _ in cases], ROOM)
     text = EditedText.free(tokens, word_jumps.continuations(LEXICON, tokens))

@@ -59,7 +59,8 @@ def test_a_copy_of_a_cache_in_a_loop_is_found_and_an_update_is_not():
         def step(carry):
             place, cache, total = carry
             cache = jax.lax.dynamic_update_slice(cache, total[None], (place, 0))
-            return place + 1, cache, jnp.ones(len(read(cache))) @ read(cache)
+            rows = read(cache)
+            return place + 1, cache, jnp.ones(len(rows)) @ rows
 
         loop = jax.jit(lambda *carry: jax.lax.while_loop(lambda x: x[0] < 9, step, carry))
         compiled = loop.lower(0, jnp.ones((99, 64)), jnp.ones(64)).compile()
