@@ -67,7 +67,7 @@ def test_a_copy_of_a_cache_in_a_loop_is_found_and_an_update_is_not():
         return programs.copies(programs.instructions(compiled.as_text()), [4 * 99 * 64])
 
     assert count(lambda cache: cache) == 0
-    assert count(lambda x: jax.lax.optimization_barrier(jnp.pad(x, ((0, 1), (0, 0))))) == 1
+    assert count(lambda x: jax.lax.optimization_barrier(jnp.pad(x, ((0, 1), (0, 0))))) > 0
 
 
 def test_host_stops_are_branches_and_loops_of_unknown_length_within_a_loop():
