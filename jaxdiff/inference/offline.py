@@ -25,7 +25,7 @@ from jaxdiff.types import Params
 from jaxdiff.utils.integers import ceil_divide, round_up
 
 _LEAST_ROOM = 64  # Below it a smaller cache saves nothing that is worth a compilation.
-_MOST_PREFILL_CHUNKS = 8  # More tokens in one call are no faster.
+_MOST_PREFILL_CHUNKS = 8  # It bounds the memory of one call.
 
 
 @dataclass(frozen=True)
